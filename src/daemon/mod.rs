@@ -1,0 +1,3 @@
+//! The daemon and its CLI. They use only the library's public API.
+
+pub mod wire;

@@ -1,0 +1,124 @@
+//! What a pool is doing.
+
+use serde::{Deserialize, Serialize};
+use utoipa::ToSchema;
+
+use super::Timestamp;
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Pool {
+    pub name: String,
+    /// `command`, `process` or `url`.
+    pub handler: String,
+    pub generation: u64,
+    /// The limit on `running`.
+    pub workers: usize,
+    /// The limit on `queued`.
+    pub queue: usize,
+    /// Tasks running in all generations.
+    pub running: usize,
+    pub queued: usize,
+    /// Tasks that are delayed or backing off.
+    pub scheduled: usize,
+    /// Submitters waiting for room.
+    pub blocked: usize,
+    /// Tasks running outside `workers`, under `caller-runs`.
+    pub caller_running: usize,
+    /// Whether the file no longer names the pool, which is finishing its backlog.
+    pub removed: bool,
+    /// Old generations that still have running tasks.
+    pub draining: Vec<Draining>,
+    /// Null unless the pool is holding back its starts.
+    pub hold: Option<Hold>,
+    /// Null unless the backlog is shared. `workers`, `running` and `totals` are this machine's.
+    pub shared: Option<Shared>,
+    pub totals: Totals,
+    pub recent: Recent,
+    /// What the recent figures say about the pool's size, most urgent first.
+    pub advice: Vec<String>,
+}
+
+impl Pool {
+    /// Accepted tasks that have not ended.
+    pub fn unfinished(&self) -> u64 {
+        let here = (self.running + self.queued + self.scheduled + self.caller_running) as u64;
+        self.shared.as_ref().map_or(here, |shared| here.max(shared.backlog))
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Draining {
+    pub generation: u64,
+    pub running: usize,
+    /// How long its oldest task has run.
+    pub oldest_seconds: f64,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Hold {
+    pub reason: String,
+    /// Until the next start; null while one task probes.
+    pub remaining_seconds: Option<f64>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Shared {
+    /// Whether NATS can be reached.
+    pub connected: bool,
+    /// Unfinished tasks on all machines, when last seen.
+    pub backlog: u64,
+}
+
+/// Counts since the daemon started. Reloads do not reset them.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Totals {
+    pub accepted: u64,
+    pub rejected: u64,
+    pub succeeded: u64,
+    pub failed: u64,
+    pub cancelled: u64,
+    pub dropped: u64,
+    pub expired: u64,
+    /// Attempts that were followed by another.
+    pub retried: u64,
+    pub caller_runs: u64,
+}
+
+/// Rates and times over a recent window.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Recent {
+    pub window_seconds: f64,
+    pub accepted_per_second: f64,
+    pub rejected_per_second: f64,
+    /// Tasks that ended, in any state.
+    pub ended_per_second: f64,
+    pub failed_per_second: f64,
+    /// The wait for a worker; null if no task started.
+    pub wait: Option<Latency>,
+    /// An attempt's run time; null if none ended.
+    pub run: Option<Latency>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Latency {
+    pub mean_seconds: f64,
+    pub p50_seconds: f64,
+    pub p99_seconds: f64,
+}
+
+/// A pool's last five minutes, a point a second, oldest first.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
+pub struct History {
+    pub points: Vec<Point>,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
+pub struct Point {
+    pub at: Timestamp,
+    pub generation: u64,
+    pub workers: usize,
+    pub running: usize,
+    pub queued: usize,
+    /// The figures since the point before.
+    pub recent: Recent,
+}
