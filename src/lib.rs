@@ -1,9 +1,20 @@
 //! A worker pool whose limits change while the work runs.
 
+#![deny(unsafe_code)]
+#![warn(missing_docs)]
+
 #[cfg(feature = "reload")]
 pub mod config;
+mod pool;
 #[cfg(feature = "reload")]
 pub mod reload;
 mod sched;
 
-pub use sched::{Backoff, Config, DEFAULT_CLASS, InvalidConfig, Rate, Schedule, WhenFull};
+pub use pool::{
+    Attempt, BuildError, Builder, Error, Job, Map, Pool, Refused, Reservation, ShutdownReport,
+    State, Stop, Swap, Task, TaskBuilder, Verdict,
+};
+pub use sched::{
+    Backoff, Config, DEFAULT_CLASS, Draining, Histogram, InvalidConfig, Rate, Rejected, Schedule,
+    Stats, Ticket, Totals, WhenFull,
+};

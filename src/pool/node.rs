@@ -1,0 +1,137 @@
+//! A submitted future and its result in one allocation, which the worker and the handle share.
+//!
+//! This is the library's only unsafe code. It saves a second allocation for each task.
+
+#![allow(unsafe_code)]
+
+use std::cell::UnsafeCell;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use tracing::Span;
+
+use super::task::{HasSlot, Slot};
+use crate::Error;
+
+enum Stage<F: Future> {
+    Pending(F),
+    Done(F::Output),
+    Gone,
+}
+
+pub struct Node<F: Future> {
+    /// Only the node's one [`Runner`] touches it, or the node's sole owner.
+    stage: UnsafeCell<Stage<F>>,
+    slot: Slot<F::Output>,
+    span: Span,
+    timeout: Option<Duration>,
+}
+
+// SAFETY: one thread at a time reaches `stage`, through `&mut Runner`, so its contents only need
+// to be `Send`. The other fields are `Sync`.
+unsafe impl<F: Future<Output: Send> + Send> Sync for Node<F> {}
+
+impl<F: Future<Output: Send> + Send + 'static> Node<F> {
+    /// The handle's side of a new node, and the pool's.
+    #[inline]
+    pub fn pair(future: F, timeout: Option<Duration>) -> (Arc<Self>, Runner) {
+        let stage = UnsafeCell::new(Stage::Pending(future));
+        let node = Arc::new(Self { stage, slot: Slot::default(), span: Span::current(), timeout });
+        (node.clone(), Runner { node })
+    }
+
+    /// The future of a node whose runner was dropped without being polled or ended.
+    pub fn take_back(self: Arc<Self>) -> F {
+        match Arc::into_inner(self).map(|node| node.stage.into_inner()) {
+            Some(Stage::Pending(future)) => future,
+            _ => unreachable!("the runner was used"),
+        }
+    }
+}
+
+impl<F: Future<Output: Send> + Send> HasSlot<F::Output> for Node<F> {
+    fn slot(&self) -> &Slot<F::Output> {
+        &self.slot
+    }
+}
+
+/// # Safety
+///
+/// The unsafe methods may be called by the node's [`Runner`] alone, one at a time.
+trait Run: Send + Sync {
+    fn timeout(&self) -> Option<Duration>;
+    unsafe fn poll(&self, cx: &mut Context<'_>) -> Poll<()>;
+    unsafe fn stop(&self);
+    unsafe fn deliver(&self, outcome: Result<(), Error>, awaited: bool) -> bool;
+}
+
+impl<F: Future<Output: Send> + Send> Run for Node<F> {
+    fn timeout(&self) -> Option<Duration> {
+        self.timeout
+    }
+
+    unsafe fn poll(&self, cx: &mut Context<'_>) -> Poll<()> {
+        // SAFETY: the caller has the stage to itself.
+        let stage = unsafe { &mut *self.stage.get() };
+        let Stage::Pending(future) = stage else { unreachable!("polled after its end") };
+        let _entered = self.span.enter();
+        // SAFETY: the future lives in an `Arc`. It is dropped in place, when the stage is assigned
+        // to; `take_back` moves it only if it was never polled.
+        unsafe { Pin::new_unchecked(future) }.poll(cx).map(|value| *stage = Stage::Done(value))
+    }
+
+    unsafe fn stop(&self) {
+        let _entered = self.span.enter();
+        // SAFETY: the caller has the stage to itself. Assigning drops the future in place, and
+        // writes the new stage even if that panics.
+        unsafe { *self.stage.get() = Stage::Gone };
+    }
+
+    unsafe fn deliver(&self, outcome: Result<(), Error>, awaited: bool) -> bool {
+        // SAFETY: the caller has the stage to itself.
+        let stage = unsafe { &mut *self.stage.get() };
+        assert!(!matches!(stage, Stage::Pending(_)), "a pinned future must not move");
+        let result = outcome.map(|()| match std::mem::replace(stage, Stage::Gone) {
+            Stage::Done(value) => value,
+            _ => unreachable!("succeeded without a value"),
+        });
+        awaited && self.slot.fill(result)
+    }
+}
+
+/// The sole right to poll and drop a node's future.
+pub struct Runner {
+    node: Arc<dyn Run>,
+}
+
+impl Runner {
+    #[inline]
+    pub fn timeout(&self) -> Option<Duration> {
+        self.node.timeout()
+    }
+
+    #[inline]
+    pub fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        // SAFETY: this is the node's only runner, borrowed exclusively.
+        unsafe { self.node.poll(cx) }
+    }
+
+    /// Drops the future now.
+    pub fn stop(&mut self) {
+        // SAFETY: as in `poll`.
+        super::work::contain(|| unsafe { self.node.stop() });
+    }
+
+    /// Hands the value, or the error, to the handle. Says whether that woke somebody.
+    #[inline]
+    pub fn end(mut self, outcome: Result<(), Error>) -> bool {
+        if outcome.is_err() {
+            self.stop();
+        }
+        let awaited = Arc::strong_count(&self.node) > 1;
+        // SAFETY: as in `poll`.
+        unsafe { self.node.deliver(outcome, awaited) }
+    }
+}

@@ -1,0 +1,92 @@
+//! What the scheduler knows about one task.
+
+use super::Time;
+use super::list::{Id, Linked, Links};
+
+/// Names one task in one pool, for [`Pool::cancel`](crate::Pool::cancel) and
+/// [`Pool::state`](crate::Pool::state). It owns nothing, and names nothing once the task has ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Ticket {
+    pub(super) id: Id,
+    pub(super) version: u32,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// Its submitter waits for room. Not accepted yet.
+    Blocked,
+    Scheduled,
+    Queued,
+    Running,
+    /// Running outside the limit, under `caller-runs`.
+    CallerRunning,
+    /// Kept only until its owner has learnt why.
+    Ended(End),
+}
+
+/// How a task ended, or why it was refused.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum End {
+    Succeeded,
+    Failed,
+    Cancelled,
+    Dropped,
+    Expired,
+    Deadlock,
+    Full,
+    SubmitTimeout,
+    Closed,
+    UnknownClass,
+}
+
+/// The list of all tasks in the same phase: a class's blocked or queued, or a generation's running.
+pub const BY_PHASE: usize = 0;
+/// The line that a waiting task must get to the head of: its key's, or its class's keyless one.
+pub const BY_LINE: usize = 1;
+
+pub struct Entry<T> {
+    /// Whatever the scheduler's user keeps with the task.
+    pub load: T,
+    pub(super) phase: Phase,
+    pub(super) version: u32,
+    pub(super) class: u16,
+    pub(super) key: Option<Id>,
+    /// Attempts that have ended and count against `retries`.
+    pub(super) attempts: u32,
+    /// While waiting, its place in the order of arrival. While running, its generation.
+    pub(super) order: u64,
+    /// When it began to wait.
+    pub(super) arrived: Time,
+    /// When it entered its phase; while scheduled, when it will leave it.
+    pub(super) since: Time,
+    /// How many tasks its times stand for. With 0 they are only estimates.
+    pub(super) sample: u8,
+    /// It is backing off, and keeps its key's place meanwhile.
+    pub(super) holds_key: bool,
+    pub(super) links: [Links; 2],
+}
+
+impl<T> Entry<T> {
+    #[inline]
+    pub fn phase(&self) -> Phase {
+        self.phase
+    }
+
+    /// The number of the attempt that runs now, or runs next.
+    pub fn attempt(&self) -> u32 {
+        self.attempts.saturating_add(1)
+    }
+
+    /// The generation that a running task started in.
+    #[inline]
+    pub fn generation(&self) -> u64 {
+        self.order
+    }
+}
+
+impl<T, const N: usize> Linked<N> for Entry<T> {
+    #[inline]
+    fn links(&mut self) -> &mut Links {
+        &mut self.links[N]
+    }
+}

@@ -1,0 +1,59 @@
+//! The balance of starts under `rate`.
+
+use std::time::Duration;
+
+use super::{Config, Time};
+
+/// Timers fire up to about this late. A pool that was waiting for its next start may make up for
+/// that much, or it could never reach its rate with a burst of 1.
+pub const TIMER_SLACK: Duration = Duration::from_millis(2);
+
+/// Absorbs rounding, so that a start is allowed at the very time that `due` gave.
+const ROUNDING: f64 = 1e-9;
+
+pub struct Bucket {
+    per_second: f64,
+    burst: f64,
+    balance: f64,
+    at: Time,
+    /// A task could start but for the balance.
+    pub awaited: bool,
+}
+
+impl Bucket {
+    /// The bucket for new settings. It inherits the balance, so a reload grants no extra burst.
+    pub fn carry_over(old: Option<Bucket>, config: &Config, now: Time) -> Option<Bucket> {
+        let rate = config.rate?;
+        let burst = f64::from(config.burst);
+        let (balance, awaited) =
+            old.map_or((burst, false), |old| (old.balance_at(now), old.awaited));
+        Some(Bucket {
+            per_second: rate.starts / rate.per.as_secs_f64(),
+            burst,
+            balance,
+            at: now,
+            awaited,
+        })
+    }
+
+    fn balance_at(&self, now: Time) -> f64 {
+        let slack = if self.awaited { TIMER_SLACK.as_secs_f64() * self.per_second } else { 0.0 };
+        (self.balance + now.since(self.at).as_secs_f64() * self.per_second).min(self.burst + slack)
+    }
+
+    /// Spends one start, if there is one to spend.
+    pub fn take(&mut self, now: Time) -> bool {
+        (self.balance, self.at) = (self.balance_at(now), now);
+        let enough = self.balance >= 1.0 - ROUNDING;
+        if enough {
+            self.balance -= 1.0;
+        }
+        enough
+    }
+
+    /// When the awaited start becomes possible.
+    pub fn due(&self) -> Option<Time> {
+        let nanos = ((1.0 - self.balance) / self.per_second * 1e9).ceil();
+        self.awaited.then(|| self.at + Duration::from_nanos(nanos as u64))
+    }
+}

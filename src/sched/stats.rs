@@ -1,0 +1,120 @@
+//! What a pool reports about itself.
+
+use std::time::Duration;
+
+use super::{End, Histogram};
+
+/// A pool at one instant. The gauges and counters are exact and agree with each other:
+/// `totals.accepted == totals.ended() + scheduled + queued + running + caller_running`.
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct Stats {
+    /// The current generation, from 1.
+    pub generation: u64,
+    /// The limit on `running`.
+    pub workers: usize,
+    /// Tasks that hold a worker, in all generations. Above `workers` for a while after a shrink.
+    pub running: usize,
+    /// Tasks that wait for a worker.
+    pub queued: usize,
+    /// Tasks that are delayed or backing off.
+    pub scheduled: usize,
+    /// Submitters that wait for room. Their tasks are not accepted yet.
+    pub blocked: usize,
+    /// Tasks that run outside the limit, under `caller-runs`.
+    pub caller_running: usize,
+    /// What is left of a [hold](crate::Pool::hold).
+    pub held_for: Option<Duration>,
+    /// Old generations that still have running tasks, oldest first.
+    pub draining: Vec<Draining>,
+    /// Counters since the pool was built.
+    pub totals: Totals,
+    /// From submit, or the end of a delay or backoff, to start.
+    pub wait: Histogram,
+    /// From start to end, for each attempt.
+    pub run: Histogram,
+}
+
+/// An old generation whose last tasks still run.
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Draining {
+    /// Its number.
+    pub generation: u64,
+    /// Its running tasks.
+    pub running: usize,
+    /// How long the oldest of them has run.
+    pub oldest: Duration,
+}
+
+/// Counters since the pool was built. Swaps do not reset them.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Totals {
+    /// Tasks that the pool took.
+    pub accepted: u64,
+    /// Submits that it refused.
+    pub rejected: Rejected,
+    /// Tasks that returned a value.
+    pub succeeded: u64,
+    /// Tasks that panicked, timed out or used up their retries.
+    pub failed: u64,
+    /// Tasks that were cancelled.
+    pub cancelled: u64,
+    /// Tasks evicted under `drop-oldest`.
+    pub dropped: u64,
+    /// Tasks that waited past `queue_timeout`.
+    pub expired: u64,
+    /// Attempts after which the task went back to wait.
+    pub retried: u64,
+    /// Accepted tasks that started outside the limit, under `caller-runs`.
+    pub caller_runs: u64,
+}
+
+/// Refused submits, by reason.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Rejected {
+    /// With [`Error::Full`](crate::Error::Full).
+    pub full: u64,
+    /// With [`Error::SubmitTimeout`](crate::Error::SubmitTimeout).
+    pub submit_timeout: u64,
+    /// With [`Error::Closed`](crate::Error::Closed).
+    pub closed: u64,
+    /// With [`Error::UnknownClass`](crate::Error::UnknownClass).
+    pub unknown_class: u64,
+    /// With [`Error::Deadlock`](crate::Error::Deadlock).
+    pub deadlock: u64,
+}
+
+impl Rejected {
+    /// Refusals for any reason.
+    pub fn total(&self) -> u64 {
+        self.full + self.submit_timeout + self.closed + self.unknown_class + self.deadlock
+    }
+}
+
+impl Totals {
+    /// Accepted tasks that have reached their outcome.
+    pub fn ended(&self) -> u64 {
+        self.succeeded + self.failed + self.cancelled + self.dropped + self.expired
+    }
+
+    #[inline]
+    pub(super) fn count(&mut self, end: End, accepted: bool) {
+        *match end {
+            End::Succeeded => &mut self.succeeded,
+            End::Failed => &mut self.failed,
+            End::Dropped => &mut self.dropped,
+            End::Expired => &mut self.expired,
+            End::Cancelled | End::Deadlock if accepted => &mut self.cancelled,
+            // A submitter that gave up waiting was neither accepted nor refused.
+            End::Cancelled => return,
+            End::Deadlock => &mut self.rejected.deadlock,
+            End::Full => &mut self.rejected.full,
+            End::SubmitTimeout => &mut self.rejected.submit_timeout,
+            End::Closed => &mut self.rejected.closed,
+            End::UnknownClass => &mut self.rejected.unknown_class,
+        } += 1;
+    }
+}
