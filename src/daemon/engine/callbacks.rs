@@ -1,0 +1,139 @@
+//! Delivers outcomes. Each callback has a pool of its own, so a slow one delays only itself.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::time::Duration;
+
+use hotpool::{Attempt, Config, Error, Job, Pool, Verdict};
+
+use super::lane::Lane;
+use super::lock;
+use super::submit::describe;
+use crate::daemon::handler::{Callback, Outcome};
+use crate::daemon::journal::{self, Delivery, Store, Wait};
+use crate::daemon::wire::{Code, Problem};
+
+/// Deliveries to one callback at once.
+const WORKERS: usize = 16;
+/// The shortest and longest wait before a delivery is tried again.
+const BACKOFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3600));
+/// With this many outcomes undelivered, submits that name the callback are refused.
+const MOST_UNDELIVERED: usize = 100_000;
+
+/// The outcomes that wait for one callback. It starts none until it has an address.
+pub struct Outbox {
+    name: String,
+    pool: Pool,
+    undelivered: AtomicUsize,
+}
+
+impl Outbox {
+    pub fn aim(&self, callback: Callback, retries: u32) {
+        let config = Config::new(WORKERS).retries(retries).backoff(BACKOFF.0, BACKOFF.1);
+        self.pool.reconfigure_with(config, Arc::new(callback)).expect("the settings are valid");
+    }
+
+    pub fn stop(&self) {
+        self.pool.cap(Some(0));
+    }
+}
+
+impl Lane {
+    pub fn outbox(&self, name: &str) -> Arc<Outbox> {
+        let make = || {
+            let pool = Pool::builder(Config::new(0)).name(format!("{}.callbacks.{name}", self.name));
+            let pool = pool.build().expect("the settings are valid, and this is the runtime");
+            Arc::new(Outbox { name: name.into(), pool, undelivered: AtomicUsize::new(0) })
+        };
+        lock(&self.outboxes).entry(name.into()).or_insert_with(make).clone()
+    }
+
+    pub fn check_outbox(&self, name: &str) -> Result<(), Problem> {
+        if self.outbox(name).undelivered.load(Relaxed) < MOST_UNDELIVERED {
+            return Ok(());
+        }
+        let detail = format!("callback {name} has {MOST_UNDELIVERED} outcomes undelivered");
+        Err(Problem::new(Code::Full, detail))
+    }
+
+    /// Starts on a delivery that is on disk.
+    pub fn deliver(self: Arc<Self>, delivery: Delivery) {
+        let Delivery { turn, name, attempts, wait } = delivery;
+        let outbox = self.outbox(&name);
+        if outbox.undelivered.fetch_add(1, Relaxed) == 0 && outbox.pool.config().workers == 0 {
+            let pool = &self.name;
+            tracing::warn!(pool, "{pool}: keeping outcomes until the file names callback {name}");
+        }
+        let task = describe(&outbox.pool, None, None, wait.left(journal::now()));
+        let reservation = task.restore(attempts, Duration::ZERO);
+        reservation.submit_job(DeliveryJob { lane: self, outbox, turn, last: None });
+    }
+}
+
+struct DeliveryJob {
+    lane: Arc<Lane>,
+    outbox: Arc<Outbox>,
+    turn: i64,
+    /// The task, and why the last try failed. Present from a try until the pool has judged it.
+    last: Option<String>,
+}
+
+impl DeliveryJob {
+    async fn send(&mut self, attempt: &Attempt) -> Verdict {
+        let (core, turn) = (&self.lane.core, self.turn);
+        let callback = attempt.resources::<Callback>().expect("an outbox with workers is aimed");
+        let Ok(found) = core.journal.read(move |store| store.delivery(turn)).await else {
+            self.outbox.pool.hold(BACKOFF.0);
+            return Verdict::Requeue;
+        };
+        let Some((seq, body)) = found else { return Verdict::Succeeded };
+        let task = core.ids.of(seq);
+        let message = format!("{task}-{turn}");
+        let Some(outcome) = core.interrupt.run_until_cancelled(callback.send(&message, body)).await
+        else {
+            return Verdict::Requeue;
+        };
+        self.last = outcome.error().map(|error| format!("task {task}: {error}"));
+        match outcome {
+            Outcome::Succeeded => Verdict::Succeeded,
+            Outcome::Fatal(_) => Verdict::Failed,
+            Outcome::Hold(pause, _) => {
+                self.outbox.pool.hold(pause);
+                Verdict::Retry
+            }
+            _ => Verdict::Retry,
+        }
+    }
+}
+
+impl Job for DeliveryJob {
+    async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
+        self.lane.core.attempts.fetch_add(1, SeqCst);
+        self.send(attempt).await
+    }
+
+    fn retrying(&mut self, attempts_made: u32, delay: Duration) {
+        let (core, turn, wait) = (&self.lane.core, self.turn, Wait::new(journal::now(), delay));
+        if self.last.take().is_some() {
+            let write = move |store: &mut Store| store.delay_delivery(turn, attempts_made, wait);
+            core.journal.record(write, false);
+        }
+        core.attempts.fetch_sub(1, SeqCst);
+    }
+
+    fn ended(self, outcome: Result<(), Error>) {
+        // Only the end of the runtime cancels a delivery, which then stays in the journal.
+        if matches!(outcome, Err(Error::Cancelled)) {
+            return;
+        }
+        let Self { lane, outbox, turn, last } = self;
+        if let Some(cause) = last {
+            let (pool, name) = (&lane.name, &outbox.name);
+            tracing::warn!(pool, "{pool}: gave up on callback {name} for {cause}");
+        }
+        outbox.undelivered.fetch_sub(1, Relaxed);
+        lane.core.journal.record(move |store: &mut Store| store.forget_delivery(turn), false);
+        lane.core.attempts.fetch_sub(1, SeqCst);
+    }
+}

@@ -1,0 +1,140 @@
+//! A journalled task, as its pool sees it.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use hotpool::{Attempt, Error, Job, Verdict};
+
+use super::Resources;
+use super::attempt::{Runner, conclude};
+use super::book::Running;
+use super::lane::Lane;
+use crate::daemon::journal::{self, End, Row, Seq, Slot, Store, Wait};
+use crate::daemon::wire::State;
+
+/// Tasks that were running at this many deaths of the daemon in a row take turns to run.
+const SUSPECT: u32 = 3;
+/// A task that was running at this many fails.
+const GUILTY: u32 = 5;
+/// The wait after a task could not be read.
+const UNREADABLE: Duration = Duration::from_secs(1);
+
+/// All that a queued task costs beyond its place in the pool and the book.
+pub struct TaskJob {
+    lane: Arc<Lane>,
+    seq: Seq,
+    last: Option<Box<Last>>,
+}
+
+/// An attempt that the pool has yet to judge.
+struct Last {
+    end: End,
+    row: Option<Arc<Row>>,
+    slot: Option<Slot>,
+    requeued: bool,
+}
+
+impl TaskJob {
+    pub fn new(lane: Arc<Lane>, seq: Seq) -> Self {
+        Self { lane, seq, last: None }
+    }
+}
+
+impl Job for TaskJob {
+    async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
+        let lane = &self.lane;
+        // Counted before `stopping` is read, so that a stop either waits for this or prevents it.
+        lane.core.attempts.fetch_add(1, SeqCst);
+        let mut end = End::new(self.seq, State::Running, None);
+        (end.attempts, end.started) = (attempt.number(), Some(end.ended));
+        let last = self.last.insert(Box::new(Last { end, row: None, slot: None, requeued: false }));
+        let verdict = last.run(lane, attempt).await;
+        last.requeued = matches!(verdict, Verdict::Requeue);
+        verdict
+    }
+
+    fn retrying(&mut self, _attempts_made: u32, delay: Duration) {
+        let Some(last) = self.last.take() else { return };
+        let (Last { mut end, slot, requeued, .. }, core) = (*last, &self.lane.core);
+        slot.into_iter().for_each(|slot| core.slots.erase(slot));
+        self.lane.book().put_back(self.seq, !delay.is_zero());
+        if !requeued {
+            end.output = bytes::Bytes::new();
+            let wait = Wait::new(journal::now(), delay);
+            core.journal.record(move |store: &mut Store| store.back_off(&end, wait), false);
+        }
+        core.attempts.fetch_sub(1, SeqCst);
+    }
+
+    fn ended(self, outcome: Result<(), Error>) {
+        let Self { lane, seq, last } = self;
+        let core = lane.core.clone();
+        let Some(last) = last else {
+            // After a stop the pool cancels its backlog, but by then the journal is closed.
+            let (state, error) = conclude(outcome, None);
+            return lane.end(End::new(seq, state, error), None);
+        };
+        let Last { mut end, row, slot, .. } = *last;
+        slot.into_iter().for_each(|slot| core.slots.release(slot));
+        (end.state, end.error) = conclude(outcome, end.error);
+        end.ended = journal::now();
+        if end.state == State::Failed {
+            // The error is left out, since it may quote the payload.
+            let (pool, task, attempts) = (&lane.name, core.ids.of(seq), end.attempts);
+            tracing::warn!(pool, task, attempts, "{pool}: task {task} failed");
+        }
+        lane.end(end, row);
+        core.attempts.fetch_sub(1, SeqCst);
+    }
+}
+
+impl Last {
+    async fn run(&mut self, lane: &Arc<Lane>, attempt: &Attempt) -> Verdict {
+        let (core, seq) = (&lane.core, self.end.seq);
+        let (Some(pool), Some(resources)) = (lane.pool(), attempt.resources::<Resources>()) else {
+            unreachable!("a pool is in the set, with resources, for as long as it has tasks");
+        };
+        let pause = core.journal.pause().inspect(|&pause| pool.hold(pause));
+        if pause.is_some() || core.stopping.load(SeqCst) {
+            return Verdict::Requeue;
+        }
+        let running = Running { attempt: attempt.number(), since: self.end.ended };
+        let cached = lane.book().start(seq, running);
+        let row = match cached {
+            Some(row) => row,
+            // Boxed, like the quarantine, to keep the usual attempt's future small.
+            None => match Box::pin(lane.load(seq)).await {
+                Ok(row) => row,
+                Err(problem) => {
+                    tracing::error!(pool = lane.name, "{}: {problem}", lane.name);
+                    pool.hold(UNREADABLE);
+                    return Verdict::Requeue;
+                }
+            },
+        };
+        let row = self.row.insert(row);
+        if row.crashes >= GUILTY {
+            let error = format!("the daemon died {GUILTY} times in a row while this task ran");
+            self.end.error = Some(error);
+            return Verdict::Failed;
+        }
+        let _alone = match (row.crashes >= SUSPECT).then(|| core.quarantine.try_acquire()) {
+            Some(Err(_)) => return Box::pin(await_turn(lane, attempt)).await,
+            alone => alone,
+        };
+        self.slot = Some(core.slots.take(seq));
+        let (handler, breaker) = (&*resources.handler, &lane.breaker);
+        let runner = Runner { pool: &pool, handler, breaker, interrupt: &core.interrupt };
+        runner.run(attempt, &core.ids.of(seq), row, &mut self.end).await
+    }
+}
+
+/// Waits for the suspect that is running, then starts over so as to have the whole `timeout`.
+async fn await_turn(lane: &Lane, attempt: &Attempt) -> Verdict {
+    tokio::select! {
+        _ = lane.core.quarantine.acquire() => {}
+        _ = attempt.stopped() => {}
+    }
+    Verdict::Requeue
+}

@@ -1,0 +1,199 @@
+//! Joins the pools, the handlers and the journal. The API and the service see only [`Engine`].
+//!
+//! 1. A task reaches its pool, and is acknowledged, only after its row is synced.
+//! 2. An outcome is shown only after it is synced.
+//! 3. A task is in its lane's book exactly while its row is live, as any journal read sees them.
+
+mod apply;
+mod attempt;
+mod batch;
+mod book;
+mod callbacks;
+mod control;
+mod job;
+mod lane;
+mod list;
+mod query;
+mod stop;
+mod submit;
+
+use std::collections::{BTreeMap, HashSet};
+use std::fs::File;
+use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use hotpool::config::Settings;
+use hotpool::reload::{Member, PoolSet};
+use tokio::sync::{Notify, Semaphore};
+use tokio_util::sync::CancellationToken;
+
+use self::lane::Lane;
+pub use self::submit::NewTask;
+use super::handler::{Context, Handler};
+use super::journal::{Ids, Journal, Opened, Retention, Seq, Slots, Store};
+use super::wire::{Code, Orphaned, Problem};
+
+/// The daemon's tasks, from submit to outcome.
+#[derive(Clone)]
+pub struct Engine(Arc<Core>);
+
+struct Core {
+    pools: PoolSet<Resources>,
+    /// One for each pool that is in the file or has anything left to do.
+    lanes: Mutex<BTreeMap<String, Arc<Lane>>>,
+    journal: Arc<Journal>,
+    ids: Ids,
+    last_seq: AtomicI64,
+    slots: Slots,
+    context: Context,
+    /// The idempotency keys of submits on their way to the journal.
+    claims: Mutex<HashSet<[u8; 32]>>,
+    unclaimed: Notify,
+    /// A permit for each request that waits.
+    waiters: Arc<Semaphore>,
+    /// Held by a running task that may be what kills the daemon.
+    quarantine: Semaphore,
+    /// Attempts that have started, and whose result has not reached the journal's thread.
+    attempts: AtomicU64,
+    stop_timeout: Mutex<std::time::Duration>,
+    stopping: AtomicBool,
+    /// Tells running attempts to stop.
+    interrupt: CancellationToken,
+    /// Tells waiting requests that nothing more will end.
+    stopped: CancellationToken,
+    _lock: File,
+}
+
+/// What belongs to one generation of a pool.
+struct Resources {
+    handler: Arc<Handler>,
+    lane: Arc<Lane>,
+}
+
+/// A pool, and what the library does not know about it.
+pub struct PoolView {
+    pub pool: hotpool::Pool,
+    /// `command`, `process` or `url`.
+    pub handler: &'static str,
+    /// Whether it has left the file, and is finishing its backlog.
+    pub removed: bool,
+    /// Why it holds back its starts, if it does.
+    pub hold: Option<String>,
+}
+
+impl Engine {
+    /// Locks the state directory, starts the pools, and gives them the journal's backlog.
+    pub async fn open(settings: &Arc<Settings>) -> anyhow::Result<Self> {
+        let service = &settings.service;
+        let dir = service.state_dir.clone();
+        let Opened { store, slots, last_seq, lock } =
+            tokio::task::spawn_blocking(move || Store::open(&dir)).await??;
+        let engine = Self(Arc::new(Core {
+            pools: PoolSet::default(),
+            lanes: Mutex::default(),
+            ids: store.ids.clone(),
+            journal: Journal::start(store, retention(settings))?,
+            last_seq: last_seq.into(),
+            slots,
+            context: Context::open(&service.state_dir).await?,
+            claims: Mutex::default(),
+            unclaimed: Notify::new(),
+            waiters: Arc::new(Semaphore::new((service.max_connections * 3).div_ceil(4))),
+            quarantine: Semaphore::new(1),
+            attempts: AtomicU64::new(0),
+            stop_timeout: Mutex::new(service.stop_timeout),
+            stopping: AtomicBool::new(false),
+            interrupt: CancellationToken::new(),
+            stopped: CancellationToken::new(),
+            _lock: lock,
+        }));
+        engine.start(settings).await?;
+        Ok(engine)
+    }
+
+    pub fn pool(&self, name: &str) -> Result<PoolView, Problem> {
+        self.member(name).map(|member| self.view(&member))
+    }
+
+    pub fn pools(&self) -> Vec<PoolView> {
+        self.0.pools.members().values().map(|member| self.view(member)).collect()
+    }
+
+    /// The pools that have unfinished tasks and are not running, for the file does not name them.
+    pub fn orphaned(&self) -> Vec<Orphaned> {
+        let lanes = self.0.lanes(None).into_iter().filter(|lane| lane.is_parked());
+        let count = |lane: Arc<Lane>| Orphaned { pool: lane.name.clone(), tasks: lane.book().len() };
+        lanes.map(count).filter(|orphaned| orphaned.tasks > 0).collect()
+    }
+
+    pub fn max_payload(&self, pool: &str) -> Result<usize, Problem> {
+        self.member(pool).map(|member| member.settings.max_payload)
+    }
+
+    /// Why the journal cannot be written, while it cannot.
+    pub fn journal_error(&self) -> Option<String> {
+        self.0.journal.error()
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.0.stopping.load(Ordering::SeqCst)
+    }
+
+    /// Returns once the journal's thread has committed what it holds.
+    pub async fn ping(&self) {
+        let _ = self.0.journal.fresh().read(|_| Ok(())).await;
+    }
+
+    fn view(&self, member: &Member<Resources>) -> PoolView {
+        use hotpool::config::HandlerKind::{Command, Process, Url};
+        let handler = match apply::handler_of(&member.settings).kind {
+            Command(_) => "command",
+            Process(_) => "process",
+            Url(_) => "url",
+        };
+        let journal = self.journal_error().map(|_| "the journal cannot be written".into());
+        let hold = journal.or_else(|| member.resources.lane.breaker.reason());
+        PoolView { pool: member.pool.clone(), handler, removed: member.removed, hold }
+    }
+
+    fn member(&self, name: &str) -> Result<Arc<Member<Resources>>, Problem> {
+        self.0.pools.get(name).ok_or_else(|| unknown_pool(name))
+    }
+
+    fn seq(&self, id: &str) -> Result<Seq, Problem> {
+        self.0.ids.parse(id).ok_or_else(|| unknown_task(id))
+    }
+}
+
+impl Core {
+    /// A pool's lane, made if it has none.
+    fn lane(self: &Arc<Self>, name: &str) -> Arc<Lane> {
+        let mut lanes = lock(&self.lanes);
+        if let Some(lane) = lanes.get(name) {
+            return lane.clone();
+        }
+        lanes.entry(name.into()).or_insert(Arc::new(Lane::new(name, self.clone()))).clone()
+    }
+
+    /// Every lane, or only the one named.
+    fn lanes(&self, only: Option<&str>) -> Vec<Arc<Lane>> {
+        let lanes = lock(&self.lanes);
+        lanes.values().filter(|lane| only.is_none_or(|name| name == lane.name)).cloned().collect()
+    }
+}
+
+fn retention(settings: &Settings) -> Retention {
+    Retention { age: settings.service.retain, bytes: settings.service.retain_size }
+}
+
+fn unknown_pool(name: &str) -> Problem {
+    Problem::new(Code::UnknownPool, format!("there is no pool {name:?}"))
+}
+
+fn unknown_task(id: &str) -> Problem {
+    Problem::new(Code::UnknownTask, format!("there is no task {id:?}, or it is no longer retained"))
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
