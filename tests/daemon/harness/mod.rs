@@ -9,6 +9,7 @@
 //! ```
 
 mod http;
+mod mock;
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -18,6 +19,7 @@ use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
 
 pub use http::{Client, Reply};
+pub use mock::Mock;
 pub use rustix::process::Signal;
 use serde_json::Value;
 
