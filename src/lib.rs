@@ -9,6 +9,8 @@ mod pool;
 #[cfg(feature = "reload")]
 pub mod reload;
 mod sched;
+#[cfg(feature = "tower")]
+pub mod tower;
 
 pub use pool::{
     Attempt, BuildError, Builder, Error, Job, Map, Pool, Refused, Reservation, ShutdownReport,

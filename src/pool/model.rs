@@ -1,1 +1,143 @@
+//! The pool on a model checker, which tries many orders of its threads' steps and fails one that
+//! hangs. Run with `cargo test --lib --no-default-features --features model model`.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+
+use shuttle::future::{block_on, spawn, yield_now};
+use shuttle::scheduler::{PctScheduler, RandomScheduler};
+use shuttle::{Runner, thread};
+
+use crate::{Config, Error, Pool, WhenFull};
+
+fn check(scenario: fn()) {
+    let mut config = shuttle::Config::new();
+    config.failure_persistence = shuttle::FailurePersistence::Print;
+    Runner::new(RandomScheduler::new_from_seed(1, 3000), config.clone()).run(scenario);
+    Runner::new(PctScheduler::new_from_seed(2, 4, 3000), config).run(scenario);
+}
+
+/// Counts from inside the tasks.
+#[derive(Default)]
+struct Meter {
+    started: AtomicUsize,
+    running: AtomicUsize,
+    peak: AtomicUsize,
+}
+
+struct Inside(Arc<Meter>);
+
+impl Drop for Inside {
+    fn drop(&mut self) {
+        self.0.running.fetch_sub(1, SeqCst);
+    }
+}
+
+async fn metered(meter: Arc<Meter>) {
+    meter.started.fetch_add(1, SeqCst);
+    meter.peak.fetch_max(meter.running.fetch_add(1, SeqCst) + 1, SeqCst);
+    let _inside = Inside(meter);
+    yield_now().await;
+}
+
+/// Submitters of both kinds, each of which gives its task's outcome.
+fn submitters(
+    pool: &Pool,
+    meter: &Arc<Meter>,
+) -> Vec<shuttle::future::JoinHandle<Result<(), Error>>> {
+    let submitter = |inline| {
+        let (pool, task) = (pool.clone(), metered(meter.clone()));
+        spawn(
+            async move { if inline { pool.run(task).await } else { pool.submit(task).await?.await } },
+        )
+    };
+    [false, true, false, false].map(submitter).into()
+}
+
+fn outcomes(
+    submitters: Vec<shuttle::future::JoinHandle<Result<(), Error>>>,
+) -> Vec<Result<(), Error>> {
+    submitters.into_iter().map(|submitter| block_on(submitter).unwrap()).collect()
+}
+
+#[test]
+fn submit_against_swap_runs_each_task_once_within_the_limit() {
+    check(|| {
+        let (pool, meter) = (Pool::new(Config::new(2).queue(1)).unwrap(), Arc::default());
+        let submitters = submitters(&pool, &meter);
+        for config in [Config::new(0).queue(0), Config::new(2).queue(0), Config::new(1).queue(1)] {
+            pool.reconfigure(config).unwrap();
+        }
+        assert_eq!(outcomes(submitters), vec![Ok(()); 4]);
+        assert!(meter.started.load(SeqCst) == 4 && meter.peak.load(SeqCst) <= 2);
+        assert_eq!(pool.stats().draining, []);
+    });
+}
+
+#[test]
+fn submit_against_shutdown_runs_or_refuses_each_task() {
+    check(|| {
+        let (pool, meter) = (Pool::new(Config::new(1).queue(1)).unwrap(), Arc::default());
+        let submitters = submitters(&pool, &meter);
+        let report = block_on(pool.shutdown());
+        let started = meter.started.load(SeqCst);
+        assert!(report.is_clean() && meter.running.load(SeqCst) == 0);
+        let outcomes = outcomes(submitters);
+        assert_eq!(outcomes.iter().filter(|outcome| outcome.is_ok()).count(), started);
+        assert_eq!(
+            outcomes.iter().filter(|outcome| **outcome == Err(Error::Closed)).count(),
+            4 - started
+        );
+    });
+}
+
+#[test]
+fn submit_against_cancel_gives_one_outcome_and_leaks_no_slot() {
+    check(|| {
+        let (pool, meter) = (Pool::new(Config::new(1).queue(1)).unwrap(), Arc::<Meter>::default());
+        let mut submitters = submitters(&pool, &meter);
+        let inside = meter.clone();
+        let endless = block_on(pool.submit(async move {
+            metered(inside).await;
+            std::future::pending::<()>().await;
+        }))
+        .unwrap();
+        let (canceller, ticket) = (pool.clone(), endless.ticket());
+        thread::spawn(move || canceller.cancel(ticket));
+        submitters.drain(..2).for_each(|submitter| submitter.abort());
+        assert_eq!(block_on(endless), Err(Error::Cancelled));
+        assert_eq!(outcomes(submitters), [Ok(()), Ok(())]);
+        let totals = block_on(pool.shutdown()).totals;
+        assert_eq!((totals.accepted, meter.peak.load(SeqCst)), (totals.ended(), 1));
+    });
+}
+
+#[test]
+fn submit_against_eviction_gives_each_task_one_outcome() {
+    check(|| {
+        let config = Config::new(1).queue(1).when_full(WhenFull::DropOldest);
+        let (pool, meter) = (Pool::new(config).unwrap(), Arc::default());
+        let outcomes = outcomes(submitters(&pool, &meter));
+        let dropped = outcomes.iter().filter(|outcome| **outcome == Err(Error::Dropped)).count();
+        assert_eq!(
+            (meter.started.load(SeqCst) + dropped, pool.stats().totals.dropped),
+            (4, dropped as u64)
+        );
+    });
+}
+
+#[test]
+fn a_stuck_task_keeps_no_other_from_a_free_worker() {
+    check(|| {
+        let pool = Pool::new(Config::new(3)).unwrap();
+        let barrier = Arc::new(shuttle::sync::Barrier::new(3));
+        let submitter = |_| {
+            let (pool, barrier) = (pool.clone(), barrier.clone());
+            thread::spawn(move || {
+                block_on(pool.try_submit(async move { barrier.wait().is_leader() }).unwrap())
+            })
+        };
+        let leaders = [(); 3].map(submitter).map(|submitter| submitter.join().unwrap().unwrap());
+        assert_eq!(leaders.iter().filter(|leader| **leader).count(), 1);
+    });
+}

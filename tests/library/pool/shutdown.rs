@@ -1,0 +1,71 @@
+use hotpool::{Error, WhenFull};
+
+use super::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_that_is_shut_down_refuses_under_every_policy() {
+    for when_full in [WhenFull::Block, WhenFull::Reject, WhenFull::DropOldest, WhenFull::CallerRuns]
+    {
+        let pool = pool(Config::new(1).queue(0).when_full(when_full));
+        assert!(pool.shutdown().await.is_clean());
+        pool.reopen();
+        assert_eq!(pool.run(async {}).await, Err(Error::Closed));
+        assert_eq!(pool.submit(async {}).await.unwrap_err(), Error::Closed);
+        assert_eq!(pool.submit_blocking(|| {}).await.unwrap_err(), Error::Closed);
+        assert_eq!(pool.try_submit(async {}).unwrap_err().error, Error::Closed);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn shutdown_drains_what_was_accepted_and_refuses_waiting_submitters() {
+    let (pool, gate) = (pool(Config::new(1).queue(2)), Gate::new());
+    gate.submit(pool.task(), 0..3).await;
+    gate.submit(pool.task().delay(60 * SECOND), [3]).await;
+    let waiting = gate.submitter(&pool, "default", 4).await;
+    gate.open();
+    let report = pool.shutdown().await;
+    assert_eq!((report.finished, report.is_clean()), (4, true));
+    assert_eq!(waiting.await.unwrap().unwrap_err(), Error::Closed);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grace_period_reports_what_did_not_finish() {
+    let (pool, gate) = (pool(Config::new(2)), Gate::new());
+    pool.submit(tokio::time::sleep(SECOND)).await.unwrap();
+    let tasks = gate.submit(pool.task(), 0..5).await;
+    let report = pool.shutdown_within(5 * SECOND).await;
+    assert_eq!((report.finished, report.interrupted, report.abandoned), (1, 2, 3));
+    assert_eq!(futures_util::future::join_all(tasks).await, vec![Err(Error::Cancelled); 5]);
+    assert_eq!((gate.started().len(), gate.running()), (2, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn shutting_down_a_paused_pool_reports_its_backlog_rather_than_hang() {
+    let pool = pool(Config::new(0));
+    let task = pool.submit(async {}).await.unwrap();
+    assert_eq!(
+        (within_bound(pool.shutdown()).await.abandoned, task.await),
+        (1, Err(Error::Cancelled))
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn dropping_the_last_handle_still_runs_the_backlog() {
+    let gate = Gate::new();
+    let mut tasks = gate.submit(pool(Config::new(1)).task(), 0..3).await;
+    gate.open();
+    assert_eq!(tasks.remove(2).await, Ok(2));
+}
+
+#[test]
+fn the_end_of_the_runtime_ends_every_task() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let pool = Pool::builder(Config::new(2)).runtime(runtime.handle().clone()).build().unwrap();
+    let unused = Pool::builder(Config::new(2)).runtime(runtime.handle().clone()).build().unwrap();
+    let mut tasks = runtime.block_on(Gate::new().submit(pool.task(), 0..5));
+    drop(runtime);
+    tasks.push(unused.try_submit(async { 0 }).unwrap());
+    let results = tasks.into_iter().map(futures_util::FutureExt::now_or_never);
+    assert_eq!(Vec::from_iter(results), vec![Some(Err(Error::Cancelled)); 6]);
+    assert_eq!(pool.try_submit(async {}).unwrap_err().error, Error::Closed);
+}
