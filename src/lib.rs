@@ -5,6 +5,8 @@
 
 #[cfg(feature = "reload")]
 pub mod config;
+#[cfg(feature = "metrics")]
+pub mod metrics;
 mod pool;
 #[cfg(feature = "reload")]
 pub mod reload;

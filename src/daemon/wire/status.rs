@@ -54,9 +54,9 @@ pub struct ReloadRequest {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Reload {
     pub at: Timestamp,
-    /// What asked for it, such as `watch`, `signal` or `request`.
+    /// What asked for it: `file`, `signal` or `request`.
     pub trigger: String,
-    /// The hash of the file that applies after it.
+    /// The hash of the file, if it was applied; else empty.
     pub hash: String,
     /// Null unless the file was refused.
     pub error: Option<String>,

@@ -51,6 +51,12 @@ impl Span {
     pub const MAX: Self = Self(Duration::from_secs(365 * 86_400));
 }
 
+impl From<Span> for Duration {
+    fn from(span: Span) -> Self {
+        span.0
+    }
+}
+
 impl std::str::FromStr for Span {
     type Err = String;
 

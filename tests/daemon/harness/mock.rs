@@ -19,7 +19,8 @@ impl Mock {
     ) -> Self {
         let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
-        let (url, answer) = (format!("http://{}/", listener.local_addr().unwrap()), Arc::new(answer));
+        let (url, answer) =
+            (format!("http://{}/", listener.local_addr().unwrap()), Arc::new(answer));
         let handle = move |headers, body| async move {
             tokio::task::spawn_blocking(move || answer(headers, body)).await.unwrap()
         };

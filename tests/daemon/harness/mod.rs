@@ -12,8 +12,9 @@ mod http;
 mod mock;
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{Read, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -55,6 +56,16 @@ pub fn wait_until(what: &str, mut condition: impl FnMut() -> bool) {
 /// Sends a signal to a process that the test started.
 pub fn signal(child: &Child, signal: Signal) {
     rustix::process::kill_process(rustix::process::Pid::from_child(child), signal).unwrap();
+}
+
+/// All that the daemon sends on a bare connection, which it must close.
+#[track_caller]
+pub fn read_reply(stream: &mut UnixStream) -> String {
+    let mut reply = Vec::new();
+    if let Err(error) = stream.read_to_end(&mut reply) {
+        assert_eq!(error.kind(), std::io::ErrorKind::ConnectionReset, "the connection stayed open");
+    }
+    String::from_utf8_lossy(&reply).into()
 }
 
 /// A folder with a `pool.toml`, and the daemon that serves it. It derefs to a [`Client`] of the
@@ -155,6 +166,14 @@ impl Daemon {
     pub fn tcp(&self) -> Client {
         let address = self.status()["listen"].as_str().unwrap().parse().unwrap();
         Client::Tcp { address, token: Some(self.read(".hotpool/token").trim().into()) }
+    }
+
+    /// A bare connection to the socket, for requests that a client would not send.
+    pub fn connect(&self) -> UnixStream {
+        let stream = UnixStream::connect(self.path(".hotpool/hotpool.sock")).unwrap();
+        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_write_timeout(Some(PATIENCE)).unwrap();
+        stream
     }
 
     pub fn dir(&self) -> &Path {

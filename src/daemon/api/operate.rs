@@ -1,0 +1,164 @@
+//! The routes for whoever operates the daemon: status, reloads, metrics and health.
+
+use hotpool::config::ConfigError;
+use hotpool::metrics::{PoolMetrics, ReloadMetrics};
+use hotpool::reload::{Reloader, Report, Trigger};
+use prometheus_client::encoding::prometheus_text;
+use prometheus_client::registry::Registry;
+
+use super::Api;
+use super::reply::{self, Answer, Response};
+use super::request::{self, MAX_BODY, Request, bad};
+use crate::daemon::engine::Engine;
+use crate::daemon::wire::{
+    Change, Check, Code, ConfigStatus, Health, History, Pool, Problem, Reload, ReloadRequest,
+    Status, Timestamp, WaitQuery,
+};
+
+/// Show a pool, or wait for it to empty
+#[utoipa::path(
+    get, path = "/v1/pools/{pool}", params(("pool" = String, Path), WaitQuery),
+    responses((status = 200, body = Pool, description = "The pool, empty or not.")),
+)]
+pub async fn pool(api: &Api, name: &str, query: WaitQuery) -> Answer {
+    let before = api.engine.pool(name)?;
+    if let Some(wait) = query.wait {
+        api.engine.drained(name, wait.into()).await?;
+    }
+    // A removed pool is forgotten as it empties.
+    Ok(reply::ok(&api.monitor.describe(&api.engine.pool(name).unwrap_or(before))))
+}
+
+/// Get a pool's last five minutes
+#[utoipa::path(
+    get, path = "/v1/pools/{pool}/history", params(("pool" = String, Path)),
+    responses((status = 200, body = History, description = "A point a second.")),
+)]
+pub fn history(api: &Api, name: &str) -> Answer {
+    api.engine.pool(name)?;
+    Ok(reply::ok(&api.monitor.history(name)))
+}
+
+/// Show every pool, and the state of the file
+#[utoipa::path(
+    get, path = "/v1/status",
+    responses((status = 200, body = Status, description = "The daemon as it is now.")),
+)]
+pub fn status(api: &Api) -> Response {
+    let file = api.reloader.status();
+    let reloads = file.history.iter().map(|r| record(Timestamp(r.at), r.trigger, &r.result));
+    let pools = api.engine.pools().into_iter().map(|view| api.monitor.describe(&view));
+    let token_file = api.reloader.settings().service.token_path();
+    reply::ok(&Status {
+        version: env!("CARGO_PKG_VERSION").into(),
+        pid: std::process::id(),
+        started_at: api.started_at,
+        stopping: api.engine.is_stopping(),
+        listen: api.listen.map(|address| address.to_string()),
+        token_file: api.listen.map(|_| token_file.display().to_string()),
+        journal_error: api.engine.journal_error(),
+        config: ConfigStatus {
+            path: file.path.display().to_string(),
+            hash: file.hash.clone(),
+            error: file.error.as_ref().map(ToString::to_string),
+            reloads: reloads.collect(),
+        },
+        pools: pools.map(|pool| (pool.name.clone(), pool)).collect(),
+        orphaned: api.engine.orphaned(),
+    })
+}
+
+/// Read the file now, and wait for the swap
+#[utoipa::path(
+    post, path = "/v1/reload", request_body = Option<ReloadRequest>,
+    responses((status = 200, body = Reload, description = "What changed.")),
+)]
+pub async fn reload(api: &Api, request: Request<'_>) -> Answer {
+    const EXAMPLE: &str = r#"{"restart":["POOL"]}"#;
+    request.no_query("`restart` is a field of the body")?;
+    let body = request.bytes(MAX_BODY, "the limit").await?;
+    let asked: ReloadRequest = match request::trimmed(&body) {
+        b"" | b"null" => ReloadRequest::default(),
+        body => request::object(body, EXAMPLE)?,
+    };
+    let report = api.reloader.reload(asked.restart).await.map_err(|error| refused(api, error))?;
+    Ok(reply::ok(&record(Timestamp::now(), Trigger::Request, &Ok(report))))
+}
+
+/// Say what a file would change, and change nothing
+#[utoipa::path(
+    post, path = "/v1/check",
+    request_body(content = String, content_type = "text/plain", description = "The text of a pool.toml."),
+    responses((status = 200, body = Check, description = "The file is good.")),
+)]
+pub async fn check(api: &Api, request: Request<'_>) -> Answer {
+    let text = String::from_utf8(request.bytes(MAX_BODY, "the limit").await?)
+        .map_err(|_| bad("the file is not UTF-8"))?;
+    let report = api.reloader.preview(text).await.map_err(|error| refused(api, error))?;
+    Ok(reply::ok(&Check { changes: changes(&report) }))
+}
+
+/// Get the metrics
+#[utoipa::path(
+    get, path = "/metrics",
+    responses((status = 200, body = String, content_type = "text/plain", description = "Prometheus text.")),
+)]
+pub fn metrics(api: &Api) -> Answer {
+    let mut text = String::new();
+    prometheus_text::encode(&mut text, &api.metrics)
+        .map_err(|_| Problem::new(Code::Internal, "the metrics could not be written"))?;
+    Ok(reply::of_type("text/plain; version=0.0.4; charset=utf-8", text))
+}
+
+/// Ask whether the daemon takes tasks
+#[utoipa::path(
+    get, path = "/healthz", security(()),
+    responses((status = 200, body = Health, description = "It does.")),
+)]
+pub fn health(api: &Api) -> Answer {
+    still_running(api)?;
+    if api.engine.journal_error().is_some() {
+        // The cause may name a path, and this answer needs no token.
+        return Err(Problem::new(Code::Unavailable, "the journal cannot be written"));
+    }
+    Ok(reply::ok(&Health { status: "ok".into() }))
+}
+
+pub fn registry(engine: &Engine, reloader: &Reloader) -> Registry {
+    let (engine, reloader) = (engine.clone(), reloader.clone());
+    let pools = move || engine.pools().into_iter().map(|view| view.pool).collect();
+    let mut registry = Registry::default();
+    registry.register_collector(Box::new(PoolMetrics::new(pools)));
+    registry.register_collector(Box::new(ReloadMetrics::new(move || reloader.status())));
+    registry
+}
+
+fn still_running(api: &Api) -> Result<(), Problem> {
+    if api.engine.is_stopping() {
+        return Err(Problem::new(Code::Stopping, "the daemon is stopping"));
+    }
+    Ok(())
+}
+
+fn refused(api: &Api, error: ConfigError) -> Problem {
+    let invalid = || Problem::new(Code::InvalidConfig, error.to_string());
+    still_running(api).err().unwrap_or_else(invalid)
+}
+
+fn record(at: Timestamp, trigger: Trigger, result: &Result<Report, ConfigError>) -> Reload {
+    let report = result.as_ref().ok();
+    Reload {
+        at,
+        trigger: trigger.as_str().into(),
+        hash: report.map(|report| report.hash.clone()).unwrap_or_default(),
+        error: result.as_ref().err().map(ToString::to_string),
+        changes: report.map(changes).unwrap_or_default(),
+    }
+}
+
+fn changes(report: &Report) -> Vec<Change> {
+    let service = report.service.iter().map(|_| (None, None));
+    let pools = report.pools.iter().map(|change| (Some(change.pool.clone()), change.generation));
+    let changes = service.chain(pools).zip(report.lines());
+    changes.map(|((pool, generation), summary)| Change { pool, summary, generation }).collect()
+}

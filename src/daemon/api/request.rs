@@ -1,0 +1,115 @@
+//! Reads a request's query, headers and body, within bounds of size and time.
+
+use std::time::Duration;
+
+use axum::extract::Query;
+use bytes::Bytes;
+use http_body_util::BodyExt;
+use hyper::body::{Body, Incoming};
+use hyper::http::request::Parts;
+use serde::de::DeserializeOwned;
+
+use crate::daemon::wire::{Code, Problem};
+
+/// The largest body that is not a payload or a batch.
+pub const MAX_BODY: usize = 1024 * 1024;
+
+pub struct Request<'a> {
+    pub head: &'a Parts,
+    pub body: Incoming,
+    /// How long the client may take to send a body, or each part of a batch.
+    pub patience: Duration,
+}
+
+impl Request<'_> {
+    pub fn query<T: DeserializeOwned + Default>(&self) -> Result<T, Problem> {
+        if self.head.uri.query().is_none() {
+            return Ok(T::default());
+        }
+        Query::try_from_uri(&self.head.uri).map(|Query(query)| query).map_err(|error| {
+            let text = error.body_text();
+            let cause = text.split_once(": ").map_or(&*text, |(_, cause)| cause);
+            bad(format!("in the query, {cause}"))
+        })
+    }
+
+    /// Refuses a query on a route that would otherwise ignore its options.
+    pub fn no_query(&self, instead: &str) -> Result<(), Problem> {
+        match self.head.uri.query() {
+            None | Some("") => Ok(()),
+            Some(_) => Err(bad(format!("this path takes no query; {instead}"))),
+        }
+    }
+
+    pub fn header(&self, name: &'static str) -> Result<Option<String>, Problem> {
+        let Some(value) = self.head.headers.get(name) else { return Ok(None) };
+        let text = std::str::from_utf8(value.as_bytes())
+            .map_err(|_| bad(format!("the header {name} is not UTF-8")))?;
+        Ok((!text.is_empty()).then(|| text.into()))
+    }
+
+    /// The whole body. `limit_name` tells a client that sends too much which limit it met.
+    pub async fn bytes(mut self, limit: usize, limit_name: &str) -> Result<Vec<u8>, Problem> {
+        let too_large = || {
+            Problem::new(Code::TooLarge, format!("the body is over {limit_name}, {limit} bytes"))
+        };
+        let declared = self.body.size_hint().lower();
+        if declared > limit as u64 {
+            return Err(too_large());
+        }
+        // A copy, since a slice of the connection's buffer would keep all of that buffer alive.
+        let mut bytes = Vec::with_capacity((declared as usize).min(MAX_BODY));
+        let read = async {
+            while let Some(chunk) = next_chunk(&mut self.body).await? {
+                if bytes.len() + chunk.len() > limit {
+                    return Err(too_large());
+                }
+                bytes.extend_from_slice(&chunk);
+            }
+            Ok(())
+        };
+        within(self.patience, read).await?;
+        Ok(bytes)
+    }
+}
+
+pub async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>, Problem> {
+    if body.is_end_stream() {
+        return Ok(None);
+    }
+    let frame = body.frame().await.transpose().map_err(|_| bad("the body broke off"))?;
+    Ok(frame.and_then(|frame| frame.into_data().ok()))
+}
+
+/// The timer is set only if `read` has to wait.
+pub async fn within<T>(
+    patience: Duration,
+    read: impl Future<Output = Result<T, Problem>>,
+) -> Result<T, Problem> {
+    tokio::time::timeout(patience, read).await.unwrap_or_else(|_| {
+        let limit = humantime::format_duration(patience);
+        Err(Problem::new(Code::SlowClient, format!("the body took over client_timeout, {limit}")))
+    })
+}
+
+/// Without a byte-order mark, or space around it.
+pub fn trimmed(text: &[u8]) -> &[u8] {
+    text.strip_prefix("\u{feff}".as_bytes()).unwrap_or(text).trim_ascii()
+}
+
+/// One JSON object. `example` shows the client what was expected.
+pub fn object<T: DeserializeOwned>(text: &[u8], example: &str) -> Result<T, Problem> {
+    let text = trimmed(text);
+    // serde would take an array for a struct, and would quote a bare string in its error.
+    if !text.starts_with(b"{") {
+        return Err(bad(format!("expected a JSON object in UTF-8, such as {example}")));
+    }
+    serde_json::from_slice(text).map_err(|error| {
+        let cause = error.to_string().replace(" at line 1 column ", " at column ");
+        bad(format!("{cause:.300}"))
+    })
+}
+
+pub fn bad(detail: impl Into<String>) -> Problem {
+    Problem::new(Code::BadRequest, detail)
+}

@@ -1,0 +1,151 @@
+//! Sizing advice by Little's law: workers needed = tasks a second × seconds a task.
+
+use hotpool::Config;
+
+use super::trend::Pace;
+use crate::daemon::wire::Pool;
+
+/// What to change, given the mean run time in seconds. A pool that keeps up gets no advice.
+pub fn advise(
+    pool: &Pool,
+    config: &Config,
+    run: Option<f64>,
+    futile_grow: Option<(Pace, Pace)>,
+) -> Vec<String> {
+    let Pool { workers, running, queued, recent, .. } = pool;
+    if *workers == 0 {
+        return vec!["workers is 0, so the pool is paused".into()];
+    }
+    let mut advice = Vec::from_iter(futile_grow.map(|(before, now)| {
+        format!(
+            "going from {} to {} workers raised run time ({} to {}) and not throughput ({} to {}); \
+             the bottleneck is elsewhere, so go back to {0}",
+            before.workers,
+            now.workers,
+            time(before.run()),
+            time(now.run()),
+            rate(before.per_second()),
+            rate(now.per_second()),
+        )
+    }));
+    let pressed = *queued > 0 || pool.blocked > 0 || recent.rejected_per_second > 0.0;
+    // A hold explains the backlog, and skews the times.
+    let Some(run) = run.filter(|_| pressed && pool.hold.is_none()) else { return advice };
+
+    let demand = recent.accepted_per_second + recent.rejected_per_second;
+    let needed = (demand * run - 0.005).ceil();
+    let by_workers = *workers as f64 / run;
+    let by_rate = config.rate.map_or(f64::INFINITY, |rate| rate.starts / rate.per.as_secs_f64());
+    if by_rate < by_workers {
+        advice.push(format!("rate allows {}, so more workers would not help", rate(by_rate)));
+    } else if config.per_key.is_some() && running < workers && *queued > 0 {
+        advice.push("the queued tasks wait for per_key, so more workers would not help".into());
+        return advice;
+    } else if futile_grow.is_some() {
+        // Little's law would ask for more of what has just failed.
+    } else if pool.blocked > 0 && running >= workers {
+        // Blocked submitters send only as fast as tasks end, so the demand cannot be seen.
+        advice.push(format!(
+            "at {} a task, {workers} workers serve {}, and submitters are waiting for more",
+            time(run),
+            rate(by_workers),
+        ));
+    } else if needed > *workers as f64 {
+        let (demand, run) = (rate(demand), time(run));
+        advice.push(format!("{demand} at {run} need {needed} workers; you have {workers}"));
+    }
+    if *queued > 0 {
+        let wait = |tasks: usize| time(tasks as f64 / by_workers.min(by_rate));
+        let full = format!("a full queue of {} means a wait of {}", pool.queue, wait(pool.queue));
+        let now =
+            (*queued < pool.queue).then(|| format!("{queued} queued take {}; ", wait(*queued)));
+        advice.push(now.unwrap_or_default() + &full);
+    }
+    advice
+}
+
+/// To two figures or so: these are estimates.
+fn rounded(value: f64) -> f64 {
+    if value < 10.0 { (value * 10.0).round() / 10.0 } else { value.round() }
+}
+
+fn time(seconds: f64) -> String {
+    let (value, unit) = match seconds {
+        ..0.001 => (seconds * 1e6, "µs"),
+        ..1.0 => (seconds * 1e3, "ms"),
+        ..120.0 => (seconds, "s"),
+        ..7200.0 => (seconds / 60.0, "min"),
+        _ => (seconds / 3600.0, "h"),
+    };
+    format!("{} {unit}", rounded(value))
+}
+
+fn rate(per_second: f64) -> String {
+    let (seconds, unit) = match per_second * 60.0 {
+        ..1.0 => (3600.0, "h"),
+        ..60.0 => (60.0, "min"),
+        _ => (1.0, "s"),
+    };
+    format!("{} tasks/{unit}", rounded(per_second * seconds))
+}
+
+#[cfg(test)]
+mod tests {
+    use hotpool::Rate;
+
+    use super::*;
+    use crate::daemon::wire::{Hold, Recent};
+
+    /// Four busy workers, offered 100 tasks a second.
+    fn overloaded() -> Pool {
+        let recent =
+            Recent { accepted_per_second: 40.0, rejected_per_second: 60.0, ..Recent::default() };
+        Pool { workers: 4, running: 4, queue: 400, queued: 400, recent, ..Pool::default() }
+    }
+
+    fn at_100_ms(pool: &Pool, config: Config) -> Vec<String> {
+        advise(pool, &config, Some(0.1), None)
+    }
+
+    #[test]
+    fn refused_tasks_count_as_demand() {
+        assert_eq!(
+            at_100_ms(&overloaded(), Config::new(4)),
+            [
+                "100 tasks/s at 100 ms need 10 workers; you have 4",
+                "a full queue of 400 means a wait of 10 s"
+            ]
+        );
+    }
+
+    #[test]
+    fn a_pool_that_keeps_up_or_is_held_gets_no_advice() {
+        let recent = Recent { accepted_per_second: 30.0, ..Recent::default() };
+        assert!(at_100_ms(&Pool { queued: 0, recent, ..overloaded() }, Config::new(4)).is_empty());
+        let hold = Some(Hold { reason: "503".into(), remaining_seconds: None });
+        assert!(at_100_ms(&Pool { hold, ..overloaded() }, Config::new(4)).is_empty());
+    }
+
+    #[test]
+    fn more_workers_are_not_advised_where_they_would_not_help() {
+        let idling = Pool { running: 1, queued: 60, ..overloaded() };
+        assert_eq!(
+            at_100_ms(&idling, Config::new(4).rate(Rate::per_minute(30))),
+            [
+                "rate allows 30 tasks/min, so more workers would not help",
+                "60 queued take 2 min; a full queue of 400 means a wait of 13 min"
+            ]
+        );
+        assert!(at_100_ms(&idling, Config::new(4).per_key(1))[0].contains("wait for per_key"));
+
+        let pace =
+            |workers| Pace { workers, seconds: 1.0, attempts: 40.0, run_seconds: workers as f64 };
+        let advice = advise(&overloaded(), &Config::new(4), Some(0.1), Some((pace(1), pace(4))));
+        assert_eq!(
+            advice[0],
+            "going from 1 to 4 workers raised run time (25 ms to 100 ms) and not throughput \
+             (40 tasks/s to 40 tasks/s); the bottleneck is elsewhere, so go back to 1"
+        );
+        assert!(!advice.concat().contains("need"));
+    }
+}

@@ -1,0 +1,172 @@
+//! The listening sockets: systemd's, the one in the state directory, and TCP.
+
+use std::net::SocketAddr;
+use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+use std::{fmt, fs, io};
+
+use anyhow::Context;
+use rustix::net::AddressFamily;
+use tokio::net::{TcpListener, TcpSocket, UnixListener};
+use tokio::task::JoinSet;
+use tokio_util::sync::CancellationToken;
+
+use crate::daemon::api::{Api, Transport};
+
+/// Connections that the kernel queues for us.
+const BACKLOG: u32 = 4096;
+
+enum Listener {
+    Unix(UnixListener),
+    Tcp(TcpListener),
+}
+
+/// Dropping it closes the sockets, and removes the file of the one that it made.
+#[derive(Default)]
+pub struct Listeners {
+    all: Vec<Arc<Listener>>,
+    inherited: bool,
+    made: Option<PathBuf>,
+}
+
+impl Listeners {
+    /// Takes the sockets that systemd passed, if any, and closes them to tasks.
+    pub fn inherit() -> io::Result<Self> {
+        let mut listeners = Self::default();
+        for fd in sd_notify::listen_fds()? {
+            // SAFETY: the descriptor was passed to this process, is open, and is taken only here.
+            let fd = unsafe { OwnedFd::from_raw_fd(fd) };
+            rustix::io::ioctl_fionbio(&fd, true)?;
+            listeners.inherited = true;
+            listeners.all.push(Arc::new(match rustix::net::getsockname(&fd)?.address_family() {
+                AddressFamily::UNIX => Listener::Unix(UnixListener::from_std(fd.into())?),
+                _ => Listener::Tcp(TcpListener::from_std(fd.into())?),
+            }));
+        }
+        Ok(listeners)
+    }
+
+    /// Whether systemd keeps sockets open, and queues connections, while no daemon runs.
+    pub fn outlive_us(&self) -> bool {
+        self.inherited
+    }
+
+    pub fn bind_tcp(&mut self, address: Option<SocketAddr>) -> anyhow::Result<()> {
+        let passed = |wanted: &SocketAddr| self.tcp().is_some_and(|a| a.port() == wanted.port());
+        let Some(address) = address.filter(|address| !passed(address)) else { return Ok(()) };
+        let bind = || {
+            let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
+            socket.set_reuseaddr(true)?;
+            socket.bind(address)?;
+            socket.listen(BACKLOG)
+        };
+        let listener = bind().with_context(|| format!("cannot listen on {address}"))?;
+        self.all.push(Arc::new(Listener::Tcp(listener)));
+        Ok(())
+    }
+
+    /// The caller holds the state directory's lock, so a socket found there is a dead daemon's.
+    pub fn bind_unix(&mut self, path: &Path) -> anyhow::Result<()> {
+        let real = |path: &Path| path.canonicalize().ok();
+        if self.unix().any(|passed| real(&passed).is_some_and(|passed| Some(passed) == real(path)))
+        {
+            return Ok(());
+        }
+        let _ = fs::remove_file(path);
+        let listener = UnixListener::bind(path).with_context(|| {
+            let hint =
+                if path.as_os_str().len() > 107 { "; choose a shorter state_dir" } else { "" };
+            format!("cannot listen on {}{hint}", path.display())
+        })?;
+        self.made = Some(path.into());
+        fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
+        self.all.push(Arc::new(Listener::Unix(listener)));
+        Ok(())
+    }
+
+    pub fn tcp(&self) -> Option<SocketAddr> {
+        self.all.iter().find_map(|listener| match &**listener {
+            Listener::Tcp(listener) => listener.local_addr().ok(),
+            Listener::Unix(_) => None,
+        })
+    }
+
+    fn unix(&self) -> impl Iterator<Item = PathBuf> {
+        self.all.iter().filter_map(|listener| match &**listener {
+            Listener::Unix(listener) => Some(listener.local_addr().ok()?.as_pathname()?.into()),
+            Listener::Tcp(_) => None,
+        })
+    }
+
+    pub fn accept(&self, api: &Arc<Api>) -> Accepting {
+        let stop = CancellationToken::new();
+        let accept = |listener: &Arc<Listener>| accept(listener.clone(), api.clone(), stop.clone());
+        Accepting { loops: self.all.iter().map(accept).collect(), stop }
+    }
+}
+
+impl fmt::Display for Listeners {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let unix = self.unix().map(|path| path.display().to_string());
+        let tcp = self.tcp().map(|address| format!("http://{address}"));
+        f.write_str(&unix.chain(tcp).collect::<Vec<_>>().join(" and "))
+    }
+}
+
+impl Drop for Listeners {
+    fn drop(&mut self) {
+        if let Some(path) = &self.made {
+            let _ = fs::remove_file(path);
+        }
+    }
+}
+
+pub struct Accepting {
+    stop: CancellationToken,
+    loops: JoinSet<()>,
+}
+
+impl Accepting {
+    /// Accepts no more. Every connection that was accepted is served.
+    pub async fn stop(self) {
+        self.stop.cancel();
+        self.loops.join_all().await;
+    }
+}
+
+async fn accept(listener: Arc<Listener>, api: Arc<Api>, stop: CancellationToken) {
+    let mut failing = false;
+    while let Some(result) = accept_one(&listener, api.clone(), &stop).await {
+        if let Err(error) = &result {
+            if !failing {
+                tracing::warn!("cannot accept connections, and will keep trying: {error}");
+            }
+            tokio::time::sleep(Duration::from_millis(50)).await;
+        }
+        failing = result.is_err();
+    }
+}
+
+async fn accept_one(
+    listener: &Listener,
+    api: Arc<Api>,
+    stop: &CancellationToken,
+) -> Option<io::Result<()>> {
+    match listener {
+        Listener::Unix(listener) => match stop.run_until_cancelled(listener.accept()).await? {
+            Ok((stream, _)) => api.admit(stream, Transport::Unix).await,
+            Err(error) => return Some(Err(error)),
+        },
+        Listener::Tcp(listener) => match stop.run_until_cancelled(listener.accept()).await? {
+            Ok((stream, _)) => {
+                let _ = stream.set_nodelay(true);
+                api.admit(stream, Transport::Tcp).await;
+            }
+            Err(error) => return Some(Err(error)),
+        },
+    }
+    Some(Ok(()))
+}

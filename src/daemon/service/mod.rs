@@ -1,0 +1,185 @@
+//! The daemon's life as a process: start-up, signals, the service manager and the stop.
+
+mod init;
+mod listen;
+mod logging;
+mod systemd;
+
+use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use hotpool::config::{Mode, Settings};
+use hotpool::reload::{self, Apply, Loaded, PoolChange, Refusal, Reloader};
+use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::signal::unix::{Signal, SignalKind, signal};
+use tracing::info;
+
+use self::listen::{Accepting, Listeners};
+use self::systemd::Systemd;
+use super::api::{Api, Token};
+use super::engine::Engine;
+use super::monitor::Monitor;
+
+/// The soft limit on open files, if the hard one allows. Tasks inherit it, and some programs
+/// start slowly under a much higher one.
+const OPEN_FILES: u64 = 65_536;
+/// With systemd's socket, how long requests already on their way get before submits are refused.
+const SETTLE: Duration = Duration::from_millis(250);
+/// With systemd's socket, how long new connections are left queued for the next daemon. If the
+/// stop takes longer they are answered again, so that clients learn why nothing happens.
+const HANDOVER: Duration = Duration::from_secs(2);
+/// How long the last answers get to reach their clients.
+const LAST_ANSWERS: Duration = Duration::from_secs(3);
+
+/// Runs the daemon until it is told to stop.
+pub fn serve(config: &Path) -> anyhow::Result<()> {
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(async {
+        // Before anything slow: unhandled, a SIGHUP would end the process.
+        let hangup = signal(SignalKind::hangup())?;
+        let stop = StopSignals(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        if std::process::id() == 1 {
+            return init::supervise(hangup, stop).await;
+        }
+        run(config, hangup, stop).await
+    });
+    runtime.shutdown_background();
+    result
+}
+
+/// SIGTERM and Ctrl-C.
+struct StopSignals(Signal, Signal);
+
+impl StopSignals {
+    async fn next(&mut self) {
+        tokio::select! {
+            _ = self.0.recv() => {}
+            _ = self.1.recv() => {}
+        }
+    }
+}
+
+async fn run(config: &Path, hangup: Signal, mut signals: StopSignals) -> anyhow::Result<()> {
+    let daemon = tokio::select! {
+        daemon = Daemon::start(config) => daemon?,
+        () = signals.next() => return Ok(()),
+    };
+    daemon.reloader.reload_on(hangup);
+    signals.next().await;
+    daemon.stop(signals).await;
+    Ok(())
+}
+
+struct Daemon {
+    engine: Engine,
+    reloader: Reloader,
+    systemd: Arc<Systemd>,
+    api: Arc<Api>,
+    listeners: Listeners,
+    accepting: Accepting,
+}
+
+impl Daemon {
+    async fn start(config: &Path) -> anyhow::Result<Self> {
+        let mut listeners = Listeners::inherit().context("cannot use systemd's sockets")?;
+        let loaded = Loaded::read(config, Mode::Daemon).await?;
+        let settings = loaded.settings().clone();
+        let service = &settings.service;
+        logging::init(service.log_format);
+        raise_open_files();
+
+        // What is likely to fail comes before the backlog starts. The state directory is touched
+        // only after the engine has locked it against a second daemon.
+        listeners.bind_tcp(service.listen)?;
+        let given_token = service.token_file.is_some().then(|| Token::load(service)).transpose()?;
+        let engine = Engine::open(&settings).await?;
+        let in_state_dir = listeners
+            .bind_unix(&service.socket())
+            .and_then(|()| given_token.map_or_else(|| Token::load(service), Ok));
+        let token = match in_state_dir {
+            Ok(token) => token,
+            Err(error) => {
+                engine.stop(async {}).await;
+                return Err(error);
+            }
+        };
+
+        let monitor = Monitor::start(engine.clone());
+        let systemd = Arc::new(Systemd::default());
+        let hooks = Hooks(engine.clone(), monitor.clone(), systemd.clone());
+        let reloader = Reloader::start(loaded, hooks);
+        let api = Api::new(engine.clone(), reloader.clone(), monitor, token, listeners.tcp());
+        let accepting = listeners.accept(&api);
+        let pools = settings.pools.iter().map(|(name, pool)| match pool.config.workers {
+            1 => format!("{name} (1 worker)"),
+            workers => format!("{name} ({workers} workers)"),
+        });
+        let pools = pools.collect::<Vec<_>>().join(", ");
+        info!("hotpool {} is ready on {listeners}; pools: {pools}", env!("CARGO_PKG_VERSION"));
+        systemd.start(&engine, &reloader);
+        Ok(Self { engine, reloader, systemd, api, listeners, accepting })
+    }
+
+    async fn stop(self, mut signals: StopSignals) {
+        let Self { engine, reloader, systemd, api, listeners, accepting } = self;
+        systemd.stopping(&reloader.settings());
+        reloader.stop();
+        api.connections.close();
+        let mut accepting = Some(accepting);
+        if let Some(accepting) = accepting.take_if(|_| listeners.outlive_us()) {
+            accepting.stop().await;
+            api.connections.closed(SETTLE).await;
+        }
+
+        let mut stopped = pin!(engine.stop(async {
+            signals.next().await;
+            info!("a second signal: interrupting the running tasks");
+        }));
+        if tokio::time::timeout(HANDOVER, &mut stopped).await.is_err() {
+            accepting.get_or_insert_with(|| listeners.accept(&api));
+            stopped.await;
+        }
+
+        if let Some(accepting) = accepting {
+            accepting.stop().await;
+        }
+        drop(listeners);
+        api.connections.closed(LAST_ANSWERS).await;
+        info!("stopped");
+    }
+}
+
+/// Applies reloads to the engine, and tells those who follow them.
+struct Hooks(Engine, Arc<Monitor>, Arc<Systemd>);
+
+impl Apply for Hooks {
+    async fn apply(
+        &mut self,
+        new: &Arc<Settings>,
+        restart: &[String],
+    ) -> Result<Vec<PoolChange>, Refusal> {
+        let changes = self.0.apply(new, restart).await?;
+        self.1.follow(&self.0.pools());
+        Ok(changes)
+    }
+
+    fn reloading(&mut self) {
+        self.2.reloading();
+    }
+
+    fn reloaded(&mut self, file: &reload::Status) {
+        self.2.ready(&self.0, file);
+    }
+}
+
+fn raise_open_files() {
+    let mut limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.map_or(OPEN_FILES, |hard| hard.min(OPEN_FILES));
+    limit.current = limit.current.map(|soft| soft.max(wanted));
+    if let Err(error) = setrlimit(Resource::Nofile, limit) {
+        tracing::warn!("cannot raise the limit on open files to {wanted}: {error}");
+    }
+}
