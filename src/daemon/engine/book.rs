@@ -18,6 +18,8 @@ pub enum Place {
     /// Only in the journal, since its pool is not running.
     Parked,
     Pool(Ticket),
+    /// In the pool, which has been told to cancel it.
+    Cancelling,
     /// Its outcome is on the way to the disk.
     Ending,
 }

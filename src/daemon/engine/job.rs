@@ -8,7 +8,7 @@ use hotpool::{Attempt, Error, Job, Verdict};
 
 use super::Resources;
 use super::attempt::{Runner, conclude};
-use super::book::Running;
+use super::book::{Place, Running};
 use super::lane::Lane;
 use crate::daemon::journal::{self, End, Row, Seq, Slot, Store, Wait};
 use crate::daemon::wire::State;
@@ -32,6 +32,7 @@ struct Last {
     end: End,
     row: Option<Arc<Row>>,
     slot: Option<Slot>,
+    /// Whether it leaves the task as it was, which an attempt that never returns does too.
     requeued: bool,
 }
 
@@ -48,13 +49,13 @@ impl Job for TaskJob {
         lane.core.attempts.fetch_add(1, SeqCst);
         let mut end = End::new(self.seq, State::Running, None);
         (end.attempts, end.started) = (attempt.number(), Some(end.ended));
-        let last = self.last.insert(Box::new(Last { end, row: None, slot: None, requeued: false }));
+        let last = self.last.insert(Box::new(Last { end, row: None, slot: None, requeued: true }));
         let verdict = last.run(lane, attempt).await;
         last.requeued = matches!(verdict, Verdict::Requeue);
         verdict
     }
 
-    fn retrying(&mut self, _attempts_made: u32, delay: Duration) {
+    fn retrying(&mut self, _attempts: u32, delay: Duration) {
         let Some(last) = self.last.take() else { return };
         let (Last { mut end, slot, requeued, .. }, core) = (*last, &self.lane.core);
         slot.into_iter().for_each(|slot| core.slots.erase(slot));
@@ -67,11 +68,16 @@ impl Job for TaskJob {
         core.attempts.fetch_sub(1, SeqCst);
     }
 
-    fn ended(self, outcome: Result<(), Error>) {
+    fn ended(mut self, outcome: Result<(), Error>) {
+        // The end of the runtime cancels every job too, and those tasks must stay in the journal.
+        if outcome == Err(Error::Cancelled)
+            && !matches!(self.lane.book().place(self.seq), Some(Place::Cancelling))
+        {
+            return self.retrying(0, Duration::ZERO);
+        }
         let Self { lane, seq, last } = self;
         let core = lane.core.clone();
         let Some(last) = last else {
-            // After a stop the pool cancels its backlog, but by then the journal is closed.
             let (state, error) = conclude(outcome, None);
             return lane.end(End::new(seq, state, error), None);
         };

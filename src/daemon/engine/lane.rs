@@ -99,11 +99,18 @@ impl Lane {
     }
 
     /// Cancels a task. Call it only on the journal's thread, where parked tasks are adopted.
-    pub fn cancel(self: Arc<Self>, seq: Seq) {
-        let place = self.book().place(seq);
-        match (place, self.pool()) {
-            (Some(Place::Pool(ticket)), Some(pool)) => drop(pool.cancel(ticket)),
-            (Some(Place::Parked), _) => self.end_cancelled(seq),
+    pub fn cancel(self: &Arc<Self>, seq: Seq) {
+        let mut book = self.book();
+        match (book.place(seq), self.pool()) {
+            (Some(Place::Pool(ticket)), Some(pool)) => {
+                book.enter(seq, Place::Cancelling, false);
+                drop(book);
+                pool.cancel(ticket);
+            }
+            (Some(Place::Parked), _) => {
+                drop(book);
+                self.clone().end_cancelled(seq);
+            }
             _ => {}
         }
     }
