@@ -1,0 +1,235 @@
+//! One worker process, in two halves: the [`Worker`] that tasks talk to, and the [`Life`] that its
+//! supervisor watches.
+
+use std::pin::Pin;
+use std::process::{Command, ExitStatus, Stdio};
+use std::sync::Arc;
+use std::time::Duration;
+
+use hotpool::config::Program;
+use tokio::io::AsyncWriteExt;
+use tokio::net::unix::pipe::Sender;
+use tokio::sync::oneshot;
+
+use super::Crew;
+use super::output::{IDLE_BUFFER, Log, Stderr, Stdout, printable};
+use super::protocol::{self, Line, Said};
+use crate::daemon::handler::group::{Group, LINGER, describe};
+use crate::daemon::handler::{Outcome, Reply, Request};
+
+/// The bytes of stderr shown with a process that failed to start.
+const MAX_SHOWN: usize = 2048;
+
+/// Dropping a worker ends its process group without waiting for it to exit by itself.
+pub struct Worker {
+    pub pid: i32,
+    /// Tasks that it has answered.
+    pub served: u64,
+    stdin: Sender,
+    stdout: Stdout,
+    stderr: Arc<Stderr>,
+    /// The line being sent.
+    line: Vec<u8>,
+    dismiss: oneshot::Sender<Dismissal>,
+    /// Fires once the whole group is gone.
+    gone: oneshot::Receiver<ExitStatus>,
+}
+
+struct Dismissal {
+    stdout: Stdout,
+    /// How long the process gets to exit by itself.
+    patience: Duration,
+    served: u64,
+}
+
+pub struct Life {
+    group: Group,
+    stderr: Arc<Stderr>,
+    dismissed: oneshot::Receiver<Dismissal>,
+    gone: oneshot::Sender<ExitStatus>,
+}
+
+/// Why a process did not report ready.
+#[derive(Clone)]
+pub struct StartError {
+    pub cause: String,
+    /// The end of its stderr.
+    pub stderr: String,
+}
+
+impl std::fmt::Display for StartError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.stderr.as_str() {
+            "" => f.write_str(&self.cause),
+            stderr => write!(f, "{}; its stderr:\n{stderr}", self.cause),
+        }
+    }
+}
+
+/// Starts a process and waits for it to report ready.
+pub async fn start(crew: &Crew) -> Result<(Box<Worker>, Life), StartError> {
+    let launcher = &crew.launcher;
+    let cannot = |error| StartError { cause: launcher.explain(&error), stderr: String::new() };
+    let prepare = |program: &Program, command: &mut Command| {
+        command.args(&program.argv[1..]).stdin(Stdio::piped());
+        Ok(())
+    };
+    let started = launcher.start(prepare).await.map_err(cannot)?;
+    let stdin = started.stdin.expect("stdin is piped");
+    let stdin = Sender::from_owned_fd(stdin.into()).map_err(cannot)?;
+    let mut group = started.group;
+    let log = Log { pool: crew.pool.clone(), pid: group.id() };
+    let mut stdout = Stdout::new(started.stdout, protocol::max_line(crew.max_output), log.clone());
+    let stderr = Arc::new(Stderr::new(started.stderr, log));
+
+    let ready = |line: Line<'_>| line.is_ready().then_some(());
+    let failure = tokio::select! {
+        Some(()) = stdout.find(ready) => None,
+        status = group.exited() => Some(format!("{} before it reported ready", describe(status))),
+        () = tokio::time::sleep(crew.ready_timeout) => Some(format!(
+            "did not print {{\"ready\":true}} within {:?} (does it flush its output?)",
+            crew.ready_timeout
+        )),
+        never = stderr.pump() => match never {},
+    };
+    if let Some(failure) = failure {
+        group.end(Duration::ZERO).await;
+        stdout.find_last(ready);
+        stderr.finish();
+        let mut tail = stderr.tail();
+        tail.keep_last(MAX_SHOWN);
+        let cause = format!("{} {failure}", launcher.name());
+        return Err(StartError { cause, stderr: printable(tail.bytes.trim_ascii_end()) });
+    }
+
+    let ((dismiss, dismissed), (tell, gone)) = (oneshot::channel(), oneshot::channel());
+    let (pid, line) = (group.id(), Vec::new());
+    let life = Life { group, stderr: stderr.clone(), dismissed, gone: tell };
+    Ok((Box::new(Worker { pid, served: 0, stdin, stdout, stderr, line, dismiss, gone }), life))
+}
+
+impl Worker {
+    /// Hands over one task, and gives the worker back if it is fit for another. Otherwise its
+    /// group is gone when this returns. The outcome is `Unstarted` if it died before it read.
+    pub async fn serve(
+        mut self: Box<Self>,
+        request: &Request<'_>,
+        max_output: usize,
+        mut stop: Pin<&mut impl Future<Output = ()>>,
+    ) -> (Reply, Option<Box<Self>>) {
+        self.stderr.clear();
+        self.line.clear();
+        self.line.shrink_to(IDLE_BUFFER);
+        protocol::encode(request, &mut self.line);
+        let pick = |line: Line<'_>| match line.read(request.id, max_output) {
+            Said::Reply(reply) => Some(Ok(reply)),
+            Said::Garbled(error) => Some(Err(Outcome::Fatal(error))),
+            Said::Nothing => None,
+        };
+
+        // Output is read while the task is written, or a chatty worker and a large payload
+        // would wait for each other.
+        let (mut unsent, mut status) = (&self.line[..], None);
+        let answer = loop {
+            tokio::select! {
+                biased;
+                () = &mut stop => break Some(Err(Outcome::Stopped)),
+                sent = self.stdin.write_buf(&mut unsent), if !unsent.is_empty() => match sent {
+                    Ok(_) => {}
+                    Err(_) => break None,
+                },
+                answer = self.stdout.find(pick) => break answer,
+                ended = &mut self.gone => {
+                    status = Some(ended.unwrap_or_default());
+                    break None;
+                }
+            }
+        };
+        let unsent = unsent.len();
+        match answer {
+            Some(Ok(mut reply)) if unsent == 0 => {
+                self.served += 1;
+                if reply.outcome != Outcome::Succeeded {
+                    reply.stderr = self.stderr.tail();
+                }
+                (reply, Some(self))
+            }
+            answer => {
+                let answer = answer.or_else(|| self.stdout.find_last(pick));
+                (Box::pin(self.give_up(answer, unsent, status)).await, None)
+            }
+        }
+    }
+
+    async fn give_up(
+        self: Box<Self>,
+        answer: Option<Result<Reply, Outcome>>,
+        unsent: usize,
+        status: Option<ExitStatus>,
+    ) -> Reply {
+        let Self { stdin, stdout, stderr, line, dismiss, gone, served, .. } = *self;
+        // A process that has closed a pipe is most likely exiting, with a status worth having.
+        let patience = if answer.is_none() { LINGER } else { Duration::ZERO };
+        let _ = dismiss.send(Dismissal { stdout, patience, served });
+        let status = match status {
+            Some(status) => status,
+            None => gone.await.unwrap_or_default(),
+        };
+        let unread = unsent + rustix::io::ioctl_fionread(&stdin).unwrap_or(0) as usize;
+        let reply = match answer {
+            Some(answer) => answer.unwrap_or_else(Reply::from),
+            None if unread >= line.len() => return Outcome::Unstarted.into(),
+            None => Outcome::Retry(format!("the worker {} with no reply", describe(status))).into(),
+        };
+        Reply { stderr: stderr.tail(), ..reply }
+    }
+
+    /// Closes its input, which tells it to exit. After `patience` it is made to.
+    pub fn dismiss(self: Box<Self>, patience: Duration) {
+        let _ = self.dismiss.send(Dismissal { stdout: self.stdout, patience, served: self.served });
+    }
+}
+
+impl Life {
+    /// Returns once the process has exited or been dismissed, and its group is gone. Says whether
+    /// it ever answered a task.
+    pub async fn watch(self, crew: &Crew) -> bool {
+        let Self { mut group, stderr, mut dismissed, gone } = self;
+        let life = async {
+            tokio::select! {
+                biased;
+                dismissal = &mut dismissed => {
+                    let Ok(Dismissal { mut stdout, patience, served }) = dismissal else {
+                        group.end(Duration::ZERO).await;
+                        return false;
+                    };
+                    let status = tokio::select! {
+                        status = group.end(patience) => status,
+                        never = stdout.pump() => match never {},
+                    };
+                    stdout.find_last(|_| None::<()>);
+                    let _ = gone.send(status);
+                    served > 0
+                }
+                status = group.exited() => {
+                    let (pool, pid) = (&*crew.pool, group.id());
+                    tracing::warn!(pool, pid, "{pool}: a worker {}", describe(status));
+                    crew.withdraw(pid);
+                    let _ = gone.send(group.end(LINGER).await);
+                    // Only a task that holds the worker can still be about to dismiss it.
+                    crew.withdraw(pid);
+                    let dismissal = tokio::time::timeout(LINGER, dismissed).await;
+                    let Ok(Ok(Dismissal { mut stdout, served, .. })) = dismissal else { return true };
+                    stdout.find_last(|_| None::<()>);
+                    served > 0
+                }
+            }
+        };
+        let served = tokio::select! {
+            served = life => served,
+            never = stderr.pump() => match never {},
+        };
+        stderr.finish();
+        served
+    }
+}
