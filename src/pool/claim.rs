@@ -44,6 +44,11 @@ impl<'a> Claim<'a> {
         Self { shared, ticket: None }
     }
 
+    /// For a task that may have been submitted already.
+    pub fn resume(shared: &'a Arc<Shared>, ticket: Option<Ticket>) -> Self {
+        Self { shared, ticket }
+    }
+
     /// Submits at the first call, and looks again at later ones. With [`Patience::None`] and any
     /// want but [`Want::Worker`] it is never pending.
     #[inline]
@@ -58,7 +63,9 @@ impl<'a> Claim<'a> {
         if self.ticket.is_some() {
             context::resumed();
         }
-        let polled = shared.with(|state, turn| {
+        let parent = context::calling_task(shared);
+        // A task that has its entry already is ahead of the lane, and can leave it open.
+        let polled = shared.concluding(self.ticket.is_none() || parent.is_some(), |state, turn| {
             let ticket = match self.ticket {
                 Some(ticket) => ticket,
                 None => {
@@ -99,7 +106,7 @@ impl<'a> Claim<'a> {
                 Load::Submitter(Some(known)) => known.clone_from(waker),
                 load => *load = Load::Submitter(Some(waker.clone())),
             }
-            if let Some(parent) = context::calling_task(shared) {
+            if let Some(parent) = parent {
                 state.sched.wait_for(parent, ticket, until, &mut turn.now);
             }
             Poll::Pending
@@ -186,6 +193,7 @@ impl State {
     /// Gives the pool the code of an accepted task. Earlier changes must have been dispatched.
     #[inline]
     pub fn hand_over(&mut self, ticket: Ticket, work: Work, turn: &mut Turn) {
+        self.coming.count_task();
         let entry = self.sched.entry_mut(ticket).expect("a claimed task is kept");
         match (entry.phase(), std::mem::replace(&mut entry.load, Load::Pool(work))) {
             (Phase::Ended(end), _) => {

@@ -70,3 +70,9 @@ pub fn free_woken(pool: &Shared) {
 pub fn resumed() {
     WOKE.with(|woke| woke.set(false));
 }
+
+/// Tells this thread from others. Never 0.
+#[inline]
+pub fn thread() -> usize {
+    WOKE.with(|woke| std::ptr::from_ref(woke).addr())
+}

@@ -3,10 +3,12 @@
 mod blocking;
 mod builder;
 mod callback;
+mod calling;
 mod cancel;
 mod claim;
 mod context;
 mod error;
+mod express;
 mod generation;
 mod job;
 mod map;
@@ -38,7 +40,7 @@ pub use shutdown::ShutdownReport;
 pub use submit::TaskBuilder;
 pub use task::Task;
 
-use crate::sched::Phase;
+use crate::sched::{Patience, Phase};
 use crate::{Config, InvalidConfig, Stats, Ticket};
 use shared::Shared;
 
@@ -54,7 +56,7 @@ struct Owner(Arc<Shared>);
 
 impl Drop for Owner {
     fn drop(&mut self) {
-        self.0.with(|state, _| state.sched.shut_down());
+        self.0.with(|state, _| state.sched.orphan());
     }
 }
 
@@ -109,7 +111,7 @@ impl Pool {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        self.task().submit(future)
+        submit::submit_plain(self.shared(), Patience::AsConfigured, future)
     }
 
     /// Like [`submit`](Self::submit), but never waits, so it works on any thread. A pool that is

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use shuttle::future::{block_on, spawn, yield_now};
+use shuttle::rand::Rng;
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
 
@@ -15,6 +16,15 @@ fn check(scenario: fn()) {
     config.failure_persistence = shuttle::FailurePersistence::Print;
     Runner::new(RandomScheduler::new_from_seed(1, 3000), config.clone()).run(scenario);
     Runner::new(PctScheduler::new_from_seed(2, 4, 3000), config).run(scenario);
+}
+
+/// Half the time, a pool that acts as it does at millions of tasks a second.
+fn pool(config: Config) -> Pool {
+    let pool = Pool::new(config).unwrap();
+    if shuttle::rand::thread_rng().gen_bool(0.5) {
+        pool.shared().with(|state, _| state.sched.pin_busy());
+    }
+    pool
 }
 
 /// Counts from inside the tasks.
@@ -63,7 +73,7 @@ fn outcomes(
 #[test]
 fn submit_against_swap_runs_each_task_once_within_the_limit() {
     check(|| {
-        let (pool, meter) = (Pool::new(Config::new(2).queue(1)).unwrap(), Arc::default());
+        let (pool, meter) = (pool(Config::new(2).queue(1)), Arc::default());
         let submitters = submitters(&pool, &meter);
         for config in [Config::new(0).queue(0), Config::new(2).queue(0), Config::new(1).queue(1)] {
             pool.reconfigure(config).unwrap();
@@ -77,7 +87,7 @@ fn submit_against_swap_runs_each_task_once_within_the_limit() {
 #[test]
 fn submit_against_shutdown_runs_or_refuses_each_task() {
     check(|| {
-        let (pool, meter) = (Pool::new(Config::new(1).queue(1)).unwrap(), Arc::default());
+        let (pool, meter) = (pool(Config::new(1).queue(1)), Arc::default());
         let submitters = submitters(&pool, &meter);
         let report = block_on(pool.shutdown());
         let started = meter.started.load(SeqCst);
@@ -94,7 +104,7 @@ fn submit_against_shutdown_runs_or_refuses_each_task() {
 #[test]
 fn submit_against_cancel_gives_one_outcome_and_leaks_no_slot() {
     check(|| {
-        let (pool, meter) = (Pool::new(Config::new(1).queue(1)).unwrap(), Arc::<Meter>::default());
+        let (pool, meter) = (pool(Config::new(1).queue(1)), Arc::<Meter>::default());
         let mut submitters = submitters(&pool, &meter);
         let inside = meter.clone();
         let endless = block_on(pool.submit(async move {
@@ -116,7 +126,7 @@ fn submit_against_cancel_gives_one_outcome_and_leaks_no_slot() {
 fn submit_against_eviction_gives_each_task_one_outcome() {
     check(|| {
         let config = Config::new(1).queue(1).when_full(WhenFull::DropOldest);
-        let (pool, meter) = (Pool::new(config).unwrap(), Arc::default());
+        let (pool, meter) = (pool(config), Arc::default());
         let outcomes = outcomes(submitters(&pool, &meter));
         let dropped = outcomes.iter().filter(|outcome| **outcome == Err(Error::Dropped)).count();
         assert_eq!(
@@ -129,7 +139,7 @@ fn submit_against_eviction_gives_each_task_one_outcome() {
 #[test]
 fn a_stuck_task_keeps_no_other_from_a_free_worker() {
     check(|| {
-        let pool = Pool::new(Config::new(3)).unwrap();
+        let pool = pool(Config::new(3));
         let barrier = Arc::new(shuttle::sync::Barrier::new(3));
         let submitter = |_| {
             let (pool, barrier) = (pool.clone(), barrier.clone());

@@ -13,7 +13,7 @@ use std::time::Duration;
 use tracing::Span;
 
 use super::task::{HasSlot, Slot};
-use crate::Error;
+use crate::{Error, Ticket};
 
 enum Stage<F: Future> {
     Pending(F),
@@ -25,8 +25,20 @@ pub struct Node<F: Future> {
     /// Only the node's one [`Runner`] touches it, or the node's sole owner.
     stage: UnsafeCell<Stage<F>>,
     slot: Slot<F::Output>,
+    /// Apart, since most tasks have neither, and allocators are quickest with small blocks.
+    extras: Option<Box<Extras>>,
+}
+
+struct Extras {
     span: Span,
     timeout: Option<Duration>,
+}
+
+impl<F: Future> Node<F> {
+    #[inline]
+    fn enter_span(&self) -> Option<tracing::span::Entered<'_>> {
+        self.extras.as_ref().map(|extras| extras.span.enter())
+    }
 }
 
 // SAFETY: one thread at a time reaches `stage`, through `&mut Runner`, so its contents only need
@@ -38,7 +50,10 @@ impl<F: Future<Output: Send> + Send + 'static> Node<F> {
     #[inline]
     pub fn pair(future: F, timeout: Option<Duration>) -> (Arc<Self>, Runner) {
         let stage = UnsafeCell::new(Stage::Pending(future));
-        let node = Arc::new(Self { stage, slot: Slot::default(), span: Span::current(), timeout });
+        let span = Span::current();
+        let extras =
+            (timeout.is_some() || !span.is_none()).then(|| Box::new(Extras { span, timeout }));
+        let node = Arc::new(Self { stage, slot: Slot::default(), extras });
         (node.clone(), Runner { node })
     }
 
@@ -62,42 +77,51 @@ impl<F: Future<Output: Send> + Send> HasSlot<F::Output> for Node<F> {
 /// The unsafe methods may be called by the node's [`Runner`] alone, one at a time.
 trait Run: Send + Sync {
     fn timeout(&self) -> Option<Duration>;
+    fn set_ticket(&self, ticket: Ticket);
+    unsafe fn succeed(&self, awaited: bool) -> bool;
+    fn fail(&self, error: Error) -> bool;
     unsafe fn poll(&self, cx: &mut Context<'_>) -> Poll<()>;
     unsafe fn stop(&self);
-    unsafe fn deliver(&self, outcome: Result<(), Error>, awaited: bool) -> bool;
 }
 
 impl<F: Future<Output: Send> + Send> Run for Node<F> {
     fn timeout(&self) -> Option<Duration> {
-        self.timeout
+        self.extras.as_ref()?.timeout
+    }
+
+    fn set_ticket(&self, ticket: Ticket) {
+        self.slot.set_ticket(ticket);
     }
 
     unsafe fn poll(&self, cx: &mut Context<'_>) -> Poll<()> {
         // SAFETY: the caller has the stage to itself.
         let stage = unsafe { &mut *self.stage.get() };
         let Stage::Pending(future) = stage else { unreachable!("polled after its end") };
-        let _entered = self.span.enter();
+        let _entered = self.enter_span();
         // SAFETY: the future lives in an `Arc`. It is dropped in place, when the stage is assigned
         // to; `take_back` moves it only if it was never polled.
         unsafe { Pin::new_unchecked(future) }.poll(cx).map(|value| *stage = Stage::Done(value))
     }
 
     unsafe fn stop(&self) {
-        let _entered = self.span.enter();
+        let _entered = self.enter_span();
         // SAFETY: the caller has the stage to itself. Assigning drops the future in place, and
         // writes the new stage even if that panics.
         unsafe { *self.stage.get() = Stage::Gone };
     }
 
-    unsafe fn deliver(&self, outcome: Result<(), Error>, awaited: bool) -> bool {
+    unsafe fn succeed(&self, awaited: bool) -> bool {
         // SAFETY: the caller has the stage to itself.
         let stage = unsafe { &mut *self.stage.get() };
-        assert!(!matches!(stage, Stage::Pending(_)), "a pinned future must not move");
-        let result = outcome.map(|()| match std::mem::replace(stage, Stage::Gone) {
-            Stage::Done(value) => value,
-            _ => unreachable!("succeeded without a value"),
-        });
-        awaited && self.slot.fill(result)
+        assert!(matches!(stage, Stage::Done(_)), "a pinned future must not move");
+        match std::mem::replace(stage, Stage::Gone) {
+            Stage::Done(value) if awaited => self.slot.fill(Ok(value)),
+            _ => false,
+        }
+    }
+
+    fn fail(&self, error: Error) -> bool {
+        self.slot.fill(Err(error))
     }
 }
 
@@ -124,14 +148,23 @@ impl Runner {
         super::work::contain(|| unsafe { self.node.stop() });
     }
 
-    /// Hands the value, or the error, to the handle. Says whether that woke somebody.
+    /// Tells the handle which entry the task has got. Only under the pool's lock.
     #[inline]
-    pub fn end(mut self, outcome: Result<(), Error>) -> bool {
-        if outcome.is_err() {
-            self.stop();
-        }
+    pub fn set_ticket(&self, ticket: Ticket) {
+        self.node.set_ticket(ticket);
+    }
+
+    /// Hands the finished future's value to the handle. Says whether that woke somebody.
+    #[inline]
+    pub fn succeed(self) -> bool {
         let awaited = Arc::strong_count(&self.node) > 1;
         // SAFETY: as in `poll`.
-        unsafe { self.node.deliver(outcome, awaited) }
+        unsafe { self.node.succeed(awaited) }
+    }
+
+    /// Drops the future and hands the error to the handle. Says whether that woke somebody.
+    pub fn fail(mut self, error: Error) -> bool {
+        self.stop();
+        self.node.fail(error)
     }
 }

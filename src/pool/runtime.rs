@@ -34,7 +34,7 @@ mod imp {
         /// the lock. So the loser stays away for a while, and the winner gets a run of fast turns.
         #[cold]
         fn contend(&self) -> MutexGuard<'_, T> {
-            for spins in [64, 128, 256, 512] {
+            for spins in [128, 256, 256, 512] {
                 (0..spins).for_each(|_| std::hint::spin_loop());
                 if let Some(guard) = self.try_lock() {
                     return guard;

@@ -12,11 +12,13 @@ use tokio::sync::Notify;
 use tokio::time::Instant;
 
 use super::callback::Callbacks;
+use super::calling::{Call, Coming};
 use super::generation::{Generation, Resources, Swap};
+use super::node::Runner;
 use super::runtime::{Executor, Mutex};
 use super::work::Work;
 use super::{context, timer, worker};
-use crate::sched::{Clock, Phase, Sched, Ticket, Time};
+use crate::sched::{Clock, Lane, Phase, Sched, Ticket, Time, Waiter};
 use crate::{Config, Error};
 
 /// Who has a task's code.
@@ -35,7 +37,10 @@ pub struct State {
     pub sched: Sched<Load>,
     /// Tasks that hold a slot and have yet to meet a worker.
     pub ready: VecDeque<Ticket>,
-    pub coming: worker::Coming,
+    pub lane: Lane<Runner, Waker>,
+    /// The entries of submitters that waited in the lane when it was emptied.
+    pub moved: BTreeMap<Waiter, Ticket>,
+    pub coming: Coming,
     pub timer: timer::Timer,
     /// Somebody waits on [`Shared::idle`].
     pub idle_awaited: bool,
@@ -66,12 +71,12 @@ pub struct Shared {
 struct Aligned<T>(T);
 
 /// The clock, read at most once for each turn of the lock.
-pub struct Now {
-    epoch: Instant,
+pub struct Now<'a> {
+    epoch: &'a Instant,
     read: Option<Time>,
 }
 
-impl Clock for Now {
+impl Clock for Now<'_> {
     #[inline]
     fn now(&mut self) -> Time {
         *self.read.get_or_insert_with(|| Time::default() + self.epoch.elapsed())
@@ -80,9 +85,9 @@ impl Clock for Now {
 
 /// One turn of the lock, and what is left to do after it. No user code runs during a turn, and
 /// that includes wakers and destructors.
-pub struct Turn {
-    pub now: Now,
-    pub call: Option<worker::Call>,
+pub struct Turn<'a> {
+    pub now: Now<'a>,
+    pub call: Option<Call>,
     /// The usual single wake, kept apart so that it allocates nothing.
     waker: Option<Waker>,
     effects: Vec<Effect>,
@@ -97,7 +102,7 @@ pub enum Effect {
     WakeTimer,
 }
 
-impl Turn {
+impl Turn<'_> {
     #[inline]
     pub fn wake(&mut self, waker: Waker) {
         match self.waker {
@@ -121,7 +126,9 @@ impl Shared {
             state: Aligned(Mutex::new(State {
                 sched,
                 ready: VecDeque::new(),
-                coming: worker::Coming::default(),
+                lane: Lane::default(),
+                moved: BTreeMap::new(),
+                coming: Coming::default(),
                 timer: timer::Timer::Stopped,
                 idle_awaited: false,
                 stranded: false,
@@ -139,14 +146,36 @@ impl Shared {
         }
     }
 
-    /// Takes a turn of the lock, then does whatever followed from it.
+    /// Takes a turn of the lock with every task in the scheduler, then does whatever followed.
     #[inline]
     pub fn with<R>(self: &Arc<Self>, change: impl FnOnce(&mut State, &mut Turn) -> R) -> R {
-        let now = Now { epoch: self.epoch, read: None };
+        self.concluding(true, change)
+    }
+
+    #[inline]
+    pub fn concluding<R>(
+        self: &Arc<Self>,
+        empty_lane: bool,
+        change: impl FnOnce(&mut State, &mut Turn) -> R,
+    ) -> R {
+        self.in_lane(|state, turn| {
+            if empty_lane && state.lane.is_open() {
+                state.empty_lane(turn);
+            }
+            let result = change(state, turn);
+            state.conclude(turn);
+            result
+        })
+    }
+
+    /// Takes a turn of the lock that leaves the lane as it is, and concludes nothing by itself.
+    #[inline]
+    pub fn in_lane<R>(self: &Arc<Self>, change: impl FnOnce(&mut State, &mut Turn) -> R) -> R {
+        let now = Now { epoch: &self.epoch, read: None };
         let mut turn = Turn { now, call: None, waker: None, effects: Vec::new() };
         let mut state = self.state.0.lock();
         let result = change(&mut state, &mut turn);
-        state.conclude(&mut turn);
+
         drop(state);
         if turn.call.is_some() || turn.waker.is_some() || turn.effects.capacity() > 0 {
             self.act(turn);
@@ -163,7 +192,7 @@ impl Shared {
             waker.wake();
         }
         match turn.call {
-            Some(call) => call.make(self),
+            Some(call) => worker::call(self, call),
             None => context::woke(self),
         }
         if turn.effects.is_empty() {
@@ -221,6 +250,12 @@ impl State {
         if number == self.current.number { &self.current } else { &self.draining[&number].0 }
     }
 
+    /// Tasks that wait only for a worker to come.
+    #[inline]
+    pub fn startable(&self) -> usize {
+        self.ready.len() + self.lane.startable(&self.sched)
+    }
+
     /// Passes on each change of phase to whoever has the task.
     #[inline]
     pub fn dispatch(&mut self, turn: &mut Turn) {
@@ -242,13 +277,13 @@ impl State {
     }
 
     #[inline]
-    fn conclude(&mut self, turn: &mut Turn) {
+    pub fn conclude(&mut self, turn: &mut Turn) {
         self.dispatch(turn);
         if self.stranded {
             self.cancel_all_waiting(turn);
         } else {
-            if !self.ready.is_empty() && turn.call.is_none() {
-                turn.call = self.coming.call_for(self.ready.len());
+            if turn.call.is_none() {
+                turn.call = self.coming.call_for(self.startable());
             }
             if let Some(deadline) = self.sched.deadline() {
                 self.timer.bring_forward(deadline, turn);
@@ -257,7 +292,7 @@ impl State {
         while let Some(number) = self.sched.next_drained() {
             self.retire(number, turn);
         }
-        if self.idle_awaited && self.sched.is_idle() {
+        if self.idle_awaited && self.sched.is_idle() && self.lane.is_empty() {
             self.idle_awaited = false;
             turn.later(Effect::Idle);
         }

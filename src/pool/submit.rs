@@ -14,8 +14,8 @@ use super::retrying::Retrying;
 use super::shared::{Load, Shared};
 use super::task::{HasSlot, Slot};
 use super::work::Work;
-use super::{Refused, Reservation, callback, job};
-use crate::sched::{Patience, Request, Ticket};
+use super::{Refused, Reservation, callback, express, job};
+use crate::sched::{Offer, Patience, Request, Ticket};
 use crate::{Error, Task};
 
 /// Options for one task, from [`Pool::task`](crate::Pool::task), and the ways to submit it.
@@ -91,8 +91,11 @@ impl<'a> TaskBuilder<'a> {
     where
         F: Future<Output: Send> + Send + 'static,
     {
+        if self.is_plain() {
+            return submit_plain(self.shared, self.patience, future).await;
+        }
         let (node, runner) = Node::pair(future, self.timeout);
-        self.submit_work(Work::Future(runner), node).await
+        self.submit_work(Work::Future(runner), node, Claim::new(self.shared)).await
     }
 
     /// Like [`submit`](Self::submit), but never waits and never runs the task itself, so it works
@@ -103,9 +106,18 @@ impl<'a> TaskBuilder<'a> {
         F: Future<Output: Send> + Send + 'static,
     {
         let (node, runner) = Node::pair(future, self.timeout);
+        let left_over = if self.is_plain() {
+            self.shared.offer(runner).map(|(runner, _)| runner)
+        } else {
+            Some(runner)
+        };
+        let Some(runner) = left_over else { return Ok(Task::new(node, self.shared)) };
         let mut work = Some(Work::Future(runner));
         match self.at_once(Want::HandOver(&mut work)) {
-            Ok(ticket) => Ok(Task::new(node, self.shared, ticket)),
+            Ok(ticket) => {
+                node.slot().set_ticket(ticket);
+                Ok(Task::new(node, self.shared))
+            }
             Err(error) => {
                 drop(work);
                 Err(Refused { error, future: node.take_back() })
@@ -133,11 +145,7 @@ impl<'a> TaskBuilder<'a> {
         closure: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Task<T>, Error> {
         let slot = Arc::new(Slot::default());
-        self.submit_work(
-            Work::Job(job::boxed(Blocking::new(closure, slot.clone()), self.timeout)),
-            slot,
-        )
-        .await
+        self.submit_job(Blocking::new(closure, slot.clone()), slot).await
     }
 
     /// Submits a task that is tried again after an `Err` or a timeout, up to `retries` times, and
@@ -173,7 +181,7 @@ impl<'a> TaskBuilder<'a> {
             last: None,
             slot: slot.clone(),
         };
-        self.submit_work(Work::Job(job::boxed(job, self.timeout)), slot).await
+        self.submit_job(job, slot).await
     }
 
     /// Like [`submit`](Self::submit), but gives the outcome to `callback`, which a refused task
@@ -231,23 +239,65 @@ impl<'a> TaskBuilder<'a> {
         Ok(grant?.ticket)
     }
 
+    /// The task may take the lane.
+    #[inline]
+    fn is_plain(&self) -> bool {
+        matches!(
+            (self.request, self.timeout),
+            (Request { class: None, key: None, delay: None }, None)
+        )
+    }
+
+    async fn submit_job<T: Send + 'static>(
+        &self,
+        job: impl job::Job,
+        slot: Arc<Slot<T>>,
+    ) -> Result<Task<T>, Error> {
+        self.submit_work(Work::Job(job::boxed(job, self.timeout)), slot, Claim::new(self.shared))
+            .await
+    }
+
     #[inline]
     async fn submit_work<T>(
         &self,
         work: Work,
         result: Arc<dyn HasSlot<T>>,
+        mut claim: Claim<'_>,
     ) -> Result<Task<T>, Error> {
         let mut work = Some(work);
-        let mut claim = Claim::new(self.shared);
         let ticket =
             claim.wait(&self.request, self.patience, Want::HandOver(&mut work)).await?.ticket;
-        let task = Task::new(result, self.shared, ticket);
+        result.slot().set_ticket(ticket);
+        let task = Task::new(result, self.shared);
         let Some(work) = work else { return Ok(task) };
         // Under `caller-runs` the task gets a worker outside the limit, and its caller waits.
         claim.keep();
         self.shared.with(|state, turn| state.hand_over(ticket, work, turn));
         Ok(task.finished().await)
     }
+}
+
+/// Submits a task with no options, by the lane if that is open.
+#[inline]
+pub async fn submit_plain<F>(
+    shared: &Arc<Shared>,
+    patience: Patience,
+    future: F,
+) -> Result<Task<F::Output>, Error>
+where
+    F: Future<Output: Send> + Send + 'static,
+{
+    tokio::task::coop::consume_budget().await;
+    let (node, runner) = Node::pair(future, None);
+    let left_over = match shared.offer(runner) {
+        None => return Ok(Task::new(node, shared)),
+        Some((runner, Offer::Full)) => express::wait_for_room(shared, runner).await,
+        Some((runner, _)) => Some((runner, Claim::new(shared))),
+    };
+    let Some((runner, claim)) = left_over else { return Ok(Task::new(node, shared)) };
+    TaskBuilder { patience, ..TaskBuilder::new(shared) }
+        .submit_work(Work::Future(runner), node, claim)
+        .await
 }
 
 impl std::fmt::Debug for TaskBuilder<'_> {

@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker, ready};
 
 use super::context;
@@ -17,18 +18,31 @@ enum Content<T> {
 }
 
 /// Where a task's result waits for its handle.
-pub struct Slot<T>(Mutex<Content<T>>);
+pub struct Slot<T> {
+    content: Mutex<Content<T>>,
+    /// A task in the lane gets its ticket late. Read under the pool's lock, which empties the lane.
+    ticket: AtomicU64,
+}
 
 impl<T> Default for Slot<T> {
     fn default() -> Self {
-        Self(Mutex::new(Content::Awaited(None)))
+        Self { content: Mutex::new(Content::Awaited(None)), ticket: AtomicU64::new(0) }
     }
 }
 
 impl<T> Slot<T> {
+    #[inline]
+    pub fn set_ticket(&self, ticket: Ticket) {
+        self.ticket.store(ticket.to_bits(), Ordering::Relaxed);
+    }
+
+    fn ticket(&self) -> Ticket {
+        Ticket::from_bits(self.ticket.load(Ordering::Relaxed))
+    }
+
     /// The first result stands. Says whether it woke somebody.
     pub fn fill(&self, result: Result<T, Error>) -> bool {
-        let mut content = self.0.lock();
+        let mut content = self.content.lock();
         let Content::Awaited(waker) = &mut *content else { return false };
         let waker = waker.take();
         *content = Content::Filled(result);
@@ -37,7 +51,7 @@ impl<T> Slot<T> {
     }
 
     fn poll(&self, cx: &Context<'_>) -> Poll<Result<T, Error>> {
-        let mut content = self.0.lock();
+        let mut content = self.content.lock();
         match std::mem::replace(&mut *content, Content::Taken) {
             Content::Filled(result) => Poll::Ready(result),
             Content::Awaited(known) => {
@@ -68,15 +82,14 @@ impl<T: Send> HasSlot<T> for Slot<T> {
 pub struct Task<T> {
     result: Arc<dyn HasSlot<T>>,
     shared: Arc<Shared>,
-    ticket: Ticket,
     /// A task of the same pool has awaited it.
     nested: bool,
 }
 
 impl<T> Task<T> {
     #[inline]
-    pub(super) fn new(result: Arc<dyn HasSlot<T>>, shared: &Arc<Shared>, ticket: Ticket) -> Self {
-        Self { result, shared: shared.clone(), ticket, nested: false }
+    pub(super) fn new(result: Arc<dyn HasSlot<T>>, shared: &Arc<Shared>) -> Self {
+        Self { result, shared: shared.clone(), nested: false }
     }
 
     /// Waits for the task's end, and leaves its result in the handle. Dropping this cancels the
@@ -84,8 +97,8 @@ impl<T> Task<T> {
     pub(super) async fn finished(self) -> Self {
         let mut task = CancelOnDrop(self);
         let result = (&mut task.0).await;
-        *task.0.result.slot().0.lock() = Content::Filled(result);
-        Self::new(task.0.result.clone(), &task.0.shared, task.0.ticket)
+        *task.0.result.slot().content.lock() = Content::Filled(result);
+        Self::new(task.0.result.clone(), &task.0.shared)
     }
 
     /// Ends the task with [`Error::Cancelled`], and says whether it was still unfinished.
@@ -94,18 +107,19 @@ impl<T> Task<T> {
     /// and gives its value after all if it finishes first. A running closure cannot be stopped:
     /// its handle ends now, but it keeps its worker until it returns.
     pub fn cancel(&self) -> bool {
-        self.shared.cancel(self.ticket)
+        self.shared
+            .with(|state, turn| state.cancel(&self.shared, self.result.slot().ticket(), turn))
     }
 
     /// Whether awaiting the task would return at once.
     pub fn is_finished(&self) -> bool {
-        !matches!(*self.result.slot().0.lock(), Content::Awaited(_))
+        !matches!(*self.result.slot().content.lock(), Content::Awaited(_))
     }
 
     /// Names the task to [`Pool::state`](crate::Pool::state) and
     /// [`Pool::cancel`](crate::Pool::cancel), even after this handle is dropped.
     pub fn ticket(&self) -> Ticket {
-        self.ticket
+        self.shared.with(|_, _| self.result.slot().ticket())
     }
 
     /// Blocks a thread outside the runtime until the task ends.
@@ -140,7 +154,12 @@ impl<T> Future for Task<T> {
         } else if let Some(parent) = context::calling_task(&self.shared) {
             self.nested = true;
             self.shared.with(|state, turn| {
-                state.sched.wait_for(parent, self.ticket, Until::Ended, &mut turn.now)
+                state.sched.wait_for(
+                    parent,
+                    self.result.slot().ticket(),
+                    Until::Ended,
+                    &mut turn.now,
+                )
             });
         }
         result
@@ -151,7 +170,7 @@ impl<T> Drop for Task<T> {
     #[inline]
     fn drop(&mut self) {
         if self.nested {
-            self.shared.with(|state, _| state.sched.stop_waiting_for(self.ticket));
+            self.shared.with(|state, _| state.sched.stop_waiting_for(self.result.slot().ticket()));
         }
     }
 }

@@ -22,7 +22,10 @@ impl Work {
     #[inline]
     pub fn end(self, outcome: Result<(), Error>) -> bool {
         contain(|| match self {
-            Work::Future(runner) => runner.end(outcome),
+            Work::Future(runner) => match outcome {
+                Ok(()) => runner.succeed(),
+                Err(error) => runner.fail(error),
+            },
             Work::Job(job) => {
                 job.ended(outcome);
                 true

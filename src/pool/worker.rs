@@ -1,16 +1,15 @@
 //! Workers: tokio tasks that run started tasks one after another, and end when there are none.
 //!
-//! The scheduler starts a task as soon as it may, and the task then stands in `ready`. Calling a
-//! worker for each would cost a spawn for each, so one is called at a time. A worker that takes a
-//! task and leaves others behind calls the next before it runs its own, so that however long its
-//! own takes, the others do not wait for it.
+//! The scheduler starts a task as soon as it may, and the task then stands in `ready` until a
+//! worker comes. [`calling`](super::calling) decides when one is spawned.
 
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll, Waker, ready};
 use std::time::Duration;
 
+use super::calling::{Call, Lookout};
 use super::context::{self, Current};
 use super::error::end_of;
 use super::generation::Generation;
@@ -24,63 +23,29 @@ use crate::sched::Ticket;
 /// Tasks that a worker runs before it lets the runtime's other tasks have a turn.
 const BUDGET: u32 = 256;
 
-/// Workers that are on their way to `ready`.
-#[derive(Default)]
-pub struct Coming {
-    /// In a queue that any thread can take them from.
-    surely: u32,
-    /// Perhaps stuck behind the submitter that spawned them; see [`context`].
-    perhaps: u32,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum Call {
-    /// For a lone task. It runs as soon as its submitter awaits something, as if it were spawned.
-    Perhaps,
-    Surely,
-}
-
-impl Coming {
-    #[inline]
-    pub fn call_for(&mut self, ready: usize) -> Option<Call> {
-        if self.surely > 0 || (self.perhaps as usize) >= ready {
-            return None;
-        }
-        let call = if ready == 1 { Call::Perhaps } else { Call::Surely };
-        *self.count(call) += 1;
-        Some(call)
-    }
-
-    #[inline]
-    fn count(&mut self, call: Call) -> &mut u32 {
-        match call {
-            Call::Perhaps => &mut self.perhaps,
-            Call::Surely => &mut self.surely,
-        }
-    }
-}
-
-impl Call {
-    pub fn make(self, shared: &Arc<Shared>) {
-        let worker = Worker {
-            shared: shared.clone(),
-            called: Some(self),
-            task: None,
-            stops_seen: 0,
-            retired: false,
-        };
-        shared.executor.spawn(worker.run());
-        context::woke(shared);
-        if self == Call::Surely {
-            context::free_woken(shared);
-        }
+pub fn call(shared: &Arc<Shared>, call: Call) {
+    let worker = Worker {
+        shared: shared.clone(),
+        called: Some(call),
+        lookout: None,
+        task: None,
+        budget: BUDGET,
+        stops_seen: 0,
+        retired: false,
+    };
+    shared.executor.spawn(worker.run());
+    context::woke(shared);
+    if call == Call::Surely {
+        context::free_woken(shared);
     }
 }
 
 struct Worker {
     shared: Arc<Shared>,
-    /// How it is counted in [`Coming`].
+    /// How it is counted among the workers that are coming.
     called: Option<Call>,
+    lookout: Option<Lookout>,
+    budget: u32,
     task: Option<(Ticket, Work)>,
     stops_seen: u64,
     retired: bool,
@@ -97,8 +62,15 @@ type Delivery = (Work, Result<(), Error>);
 
 /// What an attempt needs from the generation that it started in.
 enum Terms {
-    Future { timeout: Option<Duration> },
-    Job { number: u32, generation: Arc<Generation> },
+    /// With `relay`, the lane is likely to have the next task.
+    Future {
+        timeout: Option<Duration>,
+        relay: bool,
+    },
+    Job {
+        number: u32,
+        generation: Arc<Generation>,
+    },
 }
 
 impl Worker {
@@ -107,22 +79,26 @@ impl Worker {
         // The waker passes from each task's entry to the next, so that a cancel can reach us.
         let mut waker = None;
         let mut next = None;
-        let mut budget = BUDGET;
+
         loop {
             if waker.is_none() && next.is_none() {
                 waker = Some(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
             }
-            budget -= 1;
-            let terms = self.exchange(next.take(), &mut waker, budget > 0);
+            let terms = self.exchange(next.take(), &mut waker);
             next = match terms {
-                Some(Terms::Future { timeout }) => Some(Next::End(self.run_future(timeout).await)),
+                Some(Terms::Future { timeout, relay }) => {
+                    Some(Next::End(self.run_future(timeout, relay).await))
+                }
                 Some(Terms::Job { number, generation }) => {
                     Some(self.run_job(number, generation).await)
                 }
                 None if self.called.is_some() => {
+                    if self.lookout.is_some() {
+                        Lookout::pass_window();
+                    }
                     step_aside().await;
                     context::resumed();
-                    budget = BUDGET;
+                    self.budget = BUDGET;
                     None
                 }
                 None => break,
@@ -131,21 +107,15 @@ impl Worker {
         self.retired = true;
     }
 
-    /// Hands back the last task and, if `take`, takes the next, in one turn of the lock. Coming
-    /// back later instead is promised through `called`.
+    /// Hands back the last task and takes the next, in one turn of the lock. Coming back later
+    /// instead is promised through `called`.
     #[inline]
-    fn exchange(
-        &mut self,
-        next: Option<Next>,
-        waker: &mut Option<Waker>,
-        take: bool,
-    ) -> Option<Terms> {
-        let Self { shared, called, task, stops_seen, .. } = self;
-        let (ended, terms) = shared.with(|state, turn| {
-            if let Some(call) = called.take() {
-                *state.coming.count(call) -= 1;
-            }
-            let ended = task.take().zip(next).and_then(|((ticket, work), next)| {
+    fn exchange(&mut self, next: Option<Next>, waker: &mut Option<Waker>) -> Option<Terms> {
+        let Self { shared, called, lookout, budget, task, stops_seen, .. } = self;
+        let (ended, terms) = shared.in_lane(|state, turn| {
+            let arrived = called.take().inspect(|call| state.coming.arrive(*call));
+            let ended = next.and_then(|next| {
+                let (ticket, work) = task.take()?;
                 let (load, ended) = state.hand_back(ticket, work, next, turn);
                 if let Load::Worker(ours) = load {
                     *waker = Some(ours);
@@ -153,23 +123,26 @@ impl Worker {
                 ended
             });
             state.dispatch(turn);
-            if state.ready.is_empty() || state.stranded {
+            let mut terms = None;
+            if !(arrived.is_some() && state.sched.is_busy()) {
+                *lookout = None;
+            } else if Lookout::should_wait(lookout, &state.coming) {
+                *called = Some(state.coming.expect(Call::StandingBy));
                 return (ended, None);
             }
-            let Some(ours) = waker.take_if(|_| take) else {
-                *called = Some(Call::Surely);
-                state.coming.surely += 1;
-                return (ended, None);
-            };
-            *stops_seen = shared.stops.load(Ordering::Relaxed);
-            let Some((ticket, work, terms)) = state.take_ready(ours) else { return (ended, None) };
-            *task = Some((ticket, work));
-            // A worker that is only perhaps coming will not do while this one may be long busy.
-            if !state.ready.is_empty() && state.coming.surely == 0 {
-                state.coming.surely += 1;
-                turn.call = Some(Call::Surely);
+            if state.startable() > 0 && !state.stranded {
+                if let Some(ours) = waker.take_if(|_| *budget > 0) {
+                    *budget -= 1;
+                    *stops_seen = shared.stops.load(Ordering::Relaxed);
+                    (*task, terms) = state.take(ours, turn).unzip();
+                    turn.call = state.coming.call_before_running(state.startable());
+                } else {
+                    *called = Some(state.coming.expect(Call::Surely));
+                }
             }
-            (ended, Some(terms))
+            state.invite(turn);
+            state.conclude(turn);
+            (ended, terms)
         });
         if let Some((work, outcome)) = ended
             && work.end(outcome)
@@ -182,14 +155,32 @@ impl Worker {
         terms
     }
 
+    /// Runs the task, and those after it in the lane for as long as they succeed. Gives the
+    /// outcome of the last.
     #[inline]
-    async fn run_future(&mut self, timeout: Option<Duration>) -> Result<(), Error> {
-        let Some((ticket, Work::Future(runner))) = &mut self.task else {
+    async fn run_future(&mut self, timeout: Option<Duration>, relay: bool) -> Result<(), Error> {
+        let Self { shared, task, budget, stops_seen, .. } = self;
+        let Some((ticket, Work::Future(runner))) = task else {
             unreachable!("the terms were a future's")
         };
-        let mut watch =
-            Watch::new(&self.shared, *ticket, self.stops_seen, runner.timeout().or(timeout));
-        poll_fn(|cx| poll_runner(runner, &mut watch, cx)).await
+        let mut watch = Watch::new(shared, *ticket, *stops_seen, runner.timeout().or(timeout));
+        poll_fn(|cx| {
+            loop {
+                ready!(poll_runner(runner, &mut watch, cx))?;
+                let next =
+                    if relay && *budget > 0 { shared.relay(ticket, stops_seen) } else { None };
+                let Some(next) = next else { return Poll::Ready(Ok(())) };
+                *budget -= 1;
+                let finished = std::mem::replace(runner, next);
+                if contain(|| finished.succeed()) != Some(false) {
+                    context::woke(shared);
+                }
+                context::free_woken(shared);
+                // A relay stays within one generation, and the lane's tasks have no timeout of their own.
+                watch = Watch::new(shared, *ticket, *stops_seen, timeout);
+            }
+        })
+        .await
     }
 
     async fn run_job(&mut self, number: u32, generation: Arc<Generation>) -> Next {
@@ -246,35 +237,49 @@ impl State {
     ) -> (Load, Option<Delivery>) {
         let outcome = match next {
             Next::End(outcome) => outcome,
-            Next::Again(backoff) => match self.sched.entry_mut(ticket).map(|entry| &mut entry.load)
-            {
-                Some(load @ Load::Worker(_)) => {
-                    let load = std::mem::replace(load, Load::Pool(work));
-                    self.sched.retry(ticket, backoff, &mut turn.now);
-                    return (load, None);
+            Next::Again(backoff) => {
+                self.empty_lane(turn);
+                match self.sched.entry_mut(ticket).map(|entry| &mut entry.load) {
+                    Some(load @ Load::Worker(_)) => {
+                        let load = std::mem::replace(load, Load::Pool(work));
+                        self.sched.retry(ticket, backoff, &mut turn.now);
+                        return (load, None);
+                    }
+                    _ => Err(Error::Cancelled),
                 }
-                _ => Err(Error::Cancelled),
-            },
+            }
         };
         (self.sched.finish(ticket, end_of(&outcome), &mut turn.now), Some((work, outcome)))
     }
 
+    /// The next task for a worker, which a cancel can reach through `waker`.
     #[inline]
-    fn take_ready(&mut self, waker: Waker) -> Option<(Ticket, Work, Terms)> {
-        loop {
-            let ticket = self.ready.pop_front()?;
+    fn take(&mut self, waker: Waker, turn: &mut Turn) -> Option<((Ticket, Work), Terms)> {
+        let (ticket, work, number, generation) = loop {
+            let Some(ticket) = self.ready.pop_front() else {
+                if self.lane.startable(&self.sched) == 0 {
+                    return None;
+                }
+                let (ticket, runner) =
+                    self.lane.start(&mut self.sched, Load::Worker(waker), &mut turn.now);
+                runner.set_ticket(ticket);
+                break (ticket, Work::Future(runner), 1, self.current.number);
+            };
             let Some(entry) = self.sched.entry_mut(ticket) else { continue };
-            let (number, generation) = (entry.attempt(), entry.generation());
             let Load::Pool(work) = std::mem::replace(&mut entry.load, Load::Worker(waker)) else {
                 unreachable!("a task is ready only once")
             };
-            let generation = self.generation(generation);
-            let terms = match work {
-                Work::Future(_) => Terms::Future { timeout: generation.config.timeout },
-                Work::Job(_) => Terms::Job { number, generation: generation.clone() },
-            };
-            return Some((ticket, work, terms));
-        }
+            break (ticket, work, entry.attempt(), entry.generation());
+        };
+        let generation = self.generation(generation);
+        let terms = match work {
+            Work::Future(_) => Terms::Future {
+                timeout: generation.config.timeout,
+                relay: self.lane.is_open() && self.ready.is_empty(),
+            },
+            Work::Job(_) => Terms::Job { number, generation: generation.clone() },
+        };
+        Some(((ticket, work), terms))
     }
 }
 

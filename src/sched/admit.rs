@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::entry::Entry;
 use super::list::{Id, Links};
-use super::time::{STRIDE, Stamp};
+use super::time::{Arrival, STRIDE, Stamp};
 use super::{Clock, End, Phase, Sched, Schedule, Ticket, Time, WhenFull};
 
 /// What a submitter asks for.
@@ -38,7 +38,8 @@ impl<T> Sched<T> {
         clock: &mut impl Clock,
     ) -> Result<Ticket, End> {
         let class = self.screen(request).inspect_err(|end| self.totals.count(*end, false))?;
-        let ticket = self.insert(class, request.key, load, clock);
+        let arrival = self.exact_if_needed(clock);
+        let ticket = self.insert(class, request.key, load, arrival);
         let id = ticket.id;
         if let Some(delay) = request.delay {
             self.totals.accepted += 1;
@@ -74,14 +75,14 @@ impl<T> Sched<T> {
     ) -> Ticket {
         let class = request.class.map_or(0, |name| self.backlog.class_or_new(name));
         self.stop_sampling(clock.now());
-        let ticket = self.insert(class, request.key, load, clock);
-        self.totals.accepted += 1;
         // Expiry looks at the head of a class's queue, so the queue must stay in order of age.
         let ahead = self.backlog.classes[usize::from(class)].queued.tail();
-        let since = (clock.now() - waited)
+        let at = (clock.now() - waited)
             .max(ahead.map_or(Time(i64::MIN), |id| self.backlog.entries[id].since));
+        let ticket = self.insert(class, request.key, load, Arrival { at, sample: 1 });
+        self.totals.accepted += 1;
         let entry = &mut self.backlog.entries[ticket.id];
-        (entry.attempts, entry.arrived, entry.since) = (attempts, since, since);
+        entry.attempts = attempts;
         match request.delay {
             Some(delay) => {
                 if let Some(key) = entry.key.filter(|_| attempts > 0) {
@@ -119,8 +120,14 @@ impl<T> Sched<T> {
     }
 
     #[inline]
-    fn insert(&mut self, class: u16, key: Option<u64>, load: T, clock: &mut impl Clock) -> Ticket {
-        let (since, sample) = self.stamp(clock);
+    pub(super) fn insert(
+        &mut self,
+        class: u16,
+        key: Option<u64>,
+        load: T,
+        arrival: Arrival,
+    ) -> Ticket {
+        let Arrival { at: since, sample } = arrival;
         self.version = self.version.wrapping_add(1);
         self.backlog.classes[usize::from(class)].tasks += 1;
         let entry = Entry {
@@ -140,19 +147,30 @@ impl<T> Sched<T> {
         Ticket { id: self.backlog.entries.insert(entry), version: self.version }
     }
 
-    /// A new task's time of arrival, and how many tasks its times stand for.
+    /// A new task's arrival. `redate` does for the lane what `redate_skipped` does for the queue.
     #[inline]
-    fn stamp(&mut self, clock: &mut impl Clock) -> (Time, u8) {
+    pub(super) fn arrival(
+        &mut self,
+        clock: &mut impl Clock,
+        redate: impl FnOnce(Time, Time),
+    ) -> Arrival {
         let sample = match self.sampler.stamp(clock) {
             Stamp::Skipped => 0,
             Stamp::Timed(sample) => sample,
             Stamp::AfterLull { began } => {
                 self.redate_skipped(began, clock.now());
+                redate(began, clock.now());
                 1
             }
         };
+        Arrival { at: self.sampler.last, sample }
+    }
+
+    #[inline]
+    fn exact_if_needed(&mut self, clock: &mut impl Clock) -> Arrival {
+        let arrival = self.arrival(clock, |_, _| {});
         let exact = self.has_timeouts || self.config.schedule == Schedule::Priority;
-        (if exact { clock.now() } else { self.sampler.last }, sample)
+        Arrival { at: if exact { clock.now() } else { arrival.at }, ..arrival }
     }
 
     pub(super) fn stop_sampling(&mut self, now: Time) {

@@ -1,7 +1,7 @@
 //! What the scheduler knows about one task.
 
-use super::Time;
 use super::list::{Id, Linked, Links};
+use super::{Clock, Histogram, Time};
 
 /// Names one task in one pool, for [`Pool::cancel`](crate::Pool::cancel) and
 /// [`Pool::state`](crate::Pool::state). It owns nothing, and names nothing once the task has ended.
@@ -9,6 +9,16 @@ use super::list::{Id, Linked, Links};
 pub struct Ticket {
     pub(super) id: Id,
     pub(super) version: u32,
+}
+
+impl Ticket {
+    pub(crate) fn to_bits(self) -> u64 {
+        u64::from(self.id) << 32 | u64::from(self.version)
+    }
+
+    pub(crate) fn from_bits(bits: u64) -> Self {
+        Self { id: (bits >> 32) as Id, version: bits as u32 }
+    }
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -81,6 +91,29 @@ impl<T> Entry<T> {
     #[inline]
     pub fn generation(&self) -> u64 {
         self.order
+    }
+
+    /// `estimate` serves as the time of the start if the task is not one of those timed.
+    #[inline]
+    pub(super) fn time_start(
+        &mut self,
+        waits: &mut Histogram,
+        estimate: Time,
+        clock: &mut impl Clock,
+    ) {
+        self.since = estimate;
+        if self.sample > 0 {
+            self.since = clock.now();
+            waits.record(self.since.nanos_since(self.arrived), self.sample);
+        }
+    }
+
+    /// The nanoseconds that the attempt ran, if it was timed.
+    #[inline]
+    pub(super) fn time_stop(&self, runs: &mut Histogram, clock: &mut impl Clock) -> Option<u64> {
+        let nanos = (self.sample > 0).then(|| clock.now().nanos_since(self.since))?;
+        runs.record(nanos, self.sample);
+        Some(nanos)
     }
 }
 

@@ -23,7 +23,7 @@ impl<T> Default for Slab<T> {
 }
 
 impl<T> Slab<T> {
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Id {
         if let Some(id) = self.free.pop() {
             self.places[id as usize] = Some(value);
@@ -33,7 +33,7 @@ impl<T> Slab<T> {
         (self.places.len() - 1) as Id
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, id: Id) -> T {
         let value = self.places[id as usize].take().expect("a live id");
         self.free.push(id);
@@ -43,7 +43,7 @@ impl<T> Slab<T> {
         value
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: Id) -> Option<&T> {
         self.places.get(id as usize)?.as_ref()
     }
@@ -56,14 +56,14 @@ impl<T> Slab<T> {
 impl<T> Index<Id> for Slab<T> {
     type Output = T;
 
-    #[inline]
+    #[inline(always)]
     fn index(&self, id: Id) -> &T {
         self.places[id as usize].as_ref().expect("a live id")
     }
 }
 
 impl<T> IndexMut<Id> for Slab<T> {
-    #[inline]
+    #[inline(always)]
     fn index_mut(&mut self, id: Id) -> &mut T {
         self.places[id as usize].as_mut().expect("a live id")
     }
@@ -97,7 +97,7 @@ impl<const N: usize> Default for List<N> {
 }
 
 impl<const N: usize> List<N> {
-    #[inline]
+    #[inline(always)]
     pub fn head(&self) -> Option<Id> {
         (self.head != NONE).then_some(self.head)
     }
@@ -110,7 +110,7 @@ impl<const N: usize> List<N> {
         Some(slab[id].links().prev).filter(|prev| *prev != NONE)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn push_back(&mut self, slab: &mut Slab<impl Linked<N>>, id: Id) {
         self.insert(slab, id, Links { prev: self.tail, next: NONE });
     }
@@ -119,26 +119,26 @@ impl<const N: usize> List<N> {
         self.insert(slab, id, Links { prev: NONE, next: self.head });
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn remove(&mut self, slab: &mut Slab<impl Linked<N>>, id: Id) {
         let Links { prev, next } = *slab[id].links();
         *self.after(slab, prev) = next;
         *self.ahead_of(slab, next) = prev;
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, slab: &mut Slab<impl Linked<N>>, id: Id, links: Links) {
         *slab[id].links() = links;
         *self.after(slab, links.prev) = id;
         *self.ahead_of(slab, links.next) = id;
     }
 
-    #[inline]
+    #[inline(always)]
     fn after<'a>(&'a mut self, slab: &'a mut Slab<impl Linked<N>>, id: Id) -> &'a mut Id {
         if id == NONE { &mut self.head } else { &mut slab[id].links().next }
     }
 
-    #[inline]
+    #[inline(always)]
     fn ahead_of<'a>(&'a mut self, slab: &'a mut Slab<impl Linked<N>>, id: Id) -> &'a mut Id {
         if id == NONE { &mut self.tail } else { &mut slab[id].links().prev }
     }

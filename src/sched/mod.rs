@@ -15,6 +15,7 @@ mod backlog;
 mod deadlines;
 mod entry;
 mod histogram;
+mod lane;
 mod list;
 mod nested;
 mod order;
@@ -31,6 +32,7 @@ use std::collections::{BTreeMap, VecDeque};
 pub use admit::{Patience, Request};
 pub use entry::{End, Entry, Phase, Ticket};
 pub use histogram::Histogram;
+pub use lane::{Lane, Offer, Waiter};
 pub use nested::Until;
 pub use settings::{Backoff, Config, DEFAULT_CLASS, InvalidConfig, Rate, Schedule, WhenFull};
 pub use stats::{Draining, Rejected, Stats, Totals};
@@ -143,6 +145,12 @@ impl<T> Sched<T> {
         self.shut_down = true;
         self.close();
         self.abandon_if_paused();
+    }
+
+    /// Shuts down a pool that nobody is left to lift a cap from.
+    pub fn orphan(&mut self) {
+        self.config.workers = self.limit;
+        self.shut_down();
     }
 
     /// A paused pool must not run its backlog, and one that is shut down must not wait for ever.

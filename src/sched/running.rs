@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::entry::BY_PHASE;
 use super::list::{Id, List};
+use super::time::Arrival;
 use super::{Clock, Draining, End, Phase, Sched, Schedule, Ticket, Time};
 
 /// The running tasks of one generation, oldest first.
@@ -44,12 +45,7 @@ impl<T> Sched<T> {
     pub(super) fn start(&mut self, id: Id, phase: Phase, clock: &mut impl Clock) {
         let entry = &mut self.backlog.entries[id];
         (entry.phase, entry.order) = (phase, self.current.generation);
-        if entry.sample > 0 {
-            entry.since = clock.now();
-            self.wait_times.record(entry.since.nanos_since(entry.arrived), entry.sample);
-        } else {
-            entry.since = self.sampler.last;
-        }
+        entry.time_start(&mut self.wait_times, self.sampler.last, clock);
         if phase == Phase::Running {
             self.running += 1;
             self.backlog.classes[usize::from(entry.class)].running += 1;
@@ -74,6 +70,38 @@ impl<T> Sched<T> {
         load
     }
 
+    /// Whether finishing this task would free a worker for a plain task, and change nothing else.
+    #[inline]
+    pub(super) fn may_relay(&self, ticket: Ticket) -> bool {
+        let entry = &self.backlog.entries[ticket.id];
+        self.backlog.queued + self.backlog.blocked == 0
+            && self.running <= self.limit
+            && (entry.phase, entry.class, entry.key) == (Phase::Running, 0, None)
+            && entry.generation() == self.current.generation
+    }
+
+    /// Finishes one task and starts another, in the same entry.
+    #[inline]
+    pub(super) fn relay(
+        &mut self,
+        ticket: Ticket,
+        next: Arrival,
+        clock: &mut impl Clock,
+    ) -> Ticket {
+        if self.current.tasks.tail() != Some(ticket.id) {
+            self.current.tasks.remove(&mut self.backlog.entries, ticket.id);
+            self.current.tasks.push_back(&mut self.backlog.entries, ticket.id);
+        }
+        let entry = &mut self.backlog.entries[ticket.id];
+        entry.time_stop(&mut self.run_times, clock);
+        self.totals.succeeded += 1;
+        self.totals.accepted += 1;
+        self.version = self.version.wrapping_add(1);
+        (entry.version, entry.arrived, entry.sample) = (self.version, next.at, next.sample);
+        entry.time_start(&mut self.wait_times, self.sampler.last, clock);
+        Ticket { id: ticket.id, version: self.version }
+    }
+
     /// Sends a running task back to wait: for `backoff` if the attempt counts as one, else only
     /// for its turn. Its key's other tasks stay behind it.
     pub fn retry(&mut self, ticket: Ticket, backoff: Option<Duration>, clock: &mut impl Clock) {
@@ -95,14 +123,13 @@ impl<T> Sched<T> {
     fn stop_running(&mut self, id: Id, clock: &mut impl Clock) {
         let entry = &self.backlog.entries[id];
         let class = &mut self.backlog.classes[usize::from(entry.class)];
-        if entry.sample > 0 {
-            let nanos = clock.now().nanos_since(entry.since);
-            self.run_times.record(nanos, entry.sample);
-            if self.config.schedule == Schedule::Weighted && entry.phase == Phase::Running {
-                // A microsecond on top, so that tasks too short to measure are shared by weight too.
-                class.served +=
-                    (nanos + 1000) as f64 * f64::from(entry.sample) / f64::from(class.weight);
-            }
+        if let Some(nanos) = entry.time_stop(&mut self.run_times, clock)
+            && self.config.schedule == Schedule::Weighted
+            && entry.phase == Phase::Running
+        {
+            // A microsecond on top, so that tasks too short to measure are shared by weight too.
+            class.served +=
+                (nanos + 1000) as f64 * f64::from(entry.sample) / f64::from(class.weight);
         }
         if entry.phase == Phase::Running {
             self.running -= 1;

@@ -66,6 +66,22 @@ pub struct Sampler {
     skip: u8,
     run: u32,
     run_began: Time,
+    /// Lets a test see the pool as it is at that pace, whatever the clock says.
+    #[cfg(test)]
+    pub pinned: bool,
+}
+
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub at: Time,
+    /// How many tasks this one's times stand for. With 0, `at` may be only an estimate.
+    pub sample: u8,
+}
+
+impl Arrival {
+    pub fn is_estimate(self, estimate: Time) -> bool {
+        self.sample == 0 && self.at == estimate
+    }
 }
 
 pub enum Stamp {
@@ -79,12 +95,24 @@ pub enum Stamp {
 
 impl Sampler {
     #[inline]
+    pub fn is_sampling(&self) -> bool {
+        #[cfg(test)]
+        if self.pinned {
+            return true;
+        }
+        self.sampling
+    }
+
+    #[inline]
     pub fn stamp(&mut self, clock: &mut impl Clock) -> Stamp {
         if self.skip > 0 {
             self.skip -= 1;
             return Stamp::Skipped;
         }
-        let now = clock.now();
+        self.read(clock.now())
+    }
+
+    fn read(&mut self, now: Time) -> Stamp {
         let previous = std::mem::replace(&mut self.last, now);
         if self.sampling {
             // Generous, so that a thread which lost its core for a moment goes on sampling.
@@ -111,6 +139,6 @@ impl Sampler {
 
     /// Times every arrival again, until they come fast enough once more.
     pub fn stop(&mut self) {
-        *self = Self { last: self.last, run_began: self.last, ..Self::default() };
+        (self.sampling, self.skip, self.run, self.run_began) = (false, 0, 0, self.last);
     }
 }

@@ -57,6 +57,15 @@ async fn dropping_the_last_handle_still_runs_the_backlog() {
     assert_eq!(tasks.remove(2).await, Ok(2));
 }
 
+#[tokio::test(start_paused = true)]
+async fn dropping_the_last_handle_of_a_pool_capped_at_zero_ends_its_backlog() {
+    let pool = pool(Config::new(1));
+    pool.cap(Some(0));
+    let task = pool.submit(async {}).await.unwrap();
+    drop(pool);
+    assert_eq!(within_bound(task).await, Err(Error::Cancelled));
+}
+
 #[test]
 fn the_end_of_the_runtime_ends_every_task() {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
