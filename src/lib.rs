@@ -18,6 +18,8 @@ pub use pool::{
     Attempt, BuildError, Builder, Error, Job, Map, Pool, Refused, Reservation, ShutdownReport,
     State, Stop, Swap, Task, TaskBuilder, Verdict,
 };
+#[cfg(feature = "reload")]
+pub use reload::Pools;
 pub use sched::{
     Backoff, Config, DEFAULT_CLASS, Draining, Histogram, InvalidConfig, Rate, Rejected, Schedule,
     Stats, Ticket, Totals, WhenFull,

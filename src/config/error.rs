@@ -3,6 +3,8 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
+use toml::de::{DeTable, DeValue};
+
 /// Why a file was refused, written for whoever must fix it:
 /// `pool.toml:14: pools.mail.workers is -1, expected 0 or more`. It never holds a secret.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -39,3 +41,63 @@ impl fmt::Display for ConfigError {
 }
 
 impl std::error::Error for ConfigError {}
+
+/// What is wrong with a key, before it is traced to a line.
+#[derive(Debug)]
+pub(crate) struct Fault {
+    pub key: Vec<String>,
+    pub cause: String,
+}
+
+impl Fault {
+    pub fn new(key: &str, cause: impl Into<String>) -> Self {
+        Self { key: vec![key.into()], cause: cause.into() }
+    }
+
+    /// The same fault, seen from the table around its own.
+    pub fn under(mut self, table: &str) -> Self {
+        self.key.insert(0, table.into());
+        self
+    }
+
+    /// Finds the key's line. For a key that is missing, that is the line of its table.
+    pub fn locate(self, text: &str, path: &Path) -> ConfigError {
+        let mut offset = None;
+        let document = DeTable::parse(text).ok();
+        let mut table = document.as_ref().map(|document| document.get_ref());
+        for name in &self.key {
+            let Some((key, value)) = table.and_then(|t| t.get_key_value(name.as_str())) else {
+                break;
+            };
+            offset = Some(key.span().start);
+            table = DeValue::as_table(value.get_ref());
+        }
+        let written = self.key.iter().map(|name| match is_name(name) {
+            true => name.clone(),
+            false => format!("{:?}", name.chars().take(MAX_NAME).collect::<String>()),
+        });
+        ConfigError {
+            line: offset.map(|offset| line_at(text.as_bytes(), offset)),
+            key: Some(written.collect::<Vec<_>>().join(".")),
+            ..ConfigError::new(path, self.cause)
+        }
+    }
+}
+
+const MAX_NAME: usize = 64;
+
+/// Whether a name can stand as it is in a key, a URL, a label or a NATS subject.
+fn is_name(name: &str) -> bool {
+    let plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_".contains(&byte);
+    (1..=MAX_NAME).contains(&name.len()) && name.bytes().all(plain)
+}
+
+/// Refuses `key` unless `name` passes [`is_name`].
+pub(super) fn check_name(key: &str, name: &str) -> Result<(), Fault> {
+    let cause = || format!("is not a valid name: use 1 to {MAX_NAME} of A-Z, a-z, 0-9, - and _");
+    if is_name(name) { Ok(()) } else { Err(Fault::new(key, cause())) }
+}
+
+pub(super) fn line_at(text: &[u8], offset: usize) -> usize {
+    1 + text.iter().take(offset).filter(|byte| **byte == b'\n').count()
+}

@@ -131,6 +131,17 @@ pub enum HandlerKind {
     Url(UrlSettings),
 }
 
+impl HandlerKind {
+    /// The key that chooses it: `command`, `process` or `url`.
+    pub fn key(&self) -> &'static str {
+        match self {
+            Self::Command(_) => "command",
+            Self::Process(_) => "process",
+            Self::Url(_) => "url",
+        }
+    }
+}
+
 /// A program to start.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Program {

@@ -32,8 +32,10 @@ pub struct PoolSet<R>(Arc<Shared<R>>);
 
 struct Shared<R> {
     members: ArcSwap<Members<R>>,
-    /// Held to change `members`. For each removed pool, the task that will forget it.
-    leaving: Mutex<BTreeMap<String, tokio::task::AbortHandle>>,
+    /// Held to change `members`. For each removed pool, the task that will forget it, if any.
+    leaving: Mutex<BTreeMap<String, Option<tokio::task::AbortHandle>>>,
+    /// How many removed pools are never forgotten.
+    keep: usize,
 }
 
 impl<R> Clone for PoolSet<R> {
@@ -44,7 +46,14 @@ impl<R> Clone for PoolSet<R> {
 
 impl<R> Default for PoolSet<R> {
     fn default() -> Self {
-        Self(Arc::new(Shared { members: ArcSwap::default(), leaving: Mutex::default() }))
+        Self::keeping(0)
+    }
+}
+
+impl<R> PoolSet<R> {
+    /// A set in which so many removed pools stay, so that handles on them work again if they return.
+    pub(super) fn keeping(keep: usize) -> Self {
+        Self(Arc::new(Shared { members: ArcSwap::default(), leaving: Mutex::default(), keep }))
     }
 }
 
@@ -68,7 +77,8 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
     ) -> Vec<(&'a str, &'a PoolSettings)> {
         let members = self.0.members.load();
         let untouched = |name: &String, settings: &PoolSettings| {
-            let same = members.get(name).is_some_and(|old| !old.removed && old.settings == *settings);
+            let same =
+                members.get(name).is_some_and(|old| !old.removed && old.settings == *settings);
             same && !restart.contains(name)
         };
         let touched = new.pools.iter().filter(|(name, settings)| !untouched(name, settings));
@@ -80,7 +90,11 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
     ///
     /// # Panics
     /// Outside a tokio runtime, or if a pool's config was altered and fails its check.
-    pub fn commit(&self, new: &Settings, mut prepared: BTreeMap<String, Arc<R>>) -> Vec<PoolChange> {
+    pub fn commit(
+        &self,
+        new: &Settings,
+        mut prepared: BTreeMap<String, Arc<R>>,
+    ) -> Vec<PoolChange> {
         const CHECKED: &str = "settings are checked when they are read";
         let mut leaving = self.0.leaving.lock().unwrap_or_else(PoisonError::into_inner);
         let before = self.members();
@@ -101,7 +115,7 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
                     change.changes = diff(&old.settings, settings);
                     change.action = match leaving.remove(name) {
                         Some(forget) => {
-                            forget.abort();
+                            forget.inspect(tokio::task::AbortHandle::abort);
                             old.pool.reopen();
                             Action::Returned
                         }
@@ -133,7 +147,9 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
             let member = Arc::new(Member { pool, settings, resources, removed: true });
             members.insert(name.clone(), member.clone());
             let forget = forget_when_idle(Arc::downgrade(&self.0), name.clone(), member);
-            leaving.insert(name.clone(), tokio::spawn(forget).abort_handle());
+            let forget =
+                (leaving.len() >= self.0.keep).then(|| tokio::spawn(forget).abort_handle());
+            leaving.insert(name.clone(), forget);
         }
         self.0.members.store(Arc::new(members));
         report

@@ -1,0 +1,217 @@
+//! A serde deserializer over TOML values whose errors know their key, and hold no secret.
+
+use std::fmt;
+
+use serde::de::value::MapAccessDeserializer;
+use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
+use toml::Value;
+
+use super::error::Fault;
+
+/// Keys at or under which a value may be a secret, even one put there by mistake.
+const PRIVATE: [&str; 8] =
+    ["callbacks", "command", "credentials", "env", "headers", "process", "url", "token_file"];
+
+/// Reads a whole document.
+pub(super) fn read<T: DeserializeOwned>(document: &Value) -> Result<T, Fault> {
+    T::deserialize(Node(document)).map_err(|Error { mut key, problem }| {
+        key.reverse();
+        let cause = match problem {
+            Problem::Said(cause) => cause,
+            Problem::Expected(expected) => {
+                let value = key.iter().fold(document, |table, key| table.get(key).unwrap_or(table));
+                let private = key.iter().any(|key| PRIVATE.contains(&key.as_str()));
+                format!("is {}, expected {expected}", describe(value, private))
+            }
+        };
+        Fault { key, cause }
+    })
+}
+
+fn describe(value: &Value, private: bool) -> String {
+    match value {
+        Value::Array(items) if items.is_empty() => "an empty list".into(),
+        Value::Array(_) => "a list".into(),
+        Value::Table(_) => "a table".into(),
+        Value::String(text) if private || text.len() > 40 => "a string".into(),
+        Value::String(text) => format!("{text:?}"),
+        Value::Integer(_) | Value::Float(_) if private => "a number".into(),
+        other => other.to_string(),
+    }
+}
+
+/// The name most like `word`.
+pub(crate) fn nearest<'a>(word: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
+    let likeness = |name: &str| {
+        strsim::jaro_winkler(&word, name) + strsim::normalized_damerau_levenshtein(&word, name)
+    };
+    names.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{problem:?}")]
+struct Error {
+    /// From the inside out.
+    key: Vec<String>,
+    problem: Problem,
+}
+
+#[derive(Debug)]
+enum Problem {
+    /// What the value should have been.
+    Expected(String),
+    /// The rest of a sentence that starts with the key.
+    Said(String),
+}
+
+impl de::Error for Error {
+    fn custom<T: fmt::Display>(expected: T) -> Self {
+        Self { key: Vec::new(), problem: Problem::Expected(expected.to_string()) }
+    }
+
+    fn invalid_type(_: de::Unexpected<'_>, expected: &dyn de::Expected) -> Self {
+        Self::custom(expected)
+    }
+
+    fn invalid_value(_: de::Unexpected<'_>, expected: &dyn de::Expected) -> Self {
+        Self::custom(expected)
+    }
+
+    fn unknown_variant(_: &str, names: &'static [&'static str]) -> Self {
+        let names: Vec<_> = names.iter().map(|name| format!("{name:?}")).collect();
+        Self::custom(format!("one of {}", names.join(", ")))
+    }
+
+    fn unknown_field(key: &str, names: &'static [&'static str]) -> Self {
+        let nearest = nearest(key, names.iter().copied()).unwrap_or_default();
+        let cause = format!("is not a known key; the nearest is `{nearest}`");
+        Self { key: Vec::new(), problem: Problem::Said(cause) }
+    }
+
+    fn missing_field(key: &'static str) -> Self {
+        Self { key: vec![key.into()], problem: Problem::Said("is missing".into()) }
+    }
+}
+
+struct Node<'a>(&'a Value);
+
+impl<'de> IntoDeserializer<'de, Error> for Node<'de> {
+    type Deserializer = Self;
+
+    fn into_deserializer(self) -> Self {
+        self
+    }
+}
+
+impl<'de> de::Deserializer<'de> for Node<'de> {
+    type Error = Error;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        match self.0 {
+            Value::String(text) => visitor.visit_borrowed_str(text),
+            Value::Integer(number) => visitor.visit_i64(*number),
+            Value::Float(number) => visitor.visit_f64(*number),
+            Value::Boolean(flag) => visitor.visit_bool(*flag),
+            Value::Datetime(_) => Err(de::Error::custom("a string, in quotes")),
+            Value::Array(items) => {
+                visitor.visit_seq(de::value::SeqDeserializer::new(items.iter().map(Node)))
+            }
+            Value::Table(table) => visitor.visit_map(Entries { rest: table.iter(), entry: None }),
+        }
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        visitor.visit_some(self)
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+        if self.0.is_table() {
+            self.deserialize_any(visitor)
+        } else {
+            Err(de::Error::custom("a table"))
+        }
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        _: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        self.deserialize_map(visitor)
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        _: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Error> {
+        visitor.visit_enum(self.0.as_str().unwrap_or_default().into_deserializer())
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str string bytes byte_buf unit unit_struct
+        newtype_struct seq tuple tuple_struct identifier ignored_any
+    }
+}
+
+struct Entries<'a> {
+    rest: toml::map::Iter<'a, String, Value>,
+    entry: Option<(&'a String, &'a Value)>,
+}
+
+fn under(key: &str, mut error: Error) -> Error {
+    error.key.push(key.into());
+    error
+}
+
+impl<'de> de::MapAccess<'de> for Entries<'de> {
+    type Error = Error;
+
+    fn next_key_seed<K: DeserializeSeed<'de>>(
+        &mut self,
+        seed: K,
+    ) -> Result<Option<K::Value>, Error> {
+        self.entry = self.rest.next();
+        let Some((key, _)) = self.entry else { return Ok(None) };
+        seed.deserialize(key.as_str().into_deserializer()).map(Some).map_err(|e| under(key, e))
+    }
+
+    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Error> {
+        let (key, value) = self.entry.expect("serde asks for a key before its value");
+        seed.deserialize(Node(value)).map_err(|e| under(key, e))
+    }
+}
+
+/// A plain value, or a table that says where to find it.
+#[cfg_attr(feature = "daemon", derive(schemars::JsonSchema), schemars(untagged, inline))]
+pub(super) enum TextOr<T> {
+    Text(String),
+    Table(T),
+}
+
+impl<'de, T: de::Deserialize<'de>> de::Deserialize<'de> for TextOr<T> {
+    fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either<T>(std::marker::PhantomData<T>);
+
+        impl<'de, T: de::Deserialize<'de>> Visitor<'de> for Either<T> {
+            type Value = TextOr<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(r#"a string in quotes, { env = "NAME" } or { file = "path" }"#)
+            }
+
+            fn visit_str<E>(self, text: &str) -> Result<Self::Value, E> {
+                Ok(TextOr::Text(text.into()))
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(map)).map(TextOr::Table)
+            }
+        }
+
+        deserializer.deserialize_any(Either(std::marker::PhantomData))
+    }
+}
