@@ -92,7 +92,7 @@ pub async fn reload(api: &Api, request: Request<'_>) -> Answer {
     responses((status = 200, body = Check, description = "The file is good.")),
 )]
 pub async fn check(api: &Api, request: Request<'_>) -> Answer {
-    let text = String::from_utf8(request.bytes(MAX_BODY, "the limit").await?)
+    let text = String::from_utf8(request.bytes(MAX_BODY, "the limit").await?.into())
         .map_err(|_| bad("the file is not UTF-8"))?;
     let report = api.reloader.preview(text).await.map_err(|error| refused(api, error))?;
     Ok(reply::ok(&Check { changes: changes(&report) }))

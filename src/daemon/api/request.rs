@@ -45,31 +45,31 @@ impl Request<'_> {
         let Some(value) = self.head.headers.get(name) else { return Ok(None) };
         let text = std::str::from_utf8(value.as_bytes())
             .map_err(|_| bad(format!("the header {name} is not UTF-8")))?;
-        Ok((!text.is_empty()).then(|| text.into()))
+        Ok(Some(text.into()))
     }
 
     /// The whole body. `limit_name` tells a client that sends too much which limit it met.
-    pub async fn bytes(mut self, limit: usize, limit_name: &str) -> Result<Vec<u8>, Problem> {
+    pub async fn bytes(mut self, limit: usize, limit_name: &str) -> Result<Bytes, Problem> {
         let too_large = || {
             Problem::new(Code::TooLarge, format!("the body is over {limit_name}, {limit} bytes"))
         };
-        let declared = self.body.size_hint().lower();
-        if declared > limit as u64 {
+        if self.body.size_hint().lower() > limit as u64 {
             return Err(too_large());
         }
-        // A copy, since a slice of the connection's buffer would keep all of that buffer alive.
-        let mut bytes = Vec::with_capacity((declared as usize).min(MAX_BODY));
         let read = async {
+            let mut bytes = Vec::new();
             while let Some(chunk) = next_chunk(&mut self.body).await? {
                 if bytes.len() + chunk.len() > limit {
                     return Err(too_large());
                 }
+                if bytes.is_empty() && self.body.is_end_stream() {
+                    return Ok(chunk);
+                }
                 bytes.extend_from_slice(&chunk);
             }
-            Ok(())
+            Ok(bytes.into())
         };
-        within(self.patience, read).await?;
-        Ok(bytes)
+        within(self.patience, read).await
     }
 }
 

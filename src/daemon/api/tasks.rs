@@ -50,7 +50,7 @@ pub async fn submit(api: &Api, pool: &str, request: Request<'_>) -> Answer {
         idempotency_key: request.header("idempotency-key")?,
         content_type: request.header("content-type")?,
         traceparent: request.header("traceparent")?,
-        payload: request.bytes(limit, "the pool's max_payload").await?.into(),
+        payload: request.bytes(limit, "the pool's max_payload").await?,
     };
     Ok(progress(&api.engine.submit(pool, task, wait.map(Into::into)).await?))
 }
