@@ -67,7 +67,7 @@ function show(id, children) {
     old.delete(child.outerHTML);
     return same ?? child;
   });
-  for (const child of [...parent.children]) if (!wanted.includes(child)) child.remove();
+  for (const child of Array.from(parent.children)) if (!wanted.includes(child)) child.remove();
   wanted.forEach((child, i) => {
     if (parent.children[i] !== child) parent.insertBefore(child, parent.children[i] ?? null);
   });
