@@ -1,3 +1,5 @@
 mod daemon;
 
-fn main() {}
+fn main() -> anyhow::Result<()> {
+    daemon::service::serve("pool.toml".as_ref())
+}

@@ -1,4 +1,9 @@
 //! The daemon and its CLI. They use only the library's public API.
 
+pub mod api;
+pub mod engine;
 pub mod handler;
+pub mod journal;
+pub mod monitor;
+pub mod service;
 pub mod wire;

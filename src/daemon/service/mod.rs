@@ -1,6 +1,5 @@
 //! The daemon's life as a process: start-up, signals, the service manager and the stop.
 
-mod init;
 mod listen;
 mod logging;
 mod systemd;
@@ -41,9 +40,6 @@ pub fn serve(config: &Path) -> anyhow::Result<()> {
         // Before anything slow: unhandled, a SIGHUP would end the process.
         let hangup = signal(SignalKind::hangup())?;
         let stop = StopSignals(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        if std::process::id() == 1 {
-            return init::supervise(hangup, stop).await;
-        }
         run(config, hangup, stop).await
     });
     runtime.shutdown_background();
