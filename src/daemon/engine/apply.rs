@@ -65,11 +65,13 @@ impl Engine {
     /// Prepares every pool that changes, and only then changes any.
     async fn swap(&self, new: &Settings, restart: &[String]) -> Result<Vec<PoolChange>, Refusal> {
         let core = &self.0;
-        let prepare = core.pools.plan(new, restart).into_iter().map(|(name, settings)| async move {
-            let restart = restart.iter().any(|pool| pool == name);
-            let refusal = |error| Refusal { pool: Some(name.into()), cause: format!("{error:#}") };
-            self.prepare(name, settings, restart).await.map_err(refusal)
-        });
+        let prepare =
+            core.pools.plan(new, restart).into_iter().map(|(name, settings)| async move {
+                let restart = restart.iter().any(|pool| pool == name);
+                let refusal =
+                    |error| Refusal { pool: Some(name.into()), cause: format!("{error:#}") };
+                self.prepare(name, settings, restart).await.map_err(refusal)
+            });
         let prepared = try_join_all(prepare).await?;
         if self.is_stopping() {
             return Err(Refusal { pool: None, cause: "the daemon is stopping".into() });
@@ -78,7 +80,7 @@ impl Engine {
         for Prepared { name, handler, callbacks } in prepared {
             let lane = core.lane(name);
             for (name, callback, retries) in callbacks {
-                lane.outbox(name).aim(callback, retries);
+                lane.aim(name, callback, retries);
             }
             let old = core.pools.get(name);
             replaced.extend(old.filter(|old| !Arc::ptr_eq(&old.resources.handler, &handler)));
@@ -106,7 +108,8 @@ impl Engine {
             callbacks.push((name.as_str(), Callback::new(callback)?, callback.retries));
         }
         let kept = self.0.pools.get(name).filter(|old| {
-            let resized = old.resources.handler.is_sized() && old.settings.config.workers != workers;
+            let resized =
+                old.resources.handler.is_sized() && old.settings.config.workers != workers;
             !restart && !resized && old.settings.handler == settings.handler
         });
         let handler = match kept {
@@ -146,7 +149,9 @@ impl Core {
             lane.set_parked(pool.is_none());
             match pool.inspect(|pool| pool.hold(Duration::ZERO)) {
                 _ if tasks == 0 => {}
-                Some(_) => tracing::info!(pool = name, "{name}: recovered {tasks} from the journal"),
+                Some(_) => {
+                    tracing::info!(pool = name, "{name}: recovered {tasks} from the journal")
+                }
                 None => tracing::warn!(
                     pool = name,
                     "{name}: not in the file; keeping its backlog of {tasks} until it returns"

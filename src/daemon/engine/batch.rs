@@ -24,7 +24,11 @@ type Numbered = (u64, Result<NewTask, Problem>);
 
 enum Line {
     Answered(Result<Seq, Problem>),
-    Writing { seq: Seq, synced: oneshot::Receiver<Option<Known>>, _room: OwnedSemaphorePermit },
+    Writing {
+        seq: Seq,
+        synced: oneshot::Receiver<Option<Known>>,
+        _room: OwnedSemaphorePermit,
+    },
     /// Its key is that of an earlier line, which may still be on its way to the disk.
     Repeat(Idempotency),
 }
@@ -109,12 +113,16 @@ impl Engine {
     }
 
     /// The lines whose keys the journal knows, once it has written the lines before them.
-    async fn look_up(&self, keys: HashMap<u64, Idempotency>) -> Result<HashMap<u64, Known>, Problem> {
+    async fn look_up(
+        &self,
+        keys: HashMap<u64, Idempotency>,
+    ) -> Result<HashMap<u64, Known>, Problem> {
         if keys.is_empty() {
             return Ok(HashMap::new());
         }
         let read = move |store: &Store| {
-            let find = |(line, key)| store.known(&key).map(|known| Some(line).zip(known)).transpose();
+            let find =
+                |(line, key)| store.known(&key).map(|known| Some(line).zip(known)).transpose();
             keys.into_iter().filter_map(find).collect()
         };
         self.0.journal.read(read).await

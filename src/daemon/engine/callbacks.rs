@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use arc_swap::ArcSwapOption;
 use hotpool::{Attempt, Config, Error, Job, Pool, Verdict};
 
 use super::lane::Lane;
@@ -25,32 +26,39 @@ const MOST_UNDELIVERED: usize = 100_000;
 pub struct Outbox {
     name: String,
     pool: Pool,
+    callback: ArcSwapOption<Callback>,
     undelivered: AtomicUsize,
 }
 
 impl Outbox {
-    pub fn aim(&self, callback: Callback, retries: u32) {
-        let config = Config::new(WORKERS).retries(retries).backoff(BACKOFF.0, BACKOFF.1);
-        self.pool.reconfigure_with(config, Arc::new(callback)).expect("the settings are valid");
-    }
-
     pub fn stop(&self) {
         self.pool.cap(Some(0));
     }
 }
 
 impl Lane {
-    pub fn outbox(&self, name: &str) -> Arc<Outbox> {
+    /// Gives a callback its address, for the deliveries that wait and those to come.
+    pub fn aim(&self, name: &str, callback: Callback, retries: u32) {
+        let config = Config::new(WORKERS).retries(retries).backoff(BACKOFF.0, BACKOFF.1);
+        let outbox = self.outbox(name, config.clone());
+        outbox.callback.store(Some(Arc::new(callback)));
+        outbox.pool.reconfigure(config).expect("the settings are valid");
+    }
+
+    /// A callback's outbox, made with `config` if it has none.
+    fn outbox(&self, name: &str, config: Config) -> Arc<Outbox> {
         let make = || {
-            let pool = Pool::builder(Config::new(0)).name(format!("{}.callbacks.{name}", self.name));
+            let pool = Pool::builder(config).name(format!("{}.callbacks.{name}", self.name));
             let pool = pool.build().expect("the settings are valid, and this is the runtime");
-            Arc::new(Outbox { name: name.into(), pool, undelivered: AtomicUsize::new(0) })
+            let (callback, undelivered) = Default::default();
+            Arc::new(Outbox { name: name.into(), pool, callback, undelivered })
         };
         lock(&self.outboxes).entry(name.into()).or_insert_with(make).clone()
     }
 
     pub fn check_outbox(&self, name: &str) -> Result<(), Problem> {
-        if self.outbox(name).undelivered.load(Relaxed) < MOST_UNDELIVERED {
+        let undelivered = lock(&self.outboxes).get(name).map(|o| o.undelivered.load(Relaxed));
+        if undelivered.unwrap_or(0) < MOST_UNDELIVERED {
             return Ok(());
         }
         let detail = format!("callback {name} has {MOST_UNDELIVERED} outcomes undelivered");
@@ -60,7 +68,7 @@ impl Lane {
     /// Starts on a delivery that is on disk.
     pub fn deliver(self: Arc<Self>, delivery: Delivery) {
         let Delivery { turn, name, attempts, wait } = delivery;
-        let outbox = self.outbox(&name);
+        let outbox = self.outbox(&name, Config::new(0));
         if outbox.undelivered.fetch_add(1, Relaxed) == 0 && outbox.pool.config().workers == 0 {
             let pool = &self.name;
             tracing::warn!(pool, "{pool}: keeping outcomes until the file names callback {name}");
@@ -80,9 +88,9 @@ struct DeliveryJob {
 }
 
 impl DeliveryJob {
-    async fn send(&mut self, attempt: &Attempt) -> Verdict {
+    async fn send(&mut self) -> Verdict {
         let (core, turn) = (&self.lane.core, self.turn);
-        let callback = attempt.resources::<Callback>().expect("an outbox with workers is aimed");
+        let callback = self.outbox.callback.load_full().expect("an outbox with workers is aimed");
         let Ok(found) = core.journal.read(move |store| store.delivery(turn)).await else {
             self.outbox.pool.hold(BACKOFF.0);
             return Verdict::Requeue;
@@ -108,9 +116,9 @@ impl DeliveryJob {
 }
 
 impl Job for DeliveryJob {
-    async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
+    async fn attempt(&mut self, _: &Attempt) -> Verdict {
         self.lane.core.attempts.fetch_add(1, SeqCst);
-        self.send(attempt).await
+        self.send().await
     }
 
     fn retrying(&mut self, attempts_made: u32, delay: Duration) {

@@ -30,7 +30,8 @@ impl Engine {
     pub async fn retry(&self, id: &str) -> Result<Task, Problem> {
         let task = self.task(id, None).await?;
         let wrong = |state: &str| {
-            let detail = format!("task {id} is {state}; only one that ended without success is retried");
+            let detail =
+                format!("task {id} is {state}; only one that ended without success is retried");
             Problem::new(Code::WrongState, detail)
         };
         if !task.state.is_final() || task.state == State::Succeeded {
@@ -64,7 +65,8 @@ impl Engine {
                 let Some(task) = task else { continue };
                 // Old failures must not evict the backlog, or hold this request while they run.
                 let (config, stats) = (pool.config(), pool.stats());
-                let makes_room = matches!(config.when_full, WhenFull::DropOldest | WhenFull::CallerRuns);
+                let makes_room =
+                    matches!(config.when_full, WhenFull::DropOldest | WhenFull::CallerRuns);
                 if makes_room && stats.queued + stats.running >= config.queue + config.workers {
                     more = false;
                     break;
@@ -91,7 +93,8 @@ impl Engine {
     async fn revive(&self, seq: Seq, task: &Task) -> Result<oneshot::Receiver<bool>, Problem> {
         let member = self.accepting(&task.pool).await?;
         // A class that has left the file must not make its tasks impossible to retry.
-        let class = task.class.as_deref().filter(|c| member.settings.config.classes.contains_key(*c));
+        let class =
+            task.class.as_deref().filter(|c| member.settings.config.classes.contains_key(*c));
         let reserved = describe(&member.pool, class, task.key.as_deref(), Duration::ZERO).reserve();
         let reservation = reserved.await.map_err(|error| self.refusal(&task.pool, &error))?;
         let (lane, (reply, synced)) = (member.resources.lane.clone(), oneshot::channel());

@@ -16,7 +16,8 @@ impl Engine {
             return Err(bad(format!("limit is {limit}, expected 1 to {MAX_PAGE}")));
         }
         let cursor = query.after.as_deref().map_or(Some(Cursor::Live(i64::MAX)), Cursor::parse);
-        let cursor = cursor.ok_or_else(|| bad("after is not the next of an earlier page".into()))?;
+        let cursor =
+            cursor.ok_or_else(|| bad("after is not the next of an earlier page".into()))?;
         let (core, pool) = (self.0.clone(), query.pool.clone());
         let read = move |store: &Store| {
             let known = query.pool.as_deref().is_none_or(|pool| !core.lanes(Some(pool)).is_empty())
@@ -69,7 +70,8 @@ impl Core {
                 Cursor::Live(_) if state.is_some_and(|state| state.is_final()) => Vec::new(),
                 Cursor::Live(before) => {
                     let lanes = self.lanes(pool).into_iter();
-                    let newest = lanes.flat_map(|lane| lane.book().candidates(state, before, wanted));
+                    let newest =
+                        lanes.flat_map(|lane| lane.book().candidates(state, before, wanted));
                     let mut newest = Vec::from_iter(newest);
                     newest.sort_unstable();
                     newest.into_iter().rev().take(wanted).map(|n| (Cursor::Live(n), n)).collect()

@@ -122,7 +122,8 @@ impl Engine {
     /// The pools that have unfinished tasks and are not running, for the file does not name them.
     pub fn orphaned(&self) -> Vec<Orphaned> {
         let lanes = self.0.lanes(None).into_iter().filter(|lane| lane.is_parked());
-        let count = |lane: Arc<Lane>| Orphaned { pool: lane.name.clone(), tasks: lane.book().len() };
+        let count =
+            |lane: Arc<Lane>| Orphaned { pool: lane.name.clone(), tasks: lane.book().len() };
         lanes.map(count).filter(|orphaned| orphaned.tasks > 0).collect()
     }
 

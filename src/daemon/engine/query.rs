@@ -12,10 +12,7 @@ use tokio::time::timeout;
 use super::lane::Watch;
 use super::{Core, Engine, unknown_task};
 use crate::daemon::journal::{self, Seq, Store};
-use crate::daemon::wire::{
-    Code, Outcome, OutcomesRequest, Problem, Task,
-    encode_bytes,
-};
+use crate::daemon::wire::{Code, Outcome, OutcomesRequest, Problem, Task, encode_bytes};
 
 /// About the most bytes that one read takes from the journal, so that commits do not wait long.
 pub const READ_BYTES: usize = 2 << 20;

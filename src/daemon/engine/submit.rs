@@ -50,7 +50,8 @@ impl Engine {
         if let Some(idempotency) = idempotency {
             // Concurrent repeats wait here, so that none is refused or evicts a task for its place.
             claim = Some(Claim::take(&self.0, idempotency.key).await);
-            if let Some(known) = self.0.journal.read(move |store| store.known(&idempotency)).await? {
+            if let Some(known) = self.0.journal.read(move |store| store.known(&idempotency)).await?
+            {
                 drop(claim);
                 return self.repeat(known, wait).await;
             }

@@ -89,7 +89,12 @@ impl Tally {
 impl Store {
     /// Moves a live task to the finished. `row` saves a read. A task that was not running gets the
     /// record of its earlier attempts written into `end`. Returns the callback now due, if any.
-    pub fn end(&mut self, pool: &str, row: Option<&Row>, end: &mut End) -> Result<Option<Delivery>> {
+    pub fn end(
+        &mut self,
+        pool: &str,
+        row: Option<&Row>,
+        end: &mut End,
+    ) -> Result<Option<Delivery>> {
         let read;
         let row = match row {
             Some(row) => row,
@@ -223,7 +228,8 @@ impl Store {
         let mut found = Vec::new();
         for pool in &pools {
             for &state in states {
-                let rows = statement.query_map((pool, number(state), turn), |row| row.try_into())?;
+                let rows =
+                    statement.query_map((pool, number(state), turn), |row| row.try_into())?;
                 for row in rows.take(limit) {
                     found.push(row?);
                 }
@@ -236,7 +242,8 @@ impl Store {
     /// How many of a pool's tasks had failed by a turn.
     pub fn count_failed(&self, pool: &str, by: i64) -> Result<u64> {
         let sql = "SELECT count(*) FROM finished WHERE pool = ? AND state = ? AND turn <= ?";
-        let count = self.first(sql, (pool, number(State::Failed), by), |row| row.get::<_, i64>(0))?;
+        let count =
+            self.first(sql, (pool, number(State::Failed), by), |row| row.get::<_, i64>(0))?;
         Ok(count.unwrap_or(0) as u64)
     }
 

@@ -236,14 +236,17 @@ impl Journal {
                     let (lost, reply) = (inbox.writes.len(), inbox.closing.take());
                     drop((inbox, store));
                     if lost > 0 {
-                        tracing::error!("{lost} records could not be written; their tasks run again");
+                        tracing::error!(
+                            "{lost} records could not be written; their tasks run again"
+                        );
                     }
                     return drop(reply);
                 }
             } else if Instant::now() >= next_prune || store.tally.total() > retention.bytes {
                 // Twice the group, so that pruning keeps ahead of any load.
                 let prune = |store: &mut Store| store.prune(retention, now(), 512.max(2 * count));
-                let more = !failing && store.commit(prune).inspect_err(|e| self.fail(e)) == Ok(true);
+                let more =
+                    !failing && store.commit(prune).inspect_err(|e| self.fail(e)) == Ok(true);
                 next_prune = Instant::now() + if more { LINGER } else { PRUNE };
             }
         }
@@ -255,7 +258,8 @@ impl Journal {
         loop {
             let (now, failing) = (Instant::now(), inbox.error.is_some());
             let due = now >= next_commit;
-            let commit = if failing { due } else { !inbox.writes.is_empty() && (due || inbox.urgent) };
+            let commit =
+                if failing { due } else { !inbox.writes.is_empty() && (due || inbox.urgent) };
             if commit || inbox.closed || !inbox.reads.is_empty() || now >= next_prune {
                 inbox.thread = Thread::Busy;
                 let commit = commit || inbox.closed;
@@ -304,7 +308,9 @@ impl Journal {
         drop(inbox);
         self.unwritten.fetch_sub(refused.iter().map(|queued| queued.bytes).sum(), Relaxed);
         if first {
-            tracing::error!("the journal cannot be written: {error}; refusing and starting no tasks");
+            tracing::error!(
+                "the journal cannot be written: {error}; refusing and starting no tasks"
+            );
         }
     }
 }
