@@ -3,6 +3,14 @@
 
 mod access;
 mod api;
+mod callbacks;
 mod harness;
+mod idempotency;
+mod journal;
+mod ledger;
 mod outside;
+mod policies;
+mod real_files;
+mod recovery;
 mod service;
+mod torture;
