@@ -1,11 +1,11 @@
 //! The library beside its peers: `cargo bench --bench library [-- PART_OF_A_ROW'S_NAME]`.
-//!
-//! Contenders take turns within each round, and a row gives the median of the rounds' ratios.
 
 mod contenders;
 mod shapes;
+#[path = "../support/mod.rs"]
+mod support;
 
-use std::pin::Pin;
+
 
 use hotpool::{Pool, Schedule};
 use tokio::runtime::Runtime;
@@ -13,32 +13,16 @@ use tokio::runtime::Runtime;
 use contenders::{AsyncChannel, Contender, Flume, Handles, Permits, Size, Tower};
 use shapes::{burning, callers, instant, sleeping, submitters, yielding};
 
-const ROUNDS: usize = 9;
+use support::{Bench, entrant, heading};
+
 const USUAL: Size = Size { workers: 8, queue: 1024 };
 const SIZES: [Size; 3] =
     [USUAL, Size { workers: 3, queue: 50 }, Size { workers: 200, queue: 10_000 }];
-
-type Round = Box<dyn Fn() -> Pin<Box<dyn Future<Output = f64> + Send>>>;
-
-/// A name, and one round of it.
-struct Entrant(&'static str, Round);
-
-fn entrant<F: Future<Output = f64> + Send + 'static>(
-    name: &'static str,
-    round: impl Fn() -> F + 'static,
-) -> Entrant {
-    Entrant(name, Box::new(move || Box::pin(round())))
-}
 
 macro_rules! entrants {
     ($shape:ident $arguments:tt: $($contender:ty),+) => {
         vec![$(entrant(<$contender>::NAME, move || $shape::<$contender, _> $arguments)),+]
     };
-}
-
-fn median(mut values: Vec<f64>) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }
 
 fn millions(rate: f64) -> String {
@@ -49,42 +33,10 @@ fn micros(reciprocal: f64) -> String {
     format!("{:.2} µs", 1e6 / reciprocal)
 }
 
-struct Bench {
-    runtime: Runtime,
-    filter: String,
-}
-
 impl Bench {
-    /// Prints the first entrant beside the others, and returns its ratio to the best of them.
-    fn row(&self, name: &str, show: fn(f64) -> String, entrants: Vec<Entrant>) -> Option<f64> {
-        if !name.contains(&self.filter) {
-            return None;
-        }
-        let mut figures = vec![Vec::new(); entrants.len()];
-        for round in 0..ROUNDS {
-            for turn in 0..entrants.len() {
-                let index = (round + turn) % entrants.len();
-                figures[index]
-                    .push(self.runtime.block_on(self.runtime.spawn(entrants[index].1())).unwrap());
-            }
-        }
-        let ratio_to = |other: &Vec<f64>| {
-            median(figures[0].iter().zip(other).map(|(ours, theirs)| ours / theirs).collect())
-        };
-        let ratio = figures[1..].iter().map(ratio_to).min_by(f64::total_cmp)?;
-        let cell = |index: usize| show(median(figures[index].clone()));
-        let others = Vec::from_iter(
-            (1..entrants.len()).map(|index| format!("{} {}", entrants[index].0, cell(index))),
-        );
-        println!("| {name} | {} | {} | {ratio:.2} |", cell(0), others.join(", "));
-        Some(ratio)
-    }
-
-    fn against_peers(&self) {
-        println!(
-            "| Shape, workers/queue | hotpool, million tasks a second | Peers | Ratio to the fastest |\n|---|---|---|---|"
-        );
-        let mut ratios = Vec::new();
+fn against_peers(&self) {
+        heading("million tasks a second");
+let mut ratios = Vec::new();
         for size in SIZES {
             let mut row = |shape: &str, entrants| {
                 ratios.extend(self.row(
@@ -117,10 +69,8 @@ impl Bench {
     }
 
     fn other_shapes(&self) {
-        println!(
-            "\n| Shape | hotpool, million tasks a second | Beside | Ratio |\n|---|---|---|---|"
-        );
-        let row = |name, entrants| self.row(name, millions, entrants);
+        heading("million tasks a second");
+let row = |name, entrants| self.row(name, millions, entrants);
         row(
             "256 callers, against the floor",
             entrants!(callers(USUAL, 256, 400_000, instant): Pool, Permits<false>),
@@ -192,7 +142,7 @@ impl Bench {
             entrant("none queued", || shapes::resizes(0)),
         ];
         self.row("one resize, 1,000,000 queued", micros, backlogs);
-        if "idle".contains(&self.filter) {
+        if self.wants("no CPU when idle") {
             println!(
                 "\nAn idle pool woke a thread {} times in 0.5 s.",
                 self.runtime.block_on(shapes::idle_wakeups(USUAL))
@@ -202,10 +152,8 @@ impl Bench {
 }
 
 fn main() {
-    let filter =
-        std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
-    let bench = Bench { runtime: Runtime::new().unwrap(), filter };
-    bench.against_peers();
+    let bench = Bench::new(Runtime::new().unwrap(), 9);
+bench.against_peers();
     bench.other_shapes();
     bench.reloads();
 }

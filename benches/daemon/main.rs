@@ -1,0 +1,127 @@
+//! The daemon beside its peers: `cargo bench --bench daemon [-- PART_OF_A_ROW'S_NAME]`.
+//! `docs/benchmarks.md` lists what to install.
+
+mod peers;
+mod rig;
+mod scale;
+mod subject;
+#[path = "../support/mod.rs"]
+mod support;
+
+use std::time::Duration;
+
+use peers::{Nginx, beanstalkd, bullmq};
+use subject::{COMMAND_HANDLER, Daemon, process_handler};
+use support::{Bench, entrant, heading};
+
+const WORKERS: usize = 4;
+/// Calls to the downstream at once, as many as the proxy's clients make.
+const URL_WORKERS: usize = 64;
+const BATCH: usize = 1000;
+
+async fn singly(connections: usize, tasks: usize) -> f64 {
+    let daemon = Daemon::start(WORKERS, process_handler()).await;
+    daemon.lives(tasks, daemon.submit_singly(connections, tasks)).await
+}
+
+async fn batches(tasks: usize) -> f64 {
+    let daemon = Daemon::start(WORKERS, process_handler()).await;
+    daemon.lives(tasks, daemon.submit_batches(tasks)).await
+}
+
+async fn lines(tasks: usize) -> f64 {
+    let daemon = Daemon::start(WORKERS, process_handler()).await;
+    daemon.lives(tasks, daemon.submit_lines(tasks)).await
+}
+
+/// Tasks a second and the reciprocal of the p99 wait, with or without ten resizes a second.
+async fn measure(daemon: &Daemon, workers: Option<usize>, tasks: usize, submit: impl Future<Output = ()>) -> (f64, f64) {
+    let resize = async {
+        for extra in [1, 0].into_iter().cycle() {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            workers.inspect(|workers| daemon.save(workers + extra));
+        }
+    };
+    let rate = tokio::select! {
+        rate = daemon.lives(tasks, submit) => rate,
+        () = resize => unreachable!(),
+    };
+    let pool = daemon.call("GET", "/v1/pools/p").await;
+    assert_eq!(pool["generation"].as_u64().unwrap() > 2, workers.is_some());
+    (rate, 1.0 / pool["recent"]["wait"]["p99_seconds"].as_f64().unwrap())
+}
+
+async fn url(resize: bool) -> (f64, f64) {
+    let (_downstream, port) = Nginx::downstream().await;
+    let daemon = Daemon::start(URL_WORKERS, format!("url = \"http://127.0.0.1:{port}/\"")).await;
+    measure(&daemon, resize.then_some(URL_WORKERS), 32_000, daemon.submit_singly(64, 32_000)).await
+}
+
+async fn command(resize: bool) -> (f64, f64) {
+    let daemon = Daemon::start(WORKERS, COMMAND_HANDLER).await;
+    measure(&daemon, resize.then_some(WORKERS), 3000, daemon.submit_lines(3000)).await
+}
+
+fn whole(rate: f64) -> String {
+    format!("{rate:.0}")
+}
+
+fn main() {
+    if std::env::args().any(|argument| argument == "--worker") {
+        return subject::serve_as_worker();
+    }
+    // One thread, so that the client takes as little of the machine as it can.
+    let bench = Bench::new(tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), 5);
+    let row = |name, entrants| bench.row(name, whole, entrants);
+    let no_disk = || entrant("beanstalkd with no disk", || beanstalkd(false, 64, 64_000));
+    heading("tasks a second");
+    row(
+        "64 connections, a task a request",
+        vec![
+            entrant("", || singly(64, 32_000)),
+            no_disk(),
+            entrant("beanstalkd synced", || beanstalkd(true, 64, 3200)),
+            entrant("BullMQ synced", || bullmq(64, 1, 6400)),
+        ],
+    );
+    row(
+        "batches of 1,000",
+        vec![entrant("", || batches(64_000)), no_disk(), entrant("BullMQ synced, in bulk", || bullmq(1, BATCH, 8000))],
+    );
+    row(
+        "1 connection, a task a request",
+        vec![
+            entrant("", || singly(1, 3000)),
+            entrant("beanstalkd synced", || beanstalkd(true, 1, 3000)),
+            entrant("BullMQ synced", || bullmq(1, 1, 1500)),
+        ],
+    );
+    row("`submit --lines --wait`", vec![entrant("", || lines(64_000)), entrant("batches", || batches(64_000))]);
+    row(
+        "`url` handler, 64 connections",
+        vec![entrant("", || async { url(false).await.0 }), entrant("nginx as a bare proxy", || peers::nginx_proxy(64, 32_000))],
+    );
+    row(
+        "`command`, /bin/true, 4 at once",
+        vec![
+            entrant("", || async { command(false).await.0 }),
+            entrant("xargs", || peers::xargs(3000)),
+            entrant("task-spooler", || peers::task_spooler(800)),
+        ],
+    );
+    resizes(&bench, "url", url);
+    resizes(&bench, "command", command);
+    if bench.wants("scale") {
+        bench.runtime.block_on(scale::report());
+    }
+}
+
+fn resizes<F: Future<Output = (f64, f64)> + Send + 'static>(bench: &Bench, handler: &str, run: fn(bool) -> F) {
+    let pair = |figure: fn((f64, f64)) -> f64| {
+        let round = |resize| move || futures_util::FutureExt::map(run(resize), figure);
+        vec![entrant("", round(true)), entrant("no resizes", round(false))]
+    };
+    bench.row(&format!("ten resizes a second, {handler}"), whole, pair(|figures| figures.0));
+    let millis = |reciprocal| format!("{:.1} ms", 1e3 / reciprocal);
+    bench.row(&format!("p99 wait under resizes, {handler}"), millis, pair(|figures| figures.1));
+}

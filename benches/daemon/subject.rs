@@ -1,0 +1,116 @@
+//! The daemon under test, with default settings but for its one pool's handler and size.
+
+use std::io::{BufRead, Write};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+use tempfile::TempDir;
+
+use crate::rig::{Connection, PAYLOAD, Server, feed, hammer, per_second, request, scratch};
+
+/// The `process` worker that does nothing. It is this benchmark's own executable.
+pub fn serve_as_worker() {
+    #[derive(serde::Deserialize)]
+    struct Task<'a> {
+        id: &'a str,
+    }
+    let mut output = std::io::stdout().lock();
+    writeln!(output, r#"{{"ready":true}}"#).unwrap();
+    for line in std::io::stdin().lock().lines() {
+        let line = line.unwrap();
+        let Task { id } = serde_json::from_str(&line).unwrap();
+        output.write_all(format!("{{\"id\":\"{id}\",\"output\":\"\"}}\n").as_bytes()).unwrap();
+    }
+}
+
+pub fn process_handler() -> String {
+    format!("process = [{:?}, \"--worker\"]", std::env::current_exe().unwrap())
+}
+
+pub const COMMAND_HANDLER: &str = r#"command = ["/bin/true"]"#;
+
+pub struct Daemon {
+    server: Option<Server>,
+    settings: String,
+    folder: TempDir,
+}
+
+impl Daemon {
+    pub async fn start(workers: usize, settings: impl Into<String>) -> Self {
+        let mut daemon = Self { server: None, settings: settings.into(), folder: scratch() };
+        daemon.save(workers);
+        daemon.restart().await;
+        daemon
+    }
+
+    fn command(&self) -> Command {
+        let mut command = Command::new(env!("CARGO_BIN_EXE_hotpool"));
+        command.current_dir(&self.folder);
+        command
+    }
+
+    fn server(&self) -> &Server {
+        self.server.as_ref().unwrap()
+    }
+
+    /// Gives the time from start to the first answer.
+    pub async fn restart(&mut self) -> Duration {
+        self.server = None;
+        let (began, socket) = (Instant::now(), self.folder.path().join(".hotpool/hotpool.sock"));
+        self.server = Some(Server::start(self.command().arg("serve").stderr(Stdio::null()), socket).await);
+        self.call("GET", "/v1/pools/p").await;
+        began.elapsed()
+    }
+
+    pub fn save(&self, workers: usize) {
+        let (path, next) = (self.folder.path().join("pool.toml"), self.folder.path().join("next"));
+        std::fs::write(&next, format!("[pools.p]\nworkers = {workers}\n{}\n", self.settings)).unwrap();
+        std::fs::rename(next, path).unwrap();
+    }
+
+    pub async fn resize(&self, workers: usize) {
+        self.save(workers);
+        self.call("POST", "/v1/reload").await;
+    }
+
+    pub async fn call(&self, method: &str, path: &str) -> Value {
+        let body = Connection::open(&self.server().socket).await.http(&request(method, path, "")).await;
+        serde_json::from_slice(&body).unwrap()
+    }
+
+    pub async fn submit_singly(&self, connections: usize, tasks: usize) {
+        hammer(&self.server().socket, connections, request("POST", "/v1/pools/p/tasks", PAYLOAD), tasks).await;
+    }
+
+    pub async fn submit_batches(&self, tasks: usize) {
+        let lines = format!("{{\"payload\":\"{PAYLOAD}\"}}\n").repeat(crate::BATCH);
+        hammer(&self.server().socket, 1, request("POST", "/v1/pools/p/batch", &lines), tasks / crate::BATCH).await;
+    }
+
+    pub async fn submit_lines(&self, tasks: usize) {
+        let (mut command, folder) = (self.command(), self.folder.path().to_owned());
+        let submit = move || feed(command.args(["submit", "p", "--lines", "--wait"]), &folder, tasks);
+        tokio::task::spawn_blocking(submit).await.unwrap();
+    }
+
+    pub async fn succeeded(&self, query: &str) -> usize {
+        self.call("GET", &format!("/v1/pools/p{query}")).await["totals"]["succeeded"].as_u64().unwrap() as usize
+    }
+
+    /// Tasks a second, from the first submit until the last outcome is on disk.
+    pub async fn lives(&self, tasks: usize, submit: impl Future<Output = ()>) -> f64 {
+        let before = self.succeeded("").await;
+        per_second(tasks, async {
+            submit.await;
+            assert_eq!(self.succeeded("?wait=5m").await - before, tasks);
+        })
+        .await
+    }
+
+    pub fn resident_bytes(&self) -> f64 {
+        let status = std::fs::read_to_string(format!("/proc/{}/status", self.server().child.id())).unwrap();
+        let line = status.lines().find(|line| line.starts_with("VmRSS")).unwrap();
+        line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0
+    }
+}

@@ -1,0 +1,68 @@
+//! Interleaved rounds and median ratios, for every benchmark.
+
+use std::pin::Pin;
+
+use tokio::runtime::Runtime;
+
+type Round = Box<dyn Fn() -> Pin<Box<dyn Future<Output = f64> + Send>>>;
+
+/// A name, and one round of it. The round gives a figure of which more is better.
+pub struct Entrant(&'static str, Round);
+
+pub fn entrant<F>(name: &'static str, round: impl Fn() -> F + 'static) -> Entrant
+where
+    F: Future<Output = f64> + Send + 'static,
+{
+    Entrant(name, Box::new(move || Box::pin(round())))
+}
+
+pub fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
+}
+
+pub struct Bench {
+    pub runtime: Runtime,
+    rounds: usize,
+    filter: String,
+}
+
+impl Bench {
+    /// The first argument picks rows by part of their name. `ROUNDS` overrides `rounds`.
+    pub fn new(runtime: Runtime, rounds: usize) -> Self {
+        let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
+        let rounds = std::env::var("ROUNDS").map_or(rounds, |rounds| rounds.parse().unwrap());
+        Self { runtime, rounds, filter: filter.unwrap_or_default() }
+    }
+
+    pub fn wants(&self, row: &str) -> bool {
+        row.contains(&self.filter)
+    }
+
+    /// Prints the first entrant's median, and each other's with the median of the rounds' ratios
+    /// to it. Returns the lowest of those ratios.
+    pub fn row(&self, name: &str, show: fn(f64) -> String, entrants: Vec<Entrant>) -> Option<f64> {
+        if !self.wants(name) {
+            return None;
+        }
+        let mut figures = vec![Vec::new(); entrants.len()];
+        for round in 0..self.rounds {
+            for turn in 0..entrants.len() {
+                let index = (round + turn) % entrants.len();
+                let figure = self.runtime.block_on(self.runtime.spawn(entrants[index].1()));
+                figures[index].push(figure.unwrap());
+            }
+        }
+        let figure = |index: usize| show(median(figures[index].clone()));
+        let ratio = |index: usize| median(figures[0].iter().zip(&figures[index]).map(|(ours, theirs)| ours / theirs).collect());
+        let others = 1..entrants.len();
+        let beside = others.clone().map(|index| format!("{} {} ({:.2}×)", entrants[index].0, figure(index), ratio(index)));
+        let lowest = others.map(ratio).min_by(f64::total_cmp)?;
+        println!("| {name} | {} | {} | {lowest:.2} |", figure(0), Vec::from_iter(beside).join(", "));
+        Some(lowest)
+    }
+}
+
+pub fn heading(unit: &str) {
+    println!("\n| Shape | hotpool, {unit} | Beside (hotpool's ratio to it) | Lowest ratio |\n|---|---|---|---|");
+}
