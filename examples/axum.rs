@@ -21,7 +21,11 @@ async fn report() -> &'static str {
 }
 
 fn refusal(error: Error) -> Response {
-    let status = if error.is_overload() { StatusCode::TOO_MANY_REQUESTS } else { StatusCode::SERVICE_UNAVAILABLE };
+    let status = if error.is_overload() {
+        StatusCode::TOO_MANY_REQUESTS
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
     (status, [(RETRY_AFTER, "1")], format!("{error}\n")).into_response()
 }
 
@@ -40,6 +44,8 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let address = listener.local_addr()?;
     println!("Try: seq 8 | xargs -P8 -I@ curl -s http://{address}/");
     println!("Then raise `workers` in {}, and try again.", file.display());
-    axum::serve(listener, app).with_graceful_shutdown(async { _ = tokio::signal::ctrl_c().await }).await?;
+    axum::serve(listener, app)
+        .with_graceful_shutdown(async { _ = tokio::signal::ctrl_c().await })
+        .await?;
     Ok(())
 }

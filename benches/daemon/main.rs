@@ -35,7 +35,12 @@ async fn lines(tasks: usize) -> f64 {
 }
 
 /// Tasks a second and the reciprocal of the p99 wait, with or without ten resizes a second.
-async fn measure(daemon: &Daemon, workers: Option<usize>, tasks: usize, submit: impl Future<Output = ()>) -> (f64, f64) {
+async fn measure(
+    daemon: &Daemon,
+    workers: Option<usize>,
+    tasks: usize,
+    submit: impl Future<Output = ()>,
+) -> (f64, f64) {
     let resize = async {
         for extra in [1, 0].into_iter().cycle() {
             tokio::time::sleep(Duration::from_millis(100)).await;
@@ -71,7 +76,8 @@ fn main() {
         return subject::serve_as_worker();
     }
     // One thread, so that the client takes as little of the machine as it can.
-    let bench = Bench::new(tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), 5);
+    let bench =
+        Bench::new(tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), 5);
     let row = |name, entrants| bench.row(name, whole, entrants);
     let no_disk = || entrant("beanstalkd with no disk", || beanstalkd(false, 64, 64_000));
     heading("tasks a second");
@@ -86,7 +92,11 @@ fn main() {
     );
     row(
         "batches of 1,000",
-        vec![entrant("", || batches(64_000)), no_disk(), entrant("BullMQ synced, in bulk", || bullmq(1, BATCH, 8000))],
+        vec![
+            entrant("", || batches(64_000)),
+            no_disk(),
+            entrant("BullMQ synced, in bulk", || bullmq(1, BATCH, 8000)),
+        ],
     );
     row(
         "1 connection, a task a request",
@@ -96,10 +106,16 @@ fn main() {
             entrant("BullMQ synced", || bullmq(1, 1, 1500)),
         ],
     );
-    row("`submit --lines --wait`", vec![entrant("", || lines(64_000)), entrant("batches", || batches(64_000))]);
+    row(
+        "`submit --lines --wait`",
+        vec![entrant("", || lines(64_000)), entrant("batches", || batches(64_000))],
+    );
     row(
         "`url` handler, 64 connections",
-        vec![entrant("", || async { url(false).await.0 }), entrant("nginx as a bare proxy", || peers::nginx_proxy(64, 32_000))],
+        vec![
+            entrant("", || async { url(false).await.0 }),
+            entrant("nginx as a bare proxy", || peers::nginx_proxy(64, 32_000)),
+        ],
     );
     row(
         "`command`, /bin/true, 4 at once",
@@ -116,7 +132,11 @@ fn main() {
     }
 }
 
-fn resizes<F: Future<Output = (f64, f64)> + Send + 'static>(bench: &Bench, handler: &str, run: fn(bool) -> F) {
+fn resizes<F: Future<Output = (f64, f64)> + Send + 'static>(
+    bench: &Bench,
+    handler: &str,
+    run: fn(bool) -> F,
+) {
     let pair = |figure: fn((f64, f64)) -> f64| {
         let round = |resize| move || futures_util::FutureExt::map(run(resize), figure);
         vec![entrant("", round(true)), entrant("no resizes", round(false))]

@@ -10,8 +10,8 @@ use tempfile::TempDir;
 use crate::WORKERS;
 use crate::rig::{Connection, PAYLOAD, Server, feed, hammer, per_second, request, scratch};
 
-/// Put, reserved and deleted. 
-pub async fn beanstalkd(synced: bool, connections: usize,  tasks: usize) -> f64 {
+/// Put, reserved and deleted.
+pub async fn beanstalkd(synced: bool, connections: usize, tasks: usize) -> f64 {
     let folder = scratch();
     let socket = folder.path().join("s");
     let mut command = Command::new("beanstalkd");
@@ -34,7 +34,10 @@ pub async fn beanstalkd(synced: bool, connections: usize,  tasks: usize) -> f64 
             let mut connection = Connection::open(&server.socket).await;
             connection.send("reserve\r\n").await;
             loop {
-                let next = format!("delete {}\r\nreserve\r\n", connection.line().await.split(' ').nth(1).unwrap());
+                let next = format!(
+                    "delete {}\r\nreserve\r\n",
+                    connection.line().await.split(' ').nth(1).unwrap()
+                );
                 assert_eq!(connection.line().await, PAYLOAD);
                 connection.send(&next).await;
                 assert_eq!(connection.line().await, "DELETED");
@@ -45,7 +48,10 @@ pub async fn beanstalkd(synced: bool, connections: usize,  tasks: usize) -> f64 
         })
     };
     per_second(tasks, async {
-        tokio::join!(join_all((0..connections).map(producer)), select_all((0..WORKERS).map(consumer)));
+        tokio::join!(
+            join_all((0..connections).map(producer)),
+            select_all((0..WORKERS).map(consumer))
+        );
     })
     .await
 }
@@ -64,10 +70,22 @@ pub async fn bullmq(adders: usize, bulk: usize, tasks: usize) -> f64 {
     let folder = scratch();
     let socket = folder.path().join("s");
     let mut redis = Command::new("redis-server");
-    redis.args(["--port", "0", "--save", "", "--appendonly", "yes", "--appendfsync", "always", "--unixsocket"]);
+    redis.args([
+        "--port",
+        "0",
+        "--save",
+        "",
+        "--appendonly",
+        "yes",
+        "--appendfsync",
+        "always",
+        "--unixsocket",
+    ]);
     let server = Server::start(redis.arg(&socket).current_dir(&folder), socket.clone()).await;
     let mut node = Command::new("node");
-    node.arg(home.join("run.mjs")).arg(&server.socket).args([adders, bulk, tasks].map(|number| number.to_string()));
+    node.arg(home.join("run.mjs"))
+        .arg(&server.socket)
+        .args([adders, bulk, tasks].map(|number| number.to_string()));
     String::from_utf8(feed(&mut node, folder.path(), 0)).unwrap().trim().parse().unwrap()
 }
 
@@ -81,7 +99,9 @@ impl Nginx {
     async fn start(upstream: &str, directives: &str) -> Self {
         let folder = scratch();
         let (path, socket) = (folder.path().display(), folder.path().join("s"));
-        let temp = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path {path};")).concat();
+        let temp = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
+            .map(|kind| format!("{kind}_temp_path {path};"))
+            .concat();
         let config = format!(
             "daemon off; master_process off; pid {path}/pid; events {{}}
             http {{ {temp} access_log off; keepalive_requests 100000000; {upstream}
@@ -102,10 +122,16 @@ impl Nginx {
 
 pub async fn nginx_proxy(connections: usize, tasks: usize) -> f64 {
     let (_downstream, port) = Nginx::downstream().await;
-    let upstream = format!("upstream down {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 100000000; }}");
+    let upstream = format!(
+        "upstream down {{ server 127.0.0.1:{port}; keepalive 128; keepalive_requests 100000000; }}"
+    );
     let pass = r#"location / { proxy_pass http://down; proxy_http_version 1.1; proxy_set_header Connection ""; }"#;
     let proxy = Nginx::start(&upstream, pass).await;
-    per_second(tasks, hammer(&proxy.server.socket, connections, request("POST", "/", PAYLOAD), tasks)).await
+    per_second(
+        tasks,
+        hammer(&proxy.server.socket, connections, request("POST", "/", PAYLOAD), tasks),
+    )
+    .await
 }
 
 pub async fn xargs(tasks: usize) -> f64 {
@@ -118,7 +144,10 @@ pub async fn task_spooler(tasks: usize) -> f64 {
     let folder = scratch();
     let shell = |script: &str, lines| {
         let mut command = Command::new("sh");
-        command.args(["-ec", script]).env("TS_SOCKET", folder.path().join("s")).env("TMPDIR", folder.path());
+        command
+            .args(["-ec", script])
+            .env("TS_SOCKET", folder.path().join("s"))
+            .env("TMPDIR", folder.path());
         feed(command.env("TS_MAXFINISHED", "1000000"), folder.path(), lines)
     };
     shell(&format!("tsp -S {WORKERS}"), 0);

@@ -16,7 +16,11 @@ pub const PAYLOAD: &str = match std::str::from_utf8(&[b'x'; 200]) {
 
 /// Under `target`, since `/tmp` may be in memory, where a sync costs nothing.
 pub fn scratch() -> TempDir {
-    tempfile::Builder::new().prefix("").rand_bytes(4).tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap()
+    tempfile::Builder::new()
+        .prefix("")
+        .rand_bytes(4)
+        .tempdir_in(env!("CARGO_TARGET_TMPDIR"))
+        .unwrap()
 }
 
 /// A process that listens on a Unix socket. Dropping it stops it.
@@ -28,10 +32,14 @@ pub struct Server {
 impl Server {
     pub async fn start(command: &mut Command, socket: PathBuf) -> Self {
         let started = command.stdin(Stdio::null()).stdout(Stdio::null()).spawn();
-        let child = started.unwrap_or_else(|error| panic!("{command:?}: {error}; see docs/benchmarks.md"));
+        let child =
+            started.unwrap_or_else(|error| panic!("{command:?}: {error}; see docs/benchmarks.md"));
         let (mut server, began) = (Self { child, socket }, Instant::now());
         while UnixStream::connect(&server.socket).await.is_err() {
-            assert!(server.child.try_wait().unwrap().is_none() && began.elapsed().as_secs() < 120, "{command:?} did not start");
+            assert!(
+                server.child.try_wait().unwrap().is_none() && began.elapsed().as_secs() < 120,
+                "{command:?} did not start"
+            );
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
         server
@@ -69,7 +77,8 @@ impl Connection {
         }
         // A long request is answered while it is still being sent.
         let mut reader = BufReader::new(reader);
-        let (sent, body) = tokio::join!(writer.write_all(request.as_bytes()), answer(&mut reader, &mut self.1));
+        let (sent, body) =
+            tokio::join!(writer.write_all(request.as_bytes()), answer(&mut reader, &mut self.1));
         sent.unwrap();
         body
     }
@@ -86,7 +95,8 @@ async fn answer(reader: &mut (impl AsyncBufRead + Unpin), buffer: &mut String) -
     assert!(status.starts_with("HTTP/1.1 2"), "{status}");
     let (mut length, mut body) = (None, Vec::new());
     while let Some((name, value)) = line(reader, buffer).await.split_once(": ") {
-        length = length.or(name.eq_ignore_ascii_case("content-length").then(|| value.parse().unwrap()));
+        length =
+            length.or(name.eq_ignore_ascii_case("content-length").then(|| value.parse().unwrap()));
     }
     loop {
         let part = match length {
@@ -103,7 +113,10 @@ async fn answer(reader: &mut (impl AsyncBufRead + Unpin), buffer: &mut String) -
 }
 
 pub fn request(method: &str, path: &str, body: &str) -> String {
-    format!("{method} {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+    format!(
+        "{method} {path} HTTP/1.1\r\nhost: localhost\r\ncontent-length: {}\r\n\r\n{body}",
+        body.len()
+    )
 }
 
 /// Sends one HTTP request so many times in all, over so many connections.

@@ -42,7 +42,11 @@ async fn drain_rate(daemon: &Daemon) -> f64 {
 
 /// The time of a resize, of a pool that its rate keeps from starting anything.
 async fn resize(backlog: usize) -> f64 {
-    let daemon = Daemon::start(1, format!("queue = {MILLION}\nrate = \"1/h\"\n{}", crate::subject::COMMAND_HANDLER)).await;
+    let daemon = Daemon::start(
+        1,
+        format!("queue = {MILLION}\nrate = \"1/h\"\n{}", crate::subject::COMMAND_HANDLER),
+    )
+    .await;
     daemon.submit_batches(backlog).await;
     millis(async |round| daemon.resize(2 + round).await).await
 }
@@ -50,15 +54,28 @@ async fn resize(backlog: usize) -> f64 {
 pub async fn report() {
     println!("\n| Measure | Few tasks | 1,000,000 tasks |\n|---|---|---|");
     let settings = format!("queue = {}\n{}", 2 * MILLION, process_handler());
-    let (mut few, mut many) = (Daemon::start(0, &settings).await, Daemon::start(0, &settings).await);
+    let (mut few, mut many) =
+        (Daemon::start(0, &settings).await, Daemon::start(0, &settings).await);
     let idle = many.resident_bytes();
     many.submit_batches(MILLION).await;
     let each = (many.resident_bytes() - idle) / MILLION as f64;
     println!("| memory | {:.1} MB idle | {each:.0} bytes for each queued |", idle / 1e6);
     few.submit_batches(SAMPLE).await;
-    println!("| restart | {:.2?} with 100,000 queued | {:.2?} |", few.restart().await, many.restart().await);
-    println!("| `status`, a page of `list` | {} | {} queued |", looks(&few).await, looks(&many).await);
-    println!("| a resize, from save to answer | {:.2} ms | {:.2} ms queued |", resize(0).await, resize(MILLION).await);
+    println!(
+        "| restart | {:.2?} with 100,000 queued | {:.2?} |",
+        few.restart().await,
+        many.restart().await
+    );
+    println!(
+        "| `status`, a page of `list` | {} | {} queued |",
+        looks(&few).await,
+        looks(&many).await
+    );
+    println!(
+        "| a resize, from save to answer | {:.2} ms | {:.2} ms queued |",
+        resize(0).await,
+        resize(MILLION).await
+    );
 
     let mut rates = Vec::new();
     for _ in 0..3 {
@@ -73,7 +90,10 @@ pub async fn report() {
     let mut rates = Vec::new();
     for _ in 0..3 {
         let empty = Daemon::start(WORKERS, &settings).await;
-        rates.push((empty.lives(SAMPLE, empty.submit_batches(SAMPLE)).await, many.lives(SAMPLE, many.submit_batches(SAMPLE)).await));
+        rates.push((
+            empty.lives(SAMPLE, empty.submit_batches(SAMPLE)).await,
+            many.lives(SAMPLE, many.submit_batches(SAMPLE)).await,
+        ));
     }
     print_rates("whole lives", "retained", rates);
     println!("| `status`, a page of `list` | | {} retained |", looks(&many).await);

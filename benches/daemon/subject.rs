@@ -58,14 +58,16 @@ impl Daemon {
     pub async fn restart(&mut self) -> Duration {
         self.server = None;
         let (began, socket) = (Instant::now(), self.folder.path().join(".hotpool/hotpool.sock"));
-        self.server = Some(Server::start(self.command().arg("serve").stderr(Stdio::null()), socket).await);
+        self.server =
+            Some(Server::start(self.command().arg("serve").stderr(Stdio::null()), socket).await);
         self.call("GET", "/v1/pools/p").await;
         began.elapsed()
     }
 
     pub fn save(&self, workers: usize) {
         let (path, next) = (self.folder.path().join("pool.toml"), self.folder.path().join("next"));
-        std::fs::write(&next, format!("[pools.p]\nworkers = {workers}\n{}\n", self.settings)).unwrap();
+        std::fs::write(&next, format!("[pools.p]\nworkers = {workers}\n{}\n", self.settings))
+            .unwrap();
         std::fs::rename(next, path).unwrap();
     }
 
@@ -75,27 +77,43 @@ impl Daemon {
     }
 
     pub async fn call(&self, method: &str, path: &str) -> Value {
-        let body = Connection::open(&self.server().socket).await.http(&request(method, path, "")).await;
+        let body =
+            Connection::open(&self.server().socket).await.http(&request(method, path, "")).await;
         serde_json::from_slice(&body).unwrap()
     }
 
     pub async fn submit_singly(&self, connections: usize, tasks: usize) {
-        hammer(&self.server().socket, connections, request("POST", "/v1/pools/p/tasks", PAYLOAD), tasks).await;
+        hammer(
+            &self.server().socket,
+            connections,
+            request("POST", "/v1/pools/p/tasks", PAYLOAD),
+            tasks,
+        )
+        .await;
     }
 
     pub async fn submit_batches(&self, tasks: usize) {
         let lines = format!("{{\"payload\":\"{PAYLOAD}\"}}\n").repeat(crate::BATCH);
-        hammer(&self.server().socket, 1, request("POST", "/v1/pools/p/batch", &lines), tasks / crate::BATCH).await;
+        hammer(
+            &self.server().socket,
+            1,
+            request("POST", "/v1/pools/p/batch", &lines),
+            tasks / crate::BATCH,
+        )
+        .await;
     }
 
     pub async fn submit_lines(&self, tasks: usize) {
         let (mut command, folder) = (self.command(), self.folder.path().to_owned());
-        let submit = move || feed(command.args(["submit", "p", "--lines", "--wait"]), &folder, tasks);
+        let submit =
+            move || feed(command.args(["submit", "p", "--lines", "--wait"]), &folder, tasks);
         tokio::task::spawn_blocking(submit).await.unwrap();
     }
 
     pub async fn succeeded(&self, query: &str) -> usize {
-        self.call("GET", &format!("/v1/pools/p{query}")).await["totals"]["succeeded"].as_u64().unwrap() as usize
+        self.call("GET", &format!("/v1/pools/p{query}")).await["totals"]["succeeded"]
+            .as_u64()
+            .unwrap() as usize
     }
 
     /// Tasks a second, from the first submit until the last outcome is on disk.
@@ -109,7 +127,8 @@ impl Daemon {
     }
 
     pub fn resident_bytes(&self) -> f64 {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", self.server().child.id())).unwrap();
+        let status =
+            std::fs::read_to_string(format!("/proc/{}/status", self.server().child.id())).unwrap();
         let line = status.lines().find(|line| line.starts_with("VmRSS")).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0
     }

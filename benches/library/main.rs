@@ -5,8 +5,6 @@ mod shapes;
 #[path = "../support/mod.rs"]
 mod support;
 
-
-
 use hotpool::{Pool, Schedule};
 use tokio::runtime::Runtime;
 
@@ -34,9 +32,9 @@ fn micros(reciprocal: f64) -> String {
 }
 
 impl Bench {
-fn against_peers(&self) {
+    fn against_peers(&self) {
         heading("million tasks a second");
-let mut ratios = Vec::new();
+        let mut ratios = Vec::new();
         for size in SIZES {
             let mut row = |shape: &str, entrants| {
                 ratios.extend(self.row(
@@ -70,7 +68,7 @@ let mut ratios = Vec::new();
 
     fn other_shapes(&self) {
         heading("million tasks a second");
-let row = |name, entrants| self.row(name, millions, entrants);
+        let row = |name, entrants| self.row(name, millions, entrants);
         row(
             "256 callers, against the floor",
             entrants!(callers(USUAL, 256, 400_000, instant): Pool, Permits<false>),
@@ -153,7 +151,7 @@ let row = |name, entrants| self.row(name, millions, entrants);
 
 fn main() {
     let bench = Bench::new(Runtime::new().unwrap(), 9);
-bench.against_peers();
+    bench.against_peers();
     bench.other_shapes();
     bench.reloads();
 }

@@ -54,15 +54,31 @@ impl Bench {
             }
         }
         let figure = |index: usize| show(median(figures[index].clone()));
-        let ratio = |index: usize| median(figures[0].iter().zip(&figures[index]).map(|(ours, theirs)| ours / theirs).collect());
+        let ratio = |index: usize| {
+            median(
+                figures[0]
+                    .iter()
+                    .zip(&figures[index])
+                    .map(|(ours, theirs)| ours / theirs)
+                    .collect(),
+            )
+        };
         let others = 1..entrants.len();
-        let beside = others.clone().map(|index| format!("{} {} ({:.2}×)", entrants[index].0, figure(index), ratio(index)));
+        let beside = others
+            .clone()
+            .map(|index| format!("{} {} ({:.2}×)", entrants[index].0, figure(index), ratio(index)));
         let lowest = others.map(ratio).min_by(f64::total_cmp)?;
-        println!("| {name} | {} | {} | {lowest:.2} |", figure(0), Vec::from_iter(beside).join(", "));
+        println!(
+            "| {name} | {} | {} | {lowest:.2} |",
+            figure(0),
+            Vec::from_iter(beside).join(", ")
+        );
         Some(lowest)
     }
 }
 
 pub fn heading(unit: &str) {
-    println!("\n| Shape | hotpool, {unit} | Beside (hotpool's ratio to it) | Lowest ratio |\n|---|---|---|---|");
+    println!(
+        "\n| Shape | hotpool, {unit} | Beside (hotpool's ratio to it) | Lowest ratio |\n|---|---|---|---|"
+    );
 }
