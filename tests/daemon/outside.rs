@@ -36,10 +36,15 @@ fn schemathesis_finds_no_mismatch_with_the_spec() {
     let id = daemon.submit_with("mail", "wait=1m", "a");
     // Real names reach the answers behind 404, and no wait outlasts the run.
     let values = format!("'path.pool' = 'mail'\n'path.id' = '{id}'\n'query.wait' = '10ms'");
-    daemon.write("schemathesis.toml", format!("[parameters]\n{values}\n"));
+    // A batch refuses a bad line in that line's answer, under a 200.
+    let batch =
+        "include-path = '/v1/pools/{pool}/batch'\nchecks.negative_data_rejection.enabled = false";
+    daemon.write("schemathesis.toml", format!("[parameters]\n{values}\n[[operations]]\n{batch}\n"));
+    daemon.write("hooks.py", include_str!("schemathesis_hooks.py"));
     let mut check = daemon.program("schemathesis");
+    check.env("SCHEMATHESIS_HOOKS", "hooks");
     check.args(["run", &format!("http://{address}/openapi.json"), "--seed=7", "--max-examples=30"]);
-    check.args(["--header", &format!("Authorization: Bearer {token}"), "--checks=all"]);
+    check.args(["--header", &format!("Authorization: Bearer {token}")]);
     // The spec cannot say which classes, callbacks, cursors or files are good, and a cancelled
     // task is meant to stay readable.
     check.arg("--exclude-checks=positive_data_acceptance,use_after_free");
@@ -133,7 +138,7 @@ fn the_dashboard_signs_in_follows_a_resize_retries_and_shows_markup_as_text() {
     browser.wait_text("0/7 running");
     browser.wait_text("workers 2 -> 7");
     wait_until("the reload's marks", || {
-        browser.eval("document.querySelectorAll('.reload').length") == 4
+        browser.eval("document.querySelectorAll('.reload').length") == 6
     });
 
     browser.wait_text("key: <i>key");

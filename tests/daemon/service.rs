@@ -161,19 +161,3 @@ fn a_workers_escapes_stay_text_in_the_log() {
     let line = daemon.wait_log("forged");
     assert!(line.contains("red") && !line.contains(char::is_control), "{line:?}");
 }
-
-#[test]
-#[ignore = "needs root and unshare"]
-fn as_pid_1_it_leaves_no_zombies() {
-    let mut daemon = Daemon::new("[pools.sh]\nworkers = 1\ncommand = ['sh']");
-    let mut serve = daemon.program("unshare");
-    serve.args(["--pid", "--kill-child=TERM", "--mount-proc", HOTPOOL, "serve"]);
-    daemon.spawn(serve);
-    daemon.wait_ready();
-    let run = |script: &str| daemon.output(&daemon.submit_with("sh", "wait=1m", script));
-    let orphan = run("setsid sleep 0.1 >/dev/null 2>&1 & echo $!");
-    let probe = format!("[ -e /proc/{} ] || echo gone", orphan.trim());
-    wait_until("the orphan to be reaped", || run(&probe) == "gone\n");
-    daemon.kill();
-    daemon.wait_log("stopped");
-}

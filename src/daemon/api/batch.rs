@@ -128,8 +128,14 @@ impl Iterator for Reader {
 
 /// `None` for a blank line.
 fn parse(line: &[u8]) -> Option<Result<NewTask, Problem>> {
-    let blank = request::trimmed(line).is_empty();
-    (!blank).then(|| request::object(line, r#"{"payload":"…"}"#).and_then(task))
+    let line = Some(request::trimmed(line)).filter(|line| !line.is_empty())?;
+    let object = request::object(line, r#"{"payload":"…"}"#).map_err(|mut problem| {
+        if line.contains(&b'\r') {
+            problem.detail += "; a line must end in LF or CRLF, not in CR alone";
+        }
+        problem
+    });
+    Some(object.and_then(task))
 }
 
 fn task(line: BatchLine) -> Result<NewTask, Problem> {
@@ -202,6 +208,12 @@ mod tests {
             2 => "[ \t]{0,3}".prop_map(|blank| (blank.into_bytes(), None)),
             1 => Just((vec![b'x'; 40_000], Some(Err(Code::TooLarge)))),
         ]
+    }
+
+    #[test]
+    fn lines_that_end_in_cr_alone_are_refused_with_the_reason() {
+        let problem = parse(b"{\"payload\":\"a\"}\r{\"payload\":\"b\"}\r").unwrap().err().unwrap();
+        assert!(problem.detail.contains("not in CR alone"), "{problem}");
     }
 
     proptest! {

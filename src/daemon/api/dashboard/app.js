@@ -122,12 +122,15 @@ function tile(pool) {
   const [word, colour] = health(pool);
   const fill = el("i", "");
   fill.style.width = `${Math.min(100, (100 * pool.running) / Math.max(1, pool.workers))}%`;
-  const button = el(
-    "button",
-    "",
-    el("span", "title", el("b", "", pool.name), el("span", colour, word)),
+  // The button outlives its figures, so that it keeps the focus and a click that has begun.
+  const tiles = Array.from($("pools").querySelectorAll("button"));
+  const button = tiles.find((old) => old.name === pool.name) ?? el("button", "");
+  const load = [`${pool.running}/${pool.workers} running`, `${count(pool.queued)} queued`];
+  button.name = pool.name;
+  button.replaceChildren(
+    el("span", "spread", el("b", "", pool.name), el("span", colour, word)),
     el("span", `bar ${colour}`, fill),
-    el("span", "quiet", `${pool.running}/${pool.workers} running · ${count(pool.queued)} queued`),
+    el("span", "spread quiet", ...load.map((text) => el("span", "", text))),
   );
   button.ariaPressed = `${pool.name === selected}`;
   button.onclick = () => {
@@ -182,18 +185,22 @@ function showCharts(points, reloads) {
   const rates = [
     line("accepted", "blue", (p) => p.recent.accepted_per_second),
     line("ended", "green", (p) => p.recent.ended_per_second),
+  ];
+  const trouble = [
+    line("failed", "orange", (p) => p.recent.failed_per_second),
     line("refused", "red", (p) => p.recent.rejected_per_second, "area"),
   ];
-  const times = [
-    line("wait p99", "orange", (p) => p.recent.wait?.p99_seconds),
-    line("run p99", "blue", (p) => p.recent.run?.p99_seconds),
-    line("run p50", "green", (p) => p.recent.run?.p50_seconds),
+  const times = (/** @type {"wait" | "run"} */ which) => [
+    line("p50", "blue", (p) => p.recent[which]?.p50_seconds),
+    line("p99", "orange", (p) => p.recent[which]?.p99_seconds),
   ];
   const charts = [
     { title: "Workers", format: count, least: 2, series: workers },
     { title: "Queue", format: count, least: 2, series: [line("queued", "orange", (p) => p.queued, "area")] },
-    { title: "Tasks a second", format: count, least: 2, series: rates },
-    { title: "Latency", format: time, least: 0.001, series: times },
+    { title: "Errors/s", format: count, least: 2, series: trouble },
+    { title: "Tasks/s", format: count, least: 2, series: rates },
+    { title: "Wait", format: time, least: 0.001, series: times("wait") },
+    { title: "Run time", format: time, least: 0.001, series: times("run") },
   ];
   const marks = reloads.flatMap(({ at, error, changes }) => {
     const text = error ?? changes.find((change) => change.pool === selected)?.summary;
@@ -215,12 +222,13 @@ async function act(request) {
 
 /** @param {Task} task */
 function taskRow(task) {
-  const facts = [clock(task.ended_at ?? task.accepted_at), `attempts: ${task.attempts}`];
+  const facts = [clock(task.ended_at ?? task.accepted_at), `attempts:\u00a0${task.attempts}`];
   if (task.key) facts.push(`key: ${task.key}`);
   const body = el("div", "", el("code", "", task.id), el("span", "quiet", ` · ${facts.join(" · ")}`));
   if (task.error) body.append(el("p", "red", task.error));
   if (task.stderr) {
-    body.append(el("details", "", el("summary", "quiet", "stderr"), el("pre", "", task.stderr)));
+    const last = task.stderr.trim().split("\n").at(-1) ?? "";
+    body.append(el("details", "", el("summary", "quiet", `stderr: ${last}`), el("pre", "", task.stderr)));
   }
   if (task.state === "succeeded") return el("li", "", body);
   const [label, path, method] = task.ended_at ? ["Retry", "/retry", "POST"] : ["Cancel", "?wait=1s", "DELETE"];
@@ -265,7 +273,8 @@ async function refresh() {
     const pool = pools.find((p) => p.name === selected) ?? pools.find((p) => health(p)[1] === "red") ?? pools.at(0);
     selected = pool?.name ?? "";
     showBoard(true);
-    $("about").textContent = `${status.version} · ${status.config.path}`;
+    $("about").textContent = status.version;
+    $("about").title = status.config.path;
     show("alerts", alerts(status));
     show("pools", pools.map(tile));
     const reloads = status.config.reloads.map(reloadRow).reverse();

@@ -69,7 +69,7 @@ function ceiling(value) {
  * @param {Mark[]} marks
  */
 export function draw(figure, { title, format, least, series }, moments, marks) {
-  const [left, right, top, bottom] = [48, figure.clientWidth - 2, 10, 120];
+  const [left, right, top, bottom] = [52, figure.clientWidth - 2, 10, 120];
   const end = moments.at(-1) ?? 0;
   const minutes = Math.min(5, Math.max(1, Math.ceil((end - (moments[0] ?? 0)) / 60_000)));
   const start = end - minutes * 60_000;
