@@ -1,5 +1,7 @@
+//! The `hotpool` daemon and its command line.
+
 mod daemon;
 
-fn main() -> anyhow::Result<()> {
-    daemon::service::serve("pool.toml".as_ref())
+fn main() -> std::process::ExitCode {
+    daemon::cli::main()
 }

@@ -124,12 +124,7 @@ show! {
         let entries: Vec<_> = classes.iter().map(|(name, n)| format!("{name} = {n}")).collect();
         format!("{{{}}}", entries.join(", "))
     };
-    WhenFull => |policy| match policy {
-        WhenFull::Block => "block",
-        WhenFull::Reject => "reject",
-        WhenFull::DropOldest => "drop-oldest",
-        WhenFull::CallerRuns => "caller-runs",
-    };
+    WhenFull => |policy| policy.as_str();
     Schedule => |schedule| match schedule {
         Schedule::Fifo => "fifo",
         Schedule::Priority => "priority",

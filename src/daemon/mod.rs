@@ -1,6 +1,7 @@
 //! The daemon and its CLI. They use only the library's public API.
 
 pub mod api;
+pub mod cli;
 pub mod engine;
 pub mod handler;
 pub mod journal;

@@ -32,6 +32,11 @@ pub fn hash(text: &str) -> String {
     Sha256::digest(text).iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
+/// The text of a file, blocking for up to two seconds while a writer has it open.
+pub fn read_whole(path: &Path) -> Result<String, ConfigError> {
+    source::text(Source::new(path.into()).read(), path)
+}
+
 /// Where a file is, and who reads it.
 #[derive(Clone)]
 struct Origin {

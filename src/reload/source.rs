@@ -55,7 +55,6 @@ pub(super) fn text(reading: Reading, path: &Path) -> Result<String, ConfigError>
 }
 
 pub(super) struct Source {
-    /// Absolute, with symlinks kept.
     pub path: PathBuf,
     pub watch: Option<Watch>,
     /// Off only in tests, whose user owns every file.

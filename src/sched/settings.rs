@@ -73,6 +73,18 @@ pub enum WhenFull {
     CallerRuns,
 }
 
+impl WhenFull {
+    /// The name, as in `pool.toml`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Block => "block",
+            Self::Reject => "reject",
+            Self::DropOldest => "drop-oldest",
+            Self::CallerRuns => "caller-runs",
+        }
+    }
+}
+
 /// Which waiting task starts next.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub enum Schedule {

@@ -75,6 +75,7 @@ pub struct PoolView {
     pub pool: hotpool::Pool,
     /// `command`, `process` or `url`.
     pub handler: &'static str,
+    pub max_payload: usize,
     /// Whether it has left the file, and is finishing its backlog.
     pub removed: bool,
     /// Why it holds back its starts, if it does.
@@ -154,7 +155,8 @@ impl Engine {
         };
         let journal = self.journal_error().map(|_| "the journal cannot be written".into());
         let hold = journal.or_else(|| member.resources.lane.breaker.reason());
-        PoolView { pool: member.pool.clone(), handler, removed: member.removed, hold }
+        let max_payload = member.settings.max_payload;
+        PoolView { pool: member.pool.clone(), handler, max_payload, removed: member.removed, hold }
     }
 
     fn member(&self, name: &str) -> Result<Arc<Member<Resources>>, Problem> {

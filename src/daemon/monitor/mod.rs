@@ -115,6 +115,8 @@ impl Monitor {
             generation: stats.generation,
             workers: stats.workers,
             queue: config.queue,
+            when_full: config.when_full.as_str().into(),
+            max_payload: view.max_payload,
             running: stats.running,
             queued: stats.queued,
             scheduled: stats.scheduled,

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use hotpool::config::{Mode, Settings};
+use hotpool::config::{LogFormat, Mode, Settings};
 use hotpool::reload::{self, Apply, Loaded, PoolChange, Refusal, Reloader};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -33,14 +33,14 @@ const HANDOVER: Duration = Duration::from_secs(2);
 /// How long the last answers get to reach their clients.
 const LAST_ANSWERS: Duration = Duration::from_secs(3);
 
-/// Runs the daemon until it is told to stop.
-pub fn serve(config: &Path) -> anyhow::Result<()> {
+/// Runs the daemon until it is told to stop. `json_logs` overrides the file's `log_format`.
+pub fn serve(config: &Path, json_logs: bool) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
         // Before anything slow: unhandled, a SIGHUP would end the process.
         let hangup = signal(SignalKind::hangup())?;
         let stop = StopSignals(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-        run(config, hangup, stop).await
+        run(config, json_logs, hangup, stop).await
     });
     runtime.shutdown_background();
     result
@@ -58,9 +58,14 @@ impl StopSignals {
     }
 }
 
-async fn run(config: &Path, hangup: Signal, mut signals: StopSignals) -> anyhow::Result<()> {
+async fn run(
+    config: &Path,
+    json_logs: bool,
+    hangup: Signal,
+    mut signals: StopSignals,
+) -> anyhow::Result<()> {
     let daemon = tokio::select! {
-        daemon = Daemon::start(config) => daemon?,
+        daemon = Daemon::start(config, json_logs) => daemon?,
         () = signals.next() => return Ok(()),
     };
     daemon.reloader.reload_on(hangup);
@@ -79,12 +84,12 @@ struct Daemon {
 }
 
 impl Daemon {
-    async fn start(config: &Path) -> anyhow::Result<Self> {
+    async fn start(config: &Path, json_logs: bool) -> anyhow::Result<Self> {
         let mut listeners = Listeners::inherit().context("cannot use systemd's sockets")?;
         let loaded = Loaded::read(config, Mode::Daemon).await?;
         let settings = loaded.settings().clone();
         let service = &settings.service;
-        logging::init(service.log_format);
+        logging::init(if json_logs { LogFormat::Json } else { service.log_format });
         raise_open_files();
 
         // What is likely to fail comes before the backlog starts. The state directory is touched

@@ -15,6 +15,10 @@ pub struct Pool {
     pub workers: usize,
     /// The limit on `queued`.
     pub queue: usize,
+    /// `block`, `reject`, `drop-oldest` or `caller-runs`.
+    pub when_full: String,
+    /// The largest payload, in bytes.
+    pub max_payload: usize,
     /// Tasks running in all generations.
     pub running: usize,
     pub queued: usize,

@@ -1,0 +1,62 @@
+//! `hotpool check`
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+use hotpool::config::{self, Mode, Settings};
+
+use super::client::Client;
+use super::exit::Exit;
+use super::{Options, reload, term};
+use crate::daemon::wire::Check;
+
+/// Check a file, and show what it would change in a running daemon
+///
+/// If the file's daemon is running, the verdict is the daemon's, with its user and environment.
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hotpool check
+  hotpool check pool.toml.new")]
+pub struct Args {
+    /// The file to check [default: the same as --config]
+    file: Option<PathBuf>,
+    /// Ask no daemon: check the file as for a fresh start
+    #[arg(long)]
+    offline: bool,
+    /// Check a file for `Pools::watch`, whose pools need no handler
+    #[arg(long)]
+    library: bool,
+}
+
+pub async fn run(args: Args, options: &Options) -> Result<()> {
+    let path = args.file.clone().unwrap_or_else(|| options.config_path());
+    let text = config::read(&path)?;
+    let parse = |mode| Settings::parse(&text, &path, mode);
+    let settings = parse(if args.library { Mode::Library } else { Mode::Client })?;
+    let beside = Options { config: options.config.clone().or(args.file), ..options.clone() };
+    let daemon = match args.offline || args.library {
+        true => None,
+        false => match Client::find_if_running(&beside).await {
+            Err(error) if Exit::of(&error) == Exit::Denied && options.url.is_none() => None,
+            found => found?,
+        },
+    };
+    let mut changes = None;
+    if let Some((client, _)) = daemon {
+        changes = Some(client.post::<Check>("/v1/check", text.clone().into()).await?.changes);
+    } else if !args.library {
+        parse(Mode::Daemon)?;
+    }
+    let (path, pools) = (path.display().to_string(), Vec::from_iter(settings.pools.keys()));
+    if options.json {
+        return Ok(term::json(
+            &serde_json::json!({ "path": path, "pools": pools, "changes": changes }),
+        )?);
+    }
+    term::say(&format!("{}: ok, {}", term::line(&path), term::count(pools.len() as u64, "pool")))?;
+    let Some(changes) = changes else { return Ok(()) };
+    if !changes.is_empty() {
+        term::say("a reload would change:")?;
+    }
+    reload::print(&changes, "a reload would change nothing")
+}

@@ -1,0 +1,246 @@
+//! The HTTP client, with a connection for each request.
+
+use std::fmt::Display;
+use std::io::ErrorKind;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use bytes::{Bytes, BytesMut};
+use http_body_util::{BodyExt, Full};
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
+use hyper::{Method, Request, Uri};
+use hyper_util::rt::TokioIo;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use tokio::net::{TcpStream, UnixStream};
+use tower_service::Service;
+
+use super::exit::Exit;
+use super::{Options, term};
+use crate::daemon::wire::{Problem, Status};
+
+/// The longest wait for an answer that the daemon gives at once.
+const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a command in progress waits for the daemon to come back.
+const OUTAGE: Duration = Duration::from_secs(120);
+
+type Sender = SendRequest<Full<Bytes>>;
+
+pub enum Client {
+    Unix(PathBuf),
+    Tcp { url: Uri, bearer: HeaderValue },
+}
+
+/// A name or an id as one segment of a path.
+pub fn segment(name: &str) -> impl Display {
+    percent_encoding::utf8_percent_encode(name, percent_encoding::NON_ALPHANUMERIC)
+}
+
+pub fn query(options: &impl Serialize) -> String {
+    serde_urlencoded::to_string(options).expect("a query is a flat struct")
+}
+
+fn lost(error: impl Display) -> anyhow::Error {
+    Exit::Unreachable.because(format!("lost the connection to the daemon: {error}"))
+}
+
+impl Client {
+    pub async fn find(options: &Options) -> Result<Self> {
+        if let Some(url) = &options.url {
+            return Self::tcp(url, options);
+        }
+        let sockets = options.sockets();
+        for socket in &sockets {
+            match UnixStream::connect(socket).await {
+                Ok(_) => return Ok(Self::Unix(socket.clone())),
+                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                    return Err(Exit::Denied.because(format!(
+                        "no permission to use {}: be the daemon's user, or in the socket's group",
+                        socket.display()
+                    )));
+                }
+                Err(_) => {}
+            }
+        }
+        let tried: Vec<_> = sockets.iter().map(|socket| socket.display().to_string()).collect();
+        Err(Exit::Unreachable.because(format!(
+            "no daemon is listening on {}; start one with `hotpool serve`, or name it with \
+             --config, --socket or --url",
+            tried.join(" or ")
+        )))
+    }
+
+    /// The daemon and its status, or `None` if none is running and none was named.
+    pub async fn find_if_running(options: &Options) -> Result<Option<(Self, Status)>> {
+        let named = options.socket.is_some() || options.url.is_some();
+        let client = match Self::find(options).await {
+            Err(error) if !named && Exit::of(&error) == Exit::Unreachable => return Ok(None),
+            found => found?,
+        };
+        let status = client.status().await?;
+        Ok(Some((client, status)))
+    }
+
+    fn tcp(url: &str, options: &Options) -> Result<Self> {
+        let url = if url.contains("://") { url.parse() } else { format!("http://{url}").parse() };
+        let usable = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https"));
+        let url = url.ok().filter(usable);
+        let url = url.ok_or_else(|| Exit::Usage.because("--url must be like http://HOST:PORT"))?;
+        let token = match &options.token_file {
+            Some(file) => std::fs::read_to_string(file)
+                .with_context(|| format!("cannot read the token in {}", file.display()))?,
+            None => std::env::var("HOTPOOL_TOKEN").map_err(|_| {
+                Exit::Denied.because("--url needs a token: give --token-file, or set HOTPOOL_TOKEN")
+            })?,
+        };
+        let bearer = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim()).try_into();
+        Ok(Self::Tcp { url, bearer: bearer.context("the token is not one line of text")? })
+    }
+
+    async fn connect(&self) -> Result<Sender> {
+        async fn handshake(
+            stream: impl hyper::rt::Read + hyper::rt::Write + Unpin + Send + 'static,
+        ) -> Result<Sender> {
+            let (sender, connection) = http1::handshake(stream).await?;
+            tokio::spawn(connection);
+            Ok(sender)
+        }
+
+        match self {
+            Self::Unix(path) => handshake(TokioIo::new(UnixStream::connect(path).await?)).await,
+            Self::Tcp { url, .. } if url.scheme_str() == Some("https") => {
+                let tls = hyper_rustls::HttpsConnectorBuilder::new().with_native_roots()?;
+                let stream = tls.https_only().enable_http1().build().call(url.clone()).await;
+                handshake(stream.map_err(anyhow::Error::from_boxed)?).await
+            }
+            Self::Tcp { url, .. } => {
+                let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+                let stream = TcpStream::connect((host, url.port_u16().unwrap_or(80))).await?;
+                stream.set_nodelay(true)?;
+                handshake(TokioIo::new(stream)).await
+            }
+        }
+    }
+
+    /// The body of a successful answer. A refusal is a [`Problem`].
+    pub async fn send(
+        &self,
+        method: Method,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: Vec<u8>,
+    ) -> Result<Body> {
+        let mut request = Request::builder().method(method);
+        let place = match self {
+            Self::Unix(socket) => {
+                request = request.uri(path).header(HOST, "localhost");
+                socket.display().to_string()
+            }
+            Self::Tcp { url, bearer } => {
+                let host = url.authority().and_then(|all| all.as_str().rsplit('@').next());
+                request = request.uri(format!("{}{path}", url.path().trim_end_matches('/')));
+                request = request.header(HOST, host.unwrap_or_default());
+                request = request.header(AUTHORIZATION, bearer);
+                host.unwrap_or_default().into()
+            }
+        };
+        for (name, value) in headers {
+            request = request.header(*name, *value);
+        }
+        let request = request.body(Full::new(body.into()));
+        let request = request.map_err(|error| Exit::Usage.because(error.to_string()))?;
+        let connected = tokio::time::timeout(PATIENCE, self.connect()).await;
+        let mut sender = connected.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
+            Exit::Unreachable.because(format!("cannot reach a daemon at {place}: {error:#}"))
+        })?;
+        let (head, incoming) = sender.send_request(request).await.map_err(lost)?.into_parts();
+        let body = Body { incoming, unread: BytesMut::new() };
+        if head.status.is_success() {
+            return Ok(body);
+        }
+        Err(match serde_json::from_slice::<Problem>(&body.bytes().await?) {
+            Ok(problem) => problem.into(),
+            Err(_) => Exit::Unreachable.because(format!("{place} answered {}", head.status)),
+        })
+    }
+
+    pub async fn get<T: DeserializeOwned>(&self, path: &str) -> Result<T> {
+        let answer = async { self.send(Method::GET, path, &[], Vec::new()).await?.json().await };
+        let late = |_| Err(lost(format!("no answer in {PATIENCE:?}")));
+        tokio::time::timeout(PATIENCE, answer).await.unwrap_or_else(late)
+    }
+
+    pub async fn post<T: DeserializeOwned>(&self, path: &str, body: Vec<u8>) -> Result<T> {
+        self.send(Method::POST, path, &[], body).await?.json().await
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        self.get("/v1/status").await
+    }
+}
+
+pub struct Body {
+    incoming: Incoming,
+    unread: BytesMut,
+}
+
+fn parse<T: DeserializeOwned>(json: &[u8]) -> Result<T> {
+    serde_json::from_slice(json).context("cannot read the answer; is the daemon the same version?")
+}
+
+impl Body {
+    pub async fn bytes(self) -> Result<Bytes> {
+        Ok(self.incoming.collect().await.map_err(lost)?.to_bytes())
+    }
+
+    pub async fn json<T: DeserializeOwned>(self) -> Result<T> {
+        parse(&self.bytes().await?)
+    }
+
+    /// The next lines of a stream, as many as have arrived, or `None` at its end.
+    pub async fn lines<T: DeserializeOwned>(&mut self) -> Result<Option<Vec<T>>> {
+        while let Some(frame) = self.incoming.frame().await {
+            let Ok(chunk) = frame.map_err(lost)?.into_data() else { continue };
+            let before = self.unread.len();
+            self.unread.extend_from_slice(&chunk);
+            if let Some(end) = chunk.iter().rposition(|byte| *byte == b'\n') {
+                let whole = self.unread.split_to(before + end + 1);
+                return whole
+                    .split_inclusive(|byte| *byte == b'\n')
+                    .map(|l| parse(l).map(Some))
+                    .collect();
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Carries a command that is under way through a restart of the daemon.
+#[derive(Default)]
+pub struct Outage(Option<Instant>);
+
+impl Outage {
+    /// Passes a success on. After an error that may pass, pauses and gives `None`.
+    pub async fn ride<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
+        let error = match result {
+            Ok(value) => {
+                self.0 = None;
+                return Ok(Some(value));
+            }
+            Err(error) => error,
+        };
+        let passing = matches!(Exit::of(&error), Exit::Unreachable | Exit::TryLater);
+        if !passing || self.0.is_some_and(|since| since.elapsed() > OUTAGE) {
+            return Err(error);
+        }
+        self.0.get_or_insert_with(|| {
+            term::warn(&format!("{error:#}; trying again for up to {OUTAGE:?}"));
+            Instant::now()
+        });
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        Ok(None)
+    }
+}

@@ -1,0 +1,329 @@
+//! `submit --lines`: a task for each line of input, sent as fast as the pool takes them.
+
+use std::cell::{Cell, RefCell};
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use hyper::Method;
+use indicatif::{ProgressBar, ProgressStyle};
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::mpsc;
+use tokio::time::sleep;
+use tokio_util::sync::CancellationToken;
+
+use super::client::{Client, Outage, segment};
+use super::exit::Exit;
+use super::input::{Line, read_lines};
+use super::outcomes::{Awaited, Printer};
+use super::submit::Args;
+use super::term;
+use crate::daemon::wire::{BatchLine, BatchResult, Code, Pool, encode_bytes};
+
+const MAX_BATCH: usize = 4096;
+const MAX_BATCH_BYTES: usize = 4 << 20;
+/// The most tasks that are accepted ahead of the one whose output is printed next.
+const MAX_AHEAD: u64 = 100_000;
+/// A batch holds what the pool takes in about this long, so that Ctrl-C need not wait longer.
+const BATCH_TIME: Duration = Duration::from_millis(50);
+/// How long Ctrl-C waits to learn the fate of lines already sent: just over the default
+/// `submit_timeout`.
+const LAST_ANSWERS: Duration = Duration::from_secs(6);
+
+struct Run<'a> {
+    client: &'a Client,
+    args: &'a Args,
+    json: bool,
+    printer: Printer,
+    accepted: Cell<u64>,
+    refused: Cell<u64>,
+    /// Lines that have been read, and neither accepted nor refused for good.
+    unsettled: RefCell<VecDeque<Line>>,
+    /// How many of those the daemon may have.
+    sent: Cell<usize>,
+    /// The number of the last line that was settled.
+    settled: Cell<u64>,
+    all_submitted: Cell<bool>,
+    stop: CancellationToken,
+}
+
+pub async fn run(client: &Client, args: &Args, json: bool) -> Result<()> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let mut signalled =
+        async || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} };
+    let progress = if args.wait { ProgressBar::new(0) } else { ProgressBar::hidden() };
+    let template = "{wide_bar} {human_pos}/{human_len} ended in {elapsed}";
+    progress.set_style(ProgressStyle::with_template(template)?);
+    let run = Run {
+        client,
+        args,
+        json,
+        printer: Printer::new(json, true, progress),
+        accepted: Cell::new(0),
+        refused: Cell::new(0),
+        unsettled: RefCell::default(),
+        sent: Cell::new(0),
+        settled: Cell::new(0),
+        all_submitted: Cell::new(false),
+        stop: CancellationToken::new(),
+    };
+    let (sender, receiver) = mpsc::unbounded_channel();
+    let mut feed = Box::pin(run.feed(sender));
+    let mut follow = Box::pin(run.printer.follow(client, receiver));
+    // Even if the input fails, the tasks that were accepted are seen to their end.
+    let mut fed = None;
+    let followed = loop {
+        tokio::select! {
+            result = &mut feed, if fed.is_none() => fed = Some(result),
+            result = &mut follow => break result,
+            () = signalled() => break Err(Exit::Interrupted.because("interrupted")),
+        }
+    };
+    run.printer.progress.finish_and_clear();
+    if fed.is_none() {
+        run.stop.cancel();
+        tokio::select! {
+            result = &mut feed => fed = Some(result),
+            () = sleep(LAST_ANSWERS) => {}
+            () = signalled() => {}
+        }
+    }
+    let (accepted, refused) = (run.accepted.get(), run.refused.get());
+    let unsuccessful = refused + run.printer.ended() - run.printer.succeeded.get();
+    match followed.and(fed.unwrap_or(Ok(()))) {
+        Ok(()) if unsuccessful == 0 => Ok(()),
+        Ok(()) => Err(Exit::TaskFailed.because(run.summary())),
+        Err(error) if accepted + refused == 0 && Exit::of(&error) != Exit::Interrupted => {
+            Err(error)
+        }
+        Err(error) => Err(Exit::of(&error).because(format!("{error:#}\n{}", run.summary()))),
+    }
+}
+
+impl Run<'_> {
+    async fn feed(&self, accepted: mpsc::UnboundedSender<Awaited>) -> Result<()> {
+        let path = format!("/v1/pools/{}", segment(&self.args.pool));
+        let pool: Pool = self.client.get(&path).await?;
+        let mut input = read_lines(if self.args.null { 0 } else { b'\n' }, pool.max_payload);
+        let (mut outage, mut pace, mut failure) = (Outage::default(), Pace::new(&pool), None);
+        loop {
+            if self.unsettled.borrow().is_empty() {
+                let Some(next) = self.stop.run_until_cancelled(input.recv()).await else { break };
+                match next.map(|line| line.map_err(|error| failure = Some(error))) {
+                    Some(line) => self.unsettled.borrow_mut().extend(line),
+                    None => {
+                        self.all_submitted.set(failure.is_none());
+                        return failure.map_or(Ok(()), Err).context("cannot read the input");
+                    }
+                }
+            }
+            let step = async {
+                let ahead = self.accepted.get() - self.printer.ended();
+                let room = pace.room(&self.client.get(&path).await?);
+                if room == 0 || (self.args.wait && ahead >= MAX_AHEAD) {
+                    return Ok(false);
+                }
+                let batch =
+                    self.batch(room, || input.try_recv().ok()?.map_err(|e| failure = Some(e)).ok());
+                self.send(&path, batch?, &accepted).await
+            };
+            if self.stop.is_cancelled() {
+                break;
+            }
+            match outage.ride(step.await).await? {
+                Some(true) => pace.pause = Duration::ZERO,
+                Some(false) => sleep(pace.back_off()).await,
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// The body of a request with up to `room` lines: those left over, then those that `more` has.
+    fn batch(
+        &self,
+        room: usize,
+        mut more: impl FnMut() -> Option<Line>,
+    ) -> Result<(usize, Vec<u8>)> {
+        let (args, mut unsettled) = (self.args, self.unsettled.borrow_mut());
+        let (mut count, mut body) = (0, Vec::new());
+        while count < room && body.len() < MAX_BATCH_BYTES {
+            if count == unsettled.len() {
+                unsettled.extend(more());
+            }
+            let Some(Line { number, payload: Some(payload) }) = unsettled.get(count) else { break };
+            let (payload, payload_base64) = encode_bytes(payload);
+            let line = BatchLine {
+                payload,
+                payload_base64,
+                class: args.class.clone(),
+                key: args.key.clone(),
+                delay: args.delay,
+                callback: args.callback.clone(),
+                idempotency_key: args.idempotency_key.as_ref().map(|key| format!("{key}:{number}")),
+                content_type: args.content_type.clone(),
+                traceparent: None,
+            };
+            serde_json::to_writer(&mut body, &line)?;
+            body.push(b'\n');
+            count += 1;
+        }
+        Ok((count, body))
+    }
+
+    /// Sends a batch, and says whether the pool had room for all of it.
+    async fn send(
+        &self,
+        pool: &str,
+        (count, body): (usize, Vec<u8>),
+        accepted: &mpsc::UnboundedSender<Awaited>,
+    ) -> Result<bool> {
+        if count == 0 {
+            if self.unsettled.borrow().is_empty() {
+                return Ok(true);
+            }
+            let error = Some("the line is longer than the pool's max_payload".into());
+            let result = BatchResult { line: 0, id: None, error, code: Some(Code::TooLarge) };
+            return self.printer.print(self.settle(result, accepted)).await.map(|()| true);
+        }
+        if self.sent.replace(count) > 0 && self.args.idempotency_key.is_none() {
+            let first = self.settled.get() + 1;
+            self.warn(&format!("sending again from line {first}, so some lines may run twice"));
+        }
+        let answer = self.client.send(Method::POST, &format!("{pool}/batch"), &[], body).await;
+        let refused = |error: &anyhow::Error| Exit::of(error) != Exit::Unreachable;
+        let mut answer =
+            answer.inspect_err(|error| self.sent.set(if refused(error) { 0 } else { count }))?;
+        while let Some(results) = answer.lines::<BatchResult>().await? {
+            let (mut output, mut later) = (Vec::new(), None);
+            for result in results {
+                if result.code.is_some_and(Code::is_transient) {
+                    // Every line after it is refused in the same way.
+                    self.sent.set(0);
+                    later = Some(result);
+                    break;
+                }
+                self.sent.update(|sent| sent.saturating_sub(1));
+                output.extend(self.settle(result, accepted));
+            }
+            self.printer.progress.set_length(self.accepted.get());
+            self.printer.print(output).await?;
+            match later {
+                Some(BatchResult { code: Some(Code::Full), .. }) => return Ok(false),
+                Some(result) => {
+                    return Err(Exit::TryLater.because(result.error.unwrap_or_default()));
+                }
+                None => {}
+            }
+        }
+        if self.sent.get() > 0 {
+            Err(Exit::Unreachable.because("the daemon hung up"))
+        } else {
+            Ok(true)
+        }
+    }
+
+    /// Takes the answer to the first unsettled line, and gives what to print for it.
+    fn settle(
+        &self,
+        mut result: BatchResult,
+        accepted: &mpsc::UnboundedSender<Awaited>,
+    ) -> Vec<u8> {
+        let Some(line) = self.unsettled.borrow_mut().pop_front() else { return Vec::new() };
+        result.line = line.number;
+        self.settled.set(line.number);
+        let tally = if result.id.is_some() { &self.accepted } else { &self.refused };
+        tally.update(|count| count + 1);
+        let text = match result.id {
+            Some(id) if self.args.wait => {
+                let _ = accepted.send(Awaited { line: Some(line.number), id });
+                return Vec::new();
+            }
+            _ if self.json => term::json_text(&result),
+            Some(id) => id,
+            None => {
+                let error = term::line(&result.error.unwrap_or_default());
+                self.warn(&format!("line {}: {error}", line.number));
+                return Vec::new();
+            }
+        };
+        (text + "\n").into_bytes()
+    }
+
+    fn warn(&self, text: &str) {
+        self.printer.progress.suspend(|| term::warn(text));
+    }
+
+    /// What became of every line.
+    fn summary(&self) -> String {
+        let (accepted, printer, pool) = (self.accepted.get(), &self.printer, &self.args.pool);
+        let mut text = format!("{} accepted", term::count(accepted, "line"));
+        if self.args.wait {
+            let succeeded = printer.succeeded.get();
+            text += &format!(": {succeeded} succeeded, {} did not", printer.ended() - succeeded);
+            if accepted > printer.ended() {
+                text += &format!(", {} left with the daemon", accepted - printer.ended());
+            }
+        }
+        if self.refused.get() > 0 {
+            text += &format!("; {} refused", term::count(self.refused.get(), "line"));
+        }
+        let mut next = self.settled.get() + 1;
+        if let Some(last) = self.unsettled.borrow().iter().take(self.sent.get()).next_back() {
+            text +=
+                &format!("\nlines {next} to {} were sent, and may have been accepted", last.number);
+            next = last.number + 1;
+        }
+        if !self.all_submitted.get() {
+            text += &format!("\nthe input from line {next} on was not submitted");
+        }
+        if self.args.wait && accepted > printer.ended() {
+            text += &format!(
+                "\naccepted tasks go on: see `hotpool wait --pool {pool}` or `hotpool cancel --pool {pool}`"
+            );
+        }
+        text
+    }
+}
+
+/// Sizes batches to what the pool can take.
+struct Pace {
+    at: Instant,
+    /// Tasks that had left the pool by then.
+    ended: u64,
+    per_second: f64,
+    pause: Duration,
+}
+
+fn ended(pool: &Pool) -> u64 {
+    let totals = &pool.totals;
+    totals.succeeded + totals.failed + totals.cancelled + totals.expired
+}
+
+impl Pace {
+    fn new(pool: &Pool) -> Self {
+        Self { at: Instant::now(), ended: ended(pool), per_second: 0.0, pause: Duration::ZERO }
+    }
+
+    fn room(&mut self, pool: &Pool) -> usize {
+        if self.at.elapsed() >= BATCH_TIME {
+            let gone = ended(pool).saturating_sub(self.ended);
+            self.per_second = gone as f64 / self.at.elapsed().as_secs_f64();
+            (self.at, self.ended) = (Instant::now(), ended(pool));
+        }
+        let queued = pool.shared.as_ref().map_or(pool.queued, |shared| shared.backlog as usize);
+        let starts_at_once = queued == 0 && pool.hold.is_none();
+        let idle = if starts_at_once { pool.workers.saturating_sub(pool.running) } else { 0 };
+        let free = pool.queue.saturating_sub(queued) + idle;
+        // Lines beyond the free places wait their turn under "block". Under any other policy they
+        // would be refused, evict earlier lines or pass the limit, so they stay here.
+        let waiting = 1 + (self.per_second * BATCH_TIME.as_secs_f64()) as usize;
+        (free + if pool.when_full == "block" { waiting } else { 0 }).min(MAX_BATCH)
+    }
+
+    fn back_off(&mut self) -> Duration {
+        self.pause = (self.pause * 2).clamp(Duration::from_millis(1), BATCH_TIME);
+        self.pause
+    }
+}

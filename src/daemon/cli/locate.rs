@@ -1,0 +1,64 @@
+//! Finds the file and the daemon.
+
+use std::path::{Path, PathBuf};
+
+use hotpool::config::{self, Mode, Settings};
+use toml::de::DeTable;
+
+use super::Options;
+
+const LOCAL_FILE: &str = "pool.toml";
+const SYSTEM_FILE: &str = "/etc/hotpool/pool.toml";
+const SYSTEM_SOCKET: &str = "/run/hotpool.sock";
+
+impl Options {
+    pub fn config_path(&self) -> PathBuf {
+        let system = || !Path::new(LOCAL_FILE).exists() && Path::new(SYSTEM_FILE).exists();
+        self.config
+            .clone()
+            .unwrap_or_else(|| if system() { SYSTEM_FILE } else { LOCAL_FILE }.into())
+    }
+
+    /// Where the daemon may listen, likeliest first. A project's own file never leads to the
+    /// system's daemon, whose pools of the same name may do quite other work.
+    pub fn sockets(&self) -> Vec<PathBuf> {
+        if let Some(socket) = &self.socket {
+            return vec![socket.clone()];
+        }
+        let file = self.config.as_deref().unwrap_or(LOCAL_FILE.as_ref());
+        let mut sockets = sockets_of(file);
+        if file == Path::new(SYSTEM_FILE) {
+            sockets.insert(0, SYSTEM_SOCKET.into());
+        } else if self.config.is_none() && !file.exists() {
+            let user = std::env::var_os("XDG_RUNTIME_DIR");
+            sockets.extend(user.map(|dir| Path::new(&dir).join("hotpool.sock")));
+            sockets.push(SYSTEM_SOCKET.into());
+            if Path::new(SYSTEM_FILE).exists() {
+                sockets.extend(sockets_of(SYSTEM_FILE.as_ref()));
+            }
+        }
+        sockets
+    }
+}
+
+/// The socket in the file's `state_dir`, however broken the rest of the file is, and then the
+/// socket in the default one.
+fn sockets_of(file: &Path) -> Vec<PathBuf> {
+    let text = config::read(file).unwrap_or_default();
+    let state_dir = |text: &str| {
+        let (document, _) = DeTable::parse_recoverable(text);
+        let document = document.get_ref();
+        let in_service = document.get("service").and_then(|table| table.get_ref().get("state_dir"));
+        let dir = in_service.or(document.get("state_dir"))?.get_ref().as_str()?;
+        Some(format!("service.state_dir = {}", toml::Value::from(dir)))
+    };
+    // A mistake can swallow the lines after it, or the heading before it.
+    let named = state_dir(&text).or_else(|| text.lines().find_map(state_dir));
+    let socket = |line: String| {
+        let settings = Settings::parse(&format!("{line}\n[pools]"), file, Mode::Client);
+        Some(settings.ok()?.service.socket())
+    };
+    let mut sockets: Vec<_> = named.into_iter().chain([String::new()]).filter_map(socket).collect();
+    sockets.dedup();
+    sockets
+}

@@ -1,0 +1,65 @@
+//! `hotpool show`
+
+use anyhow::Result;
+use hyper::Method;
+
+use super::client::{Client, segment};
+use super::{Options, term};
+use crate::daemon::wire::Task;
+
+/// Show a task: its state, times, error and stderr
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hotpool show ID
+  hotpool show ID --output > result.bin")]
+pub struct Args {
+    /// The task's id
+    id: String,
+    /// Print its output and nothing else
+    #[arg(short, long, conflicts_with = "json")]
+    output: bool,
+}
+
+pub async fn run(args: Args, options: &Options) -> Result<()> {
+    let client = Client::find(options).await?;
+    let path = format!("/v1/tasks/{}", segment(&args.id));
+    let task: Task = client.get(&path).await?;
+    if args.output {
+        let output = client.send(Method::GET, &format!("{path}/output"), &[], Vec::new()).await?;
+        term::output(&output.bytes().await?)?;
+        if task.output_cut {
+            term::warn("the output was cut at max_output");
+        }
+        return Ok(());
+    }
+    if options.json {
+        return Ok(term::json(&task)?);
+    }
+    let ran =
+        task.started_at.zip(task.ended_at).and_then(|(from, to)| to.0.duration_since(from.0).ok());
+    let fields = [
+        ("id", Some(task.id)),
+        ("pool", Some(task.pool)),
+        ("state", Some(task.state.to_string())),
+        ("attempts", Some(task.attempts.to_string())),
+        ("class", task.class),
+        ("key", task.key),
+        ("callback", task.callback),
+        ("accepted", Some(task.accepted_at.to_string())),
+        ("due", task.due_at.map(|at| at.to_string())),
+        ("started", task.started_at.map(|at| at.to_string())),
+        ("ended", task.ended_at.map(|at| at.to_string())),
+        ("ran", ran.map(|ran| term::seconds(ran.as_secs_f64()))),
+        ("output", task.output_cut.then(|| "cut at max_output".into())),
+        ("error", task.error),
+    ];
+    for (name, value) in fields {
+        if let Some(value) = value {
+            term::say(&format!("{name:9} {}", term::line(&value)))?;
+        }
+    }
+    if let Some(stderr) = task.stderr.filter(|text| !text.is_empty()) {
+        term::say(&format!("stderr{}", term::indented(&stderr)))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,180 @@
+//! `hotpool status`
+
+use std::io::IsTerminal;
+use std::time::Duration;
+
+use anyhow::Result;
+use console::style;
+
+use super::client::{Client, segment};
+use super::exit::Exit;
+use super::{Options, term};
+use crate::daemon::wire::{Latency, Pool, Status};
+
+/// Show what each pool is doing, and what to change
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  hotpool status --watch
+  hotpool status --json | jq .pools.checksum.queued")]
+pub struct Args {
+    /// Only this pool
+    pool: Option<String>,
+    /// Show it again every second, until Ctrl-C
+    #[arg(short, long)]
+    watch: bool,
+}
+
+pub async fn run(args: Args, options: &Options) -> Result<()> {
+    let client = Client::find(options).await?;
+    if let Some(pool) = &args.pool {
+        client.get::<Pool>(&format!("/v1/pools/{}", segment(pool))).await?;
+    }
+    let redraw = args.watch && !options.json && std::io::stdout().is_terminal();
+    loop {
+        let text = match client.status().await {
+            Ok(mut status) => {
+                status.pools.retain(|name, _| args.pool.as_ref().is_none_or(|only| only == name));
+                if options.json { term::json_text(&status) } else { render(&status) }
+            }
+            Err(error) if !args.watch || Exit::of(&error) == Exit::Denied => return Err(error),
+            Err(error) if options.json => {
+                term::json_text(&serde_json::json!({ "error": error.to_string() }))
+            }
+            Err(error) => style(term::line(&error.to_string())).red().bold().to_string(),
+        };
+        if redraw {
+            // Home, then each line over the old one, so that nothing flickers.
+            term::say(&format!(
+                "\x1b[H{}\x1b[J",
+                text.lines().map(|line| format!("\x1b[2K{line}\n")).collect::<String>()
+            ))?;
+        } else {
+            term::say(&text)?;
+        }
+        if !args.watch {
+            return Ok(());
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+    }
+}
+
+fn render(status: &Status) -> String {
+    let alarm = |title: &str, text: &str| {
+        format!("{}{}\n", style(title).red().bold(), term::indented(text))
+    };
+    let mut lines = Vec::new();
+    if let Some(error) = &status.config.error {
+        lines.push(alarm("THE FILE WAS REFUSED; still running the previous settings", error));
+    }
+    if let Some(error) = &status.journal_error {
+        lines.push(alarm("THE JOURNAL CANNOT BE WRITTEN; submits are refused", error));
+    }
+    if status.stopping {
+        lines.push(alarm(
+            "STOPPING",
+            "running tasks are finishing; the backlog waits for the next start",
+        ));
+    }
+    let heading = [
+        "POOL",
+        "RUNNING",
+        "QUEUED",
+        "IN/S",
+        "OUT/S",
+        "WAIT P50/P99",
+        "RUN P50/P99",
+        "OK",
+        "FAILED",
+        "REFUSED",
+    ];
+    lines.push(term::table(heading, &Vec::from_iter(status.pools.values().map(row))));
+    lines.push(String::new());
+    for pool in status.pools.values() {
+        let name = term::line(&pool.name);
+        lines.extend(notes(pool).iter().map(|note| format!("{name}: {}", term::line(note))));
+        let advice = pool.advice.iter().map(|advice| style(term::line(advice)).yellow());
+        lines.extend(advice.map(|advice| format!("{name}: {advice}")));
+    }
+    for orphan in &status.orphaned {
+        let (name, tasks) = (term::line(&orphan.pool), term::count(orphan.tasks, "task"));
+        lines.push(format!("{name}: not in the file; keeping {tasks} until it returns"));
+    }
+    if let Some(last) = status.config.reloads.iter().rfind(|reload| reload.error.is_none()) {
+        let age = term::age(last.at);
+        let changes = last.changes.iter().map(|change| term::line(&change.summary));
+        lines.extend(changes.map(|change| format!("reloaded {age} ago: {change}")));
+    }
+    let Status { version, pid, config, .. } = status;
+    let footer = format!(
+        "hotpool {version}, pid {pid}, up {}, {}",
+        term::age(status.started_at),
+        config.path
+    );
+    lines.push(style(term::line(&footer)).dim().to_string());
+    lines.join("\n")
+}
+
+fn row(pool: &Pool) -> [String; 10] {
+    let (recent, totals) = (&pool.recent, &pool.totals);
+    let rate = |rate: f64| format!("{rate:.*}", usize::from(rate > 0.0 && rate < 10.0));
+    let times = |times: Option<Latency>| match times {
+        Some(times) => {
+            format!("{}/{}", term::seconds(times.p50_seconds), term::seconds(times.p99_seconds))
+        }
+        None => "-".into(),
+    };
+    let red_if = |bad: bool, text: String| if bad { style(text).red().to_string() } else { text };
+    [
+        term::line(&pool.name),
+        format!("{}/{}", pool.running, pool.workers),
+        red_if(pool.queued >= pool.queue.max(1), format!("{}/{}", pool.queued, pool.queue)),
+        rate(recent.accepted_per_second),
+        rate(recent.ended_per_second),
+        times(recent.wait),
+        times(recent.run),
+        totals.succeeded.to_string(),
+        red_if(recent.failed_per_second > 0.0, totals.failed.to_string()),
+        red_if(recent.rejected_per_second > 0.0, totals.rejected.to_string()),
+    ]
+}
+
+/// What the table has no column for.
+fn notes(pool: &Pool) -> Vec<String> {
+    let mut notes = Vec::new();
+    if let Some(hold) = &pool.hold {
+        let until = hold.remaining_seconds.map(|left| format!("for {} more", term::seconds(left)));
+        notes.push(format!(
+            "HELD {}: {}",
+            until.as_deref().unwrap_or("while one task probes"),
+            hold.reason
+        ));
+    }
+    if pool.removed {
+        notes.push("removed from the file, and finishing its backlog".into());
+    }
+    notes.extend(pool.draining.iter().map(|old| {
+        let (tasks, oldest) =
+            (term::count(old.running as u64, "task"), term::seconds(old.oldest_seconds));
+        format!(
+            "generation {} is draining {tasks}, the oldest running for {oldest}",
+            old.generation
+        )
+    }));
+    if let Some(shared) = &pool.shared {
+        let away = if shared.connected { "" } else { "; NATS CANNOT BE REACHED" };
+        let backlog = term::count(shared.backlog, "task");
+        notes.push(format!("shared backlog of {backlog}; workers and rate are per machine{away}"));
+    }
+    let counts = [
+        (pool.scheduled as u64, "delayed or backing off"),
+        (pool.blocked as u64, "waiting for room"),
+        (pool.caller_running as u64, "running on their callers' time"),
+        (pool.totals.dropped, "dropped"),
+        (pool.totals.expired, "expired"),
+        (pool.totals.cancelled, "cancelled"),
+    ];
+    let counts = counts.iter().filter(|(count, _)| *count > 0);
+    let counts: Vec<_> = counts.map(|(count, what)| format!("{count} {what}")).collect();
+    notes.extend((!counts.is_empty()).then(|| counts.join(", ")));
+    notes
+}
