@@ -25,7 +25,12 @@ pub(super) fn settings(file: file::File, machine: &Machine) -> Result<Settings, 
     }
     let pools = tables.iter().map(|(name, table)| {
         check_name(name, name)?;
-        let settings = pool(table, nats.is_some(), machine).map_err(|fault| fault.under(name))?;
+        let mut settings =
+            pool(table, nats.is_some(), machine).map_err(|fault| fault.under(name))?;
+        if daemon && table.max_waiters.is_none() {
+            // Each waiter holds a connection, and one full pool must not take them all.
+            settings.config.max_waiters = service.max_connections.div_ceil(2);
+        }
         Ok((name.clone(), settings))
     });
     let pools = pools.collect::<Result<_, Fault>>().map_err(|fault| fault.under("pools"))?;

@@ -116,7 +116,8 @@ schema! {
         pub retries: Option<Tries>,
         /// The wait before each retry, which doubles from min to max.
         pub backoff: Option<Backoff>,
-        /// Submitters that may wait for room at once. Default 10000.
+        /// Submitters that may wait for room at once. Default: half of max_connections in the
+        /// daemon, 10000 in the library.
         pub max_waiters: Option<Places<0>>,
         /// Tasks that may be delayed or backing off. Default 100000.
         pub max_scheduled: Option<Places<1>>,

@@ -100,6 +100,23 @@ fn status_reload_and_health_answer_while_every_connection_is_taken() {
 }
 
 #[test]
+fn a_flood_at_one_full_pool_leaves_connections_for_the_others() {
+    let full = "[pools.full]\nworkers = 0\nqueue = 0\nsubmit_timeout = '1h'\ncommand = ['cat']";
+    let daemon = Daemon::start(&(config("max_connections = 16\nclient_timeout = '1h'") + full));
+    let mut flood = Vec::new();
+    for sent in 1..=40 {
+        let mut stream = daemon.connect();
+        stream.write_all(b"POST /v1/pools/full/tasks HTTP/1.1\r\nhost: a\r\n\r\n").unwrap();
+        flood.push(stream);
+        wait_until("the pool to see the submit", || {
+            let pool = &daemon.status()["pools"]["full"];
+            pool["blocked"].as_u64().unwrap() + pool["totals"]["rejected"].as_u64().unwrap() == sent
+        });
+    }
+    daemon.submit("echo", "a");
+}
+
+#[test]
 fn slow_and_idle_clients_are_cut_off_but_waiting_ones_are_not() {
     let daemon = Daemon::start(&config("client_timeout = '1s'"));
     let id = daemon.submit_with("echo", "delay=1h", "a");

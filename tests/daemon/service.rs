@@ -1,7 +1,10 @@
 //! The daemon as a process: signals, logs, and what it tells the service manager.
 
+use std::fs::File;
+use std::io::{BufRead, BufReader, Write};
 use std::os::fd::OwnedFd;
-use std::os::unix::net::{UnixDatagram, UnixListener};
+use std::os::unix::fs::MetadataExt;
+use std::os::unix::net::{UnixDatagram, UnixListener, UnixStream};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 
 use serde_json::Value;
@@ -93,8 +96,8 @@ fn activate(daemon: &mut Daemon, socket: &UnixListener) {
 #[test]
 fn with_a_passed_socket_restarts_under_load_lose_no_connection() {
     let mut daemon = Daemon::new("[pools.p]\nworkers = 0\nqueue = 1000000\ncommand = ['cat']");
-    let socket = UnixListener::bind(daemon.path("passed.sock")).unwrap();
-    let client = Client::Unix(daemon.path("passed.sock"));
+    let path = daemon.path("passed.sock");
+    let (socket, client) = (UnixListener::bind(&path).unwrap(), Client::Unix(path.clone()));
     activate(&mut daemon, &socket);
     let (accepted, done) = (AtomicUsize::new(0), AtomicBool::new(false));
     let load = || {
@@ -104,8 +107,28 @@ fn with_a_passed_socket_restarts_under_load_lose_no_connection() {
             accepted.fetch_add(usize::from(status == 202), Relaxed);
         }
     };
+    // It reconnects only when an answer tells it to.
+    let kept_alive = || {
+        while !done.load(Relaxed) {
+            let mut stream = UnixStream::connect(&path).unwrap();
+            stream.set_read_timeout(Some(PATIENCE)).unwrap();
+            let mut lines = BufReader::new(stream.try_clone().unwrap()).lines();
+            let mut answer = String::new();
+            while !answer.contains("connection: close") && !done.load(Relaxed) {
+                stream.write_all(b"POST /v1/pools/p/tasks HTTP/1.1\r\nhost: a\r\n\r\n").unwrap();
+                answer.clear();
+                while !answer.ends_with('}') {
+                    answer += &lines.next().expect("the connection was dropped").unwrap();
+                }
+                accepted.fetch_add(usize::from(answer.starts_with("HTTP/1.1 202")), Relaxed);
+            }
+        }
+    };
     std::thread::scope(|scope| {
-        (0..4).for_each(|_| drop(scope.spawn(load)));
+        for _ in 0..2 {
+            scope.spawn(load);
+            scope.spawn(kept_alive);
+        }
         for _ in 0..3 {
             let before = accepted.load(Relaxed);
             wait_until("load", || accepted.load(Relaxed) > before + 20);
@@ -160,4 +183,16 @@ fn a_workers_escapes_stay_text_in_the_log() {
     daemon.serve();
     let line = daemon.wait_log("forged");
     assert!(line.contains("red") && !line.contains(char::is_control), "{line:?}");
+}
+
+#[test]
+fn in_the_journal_a_line_has_a_priority_and_no_time() {
+    let mut daemon = Daemon::new(ECHO);
+    let log = File::create(daemon.path("daemon.log")).unwrap().metadata().unwrap();
+    let mut serve = daemon.command(&["serve"]);
+    serve.env("JOURNAL_STREAM", format!("{}:{}", log.dev(), log.ino()));
+    daemon.spawn(serve);
+    assert!(daemon.wait_log("is ready").starts_with("<6>hotpool "));
+    daemon.write("pool.toml", "[pools.echo");
+    assert!(daemon.wait_log("previous settings").starts_with("<3>"));
 }

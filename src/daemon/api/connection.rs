@@ -11,6 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use hyper::StatusCode;
 use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
@@ -62,6 +63,13 @@ impl Connections {
     /// Silent connections are closed within a second.
     pub fn close(&self) {
         self.closing.store(true, Relaxed);
+    }
+
+    /// Whether this answer is a connection's last. Refused submitters give up their seats once
+    /// those are scarce, so that a flood at one pool does not shut out the others.
+    fn ends_with(&self, status: StatusCode) -> bool {
+        let scarce = || self.seats.available_permits() < self.max / 4;
+        self.closing.load(Relaxed) || (status == StatusCode::TOO_MANY_REQUESTS && scarce())
     }
 
     /// Waits, up to `limit`, until no connection is open.
@@ -154,7 +162,7 @@ impl Api {
             client.set_served(true);
             let mut response = routes::answer(self, client, request).await;
             client.set_served(false);
-            if self.connections.closing.load(Relaxed) {
+            if self.connections.ends_with(response.status()) {
                 response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
             }
             Ok::<_, Infallible>(response)

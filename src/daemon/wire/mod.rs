@@ -32,15 +32,8 @@ pub use status::*;
 pub use task::*;
 pub use time::*;
 
-/// The socket's name in the state directory.
-pub const SOCKET_FILE: &str = "hotpool.sock";
-/// The token's name in the state directory, unless `token_file` names another.
-pub const TOKEN_FILE: &str = "token";
-
 /// The longest `key`, `class`, `callback`, idempotency key, content type or `traceparent`, in bytes.
 pub const MAX_NAME: usize = 256;
-/// The most lines in one batch.
-pub const MAX_BATCH_LINES: u64 = 1_000_000;
 /// The most ids in one [`OutcomesRequest`].
 pub const MAX_OUTCOME_IDS: usize = 10_000;
 /// The most tasks in one [`TaskPage`].
