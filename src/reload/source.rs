@@ -18,7 +18,7 @@ const WRITER_PATIENCE: Duration = Duration::from_secs(2);
 /// How long the file may be missing or empty, as it is midway through many editors' saves.
 const GAP_PATIENCE: Duration = Duration::from_millis(500);
 /// How old a change must be when nothing else says that its writer is done.
-const QUIET: Duration = Duration::from_secs(1);
+pub(super) const QUIET: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(10);
 
 /// One save of the file. With the time in it, saving the same bytes again makes another.

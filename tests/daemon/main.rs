@@ -4,13 +4,16 @@
 mod access;
 mod api;
 mod callbacks;
+mod cli;
 mod harness;
 mod idempotency;
 mod journal;
 mod ledger;
+mod lines;
 mod outside;
 mod policies;
 mod real_files;
 mod recovery;
+mod reload;
 mod service;
 mod torture;

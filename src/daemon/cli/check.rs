@@ -1,6 +1,6 @@
 //! `hotpool check`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use hotpool::config::{self, Mode, Settings};
@@ -42,8 +42,9 @@ pub async fn run(args: Args, options: &Options) -> Result<()> {
         },
     };
     let mut changes = None;
-    if let Some((client, _)) = daemon {
-        changes = Some(client.post::<Check>("/v1/check", text.clone().into()).await?.changes);
+    if let Some((client, status)) = daemon {
+        let check = client.post::<Check>("/v1/check", text.clone().into()).await;
+        changes = Some(check.map_err(|error| renamed(error, &status.config.path, &path))?.changes);
     } else if !args.library {
         parse(Mode::Daemon)?;
     }
@@ -59,4 +60,15 @@ pub async fn run(args: Args, options: &Options) -> Result<()> {
         term::say("a reload would change:")?;
     }
     reload::print(&changes, "a reload would change nothing")
+}
+
+/// The daemon names its own file in a refusal, and the lines are those of the one that was checked.
+fn renamed(error: anyhow::Error, theirs: &str, ours: &Path) -> anyhow::Error {
+    let name = Path::new(theirs).file_name().unwrap_or_default().display();
+    match (Exit::of(&error), error.to_string().split_once(&format!("{name}:"))) {
+        (exit @ Exit::InvalidConfig, Some((_, rest))) => {
+            exit.because(format!("{}:{rest}", ours.display()))
+        }
+        _ => error,
+    }
 }

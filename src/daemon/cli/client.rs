@@ -20,6 +20,7 @@ use tower_service::Service;
 
 use super::exit::Exit;
 use super::{Options, term};
+use crate::daemon::handler::http::tls;
 use crate::daemon::wire::{Problem, Status};
 
 /// The longest wait for an answer that the daemon gives at once.
@@ -112,7 +113,8 @@ impl Client {
         match self {
             Self::Unix(path) => handshake(TokioIo::new(UnixStream::connect(path).await?)).await,
             Self::Tcp { url, .. } if url.scheme_str() == Some("https") => {
-                let tls = hyper_rustls::HttpsConnectorBuilder::new().with_native_roots()?;
+                let tls =
+                    hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls(url, None)?);
                 let stream = tls.https_only().enable_http1().build().call(url.clone()).await;
                 handshake(stream.map_err(anyhow::Error::from_boxed)?).await
             }

@@ -6,7 +6,7 @@ mod capture;
 mod command;
 mod context;
 mod group;
-mod http;
+pub mod http;
 mod leftovers;
 mod process;
 mod reaper;

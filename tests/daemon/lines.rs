@@ -1,0 +1,113 @@
+//! `hotpool submit --lines`.
+
+use std::fs::File;
+use std::io::Write;
+use std::process::{Child, Stdio};
+
+use crate::cli::assert_fails;
+use crate::harness::{Daemon, GATED, Signal, signal, wait_for, wait_until};
+
+const LINES: &[&str] = &["submit", "p", "--lines", "--wait"];
+
+/// A `process` handler that answers with its payload, for many quick tasks.
+const ECHO: &str =
+    r#"process = ['sh', '-c', '''echo '{"ready":true}'; exec sed -u 's/"payload"/"output"/' ''']"#;
+
+fn numbers(count: u64) -> String {
+    (1..=count).map(|number| format!("{number}\n")).collect()
+}
+
+fn spawn(daemon: &Daemon, args: &[&str], input: &str) -> Child {
+    let file = |name| File::create(daemon.path(name)).unwrap();
+    let mut command = daemon.command(args);
+    let child = command.stdin(Stdio::piped()).stdout(file("out")).stderr(file("err"));
+    let child = child.spawn().unwrap();
+    child.stdin.as_ref().unwrap().write_all(input.as_bytes()).unwrap();
+    child
+}
+
+fn exit(mut child: Child) -> Option<i32> {
+    wait_for("the command to end", || child.try_wait().unwrap()).code()
+}
+
+#[test]
+fn a_hundred_thousand_lines_come_back_complete_and_in_order() {
+    let daemon = Daemon::start(&format!("[pools.p]\nworkers = 4\n{ECHO}"));
+    assert!(daemon.cli_with(LINES, numbers(100_000)).ok() == numbers(100_000));
+    assert_eq!(daemon.pool("p")["totals"]["accepted"], 100_000);
+}
+
+#[test]
+fn no_policy_for_a_full_queue_loses_a_line() {
+    for policy in ["block", "reject", "drop-oldest", "caller-runs"] {
+        for queue in [0, 3] {
+            let keys = format!(
+                "workers = 2\nqueue = {queue}\nwhen_full = '{policy}'\nsubmit_timeout = '1ms'"
+            );
+            let daemon = Daemon::start(&format!("[pools.p]\n{keys}\ncommand = ['cat']"));
+            assert_eq!(daemon.cli_with(LINES, numbers(40)).ok(), numbers(40), "{keys}");
+            assert_eq!(daemon.pool("p")["totals"]["accepted"], 40, "{keys}");
+        }
+    }
+}
+
+#[test]
+fn a_bad_line_is_reported_by_number_and_the_others_are_not_lost() {
+    let command = "command = ['sh', '-c', 'test $0 != bad && echo $0', '{payload}']";
+    let daemon = Daemon::start(&format!("[pools.p]\nworkers = 2\nmax_payload = 8\n{command}"));
+    let input = format!("one\n\nbad\n-option\n{}\n123456789\n12345678", "x".repeat(100_000));
+    let ran = daemon.cli_with(LINES, input);
+    assert_eq!(ran.stdout, "one\n12345678\n");
+    for line in 3..=6 {
+        assert_fails(&ran, 1, &format!("line {line}: "));
+    }
+    assert_fails(&ran, 1, "3 lines accepted: 2 succeeded, 1 did not; 3 lines refused");
+}
+
+#[test]
+fn input_is_read_as_people_save_it() {
+    let daemon = Daemon::start("[pools.p]\nworkers = 2\ncommand = ['cat']");
+    assert_eq!(daemon.cli_with(LINES, "\u{feff}a b\r\n \r\nc").ok(), "a b\nc\n");
+    assert_eq!(daemon.cli_with(LINES, "").ok(), "");
+    assert_eq!(daemon.cli_with(&["submit", "p", "-0", "-w"], "a\nb\0c\0").ok(), "a\nb\nc\n");
+    let json = daemon.cli_with(&["submit", "p", "-lw", "--json"], *b"\n\xff\n").json();
+    assert_eq!((&json["line"], &json["output_base64"]), (&2.into(), &"/w==".into()));
+    assert_fails(&daemon.cli_with(LINES, *b"\xff\xfea\0\n\0"), 70, "UTF-16");
+    assert_fails(&daemon.cli_with(LINES, "a\rb\r"), 70, "CR alone");
+    let stopped = daemon.cli_with(LINES, "a\nb\0\nc");
+    assert_fails(&stopped, 70, "the input from line 2 on was not submitted");
+    assert_eq!(stopped.stdout, "a\n");
+}
+
+#[test]
+fn ctrl_c_says_what_became_of_every_line() {
+    let keys = "workers = 1\nqueue = 3\nsubmit_timeout = '100ms'";
+    let daemon = Daemon::start(&format!("[pools.p]\n{keys}\n{GATED}"));
+    daemon.write("gate.1", "");
+    let child = spawn(&daemon, LINES, &numbers(1000));
+    daemon.wait_pool("p", |pool| pool["totals"]["accepted"] == 5);
+    wait_until("the first output", || daemon.read("out") == "1\n");
+    signal(&child, Signal::INT);
+    assert_eq!(exit(child), Some(130));
+    let report = "hotpool: interrupted\n5 lines accepted: 1 succeeded, 0 did not, 4 left with the daemon\n\
+        the input from line 6 on was not submitted\n";
+    assert!(daemon.read("err").starts_with(report), "{}", daemon.read("err"));
+    daemon.write("gate", "");
+    daemon.cli(&["wait", "--pool", "p"]).ok();
+    assert_eq!(daemon.read("started"), numbers(5));
+}
+
+#[test]
+fn it_rides_out_a_crash_and_with_a_key_submits_no_line_twice() {
+    let mut daemon = Daemon::start(&format!("[pools.p]\nworkers = 2\nqueue = 4\n{GATED}"));
+    let args = [LINES, &["--idempotency-key", "run"]].concat();
+    let mut child = spawn(&daemon, &args, &numbers(30));
+    drop(child.stdin.take());
+    daemon.wait_pool("p", |pool| pool["blocked"] == 1);
+    daemon.kill();
+    daemon.write("gate", "");
+    daemon.serve();
+    assert_eq!((exit(child), daemon.read("out")), (Some(0), numbers(30)));
+    assert_eq!(daemon.cli_with(&args, numbers(30)).ok(), numbers(30));
+    assert_eq!(daemon.cli(&["list", "--json"]).ok().lines().count(), 30);
+}
