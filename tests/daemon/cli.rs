@@ -87,7 +87,7 @@ fn each_kind_of_failure_has_its_exit_code() {
     assert_fails(&daemon.cli(&["serve", "--config", "none.toml"]), 78, "none.toml: cannot be read");
     daemon.serve();
     assert_fails(&daemon.cli(&["submit"]), 2, "<POOL>");
-    assert_fails(&daemon.cli(&["submit", "q/../p", "x"]), 65, "q/../p");
+    assert_fails(&daemon.cli(&["submit", "q/../p", "x"]), 65, "there is no pool");
     assert_fails(&daemon.cli(&["wait", "nonsense"]), 65, "unknown");
     assert_fails(&daemon.cli_with(&["submit", "p"], "xyz"), 65, "max_payload");
     assert_fails(&daemon.cli(&["submit", "p", "x", "--json"]), 75, r#""code":"full""#);
