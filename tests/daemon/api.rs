@@ -193,9 +193,9 @@ fn an_overloaded_pool_is_told_how_many_workers_it_needs() {
     let daemon = Daemon::start(
         "[pools.p]\nworkers = 1\nqueue = 2\nwhen_full = 'reject'\ncommand = ['sleep', '0.2']",
     );
-    let pool = daemon.wait_pool("p", |pool| {
+    daemon.wait_pool("p", |pool| {
         daemon.post("/v1/pools/p/tasks", "");
-        pool["advice"][0].as_str().is_some_and(|text| text.ends_with("workers; you have 1"))
+        pool["recent"]["rejected_per_second"].as_f64().unwrap() > 0.0
+            && pool["advice"][0].as_str().is_some_and(|text| text.ends_with("workers; you have 1"))
     });
-    assert!(pool["recent"]["rejected_per_second"].as_f64().unwrap() > 0.0);
 }

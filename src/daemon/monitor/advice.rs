@@ -29,6 +29,8 @@ pub fn advise(
         )
     }));
     let pressed = *queued > 0 || pool.blocked > 0 || recent.rejected_per_second > 0.0;
+    // Just after a grow, the recent mean still holds the quicker tasks from before it.
+    let run = futile_grow.map(|(_, now)| now.run()).or(run);
     // A hold explains the backlog, and skews the times.
     let Some(run) = run.filter(|_| pressed && pool.hold.is_none()) else { return advice };
 
