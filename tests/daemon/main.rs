@@ -5,6 +5,7 @@ mod access;
 mod api;
 mod callbacks;
 mod cli;
+mod clock;
 mod harness;
 mod idempotency;
 mod journal;

@@ -179,6 +179,7 @@ fn lock(dir: &Path) -> anyhow::Result<File> {
 }
 
 fn private(path: &Path) -> anyhow::Result<File> {
-    let file = File::options().read(true).write(true).create(true).mode(0o600).open(path);
-    file.with_context(|| format!("cannot open {}", path.display()))
+    let mut options = File::options();
+    options.read(true).write(true).create(true).truncate(false).mode(0o600);
+    options.open(path).with_context(|| format!("cannot open {}", path.display()))
 }
