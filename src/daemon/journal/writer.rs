@@ -218,15 +218,16 @@ impl Journal {
                 bytes += queued.bytes;
                 group.push(queued);
             }
-            inbox.urgent &= !inbox.writes.is_empty();
+            // What did not fit in the group follows it at once.
+            inbox.urgent = !inbox.writes.is_empty() && (commit || inbox.urgent);
             let (reads, retention) = (std::mem::take(&mut inbox.reads), inbox.retention);
             let (closed, count) = (inbox.closed, group.len());
             drop(inbox);
 
             if commit {
-                let started = Instant::now();
                 let worked = self.commit(&mut store, &mut group);
-                next_commit = started + if worked { LINGER } else { RETRY };
+                // From the end of the sync, so that on a slow disk too a lone client pays for one.
+                next_commit = Instant::now() + if worked { LINGER } else { RETRY };
             }
             reads.into_iter().for_each(|read| read(&store));
             let failing = self.failing.load(Relaxed);
