@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::pin::pin;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use futures_util::{FutureExt, Stream, StreamExt, stream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
@@ -41,13 +41,16 @@ impl Engine {
         S: Stream<Item = Numbered> + Send + 'static,
     {
         let (sender, receiver) = mpsc::channel(WINDOW);
+        let refusal = Arc::new(OnceLock::new());
         // A task of its own, so that admission goes on while earlier lines wait for their sync.
-        let feeder = tokio::spawn(self.clone().feed(pool.to_owned(), lines, sender));
-        let state = (self.clone(), receiver, AbortOnDropHandle::new(feeder));
-        stream::unfold(state, |(engine, mut receiver, feeder)| async move {
+        let feeder =
+            tokio::spawn(self.clone().feed(pool.to_owned(), lines, sender, refusal.clone()));
+        let state = (self.clone(), receiver, refusal, AbortOnDropHandle::new(feeder));
+        stream::unfold(state, |(engine, mut receiver, refusal, feeder)| async move {
             let (number, line) = receiver.recv().await?;
-            let id = engine.settle(line).await.map(|seq| engine.0.ids.of(seq));
-            Some((BatchResult::new(number, id), (engine, receiver, feeder)))
+            let seq = engine.settle(line).await.inspect_err(|problem| stick(&refusal, problem));
+            let id = seq.map(|seq| engine.0.ids.of(seq));
+            Some((BatchResult::new(number, id), (engine, receiver, refusal, feeder)))
         })
     }
 
@@ -70,8 +73,9 @@ impl Engine {
         pool: String,
         lines: impl Stream<Item = Numbered>,
         answers: mpsc::Sender<(u64, Line)>,
+        refusal: Arc<OnceLock<Problem>>,
     ) {
-        let (mut lines, mut refusal) = (pin!(lines.fuse()), None);
+        let mut lines = pin!(lines.fuse());
         let room = Arc::new(Semaphore::new(WINDOW_BYTES));
         while let Some(first) = lines.next().await {
             let (mut chunk, mut bytes, mut next) = (Vec::new(), 0, Some(first));
@@ -86,10 +90,10 @@ impl Engine {
             for (number, _, key) in &chunk {
                 keys.extend(key.map(|key| (*number, key)));
             }
-            let known = self.look_up(keys).await.map_err(|problem| refusal = Some(problem));
+            let known = self.look_up(keys).await.inspect_err(|problem| stick(&refusal, problem));
             let (known, mut admitted) = (known.unwrap_or_default(), Vec::new());
             for (number, new, key) in chunk {
-                let line = match (&refusal, new, key, known.get(&number)) {
+                let line = match (refusal.get(), new, key, known.get(&number)) {
                     (Some(refusal), ..) => Line::Answered(Err(refusal.clone())),
                     (_, Err(problem), ..) => Line::Answered(Err(problem)),
                     (.., Some(known)) => Line::Answered(repeated(*known)),
@@ -100,7 +104,7 @@ impl Engine {
                             line
                         }
                         Err(problem) => {
-                            refusal = problem.code.is_transient().then(|| problem.clone());
+                            stick(&refusal, &problem);
                             Line::Answered(Err(problem))
                         }
                     },
@@ -146,5 +150,12 @@ impl Engine {
             watch.end().await;
         }
         Ok(Line::Answered(Ok(seq)))
+    }
+}
+
+/// Makes a refusal for want of room or storage the answer to every later line.
+fn stick(refusal: &OnceLock<Problem>, problem: &Problem) {
+    if problem.code.is_transient() {
+        refusal.get_or_init(|| problem.clone());
     }
 }
