@@ -2,6 +2,7 @@
 """A worker for `process = ["python3", "worker.py"]`. Put your own work in `handle`."""
 
 import json
+import logging
 import sys
 
 
@@ -15,5 +16,6 @@ for line in sys.stdin:
     try:
         reply = {"output": handle(task["payload"])}
     except Exception as error:
+        logging.getLogger().exception("task %s failed", task["id"])
         reply = {"error": repr(error)}
     print(json.dumps({"id": task["id"], **reply}), flush=True)

@@ -1,0 +1,226 @@
+//! The `command` handler, and the process groups that it shares with `process`.
+
+use std::os::unix::process::CommandExt;
+
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
+
+use crate::harness::{Daemon, HOTPOOL, Signal, wait_for, wait_until};
+
+/// A pool whose payloads are shell scripts.
+const SHELL: &str = "[pools.sh]\nworkers = 1\ncommand = ['sh']\nkill_grace = '200ms'\n";
+
+/// Starts a child that ignores SIGTERM, and goes on once its id is in the file `stubborn`.
+pub const STUBBORN: &str = r#"sh -c 'trap "" TERM; echo $$ > stubborn; exec sleep 300' &
+until [ -s stubborn ]; do sleep 0.01; done
+"#;
+
+/// Fails if the process in the file `stubborn` is still running.
+const STUBBORN_IS_GONE: &str = r#"! grep -qs ') [^Z]' "/proc/$(cat stubborn)/stat""#;
+
+#[track_caller]
+pub fn pid_in(daemon: &Daemon, file: &str) -> i32 {
+    wait_for(file, || daemon.read(file).strip_suffix('\n')?.parse().ok())
+}
+
+/// Whether a process exists, if only as a zombie.
+pub fn exists(pid: i32) -> bool {
+    std::path::Path::new(&format!("/proc/{pid}")).exists()
+}
+
+#[track_caller]
+pub fn output_of(daemon: &Daemon, pool: &str, payload: impl AsRef<[u8]>) -> String {
+    let id = daemon.submit(pool, payload);
+    let task = daemon.wait(&id);
+    assert_eq!(task["state"], "succeeded", "{task}");
+    daemon.output(&id)
+}
+
+#[test]
+fn a_command_gets_its_task_its_env_and_its_dir_and_nothing_of_the_daemons() {
+    let mut daemon = Daemon::new(&format!("{SHELL}dir = 'sub'\nenv = {{ COLOUR = 'red' }}"));
+    std::fs::create_dir(daemon.path("sub")).unwrap();
+    let mut serve = daemon.program("sh");
+    serve.args(["-c", "exec \"$0\" serve 7<pool.toml", HOTPOOL]);
+    serve.env("NOTIFY_SOCKET", daemon.path("none")).env("INVOCATION_ID", "1").env("KEPT", "yes");
+    daemon.spawn(serve);
+    daemon.wait_ready();
+
+    let script = "echo $HOTPOOL_TASK_ID $HOTPOOL_ATTEMPT $HOTPOOL_POOL $COLOUR $KEPT ${PWD##*/} \
+                  $NOTIFY_SOCKET $INVOCATION_ID $(ls /proc/self/fd)";
+    let id = daemon.submit("sh", script);
+    daemon.wait(&id);
+    // Descriptor 3 is the folder that `ls` is reading.
+    assert_eq!(daemon.output(&id), format!("{id} 1 sh red yes sub 0 1 2 3\n"));
+}
+
+#[test]
+fn a_payload_is_one_argument_and_never_an_option() {
+    let daemon = Daemon::start(
+        "[pools.plain]\nworkers = 1\ncommand = ['printf', '[%s]', '{payload}']\n\
+         [pools.guarded]\nworkers = 1\ncommand = ['printf', '--', '[%s]', '{payload}']",
+    );
+    for text in ["$(touch run) `touch run`; *\n'two' \"words\"", "", &"x".repeat(128 * 1024 - 1)] {
+        assert_eq!(output_of(&daemon, "plain", text), format!("[{text}]"));
+    }
+    assert_eq!(output_of(&daemon, "guarded", "-rf"), "[-rf]");
+    for (text, why) in [("-rf", "option"), ("a\0b", "NUL"), (&"x".repeat(128 * 1024), "at most")] {
+        let refusal = daemon.post("/v1/pools/plain/tasks", text);
+        assert!(refusal.status / 100 == 4 && refusal.text().contains(why), "{refusal:?}");
+    }
+}
+
+#[test]
+fn a_large_payload_may_be_echoed_or_ignored() {
+    let daemon = Daemon::start(
+        "[pools.cat]\nworkers = 1\ncommand = ['cat']\n[pools.true]\nworkers = 1\ncommand = ['true']",
+    );
+    let payload = "0123456789abcdef".repeat(64 * 1024);
+    assert!(output_of(&daemon, "cat", &payload) == payload);
+    assert_eq!(output_of(&daemon, "true", &payload), "");
+}
+
+#[test]
+fn a_failure_gives_the_status_and_the_end_of_stderr() {
+    let daemon = Daemon::start(SHELL);
+    let task = daemon.wait(&daemon.submit("sh", "seq 100000 >&2; exit 3"));
+    assert_eq!(task["error"], "exited with status 3");
+    let stderr = task["stderr"].as_str().unwrap();
+    assert!(stderr.contains("99999\n100000\n") && stderr.len() < 66_000);
+    let task = daemon.wait(&daemon.submit("sh", "kill -9 $$"));
+    assert_eq!(task["error"], "was killed by signal 9 (SIGKILL)");
+}
+
+#[test]
+fn endless_output_is_cut_and_the_command_can_still_be_stopped() {
+    let daemon = Daemon::start(&format!("{SHELL}max_output = 1000"));
+    let id = daemon.submit("sh", "yes | head -c 30000000; touch printed; yes >&2 & exec yes");
+    wait_until("30 MB of output", || daemon.path("printed").exists());
+    daemon.delete(&format!("/v1/tasks/{id}"));
+    assert_eq!(daemon.wait(&id)["output_cut"], true);
+    assert_eq!(daemon.output(&id), "y\n".repeat(500));
+}
+
+#[test]
+fn the_whole_group_ends_before_the_slot_is_reused() {
+    let daemon = Daemon::start(SHELL);
+    let first = daemon.submit("sh", format!("{STUBBORN}wait"));
+    let next = daemon.submit("sh", STUBBORN_IS_GONE);
+    pid_in(&daemon, "stubborn");
+    daemon.delete(&format!("/v1/tasks/{first}"));
+    assert_eq!(daemon.wait(&next)["state"], "succeeded");
+    assert_eq!(daemon.task(&first)["state"], "cancelled");
+}
+
+#[test]
+fn a_timeout_sends_sigterm_first_even_to_a_stopped_process() {
+    let config = "[pools.sh]\nworkers = 1\ncommand = ['sh']\ntimeout = '2s'\nkill_grace = '10m'";
+    let daemon = Daemon::start(config);
+    let id = daemon.submit("sh", "trap 'echo tidied; exit 0' TERM; sleep 300 & kill -STOP $$");
+    assert_eq!(daemon.wait(&id)["error"], "timed out after 2s");
+    assert_eq!(daemon.output(&id), "tidied\n");
+}
+
+#[test]
+fn a_child_left_in_the_group_is_ended_and_the_task_succeeds() {
+    let daemon = Daemon::start(SHELL);
+    assert_eq!(output_of(&daemon, "sh", format!("{STUBBORN}echo done")), "done\n");
+    assert!(!exists(pid_in(&daemon, "stubborn")));
+}
+
+#[test]
+fn a_child_that_leaves_the_group_with_the_pipe_is_spared_and_later_reaped() {
+    let daemon = Daemon::start(SHELL);
+    let script = "setsid sh -c 'echo $$ > free; while [ -e free ]; do sleep 0.02; done' &
+                  until [ -s free ]; do sleep 0.01; done; echo done";
+    assert_eq!(output_of(&daemon, "sh", script), "done\n");
+    let free = pid_in(&daemon, "free");
+    assert!(exists(free));
+    std::fs::remove_file(daemon.path("free")).unwrap();
+    wait_until("the orphan to be reaped", || !exists(free));
+}
+
+#[test]
+fn a_restart_ends_leftovers_before_their_task_runs_again() {
+    let leaders = [
+        // Known only by the record.
+        "exec env -i sh -c 'echo $$ > leader; exec sleep 300'",
+        // Gone before the restart, so that its group is known only by the mark.
+        "echo $$ > leader; while [ -e leader ]; do sleep 0.02; done",
+    ];
+    for leader in leaders {
+        let mut daemon = Daemon::start(SHELL);
+        let unmark = if leader.contains("env -i") { "unset HOTPOOL_RUN" } else { "" };
+        let script = format!(
+            "[ -e stubborn ] && {{ {STUBBORN_IS_GONE}; exit; }}\n{unmark}\n{STUBBORN}{leader}"
+        );
+        let id = daemon.submit("sh", script);
+        let leader = pid_in(&daemon, "leader");
+        let mut bystander = daemon.program("sleep").arg("300").process_group(0).spawn().unwrap();
+        daemon.kill();
+        std::fs::remove_file(daemon.path("leader")).unwrap();
+        wait_until("the leader to exit", || {
+            let stat = std::fs::read_to_string(format!("/proc/{leader}/stat"));
+            !unmark.is_empty() || !stat.is_ok_and(|stat| !stat.contains(") Z"))
+        });
+        // As if the bystander had been given the id of a task that ended long ago.
+        let record = daemon.read(".hotpool/groups") + &format!("{} 1 2 0\n", bystander.id());
+        daemon.write(".hotpool/groups", record);
+
+        daemon.serve();
+        assert_eq!(daemon.wait(&id)["state"], "succeeded");
+        assert_eq!(bystander.try_wait().unwrap(), None);
+        bystander.kill().unwrap();
+        bystander.wait().unwrap();
+    }
+}
+
+#[test]
+fn running_out_of_descriptors_holds_the_pool_and_fails_nothing() {
+    let config = |workers| format!("[pools.cat]\nworkers = {workers}\ncommand = ['cat']");
+    let daemon = Daemon::start(&config(0));
+    let ids: Vec<_> = (0..20).map(|task| daemon.submit("cat", task.to_string())).collect();
+    // Enough to read the file, and too few for a payload and two pipes.
+    let open = || std::fs::read_dir(format!("/proc/{}/fd", daemon.pid())).unwrap().count() as u64;
+    let pid = Pid::from_raw(daemon.pid() as i32);
+    let usual = rustix::process::getrlimit(Resource::Nofile);
+    prlimit(pid, Resource::Nofile, Rlimit { current: Some(open() + 2), ..usual }).unwrap();
+    daemon.write("pool.toml", config(4));
+    daemon.wait_log("held: out of file descriptors");
+
+    prlimit(pid, Resource::Nofile, usual).unwrap();
+    for (task, id) in ids.iter().enumerate() {
+        assert_eq!(daemon.wait(id)["state"], "succeeded");
+        assert_eq!(daemon.output(id), task.to_string());
+    }
+}
+
+#[test]
+fn a_program_that_goes_missing_holds_the_backlog_until_it_is_back() {
+    let mut daemon = Daemon::new("[pools.job]\nworkers = 1\nretries = 1\ncommand = ['./job']");
+    daemon.script("job", "until [ -e gate ]; do sleep 0.02; done");
+    daemon.serve();
+    let ids: Vec<_> = (0..10).map(|_| daemon.submit("job", "")).collect();
+    std::fs::rename(daemon.path("job"), daemon.path("away")).unwrap();
+    daemon.write("gate", "");
+    let pool = daemon.wait_pool("job", |pool| pool["hold"].is_object());
+    assert!(pool["hold"]["reason"].as_str().unwrap().contains("cannot start ./job"), "{pool}");
+    std::fs::rename(daemon.path("away"), daemon.path("job")).unwrap();
+    for id in ids {
+        assert_eq!(daemon.wait(&id)["state"], "succeeded");
+    }
+}
+
+#[test]
+#[ignore = "needs root"]
+fn as_pid_1_the_daemon_leaves_no_zombies() {
+    let mut daemon = Daemon::new(SHELL);
+    let mut serve = daemon.program("unshare");
+    serve.args(["--pid", "--mount-proc", "--kill-child", HOTPOOL, "serve"]);
+    daemon.spawn(serve);
+    daemon.wait_ready();
+    output_of(&daemon, "sh", "for i in 1 2 3; do (setsid true &); (true &); done");
+    wait_until("the orphans to be reaped", || {
+        !output_of(&daemon, "sh", "cat /proc/[0-9]*/stat; true").contains(") Z")
+    });
+    daemon.signal(Signal::KILL);
+}
