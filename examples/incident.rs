@@ -1,0 +1,269 @@
+//! Replays an incident on loopback, first without hotpool and then with it.
+//!
+//! ```sh
+//! cargo run --release --example incident [REQUESTS_PER_SECOND]
+//! ```
+//!
+//! A service makes ten downstream calls for each request. The downstream slows from 50 ms to 5 s,
+//! and later recovers. The service is a child process that dies at a memory limit.
+
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+use axum::extract::State;
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper_util::client::legacy::Client;
+use hyper_util::client::legacy::connect::HttpConnector;
+use hyper_util::rt::TokioExecutor;
+use rustix::process::{Resource, getrlimit, setrlimit};
+use serde::{Deserialize, Serialize};
+use tokio::process::Command;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, interval, sleep, sleep_until};
+
+const CALLS_PER_REQUEST: u64 = 10;
+const MEMORY_LIMIT_MIB: u64 = 100;
+
+// The timeline, in seconds.
+const SLOWS: u64 = 2;
+const RETUNED: u64 = 6;
+const RECOVERS: u64 = 10;
+const ENDS: u64 = 18;
+
+#[tokio::main]
+async fn main() -> Result<()> {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files)?;
+
+    let args: Vec<_> = env::args().skip(1).collect();
+    if let [role, rate, url, token @ ..] = &args[..]
+        && role == "service"
+    {
+        return service(rate.parse()?, url, token.first()).await;
+    }
+    let rate = args.first().map_or(Ok(200), |rate| rate.parse());
+    let rate: u64 = rate.ok().filter(|&rate| rate > 0).context("expected requests a second")?;
+    let daemon = build_daemon().await?;
+
+    println!(
+        "{rate} requests a second, {CALLS_PER_REQUEST} calls each, {MEMORY_LIMIT_MIB} MiB for the service"
+    );
+    println!("\nWithout hotpool");
+    let without = without_hotpool(rate).await?;
+    println!("\nWith hotpool");
+    let with = with_hotpool(rate, &daemon).await?;
+
+    println!("\n{:30}{:>10}{:>10}", "", "without", "with");
+    for ((label, without), (_, with)) in without.rows().into_iter().zip(with.rows()) {
+        println!("{label:30}{without:>10}{with:>10}");
+    }
+    ensure!(with.lost() == 0, "hotpool lost tasks");
+    Ok(())
+}
+
+/// What the service reports, completed by what the downstream saw.
+#[derive(Default, Serialize, Deserialize)]
+struct Figures {
+    accepted: u64,
+    refused: u64,
+    memory_mib: u64,
+    answered: u64,
+    concurrency: u64,
+}
+
+impl Figures {
+    fn lost(&self) -> u64 {
+        self.accepted.saturating_sub(self.answered)
+    }
+
+    fn rows(&self) -> [(&str, u64); 5] {
+        [
+            ("peak downstream concurrency", self.concurrency),
+            ("peak memory, MiB", self.memory_mib),
+            ("tasks accepted", self.accepted),
+            ("tasks refused", self.refused),
+            ("tasks lost", self.lost()),
+        ]
+    }
+}
+
+async fn without_hotpool(rate: u64) -> Result<Figures> {
+    let (downstream, url) = Downstream::start().await?;
+    let figures = replay(rate, &downstream, &[&url], || Ok(())).await?;
+    Ok(downstream.complete(figures))
+}
+
+async fn with_hotpool(rate: u64, binary: &Path) -> Result<Figures> {
+    let (downstream, url) = Downstream::start().await?;
+    let dir = tempfile::tempdir()?;
+    let file = dir.path().join("pool.toml");
+    let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
+    let save = |workers: u64| {
+        let pool = format!("workers = {workers}\nqueue = {}\nwhen_full = 'reject'", workers * 5);
+        let service = format!("state_dir = 'state'\nlisten = '{address}'");
+        fs::write(&file, format!("[service]\n{service}\n[pools.calls]\n{pool}\nurl = '{url}'\n"))
+    };
+    let hotpool = |args: &[&str]| {
+        let mut command = Command::new(binary);
+        command.args(args).arg("--config").arg(&file).env("HOTPOOL_LOG", "warn");
+        command.stdout(Stdio::null()).kill_on_drop(true);
+        command
+    };
+
+    // By Little's law, ten calls of 50 ms for each request keep `rate / 2` workers busy.
+    save(rate)?;
+    let mut daemon = hotpool(&["serve"]).spawn()?;
+    let token = loop {
+        sleep(Duration::from_millis(50)).await;
+        ensure!(daemon.try_wait()?.is_none(), "the daemon did not start");
+        match fs::read_to_string(dir.path().join("state/token")) {
+            Ok(token) if !token.is_empty() => break token,
+            _ => {}
+        }
+    };
+    let retune = || {
+        println!("       pool.toml is edited: workers {rate} -> {}", rate * 2);
+        save(rate * 2)
+    };
+    let batch = format!("http://{address}/v1/pools/calls/batch");
+    let mut figures = replay(rate, &downstream, &[&batch, token.trim()], retune).await?;
+    ensure!(
+        hotpool(&["wait", "--pool", "calls"]).status().await?.success(),
+        "no end to the backlog"
+    );
+    figures.memory_mib += peak_memory_mib(daemon.id().context("the daemon died")?)?;
+    daemon.kill().await?;
+    Ok(downstream.complete(figures))
+}
+
+/// Runs the service through the timeline.
+async fn replay(
+    rate: u64,
+    downstream: &Downstream,
+    target: &[&str],
+    retune: impl Fn() -> std::io::Result<()>,
+) -> Result<Figures> {
+    let mut service = Command::new(env::current_exe()?);
+    service.args(["service", &rate.to_string()]).args(target).stdout(Stdio::piped());
+    let mut report = std::pin::pin!(service.kill_on_drop(true).spawn()?.wait_with_output());
+    let (start, mut second) = (Instant::now(), 0);
+    loop {
+        second += 1;
+        tokio::select! {
+            report = &mut report => return Ok(serde_json::from_slice(&report?.stdout)?),
+            () = sleep_until(start + Duration::from_secs(second)) => {}
+        }
+        println!("{second:3} s  {:5} calls at the downstream", downstream.now.load(Relaxed));
+        match second {
+            SLOWS => downstream.answer_in(5000),
+            RETUNED => retune()?,
+            RECOVERS => downstream.answer_in(50),
+            _ => {}
+        }
+    }
+}
+
+#[derive(Default)]
+struct Downstream {
+    delay_ms: AtomicU64,
+    now: AtomicU64,
+    peak: AtomicU64,
+    /// The calls that were answered while their caller was still there.
+    answered: Mutex<HashSet<Bytes>>,
+}
+
+impl Downstream {
+    async fn start() -> Result<(Arc<Self>, String)> {
+        let this = Arc::new(Self { delay_ms: 50.into(), ..Self::default() });
+        let socket = tokio::net::TcpSocket::new_v4()?;
+        socket.bind(([127, 0, 0, 1], 0).into())?;
+        let url = format!("http://{}/", socket.local_addr()?);
+        let app = axum::Router::new().fallback(Self::answer).with_state(this.clone());
+        tokio::spawn(axum::serve(socket.listen(4096)?, app).into_future());
+        Ok((this, url))
+    }
+
+    async fn answer(State(this): State<Arc<Self>>, call: Bytes) {
+        this.peak.fetch_max(this.now.fetch_add(1, Relaxed) + 1, Relaxed);
+        sleep(Duration::from_millis(this.delay_ms.load(Relaxed))).await;
+        this.now.fetch_sub(1, Relaxed);
+        this.answered.lock().unwrap().insert(Bytes::copy_from_slice(&call));
+    }
+
+    fn answer_in(&self, milliseconds: u64) {
+        println!("       the downstream now takes {milliseconds} ms");
+        self.delay_ms.store(milliseconds, Relaxed);
+    }
+
+    fn complete(&self, figures: Figures) -> Figures {
+        let answered = self.answered.lock().unwrap().len() as u64;
+        Figures { answered, concurrency: self.peak.load(Relaxed), ..figures }
+    }
+}
+
+/// Makes each request's calls itself or, given a token, submits them to hotpool as one batch.
+async fn service(rate: u64, url: &str, token: Option<&String>) -> Result<()> {
+    let client = Client::builder(TokioExecutor::new()).build(HttpConnector::new());
+    let post = |body: String| {
+        let mut request = hyper::Request::post(url);
+        if let Some(token) = token {
+            request = request.header("authorization", format!("Bearer {token}"));
+        }
+        let response = request.body(Full::<Bytes>::from(body)).map(|it| client.request(it));
+        async { anyhow::Ok(response?.await?.into_body().collect().await?.to_bytes()) }
+    };
+
+    let (mut figures, mut in_flight) = (Figures::default(), JoinSet::new());
+    let mut requests = interval(Duration::from_secs(1).div_f64(rate as f64));
+    for request in 0..rate * ENDS {
+        requests.tick().await;
+        let calls = (0..CALLS_PER_REQUEST).map(|call| format!("{request}.{call}"));
+        if token.is_some() {
+            in_flight
+                .spawn(post(calls.map(|call| format!("{{\"payload\":\"{call}\"}}\n")).collect()));
+        } else {
+            figures.accepted += calls.map(|call| in_flight.spawn(post(call))).count() as u64;
+        }
+        if peak_memory_mib(std::process::id())? >= MEMORY_LIMIT_MIB {
+            eprintln!("       the service is out of memory, and dies with its calls in flight");
+            in_flight.detach_all();
+            break;
+        }
+    }
+    let answers = in_flight.join_all().await;
+    if token.is_some() {
+        for answer in answers {
+            let answer = answer.unwrap_or_default();
+            let accepted = String::from_utf8_lossy(&answer).matches("\"id\":").count() as u64;
+            figures.accepted += accepted;
+            figures.refused += CALLS_PER_REQUEST - accepted;
+        }
+    }
+    figures.memory_mib = peak_memory_mib(std::process::id())?;
+    println!("{}", serde_json::to_string(&figures)?);
+    std::process::exit(0)
+}
+
+fn peak_memory_mib(pid: u32) -> Result<u64> {
+    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
+    let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
+    Ok(peak.context("no VmHWM")?.parse::<u64>()? / 1024)
+}
+
+/// Builds the daemon in this example's profile, since `cargo run --example` does not.
+async fn build_daemon() -> Result<PathBuf> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--bin", "hotpool"]).current_dir(env!("CARGO_MANIFEST_DIR"));
+    cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+    ensure!(cargo.status().await?.success(), "cannot build the daemon");
+    Ok(env::current_exe()?.with_file_name("../hotpool"))
+}
