@@ -123,6 +123,7 @@ fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn
 
 /// Trusts the certificates in `ca_file` if there is one, and otherwise the system's.
 pub fn tls(uri: &Uri, ca_file: Option<&Path>) -> anyhow::Result<ClientConfig> {
+    #[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
     let provider = rustls::crypto::ring::default_provider().into();
     let builder =
         ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
