@@ -185,7 +185,7 @@ impl<'de> de::MapAccess<'de> for Entries<'de> {
     }
 }
 
-/// A plain value, or a table that says where to find it.
+/// A string, or a table that says where a secret is kept.
 #[cfg_attr(feature = "daemon", derive(schemars::JsonSchema), schemars(untagged, inline))]
 pub(super) enum TextOr<T> {
     Text(String),

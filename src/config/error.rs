@@ -84,6 +84,19 @@ impl Fault {
     }
 }
 
+/// Words a syntax error without the parser's own `Display`, which quotes the line and any secret.
+pub(super) fn syntax(error: &toml::de::Error, text: &str, path: &Path) -> ConfigError {
+    let line = error.span().map(|span| line_at(text.as_bytes(), span.start));
+    let written = line.and_then(|line| text.lines().nth(line - 1)).unwrap_or_default();
+    // Text pasted from a page brings spaces and quotes that look right and are not.
+    let lookalike = |c: &char| (!c.is_ascii() && c.is_whitespace()) || "\u{200b}‘’“”".contains(*c);
+    let cause = match written.chars().take_while(|c| !"#\"'".contains(*c)).find(lookalike) {
+        Some(c) => format!("it has U+{:04X} in place of a plain space or quote", c as u32),
+        None => error.message().into(),
+    };
+    ConfigError { line, ..ConfigError::new(path, format!("is not valid TOML: {cause}")) }
+}
+
 const MAX_NAME: usize = 64;
 
 /// Whether a name can stand as it is in a key, a URL, a label or a NATS subject.

@@ -76,11 +76,7 @@ impl Settings {
         if text.trim_start_matches('\u{feff}').trim().is_empty() {
             return Err(ConfigError::new(path, "is empty"));
         }
-        // The parser's own Display quotes the line, which may hold a secret.
-        let document = text.parse().map_err(|error: toml::de::Error| ConfigError {
-            line: error.span().map(|span| error::line_at(text.as_bytes(), span.start)),
-            ..ConfigError::new(path, format!("is not valid TOML: {}", error.message()))
-        })?;
+        let document = text.parse().map_err(|error| error::syntax(&error, text, path))?;
         let mut folder =
             std::path::absolute(path).map_err(|e| ConfigError::new(path, unreadable(&e)))?;
         folder.pop();

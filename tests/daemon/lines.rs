@@ -30,11 +30,21 @@ fn exit(mut child: Child) -> Option<i32> {
     wait_for("the command to end", || child.try_wait().unwrap()).code()
 }
 
-#[test]
-fn a_hundred_thousand_lines_come_back_complete_and_in_order() {
+fn assert_complete_and_in_order(count: u64) {
     let daemon = Daemon::start(&format!("[pools.p]\nworkers = 4\n{ECHO}"));
-    assert!(daemon.cli_with(LINES, numbers(100_000)).ok() == numbers(100_000));
-    assert_eq!(daemon.pool("p")["totals"]["accepted"], 100_000);
+    assert!(daemon.cli_with(LINES, numbers(count)).ok() == numbers(count));
+    assert_eq!(daemon.pool("p")["totals"]["accepted"], count);
+}
+
+#[test]
+fn more_lines_than_the_queue_holds_come_back_complete_and_in_order() {
+    assert_complete_and_in_order(5000);
+}
+
+#[test]
+#[ignore = "needs half a minute"]
+fn a_hundred_thousand_lines_come_back_complete_and_in_order() {
+    assert_complete_and_in_order(100_000);
 }
 
 #[test]

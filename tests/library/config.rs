@@ -119,7 +119,8 @@ fn every_key_reaches_its_setting() {
         .max_scheduled(6);
     assert_eq!((&pools["a"].config, pools["a"].max_payload), (&expected, 2048));
     assert_eq!(pools["b"].config.workers, 2 * std::thread::available_parallelism().unwrap().get());
-    assert_eq!(pools["c"].config, Config::new(1).submit_timeout(seconds(5)).timeout(seconds(30)));
+    let defaults = Config::new(1).submit_timeout(seconds(5)).timeout(seconds(30)).max_waiters(4);
+    assert_eq!(pools["c"].config, defaults);
 
     let library = Settings::parse(EVERY_KEY, "/d/f", Mode::Library).unwrap();
     assert_eq!((&library.pools["c"].config, &library.pools["c"].handler), (&Config::new(1), &None));
@@ -140,6 +141,8 @@ fn a_refusal_gives_the_line_the_key_and_the_cause() {
         ("# nothing", "f: pools is missing"),
         ("[pools.p]\nworkers = \n", "f:2: is not valid TOML"),
         ("[pools.p]\nworkers = 1\nworkers = 2", "f:3: is not valid TOML: duplicate key"),
+        ("[pools.p]\nworkers\u{a0}= 1", "f:2: is not valid TOML: it has U+00A0"),
+        ("[pools.p]\nrate = \u{201c}1/s\u{201d}", "f:2: is not valid TOML: it has U+201C"),
         ("[pool.p]", "f:1: pool is not a known key; the nearest is `pools`"),
         (
             "[pools.p]\nwrokers = 1",

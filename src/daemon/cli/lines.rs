@@ -121,7 +121,7 @@ impl Run<'_> {
             let step = async {
                 let ahead = self.accepted.get() - self.printer.ended();
                 let room = pace.room(&self.client.get(&path).await?);
-                if room == 0 || (self.args.wait && ahead >= MAX_AHEAD) {
+                if room == 0 || self.stop.is_cancelled() || (self.args.wait && ahead >= MAX_AHEAD) {
                     return Ok(false);
                 }
                 let batch =

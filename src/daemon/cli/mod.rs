@@ -56,7 +56,7 @@ struct Options {
     #[arg(long, global = true, env = "HOTPOOL_SOCKET", value_name = "PATH")]
     socket: Option<PathBuf>,
     /// The daemon's TCP address, in place of a socket, such as http://127.0.0.1:8640
-    #[arg(long, global = true, env = "HOTPOOL_URL")]
+    #[arg(long, global = true, env = "HOTPOOL_URL", hide_env_values = true)]
     url: Option<String>,
     /// A file with the token for --url [default: the token is in $HOTPOOL_TOKEN]
     #[arg(long, global = true, env = "HOTPOOL_TOKEN_FILE", value_name = "FILE")]
