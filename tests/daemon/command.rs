@@ -195,16 +195,16 @@ fn running_out_of_descriptors_holds_the_pool_and_fails_nothing() {
 }
 
 #[test]
-fn a_program_that_goes_missing_holds_the_backlog_until_it_is_back() {
-    let mut daemon = Daemon::new("[pools.job]\nworkers = 1\nretries = 1\ncommand = ['./job']");
-    daemon.script("job", "until [ -e gate ]; do sleep 0.02; done");
+fn a_program_that_goes_missing_holds_the_backlog_and_then_every_worker_resumes() {
+    let mut daemon = Daemon::new("[pools.job]\nworkers = 3\nretries = 4\ncommand = ['./job']");
+    daemon.script("job", "echo >> started; until [ -e gate ]; do sleep 0.02; done");
     daemon.serve();
-    let ids: Vec<_> = (0..10).map(|_| daemon.submit("job", "")).collect();
     std::fs::rename(daemon.path("job"), daemon.path("away")).unwrap();
-    daemon.write("gate", "");
-    let pool = daemon.wait_pool("job", |pool| pool["hold"].is_object());
-    assert!(pool["hold"]["reason"].as_str().unwrap().contains("cannot start ./job"), "{pool}");
+    let ids: Vec<_> = (0..10).map(|_| daemon.submit("job", "")).collect();
+    daemon.wait_log("held: cannot start ./job");
     std::fs::rename(daemon.path("away"), daemon.path("job")).unwrap();
+    daemon.wait_started(3);
+    daemon.write("gate", "");
     for id in ids {
         assert_eq!(daemon.wait(&id)["state"], "succeeded");
     }

@@ -120,6 +120,16 @@ fn a_swap_lets_the_old_process_finish_its_task_and_exit() {
 }
 
 #[test]
+fn a_retired_workers_children_are_ended_as_soon_as_it_exits() {
+    let settings = "[pools.w]\nworkers = 1\nprocess = ['./worker']\nkill_grace = '10m'";
+    let mut daemon = start("workers = 0");
+    daemon.reconfigure(settings).expect(200);
+    let child = output_of(&daemon, "w", "sleep 300 & out=$!").parse().unwrap();
+    assert!(daemon.stop().success());
+    assert!(!exists(child));
+}
+
+#[test]
 fn workers_that_do_not_get_ready_refuse_the_reload_and_the_old_ones_go_on() {
     let daemon = start("workers = 1");
     let pid = worker_pid(&daemon);

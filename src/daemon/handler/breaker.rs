@@ -20,6 +20,9 @@ const RUN: u32 = 5;
 const MIN_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(5);
 
+/// The pause between tries of a command that cannot be started.
+const RESTART_PAUSE: Duration = Duration::from_millis(500);
+
 /// What a task may be pardoned in all, and the price of each kind of failure: 3 probes that the
 /// downstream failed on, or 99 replies with `Retry-After`.
 const PARDON: u32 = 99;
@@ -133,6 +136,15 @@ impl State {
                 let pardoned = self.pardon(id, HOLD_PRICE);
                 self.pause_for(*pause, now, format!("{cause} with Retry-After"));
                 pardoned
+            }
+            // A start fails at once, so it needs no probe, which a long task would drag out.
+            Outcome::Unstartable(cause) => {
+                self.run = self.run.saturating_add(1);
+                let held = self.run >= RUN && !alone();
+                if held {
+                    self.pause_for(RESTART_PAUSE, now, cause.clone());
+                }
+                held
             }
             // With no backlog to protect, a task's own retries and backoff are enough.
             Outcome::Unreachable(_) if self.outage.is_none() && alone() => false,
@@ -258,7 +270,7 @@ mod tests {
 
     #[test]
     fn a_lone_task_spends_its_retries_and_holds_nothing() {
-        for failure in [Outcome::Unavailable, Outcome::Unreachable] {
+        for failure in [Outcome::Unavailable, Outcome::Unreachable, Outcome::Unstartable] {
             assert_eq!(simulate(1, |_, _| fails_if(true, failure)), (vec![0], Duration::ZERO));
         }
     }

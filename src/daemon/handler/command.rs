@@ -62,7 +62,7 @@ impl Command {
                 return Outcome::Fatal(self.launcher.explain(&error)).into();
             }
             Err(error) => {
-                let broken = || Outcome::Unreachable(self.launcher.explain(&error));
+                let broken = || Outcome::Unstartable(self.launcher.explain(&error));
                 return Outcome::starved_by(&error).unwrap_or_else(broken).into();
             }
         };

@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group}
 use tokio::net::unix::pipe::Receiver;
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::leftovers::{self, Entry};
 use super::{Context, capture};
@@ -173,29 +174,33 @@ impl Group {
         *self.status.insert(ExitStatus::from_raw(status.as_raw()))
     }
 
-    /// Gives the group `patience` to end by itself, then sends SIGTERM, and after the grace period
-    /// SIGKILL. Returns the leader's status once no member is left.
+    /// Gives the leader `patience` to exit by itself and the rest up to [`LINGER`] more, then sends
+    /// SIGTERM, and after the grace period SIGKILL. Returns the leader's status once no member is
+    /// left.
     pub async fn end(&mut self, patience: Duration) -> ExitStatus {
-        if !self.is_gone() && !self.empties_within(patience).await {
-            self.signal(Signal::TERM);
-            // A stopped process cannot act on SIGTERM.
-            self.signal(Signal::CONT);
-            if !self.empties_within(self.grace).await {
-                self.kill();
-                while timeout(Duration::from_secs(1), self.emptied()).await.is_err() {
-                    // A zombie whose parent has left the group stays a member, and runs nothing.
-                    self.gone = !leftovers::group_runs(self.leader);
-                    self.kill();
+        if !self.is_gone() {
+            let hurried = self.context.hurried.clone();
+            let ended = within(patience, &hurried, self.exited()).await
+                && within(patience.min(LINGER), &hurried, self.emptied()).await;
+            if !ended {
+                self.signal(Signal::TERM);
+                // A stopped process cannot act on SIGTERM.
+                self.signal(Signal::CONT);
+                if !within(self.grace, &hurried, self.emptied()).await {
+                    self.kill_all().await;
                 }
             }
         }
         self.exited().await
     }
 
-    async fn empties_within(&mut self, limit: Duration) -> bool {
-        let hurried = self.context.hurried.clone();
-        let emptied = hurried.run_until_cancelled(timeout(limit, self.emptied()));
-        matches!(emptied.await, Some(Ok(())))
+    async fn kill_all(&mut self) {
+        self.kill();
+        while timeout(Duration::from_secs(1), self.emptied()).await.is_err() {
+            // A zombie whose parent has left the group stays a member, and runs nothing.
+            self.gone = !leftovers::group_runs(self.leader);
+            self.kill();
+        }
     }
 
     async fn emptied(&mut self) {
@@ -233,6 +238,11 @@ impl Drop for Group {
     fn drop(&mut self) {
         self.kill();
     }
+}
+
+/// Whether `event` comes before the limit, and before the daemon is told to hurry.
+async fn within(limit: Duration, hurried: &CancellationToken, event: impl Future) -> bool {
+    matches!(hurried.run_until_cancelled(timeout(limit, event)).await, Some(Ok(_)))
 }
 
 /// Completes a sentence about a process: "exited with status 3".

@@ -59,6 +59,8 @@ pub enum Outcome {
     Unavailable(String),
     /// The task was never handed over, so it is not to blame.
     Unreachable(String),
+    /// The command cannot be started, whatever the task.
+    Unstartable(String),
     /// The downstream asked for a pause.
     Hold(Duration, String),
     /// This machine cannot start a task for now.
@@ -79,6 +81,7 @@ impl Outcome {
             | Self::Retry(error)
             | Self::Unavailable(error)
             | Self::Unreachable(error)
+            | Self::Unstartable(error)
             | Self::Hold(_, error)
             | Self::Starved(_, error) => Some(error),
             Self::Succeeded | Self::Unstarted | Self::Stopped | Self::Retired => None,
