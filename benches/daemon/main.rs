@@ -1,6 +1,7 @@
 //! The daemon beside its peers: `cargo bench --bench daemon [-- PART_OF_A_ROW'S_NAME]`.
 //! `docs/benchmarks.md` lists what to install.
 
+mod overload;
 mod peers;
 mod rig;
 mod scale;
@@ -78,6 +79,9 @@ fn main() {
     // One thread, so that the client takes as little of the machine as it can.
     let bench =
         Bench::new(tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), 5);
+    if std::env::args().any(|argument| argument == "overload") {
+        return bench.runtime.block_on(overload::report());
+    }
     let row = |name, entrants| bench.row(name, whole, entrants);
     let no_disk = || entrant("beanstalkd with no disk", || beanstalkd(false, 64, 64_000));
     heading("tasks a second");

@@ -77,25 +77,19 @@ impl Daemon {
     }
 
     pub async fn call(&self, method: &str, path: &str) -> Value {
-        let body =
-            Connection::open(&self.server().socket).await.http(&request(method, path, "")).await;
+        let body = Connection::open(self.socket()).await.http(&request(method, path, "")).await;
         serde_json::from_slice(&body).unwrap()
     }
 
     pub async fn submit_singly(&self, connections: usize, tasks: usize) {
-        hammer(
-            &self.server().socket,
-            connections,
-            request("POST", "/v1/pools/p/tasks", PAYLOAD),
-            tasks,
-        )
-        .await;
+        hammer(self.socket(), connections, request("POST", "/v1/pools/p/tasks", PAYLOAD), tasks)
+            .await;
     }
 
     pub async fn submit_batches(&self, tasks: usize) {
         let lines = format!("{{\"payload\":\"{PAYLOAD}\"}}\n").repeat(crate::BATCH);
         hammer(
-            &self.server().socket,
+            self.socket(),
             1,
             request("POST", "/v1/pools/p/batch", &lines),
             tasks / crate::BATCH,
@@ -124,6 +118,19 @@ impl Daemon {
             assert_eq!(self.succeeded("?wait=5m").await - before, tasks);
         })
         .await
+    }
+
+    pub fn socket(&self) -> &std::path::Path {
+        &self.server().socket
+    }
+
+    pub fn descriptors(&self) -> usize {
+        std::fs::read_dir(format!("/proc/{}/fd", self.server().child.id())).unwrap().count()
+    }
+
+    pub fn disk_bytes(&self) -> u64 {
+        let files = std::fs::read_dir(self.folder.path().join(".hotpool")).unwrap();
+        files.map(|file| file.unwrap().metadata().unwrap().len()).sum()
     }
 
     pub fn resident_bytes(&self) -> f64 {
