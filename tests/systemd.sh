@@ -84,7 +84,7 @@ stop_load() {
 }
 
 step "install, and submit with no flags"
-dpkg --install "$package"
+dpkg --install "$package" >/dev/null
 is "$(systemd-analyze verify hotpool.service hotpool.socket 2>&1)" ""
 is "$(systemctl is-enabled hotpool.service hotpool.socket | xargs)" "enabled enabled"
 shows ActiveState active
@@ -181,6 +181,15 @@ refused hotpool submit shell 'exec tail /dev/zero' --wait
 grep -q SIGKILL refusal
 is "$(unit MainPID)" "$pid"
 
+step "running out of processes holds a pool and fails nothing"
+sleep 11 # idle threads expire, and no new one can be made either
+systemctl set-property --runtime hotpool TasksMax=1
+starved=$(submit shell true)
+eventually holds /v1/pools/shell '.hold.reason | contains("out of processes")'
+hotpool reload
+systemctl set-property --runtime hotpool TasksMax=1000
+succeeds "$starved"
+
 step "upgrade with a backlog, under load"
 hotpool set gated.workers 0
 backlog=$(for _ in {1..5}; do submit gated after; done)
@@ -188,7 +197,7 @@ dpkg-deb --raw-extract "$package" newer
 sed -i '/^Version:/s/$/+1/' newer/DEBIAN/control
 dpkg-deb -Znone --build newer newer.deb
 start_load
-dpkg --install newer.deb
+dpkg --install newer.deb >/dev/null
 stop_load
 [[ $(unit MainPID) != "$pid" ]]
 holds /v1/pools/gated '.workers == 0 and .queued == 5'
@@ -215,7 +224,7 @@ mine systemctl --user stop hotpool.socket
 
 step "purge"
 systemctl status --no-pager --lines 8 hotpool
-dpkg --purge hotpool
+dpkg --purge hotpool >/dev/null
 [[ ! -e /run/hotpool.sock && ! -e $file && -d /var/lib/hotpool ]]
 shows ActiveState inactive
 echo "all passed"

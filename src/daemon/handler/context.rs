@@ -2,8 +2,10 @@
 
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Context as _;
+use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
@@ -15,6 +17,8 @@ use super::reaper::Reaper;
 pub struct Context {
     pub(super) reaper: Arc<Reaper>,
     pub(super) record: Arc<Record>,
+    /// Its blocking threads start the processes.
+    pub(super) spawner: &'static Runtime,
     /// The tasks that look after worker processes.
     pub(super) supervisors: TaskTracker,
     pub(super) closing: CancellationToken,
@@ -34,6 +38,7 @@ impl Context {
         Ok(Self {
             reaper: Reaper::start().context("cannot watch for child processes")?,
             record: Arc::new(record),
+            spawner: spawner().await.context("cannot start a thread")?,
             supervisors: TaskTracker::new(),
             closing: CancellationToken::new(),
             hurried: CancellationToken::new(),
@@ -51,4 +56,18 @@ impl Context {
         self.supervisors.close();
         self.supervisors.wait().await;
     }
+}
+
+/// A few threads that never expire, the first of them made now: with no thread and none to be had,
+/// `spawn_blocking` panics. They are apart from the main runtime's, so that a burst of starts
+/// neither delays a reload nor uses up the processes that it needs.
+async fn spawner() -> anyhow::Result<&'static Runtime> {
+    let runtime = Builder::new_current_thread()
+        .thread_name("spawner")
+        .max_blocking_threads(16)
+        .thread_keep_alive(Duration::from_secs(u32::MAX.into()))
+        .build()?;
+    let runtime = Box::leak(Box::new(runtime));
+    runtime.spawn_blocking(|| ()).await?;
+    Ok(runtime)
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{ChildStdin, Command, ExitStatus, Stdio};
+use std::process::{Child, ChildStdin, Command, ExitStatus, Stdio};
 use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
@@ -91,12 +91,18 @@ impl Launcher {
         prepare: impl FnOnce(&Program, &mut Command) -> io::Result<()> + Send + 'static,
     ) -> io::Result<Started> {
         let this = self.clone();
-        tokio::task::spawn_blocking(move || {
+        let spawning = self.context.spawner.spawn_blocking(move || {
             let mut command = this.command();
             prepare(&this.program, &mut command)?;
             this.spawn(command)
+        });
+        let (group, child) = spawning.await??;
+        Ok(Started {
+            group,
+            stdin: child.stdin,
+            stdout: capture::receiver(child.stdout.expect("stdout is piped").into())?,
+            stderr: capture::receiver(child.stderr.expect("stderr is piped").into())?,
         })
-        .await?
     }
 
     /// Nothing here may need `pre_exec` or a search of PATH: either turns `posix_spawn` into `fork`.
@@ -113,7 +119,7 @@ impl Launcher {
         command
     }
 
-    fn spawn(&self, mut command: Command) -> io::Result<Started> {
+    fn spawn(&self, mut command: Command) -> io::Result<(Group, Child)> {
         let before = leftovers::now();
         let (child, exit) = self.context.reaper.spawn(&mut command)?;
         let (leader, grace) = (Pid::from_child(&child), self.program.kill_grace);
@@ -126,12 +132,7 @@ impl Launcher {
             context: self.context.clone(),
             _entry: self.context.record.add(leader, before, grace),
         };
-        Ok(Started {
-            group,
-            stdin: child.stdin,
-            stdout: capture::receiver(child.stdout.expect("stdout is piped").into())?,
-            stderr: capture::receiver(child.stderr.expect("stderr is piped").into())?,
-        })
+        Ok((group, child))
     }
 
     /// Explains an error from [`start`](Self::start).

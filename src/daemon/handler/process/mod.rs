@@ -44,6 +44,7 @@ struct Crew {
 
 #[derive(Default)]
 struct Roster {
+    #[expect(clippy::vec_box, reason = "a worker moves through several futures for each task")]
     idle: Vec<Box<Worker>>,
     /// Processes that have reported ready and have not ended.
     alive: usize,
