@@ -182,7 +182,7 @@ grep -q SIGKILL refusal
 is "$(unit MainPID)" "$pid"
 
 step "running out of processes holds a pool and fails nothing"
-sleep 11 # idle threads expire, and no new one can be made either
+sleep 11 # long enough for idle threads to expire, if they did
 systemctl set-property --runtime hotpool TasksMax=1
 starved=$(submit shell true)
 eventually holds /v1/pools/shell '.hold.reason | contains("out of processes")'

@@ -13,6 +13,7 @@ use anyhow::Context;
 use hotpool::config::{LogFormat, Mode, Settings};
 use hotpool::reload::{self, Apply, Loaded, PoolChange, Refusal, Reloader};
 use rustix::process::{Resource, getrlimit, setrlimit};
+use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::info;
 
@@ -35,7 +36,9 @@ const LAST_ANSWERS: Duration = Duration::from_secs(3);
 
 /// Runs the daemon until it is told to stop. `json_logs` overrides the file's `log_format`.
 pub fn serve(config: &Path, json_logs: bool) -> anyhow::Result<()> {
-    let runtime = tokio::runtime::Runtime::new()?;
+    // Blocking threads are kept, so that a reload still has one when the machine is out of processes.
+    let for_ever = Duration::from_secs(u32::MAX.into());
+    let runtime = Builder::new_multi_thread().enable_all().thread_keep_alive(for_ever).build()?;
     let result = runtime.block_on(async {
         // Before anything slow: unhandled, a SIGHUP would end the process.
         let hangup = signal(SignalKind::hangup())?;
