@@ -1,10 +1,13 @@
 //! The daemon beside its peers: `cargo bench --bench daemon [-- PART_OF_A_ROW'S_NAME]`.
 //! `docs/benchmarks.md` lists what to install.
 
+#[path = "../../tests/daemon/shared/nats.rs"]
+mod nats;
 mod overload;
 mod peers;
 mod rig;
 mod scale;
+mod shared;
 mod subject;
 #[path = "../support/mod.rs"]
 mod support;
@@ -127,6 +130,18 @@ fn main() {
             entrant("", || async { command(false).await.0 }),
             entrant("xargs", || peers::xargs(3000)),
             entrant("task-spooler", || peers::task_spooler(800)),
+        ],
+    );
+    row(
+        "shared, sleeping tasks, 3 daemons",
+        vec![entrant("", || shared::sleeping(3)), entrant("1 daemon", || shared::sleeping(1))],
+    );
+    let workers = std::env::var("W").map_or(64, |w| w.parse().unwrap());
+    row(
+        "shared, no-op tasks",
+        vec![
+            entrant("", move || shared::no_op(workers, 64_000)),
+            entrant("bare async-nats", || shared::bare(64_000)),
         ],
     );
     resizes(&bench, "url", url);

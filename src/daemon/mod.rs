@@ -1,10 +1,12 @@
 //! The daemon and its CLI. They use only the library's public API.
 
 pub mod api;
+pub mod attempt;
 pub mod cli;
 pub mod engine;
 pub mod handler;
 pub mod journal;
 pub mod monitor;
 pub mod service;
+pub mod shared;
 pub mod wire;

@@ -33,12 +33,18 @@ pub use reload::ReloadMetrics;
 use crate::{Histogram, Pool, Stats};
 
 /// A collector of pools' metrics. Register one for all pools, which need distinct names.
-pub struct PoolMetrics(Box<dyn Fn() -> Vec<Pool> + Send + Sync>);
+pub struct PoolMetrics(Box<dyn Fn() -> Vec<(Stats, Pool)> + Send + Sync>);
 
 impl PoolMetrics {
     /// Calls `pools` at each scrape, so that pools may come and go. A pool that the closure owns
     /// stays alive until the registry is dropped.
     pub fn new(pools: impl Fn() -> Vec<Pool> + Send + Sync + 'static) -> Self {
+        Self::with_stats(move || pools().into_iter().map(|pool| (pool.stats(), pool)).collect())
+    }
+
+    /// Like [`new`](Self::new), for a program that adds to a pool's figures, as when part of its
+    /// backlog is kept elsewhere.
+    pub fn with_stats(pools: impl Fn() -> Vec<(Stats, Pool)> + Send + Sync + 'static) -> Self {
         Self(Box::new(pools))
     }
 }
@@ -109,12 +115,11 @@ const HISTOGRAMS: [Metric<Histogram>; 2] = [
 impl Collector for PoolMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
         let pools = self.0();
-        let stats: Vec<_> = pools.iter().map(Pool::stats).collect();
         type Each<'a> = &'a dyn Fn(&mut MetricEncoder, &Pool, &Stats) -> fmt::Result;
         let mut family = |name: &str, help: &str, kind, each: Each| {
             let name = format!("worker_pool_{name}");
             let mut family = encoder.encode_descriptor(&name, help, None, kind)?;
-            pools.iter().zip(&stats).try_for_each(|(pool, stats)| each(&mut family, pool, stats))
+            pools.iter().try_for_each(|(stats, pool)| each(&mut family, pool, stats))
         };
         for (name, help, value) in GAUGES {
             family(name, help, MetricType::Gauge, &|family, pool, stats| {

@@ -19,5 +19,6 @@ mod real_files;
 mod recovery;
 mod reload;
 mod service;
+mod shared;
 mod torture;
 mod url;

@@ -126,9 +126,9 @@ pub fn health(api: &Api) -> Answer {
 
 pub fn registry(engine: &Engine, reloader: &Reloader) -> Registry {
     let (engine, reloader) = (engine.clone(), reloader.clone());
-    let pools = move || engine.pools().into_iter().map(|view| view.pool).collect();
+    let pools = move || engine.pools().into_iter().map(|view| (view.stats(), view.pool)).collect();
     let mut registry = Registry::default();
-    registry.register_collector(Box::new(PoolMetrics::new(pools)));
+    registry.register_collector(Box::new(PoolMetrics::with_stats(pools)));
     registry.register_collector(Box::new(ReloadMetrics::new(move || reloader.status())));
     registry
 }

@@ -91,6 +91,7 @@ impl Engine {
             old.resources.handler.retire();
             old.resources.lane.breaker.reset(&old.pool);
         }
+        core.apply_shared(new);
         core.journal.retain(retention(new));
         *lock(&core.stop_timeout) = new.service.stop_timeout;
         Ok(changes)

@@ -40,6 +40,9 @@ impl Engine {
     where
         S: Stream<Item = Numbered> + Send + 'static,
     {
+        if let Some(share) = self.shared_pool(pool) {
+            return self.batch_shared(share, pool, lines).left_stream();
+        }
         let (sender, receiver) = mpsc::channel(WINDOW);
         let refusal = Arc::new(OnceLock::new());
         // A task of its own, so that admission goes on while earlier lines wait for their sync.
@@ -52,6 +55,7 @@ impl Engine {
             let id = seq.map(|seq| engine.0.ids.of(seq));
             Some((BatchResult::new(number, id), (engine, receiver, refusal, feeder)))
         })
+        .right_stream()
     }
 
     async fn settle(&self, line: Line) -> Result<Seq, Problem> {

@@ -11,7 +11,8 @@ use hotpool::{Attempt, Config, Error, Job, Pool, Verdict};
 use super::lane::Lane;
 use super::lock;
 use super::submit::describe;
-use crate::daemon::handler::{Callback, Outcome};
+use crate::daemon::attempt::{judge_delivery, log_undelivered};
+use crate::daemon::handler::Callback;
 use crate::daemon::journal::{self, Delivery, Store, Wait};
 use crate::daemon::wire::{Code, Problem};
 
@@ -31,6 +32,10 @@ pub struct Outbox {
 }
 
 impl Outbox {
+    pub fn aimed(&self) -> Option<(Pool, Arc<Callback>)> {
+        Some((self.pool.clone(), self.callback.load_full()?))
+    }
+
     pub fn stop(&self) {
         self.pool.cap(Some(0));
     }
@@ -58,11 +63,7 @@ impl Lane {
 
     pub fn check_outbox(&self, name: &str) -> Result<(), Problem> {
         let undelivered = lock(&self.outboxes).get(name).map(|o| o.undelivered.load(Relaxed));
-        if undelivered.unwrap_or(0) < MOST_UNDELIVERED {
-            return Ok(());
-        }
-        let detail = format!("callback {name} has {MOST_UNDELIVERED} outcomes undelivered");
-        Err(Problem::new(Code::Full, detail))
+        check_undelivered(name, undelivered.unwrap_or(0))
     }
 
     /// Starts on a delivery that is on disk.
@@ -77,6 +78,14 @@ impl Lane {
         let reservation = task.restore(attempts, Duration::ZERO);
         reservation.submit_job(DeliveryJob { lane: self, outbox, turn, last: None });
     }
+}
+
+pub fn check_undelivered(name: &str, undelivered: usize) -> Result<(), Problem> {
+    if undelivered < MOST_UNDELIVERED {
+        return Ok(());
+    }
+    let detail = format!("callback {name} has {MOST_UNDELIVERED} outcomes undelivered");
+    Err(Problem::new(Code::Full, detail))
 }
 
 struct DeliveryJob {
@@ -103,15 +112,7 @@ impl DeliveryJob {
             return Verdict::Requeue;
         };
         self.last = outcome.error().map(|error| format!("task {task}: {error}"));
-        match outcome {
-            Outcome::Succeeded => Verdict::Succeeded,
-            Outcome::Fatal(_) => Verdict::Failed,
-            Outcome::Hold(pause, _) => {
-                self.outbox.pool.hold(pause);
-                Verdict::Retry
-            }
-            _ => Verdict::Retry,
-        }
+        judge_delivery(&self.outbox.pool, &outcome)
     }
 }
 
@@ -137,8 +138,7 @@ impl Job for DeliveryJob {
         }
         let Self { lane, outbox, turn, last } = self;
         if let Some(cause) = last {
-            let (pool, name) = (&lane.name, &outbox.name);
-            tracing::warn!(pool, "{pool}: gave up on callback {name} for {cause}");
+            log_undelivered(&lane.name, &outbox.name, &cause);
         }
         outbox.undelivered.fetch_sub(1, Relaxed);
         lane.core.journal.record(move |store: &mut Store| store.forget_delivery(turn), false);

@@ -19,6 +19,10 @@ impl Engine {
     /// Cancels a task for good, and waits up to `wait` for it to stop. One that has ended stays as
     /// it is.
     pub async fn cancel(&self, id: &str, wait: Option<Duration>) -> Result<Task, Problem> {
+        if let Some((shared, task)) = self.shared_task(id) {
+            shared.cancel(task).await?;
+            return self.task(id, wait).await;
+        }
         let (reply, synced) = oneshot::channel();
         let (core, seq) = (self.0.clone(), self.seq(id)?);
         self.0.journal.request(Cancelling { core, seq, pool: None, reply });
@@ -36,6 +40,10 @@ impl Engine {
         };
         if !task.state.is_final() || task.state == State::Succeeded {
             return Err(wrong(task.state.as_str()));
+        }
+        if let Some((shared, id)) = self.shared_task(id) {
+            self.accepting(id.pool).await?;
+            return shared.retry(id).await?.ok_or_else(|| wrong("being retried already"));
         }
         let synced = self.revive(self.seq(id)?, &task).await?;
         if !synced.await.map_err(|_| self.0.journal.refusal())? {
@@ -86,7 +94,11 @@ impl Engine {
         }
         let name = name.to_owned();
         let remaining = journal.read(move |store| store.count_failed(&name, last)).await?;
-        Ok(Retried { retried, remaining })
+        let shared = match self.0.share(pool.name()).filter(|share| share.is_in_use()) {
+            Some(share) => share.retry_failed().await?,
+            None => Retried::default(),
+        };
+        Ok(Retried { retried: retried + shared.retried, remaining: remaining + shared.remaining })
     }
 
     /// Reserves a place for a finished task. The receiver learns whether it was still finished.

@@ -7,16 +7,12 @@ use std::time::Duration;
 use hotpool::{Attempt, Error, Job, Verdict};
 
 use super::Resources;
-use super::attempt::{Runner, conclude};
 use super::book::{Place, Running};
 use super::lane::Lane;
+use crate::daemon::attempt::{Runner, SUSPECT, conclude, guilt, log_failure};
 use crate::daemon::journal::{self, End, Row, Seq, Slot, Store, Wait};
 use crate::daemon::wire::State;
 
-/// Tasks that were running at this many deaths of the daemon in a row take turns to run.
-const SUSPECT: u32 = 3;
-/// A task that was running at this many fails.
-const GUILTY: u32 = 5;
 /// The wait after a task could not be read.
 const UNREADABLE: Duration = Duration::from_secs(1);
 
@@ -86,9 +82,7 @@ impl Job for TaskJob {
         (end.state, end.error) = conclude(outcome, end.error);
         end.ended = journal::now();
         if end.state == State::Failed {
-            // The error is left out, since it may quote the payload.
-            let (pool, task, attempts) = (&lane.name, core.ids.of(seq), end.attempts);
-            tracing::warn!(pool, task, attempts, "{pool}: task {task} failed");
+            log_failure(&lane.name, &core.ids.of(seq), end.attempts);
         }
         lane.end(end, row);
         core.attempts.fetch_sub(1, SeqCst);
@@ -120,8 +114,7 @@ impl Last {
             },
         };
         let row = self.row.insert(row);
-        if row.crashes >= GUILTY {
-            let error = format!("the daemon died {GUILTY} times in a row while this task ran");
+        if let Some(error) = guilt(row.crashes) {
             self.end.error = Some(error);
             return Verdict::Failed;
         }

@@ -11,6 +11,7 @@ use super::book::{Book, Place, Watcher};
 use super::callbacks::Outbox;
 use super::job::TaskJob;
 use super::{Core, lock};
+use crate::daemon::attempt::conclude;
 use crate::daemon::handler::Breaker;
 use crate::daemon::journal::{self, Delivery, End, Row, Seq, Store, Write};
 use crate::daemon::wire::{Code, Problem, State, Task, Timestamp};
@@ -117,7 +118,7 @@ impl Lane {
 
     /// Ends a task that no pool has.
     pub fn end_cancelled(self: Arc<Self>, seq: Seq) {
-        let (state, error) = super::attempt::conclude(Err(hotpool::Error::Cancelled), None);
+        let (state, error) = conclude(Err(hotpool::Error::Cancelled), None);
         self.end(End::new(seq, state, error), None);
     }
 

@@ -15,6 +15,24 @@ impl Engine {
         if !(1..=MAX_PAGE).contains(&limit) {
             return Err(bad(format!("limit is {limit}, expected 1 to {MAX_PAGE}")));
         }
+        let (pool, state) = (query.pool.clone(), query.state);
+        // Shared tasks follow the journal's, and only their cursors have a dot.
+        let after =
+            query.after.clone().filter(|after| self.0.shared.is_some() && after.contains('.'));
+        let mut page = match after {
+            None => self.list_journal(query, limit).await?,
+            Some(_) => TaskPage::default(),
+        };
+        if let Some(shared) = self.0.shared.as_ref().filter(|_| page.next.is_none()) {
+            shared
+                .list((pool.as_deref(), state), after.as_deref(), limit as usize, &mut page)
+                .await?;
+        }
+        Ok(page)
+    }
+
+    async fn list_journal(&self, query: ListQuery, limit: u32) -> Result<TaskPage, Problem> {
+        let bad = |detail: String| Problem::new(Code::BadRequest, detail);
         let cursor = query.after.as_deref().map_or(Some(Cursor::Live(i64::MAX)), Cursor::parse);
         let cursor =
             cursor.ok_or_else(|| bad("after is not the next of an earlier page".into()))?;

@@ -5,7 +5,6 @@
 //! 3. A task is in its lane's book exactly while its row is live, as any journal read sees them.
 
 mod apply;
-mod attempt;
 mod batch;
 mod book;
 mod callbacks;
@@ -14,6 +13,7 @@ mod job;
 mod lane;
 mod list;
 mod query;
+mod remote;
 mod stop;
 mod submit;
 
@@ -31,7 +31,8 @@ use self::lane::Lane;
 pub use self::submit::NewTask;
 use super::handler::{Context, Handler};
 use super::journal::{Ids, Journal, Opened, Retention, Seq, Slots, Store};
-use super::wire::{Code, Orphaned, Problem};
+use super::shared::{Share, Shared};
+use super::wire::{self, Code, Orphaned, Problem};
 
 /// The daemon's tasks, from submit to outcome.
 #[derive(Clone)]
@@ -42,6 +43,8 @@ struct Core {
     /// One for each pool that is in the file or has anything left to do.
     lanes: Mutex<BTreeMap<String, Arc<Lane>>>,
     journal: Arc<Journal>,
+    /// Present if NATS is configured.
+    shared: Option<Shared>,
     ids: Ids,
     last_seq: AtomicI64,
     slots: Slots,
@@ -80,6 +83,20 @@ pub struct PoolView {
     pub removed: bool,
     /// Why it holds back its starts, if it does.
     pub hold: Option<String>,
+    share: Option<Arc<Share>>,
+}
+
+impl PoolView {
+    /// The pool's figures, its shared tasks included.
+    pub fn stats(&self) -> hotpool::Stats {
+        let mut stats = self.pool.stats();
+        self.share.iter().for_each(|share| share.correct(&mut stats));
+        stats
+    }
+
+    pub fn shared(&self) -> Option<wire::Shared> {
+        self.share.as_ref()?.status()
+    }
 }
 
 impl Engine {
@@ -89,7 +106,10 @@ impl Engine {
         let dir = service.state_dir.clone();
         let Opened { store, slots, last_seq, lock } =
             tokio::task::spawn_blocking(move || Store::open(&dir)).await??;
+        let interrupt = CancellationToken::new();
+        let share = |nats| Shared::open(nats, retention(settings), interrupt.clone());
         let engine = Self(Arc::new(Core {
+            shared: settings.nats.clone().map(share),
             pools: PoolSet::default(),
             lanes: Mutex::default(),
             ids: store.ids.clone(),
@@ -104,7 +124,7 @@ impl Engine {
             attempts: AtomicU64::new(0),
             stop_timeout: Mutex::new(service.stop_timeout),
             stopping: AtomicBool::new(false),
-            interrupt: CancellationToken::new(),
+            interrupt,
             stopped: CancellationToken::new(),
             _lock: lock,
         }));
@@ -125,7 +145,8 @@ impl Engine {
         let lanes = self.0.lanes(None).into_iter().filter(|lane| lane.is_parked());
         let count =
             |lane: Arc<Lane>| Orphaned { pool: lane.name.clone(), tasks: lane.book().len() };
-        lanes.map(count).filter(|orphaned| orphaned.tasks > 0).collect()
+        let shared = self.0.shared.iter().flat_map(Shared::orphaned);
+        lanes.map(count).chain(shared).filter(|orphaned| orphaned.tasks > 0).collect()
     }
 
     pub fn max_payload(&self, pool: &str) -> Result<usize, Problem> {
@@ -156,7 +177,14 @@ impl Engine {
         let journal = self.journal_error().map(|_| "the journal cannot be written".into());
         let hold = journal.or_else(|| member.resources.lane.breaker.reason());
         let max_payload = member.settings.max_payload;
-        PoolView { pool: member.pool.clone(), handler, max_payload, removed: member.removed, hold }
+        PoolView {
+            pool: member.pool.clone(),
+            handler,
+            max_payload,
+            removed: member.removed,
+            hold,
+            share: self.0.share(member.pool.name()),
+        }
     }
 
     fn member(&self, name: &str) -> Result<Arc<Member<Resources>>, Problem> {

@@ -79,6 +79,9 @@ impl Engine {
     /// Each task's outcome in turn, as soon as it has one. It ends early if the daemon stops, or
     /// if it would have to wait when too many requests already do.
     pub fn outcomes(&self, request: OutcomesRequest) -> impl Stream<Item = Outcome> + use<> {
+        if request.ids.iter().any(|id| self.shared_task(id).is_some()) {
+            return self.outcomes_shared(request).left_stream();
+        }
         let extras = Extras { output: request.output, watch: Some(false) };
         let state = (self.clone(), VecDeque::from(request.ids), None);
         let chunks = stream::unfold(state, move |(engine, mut ids, last)| async move {
@@ -111,7 +114,7 @@ impl Engine {
             }
             Some((stream::iter(outcomes), (engine, ids, last)))
         });
-        chunks.flatten()
+        chunks.flatten().right_stream()
     }
 
     /// Waits until the pool is empty, with every outcome on disk, or `wait` has passed.
@@ -121,7 +124,12 @@ impl Engine {
             loop {
                 member.pool.idle().await;
                 self.ping().await;
-                if member.resources.lane.book().len() == 0 {
+                let share = self.0.share(pool).filter(|share| share.status().is_some());
+                if let Some(share) = share
+                    && share.count().await != Ok(0)
+                {
+                    tokio::time::sleep(Duration::from_millis(20)).await;
+                } else if member.resources.lane.book().len() == 0 {
                     return;
                 }
                 tokio::time::sleep(Duration::from_millis(5)).await;
@@ -153,12 +161,15 @@ impl Engine {
         }
     }
 
-    async fn fetch(
+    pub(super) async fn fetch(
         &self,
         id: &str,
         wait: Option<Duration>,
         output: bool,
     ) -> Result<(Task, Bytes), Problem> {
+        if let Some(task) = self.shared_task(id) {
+            return Box::pin(self.fetch_shared(task, wait)).await;
+        }
         let seq = self.seq(id)?;
         let found = self.read(seq, Extras { output, watch: wait.map(|_| true) }).await?;
         let Found { task, output, watch } = found.ok_or_else(|| unknown_task(id))?;

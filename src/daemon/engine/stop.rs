@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::{Engine, lock};
+use crate::daemon::shared::Shared;
 
 impl Engine {
     /// Stops accepting and starting, and lets running tasks finish until `stop_timeout` or `hurry`.
@@ -20,13 +21,16 @@ impl Engine {
             lock(&lane.outboxes).values().for_each(|outbox| outbox.stop());
         }
         let settled = async {
+            if let Some(shared) = &core.shared {
+                shared.stop().await;
+            }
             while core.attempts.load(SeqCst) > 0 {
                 tokio::time::sleep(Duration::from_millis(2)).await;
             }
             core.context.close().await;
         };
         let interrupt = || {
-            let running = core.attempts.load(SeqCst);
+            let running = core.attempts.load(SeqCst) + core.shared.as_ref().map_or(0, Shared::held);
             if running > 0 && !core.interrupt.is_cancelled() {
                 tracing::warn!("interrupting {running} running, to run again after the next start");
             }

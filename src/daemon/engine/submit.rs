@@ -45,6 +45,9 @@ impl Engine {
         new: NewTask,
         wait: Option<Duration>,
     ) -> Result<Task, Problem> {
+        if let Some(share) = self.shared_pool(pool) {
+            return Box::pin(self.submit_shared(&share, pool, new, wait)).await;
+        }
         let mut claim = None;
         let idempotency = new.idempotency(pool);
         if let Some(idempotency) = idempotency {
@@ -75,8 +78,15 @@ impl Engine {
 
     /// Answers a submit whose idempotency key is known.
     async fn repeat(&self, known: Known, wait: Option<Duration>) -> Result<Task, Problem> {
-        let id = self.0.ids.of(repeated(known)?);
-        self.task(&id, wait).await.map_err(|problem| match problem.code {
+        self.repeat_of(&self.0.ids.of(repeated(known)?), wait).await
+    }
+
+    pub(super) async fn repeat_of(
+        &self,
+        id: &str,
+        wait: Option<Duration>,
+    ) -> Result<Task, Problem> {
+        self.task(id, wait).await.map_err(|problem| match problem.code {
             Code::UnknownTask => {
                 let detail = format!("this key made task {id}, which ended and is no longer kept");
                 Problem::new(Code::WrongState, detail)
@@ -166,9 +176,7 @@ pub fn describe<'a>(
 
 /// The task to answer a repeated submit with.
 pub fn repeated(known: Known) -> Result<Seq, Problem> {
-    let detail = "this idempotency key came before with another payload";
-    let mismatch = || Problem::new(Code::IdempotencyMismatch, detail);
-    known.same_payload.then_some(known.seq).ok_or_else(mismatch)
+    known.same_payload.then_some(known.seq).ok_or_else(Problem::idempotency_mismatch)
 }
 
 impl NewTask {
@@ -176,7 +184,7 @@ impl NewTask {
         self.idempotency_key.as_ref().map(|key| Idempotency::new(pool, key, &self.payload))
     }
 
-    fn check(&self, member: &Member<Resources>) -> Result<(), Problem> {
+    pub(super) fn check(&self, member: &Member<Resources>) -> Result<(), Problem> {
         let too_large = |what, size, most| {
             let detail = format!("the {what} has {size} bytes, and the limit is {most}");
             if size > most { Err(Problem::new(Code::TooLarge, detail)) } else { Ok(()) }

@@ -47,13 +47,19 @@ impl Breaker {
             return Verdict::Succeeded;
         }
         let (now, before) = (Instant::now(), state.limits());
+        let elsewhere = state.backlog_elsewhere;
         let alone = || {
             let stats = pool.stats();
-            stats.queued + stats.scheduled == 0 && stats.running <= 1
+            !elsewhere && stats.queued + stats.scheduled == 0 && stats.running <= 1
         };
         let verdict = state.settle(id, outcome, now, alone);
         state.apply(pool, before, now);
         verdict
+    }
+
+    /// Says whether tasks wait in a shared backlog, where the pool cannot see them.
+    pub fn set_backlog_elsewhere(&self, waiting: bool) {
+        lock(&self.0).backlog_elsewhere = waiting;
     }
 
     /// Why the pool is held or probing, if it is.
@@ -88,6 +94,7 @@ struct State {
     pardoned: HashMap<String, u32>,
     logged: Option<Instant>,
     stopped: bool,
+    backlog_elsewhere: bool,
 }
 
 struct Outage {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::{End, Result, Seq, Store, Wait};
-use crate::daemon::wire::{Outcome, Task, encode_bytes};
+use crate::daemon::wire::{Outcome, Task};
 
 /// One outcome for one callback.
 pub struct Delivery {
@@ -24,8 +24,7 @@ impl Store {
         task: Task,
         end: &End,
     ) -> Result<Delivery> {
-        let (pool, (output, output_base64)) = (task.pool.clone(), encode_bytes(&end.output));
-        let outcome = Outcome { id: task.id.clone(), task: Some(task), output, output_base64 };
+        let (pool, outcome) = (task.pool.clone(), Outcome::of(task, &end.output));
         let body = serde_json::to_vec(&outcome).expect("an outcome is plain data");
         let sql = "INSERT INTO callbacks VALUES (?, ?, ?, ?, 0, ?, 0, ?)";
         self.run(sql, (turn, end.seq, pool, name, end.ended, body))?;

@@ -7,15 +7,15 @@ use sha2::{Digest, Sha256};
 use super::{Result, Seq, Store, millis};
 
 /// A key is remembered for `retain`, and for at least this long.
-const SHORTEST_MEMORY: Duration = Duration::from_secs(24 * 3600);
+pub const SHORTEST_MEMORY: Duration = Duration::from_secs(24 * 3600);
 /// Past this many keys, the oldest are forgotten early.
-const MOST_KEYS: i64 = 5_000_000;
+pub const MOST_KEYS: i64 = 5_000_000;
 
 /// A submit's key, within its pool, and its payload, both hashed.
 #[derive(Clone, Copy)]
 pub struct Idempotency {
     pub key: [u8; 32],
-    digest: [u8; 32],
+    pub digest: [u8; 32],
 }
 
 impl Idempotency {

@@ -15,7 +15,7 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 pub use callbacks::Delivery;
 pub use finished::{End, Retention};
-pub use keys::{Idempotency, Known};
+pub use keys::{Idempotency, Known, MOST_KEYS, SHORTEST_MEMORY};
 pub use live::{Row, Unfinished, Wait};
 pub use open::{Ids, Opened, Store};
 pub use rusqlite::Result;

@@ -30,7 +30,7 @@ struct Sample {
 
 impl Sample {
     fn of(view: &PoolView) -> Self {
-        Self { at: Instant::now(), stats: view.pool.stats() }
+        Self { at: Instant::now(), stats: view.stats() }
     }
 }
 
@@ -125,7 +125,7 @@ impl Monitor {
             removed: view.removed,
             draining: draining.collect(),
             hold: view.hold.clone().map(|reason| Hold { reason, remaining_seconds }),
-            shared: None,
+            shared: view.shared(),
             totals: Totals {
                 accepted: totals.accepted,
                 rejected: totals.rejected.total(),

@@ -84,6 +84,13 @@ pub struct Problem {
 }
 
 impl Problem {
+    pub fn idempotency_mismatch() -> Self {
+        Self::new(
+            Code::IdempotencyMismatch,
+            "this idempotency key came before with another payload",
+        )
+    }
+
     pub fn new(code: Code, detail: impl Into<String>) -> Self {
         let status = code.status();
         let title = hyper::StatusCode::from_u16(status).ok().and_then(|s| s.canonical_reason());

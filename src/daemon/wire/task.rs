@@ -210,6 +210,13 @@ pub struct Outcome {
     pub output_base64: Option<String>,
 }
 
+impl Outcome {
+    pub fn of(task: Task, output: &[u8]) -> Self {
+        let (output, output_base64) = encode_bytes(output);
+        Self { id: task.id.clone(), task: Some(task), output, output_base64 }
+    }
+}
+
 /// Bytes as JSON carries them: as text if they are UTF-8, else as base64.
 pub fn encode_bytes(bytes: &[u8]) -> (Option<String>, Option<String>) {
     match std::str::from_utf8(bytes) {

@@ -7,6 +7,11 @@ use crate::daemon::handler::{Breaker, Handler, Outcome, Request};
 use crate::daemon::journal::{End, Row};
 use crate::daemon::wire::State;
 
+/// Tasks that were running at this many deaths of a daemon in a row take turns to run.
+pub const SUSPECT: u32 = 3;
+/// A task that was running at this many fails.
+const GUILTY: u32 = 5;
+
 /// What an attempt runs in.
 pub struct Runner<'a> {
     pub pool: &'a Pool,
@@ -66,4 +71,32 @@ pub fn conclude(outcome: Result<(), Error>, last: Option<String>) -> (State, Opt
         Err(error) => (State::Failed, last.unwrap_or_else(|| error.to_string())),
     };
     (state, Some(error))
+}
+
+/// Why a task fails without another attempt, if it was running at too many deaths of a daemon.
+pub fn guilt(crashes: u32) -> Option<String> {
+    (crashes >= GUILTY)
+        .then(|| format!("the daemon died {GUILTY} times in a row while this task ran"))
+}
+
+/// The error is left out, since it may quote the payload.
+pub fn log_failure(pool: &str, task: &str, attempts: u32) {
+    tracing::warn!(pool, task, attempts, "{pool}: task {task} failed");
+}
+
+/// The verdict on one delivery to a callback, whose pool it holds if the receiver asks.
+pub fn judge_delivery(outbox: &Pool, outcome: &Outcome) -> Verdict {
+    match outcome {
+        Outcome::Succeeded => Verdict::Succeeded,
+        Outcome::Fatal(_) => Verdict::Failed,
+        Outcome::Hold(pause, _) => {
+            outbox.hold(*pause);
+            Verdict::Retry
+        }
+        _ => Verdict::Retry,
+    }
+}
+
+pub fn log_undelivered(pool: &str, callback: &str, cause: &str) {
+    tracing::warn!(pool, "{pool}: gave up on callback {callback} for {cause}");
 }

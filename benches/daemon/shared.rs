@@ -1,0 +1,74 @@
+//! Shared pools: three daemons beside one, and one beside a bare client of the same server.
+
+use std::time::Duration;
+
+use async_nats::jetstream::{self, consumer::pull, stream};
+use futures_util::StreamExt;
+use futures_util::future::{join_all, try_join_all};
+
+use crate::nats::Nats;
+use crate::rig::{PAYLOAD, per_second};
+use crate::subject::{Daemon, process_handler};
+
+/// Publishes that the bare client has in flight, as many as the daemon has of a batch.
+const WINDOW: usize = 512;
+
+async fn join(nats: &Nats, workers: usize, pool: &str) -> Daemon {
+    let daemon = Daemon::start(workers, format!("shared = true\n{pool}\n{}", nats.table())).await;
+    while daemon.call("GET", "/v1/pools/p").await["shared"]["connected"] != true {
+        tokio::time::sleep(Duration::from_millis(10)).await;
+    }
+    daemon
+}
+
+/// Tasks a second that sleep for 200 ms, all submitted to one of so many daemons of 16 workers.
+pub async fn sleeping(daemons: usize) -> f64 {
+    let (nats, tasks) = (Nats::start(1), 320 * daemons);
+    let start = |_| join(&nats, 16, r#"command = ["sleep", "0.2"]"#);
+    let daemons = join_all((0..daemons).map(start)).await;
+    per_second(tasks, async {
+        daemons[0].submit_lines(tasks).await;
+        let counts = join_all(daemons.iter().map(|daemon| daemon.succeeded("?wait=5m"))).await;
+        assert_eq!(counts.iter().sum::<usize>(), tasks);
+    })
+    .await
+}
+
+pub async fn no_op(workers: usize, tasks: usize) -> f64 {
+    let nats = Nats::start(1);
+    let daemon = join(&nats, workers, &process_handler()).await;
+    daemon.lives(tasks, daemon.submit_batches(tasks)).await
+}
+
+/// Messages a second through a work queue on disk: published, pulled and acknowledged.
+pub async fn bare(messages: usize) -> f64 {
+    let nats = Nats::start(1);
+    let context = jetstream::new(async_nats::connect(nats.urls()).await.unwrap());
+    let retention = stream::RetentionPolicy::WorkQueue;
+    let queue = stream::Config { name: "bare".into(), retention, ..Default::default() };
+    let queue = context.create_stream(queue).await.unwrap();
+    let consumer = pull::Config { durable_name: Some("bare".into()), ..Default::default() };
+    let consumer = queue.create_consumer(consumer).await.unwrap();
+    let publish = async {
+        for _ in 0..messages / WINDOW {
+            let mut acks = Vec::new();
+            for _ in 0..WINDOW {
+                acks.push(context.publish("bare", PAYLOAD.into()).await.unwrap().into_future());
+            }
+            try_join_all(acks).await.unwrap();
+        }
+    };
+    let consume = async {
+        let mut pulled = consumer.messages().await.unwrap().take(messages);
+        while let Some(message) = pulled.next().await {
+            message.unwrap().ack().await.unwrap();
+        }
+    };
+    per_second(messages, async {
+        tokio::join!(publish, consume);
+        while queue.get_info().await.unwrap().state.messages > 0 {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    })
+    .await
+}

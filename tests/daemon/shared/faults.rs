@@ -1,0 +1,173 @@
+//! Daemons and servers that die, stall or stay away.
+
+use std::collections::HashMap;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::{Nats, TASKS, drain, file, join, wait_connected};
+use crate::harness::{Client, Daemon, GATED, Signal, wait_for, wait_until};
+use crate::ledger::{self, Ledger};
+
+#[test]
+#[ignore = "needs nats-server"]
+fn nats_may_be_away_at_the_start_and_while_a_task_runs() {
+    let mut nats = Nats::new(1);
+    let daemon = Daemon::start(&file(
+        &nats,
+        &format!("workers = 2\n{GATED}\n[pools.local]\nworkers = 1\ncommand = ['cat']"),
+    ));
+    let is_away = || {
+        daemon.wait_pool("p", |pool| pool["shared"]["connected"] == false);
+        daemon.post(TASKS, "refused").expect(503);
+        assert_eq!(daemon.wait(&daemon.submit("local", "x"))["state"], "succeeded");
+        daemon.get("/v1/tasks").expect(200);
+    };
+    is_away();
+    nats.serve(0, &[]);
+    wait_connected(&daemon);
+    let id = daemon.submit("p", "a");
+    daemon.wait_started(1);
+    nats.kill(0);
+    is_away();
+    daemon.write("gate", "");
+    daemon.wait_pool("p", |pool| pool["running"] == 0);
+    nats.serve(0, &[]);
+    wait_connected(&daemon);
+    assert_eq!(daemon.wait(&id)["state"], "succeeded");
+    drain(&daemon);
+    assert_eq!(daemon.read("started"), "a\n");
+
+    nats.kill(0);
+    is_away();
+    std::fs::remove_dir_all(nats.dir.path().join("n0")).unwrap();
+    nats.serve(0, &[]);
+    wait_connected(&daemon);
+    assert_eq!(daemon.wait(&daemon.submit("p", "b"))["state"], "succeeded");
+    daemon.get(&format!("/v1/tasks/{id}")).expect(404);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_stop_hands_its_unfinished_task_on_at_no_cost() {
+    let nats = Nats::start(1);
+    let pool = file(&nats, &format!("workers = 1\n{GATED}")).replace("'2s'", "'1h'");
+    let mut first = Daemon::start(&format!("[service]\nstop_timeout = '50ms'\n{pool}"));
+    let id = first.submit("p", "a");
+    first.wait_started(1);
+    let second = Daemon::start(&pool);
+    second.write("gate", "");
+    assert!(first.stop().success());
+    let task = second.wait(&id);
+    assert!(task["state"] == "succeeded" && task["attempts"] == 1, "{task}");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_stalled_daemon_cannot_change_an_outcome() {
+    let nats = Nats::start(1);
+    let stalled = join(&nats, &format!("workers = 1\n{GATED}"));
+    let id = stalled.submit("p", "a");
+    stalled.wait_started(1);
+    stalled.signal(Signal::STOP);
+    stalled.write("gate", "");
+    let other = join(&nats, "workers = 1\ncommand = ['false']");
+    let outcome = other.wait(&id);
+    stalled.signal(Signal::CONT);
+    let mut stalled = stalled;
+    assert!(stalled.stop().success());
+    assert_eq!((&outcome["state"], &other.task(&id)), (&json!("failed"), &outcome));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_task_that_kills_daemons_fails_and_its_neighbour_does_not() {
+    let nats = Nats::start(1);
+    let front = join(&nats, "workers = 0\ncommand = ['cat']");
+    let ids = ["killer", "innocent"].map(|payload| front.submit("p", payload));
+    let pool = "workers = 2\ncommand = ['sh', '-c', 'if grep -q killer; then kill -9 $PPID; else sleep 0.5; fi']";
+    let mut victim = Daemon::new(&file(&nats, pool));
+    for _ in 0..5 {
+        victim.spawn(victim.command(&["serve"]));
+        assert!(!victim.exit().success());
+    }
+    victim.serve();
+    assert_eq!(
+        front.wait(&ids[0])["error"],
+        "the daemon died 5 times in a row while this task ran"
+    );
+    assert_eq!(front.wait(&ids[1])["state"], "succeeded");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn under_load_resizes_a_killed_daemon_and_a_killed_leader_lose_no_task() {
+    let mut nats = Nats::start(3);
+    let table = nats.table();
+    let resize = |daemon: &Daemon, version: usize, workers: usize| {
+        let run = format!(
+            "echo start $HOTPOOL_TASK_ID $LIFE {version} >> ledger; sleep 0.02; cat; echo end $HOTPOOL_TASK_ID $LIFE >> ledger"
+        );
+        Ledger(daemon.path("ledger")).note(format!("limit {version} {workers}"));
+        let pool = format!(
+            "shared = true\nworkers = {workers}\nqueue = 60\ncommand = ['sh', '-c', '{run}']"
+        );
+        daemon.write("pool.toml", format!("{table}ack_wait = '3s'\n[pools.p]\n{pool}"));
+    };
+    let mut daemons = [(); 3].map(|()| Daemon::new(""));
+    for daemon in &mut daemons {
+        resize(daemon, 0, 3);
+        ledger::serve(daemon, 0);
+    }
+    daemons.iter().for_each(wait_connected);
+    assert_eq!(nats.stream("hotpool~p~tasks")["config"]["num_replicas"], 3);
+
+    let (accepted, done) = (Mutex::new(HashMap::new()), AtomicBool::new(false));
+    let load = |client: Client, name: usize| {
+        for number in (0..20_000).take_while(|_| !done.load(SeqCst)) {
+            let payload = format!("{name}-{number}");
+            match client.try_request("POST", TASKS, &[], &payload) {
+                Ok(reply) if reply.status == 202 => {
+                    let id = reply.json()["id"].as_str().unwrap().to_owned();
+                    assert_eq!(accepted.lock().unwrap().insert(id, payload), None);
+                }
+                _ => std::thread::sleep(Duration::from_millis(20)),
+            }
+        }
+    };
+    std::thread::scope(|scope| {
+        for (name, daemon) in daemons.iter().enumerate() {
+            let client = Client::clone(daemon);
+            scope.spawn(move || load(client, name));
+        }
+        for version in 1..=8 {
+            let before = accepted.lock().unwrap().len();
+            wait_until("more tasks", || accepted.lock().unwrap().len() >= before + 80);
+            for (number, daemon) in daemons.iter().enumerate() {
+                resize(daemon, version, [1, 6, 0, 4, 2][(version + number) % 5]);
+                daemon.post("/v1/reload", "").expect(200);
+            }
+            if version == 3 {
+                wait_until("a task to run", || daemons[0].pool("p")["running"] != 0);
+                daemons[0].kill();
+                ledger::serve(&mut daemons[0], 1);
+            } else if version == 5 {
+                let leader = wait_for("a leader", || {
+                    nats.stream("hotpool~p~tasks")["cluster"]["leader"].as_str()?[1..].parse().ok()
+                });
+                nats.kill(leader);
+            }
+        }
+        done.store(true, SeqCst);
+    });
+    drain(&daemons[0]);
+    let audits = daemons.each_ref().map(|daemon| Ledger(daemon.path("ledger")).audit());
+    for (id, payload) in accepted.into_inner().unwrap() {
+        assert_eq!(daemons[1].wait(&id)["state"], "succeeded");
+        assert_eq!(daemons[2].output(&id), payload);
+        assert!(audits.iter().any(|audit| audit.runs.contains_key(&id)));
+    }
+    assert!(audits.iter().all(|audit| audit.peak > 1));
+}

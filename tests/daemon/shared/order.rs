@@ -1,0 +1,118 @@
+//! What a daemon pulls, and when.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+
+use hyper::StatusCode;
+use serde_json::json;
+
+use super::{Nats, batch, drain, file, join};
+use crate::harness::{GATED, Mock, wait_until};
+
+/// The order in which tasks start once a paused pool resumes. Each payload names its class.
+fn order(policy: &str, workers: usize, classes: &str, starts: usize) -> String {
+    let nats = Nats::start(1);
+    let pool =
+        |workers| format!("workers = {workers}\nclasses = {{ a = 3, b = 1 }}\n{policy}\n{GATED}");
+    let daemon = join(&nats, &pool(0));
+    batch(&daemon, classes.chars().map(|class| json!({ "payload": class, "class": class })));
+    daemon.post("/v1/pools/p/tasks?class=c", "").expect(422);
+    if workers == 1 {
+        daemon.write("gate", "");
+    }
+    daemon.reconfigure(&file(&nats, &pool(workers))).expect(200);
+    daemon.wait_started(starts)[..starts].concat()
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn classes_follow_the_schedule() {
+    assert_eq!(order("", 1, "babba", 5), "babba");
+    assert_eq!(order("schedule = 'priority'", 1, "babba", 5), "aabbb");
+    let promoted = order("schedule = 'priority'\npromote_after = '1ms'", 1, "baaaaa", 6);
+    assert!(promoted[..3].contains('b'), "{promoted}");
+    let mixed = "b".repeat(12) + &"a".repeat(12);
+    assert_eq!(order("schedule = 'weighted'", 8, &mixed, 8).matches('a').count(), 6);
+    assert_eq!(order("schedule = 'weighted'", 1, &mixed, 12).matches('a').count(), 9);
+    assert_eq!(order("schedule = 'weighted'", 4, "bbbb", 4), "bbbb");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_daemon_leaves_what_it_cannot_start_to_the_others() {
+    for limit in ["workers = 1", "workers = 8\nrate = '1/h'"] {
+        let nats = Nats::start(1);
+        let slow = join(&nats, &format!("{limit}\n{GATED}"));
+        let ids = batch(&slow, (0..9).map(|n| json!({ "payload": n.to_string() })));
+        slow.wait_started(1);
+        let fast = join(&nats, "workers = 1\ncommand = ['cat']");
+        ids[1..].iter().for_each(|id| assert_eq!(fast.wait(id)["state"], "succeeded"));
+        assert_eq!(slow.read("started"), "0\n");
+    }
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn thousands_in_backoff_take_no_room_and_block_no_new_task() {
+    let nats = Nats::start(1);
+    let worker = r#"echo {\"ready\":true}; exec sed -u 's/"payload":"bad"/"error":"no"/; s/"payload"/"output"/; s/"attempt":[0-9]*,//'"#;
+    let pool = "workers = 4\nqueue = 100\nsubmit_timeout = '60s'\nretries = 1\nbackoff.min = '1h'";
+    let daemon = join(&nats, &format!("{pool}\nprocess = ['sh', '-c', {worker:?}]"));
+    let ids = batch(&daemon, (0..3000).map(|_| json!({ "payload": "bad" })));
+    let delayed = daemon.submit_with("p", "delay=300ms", "later");
+    let task = daemon.wait(&delayed);
+    assert!(task["state"] == "succeeded" && task["attempts"] == 1, "{task}");
+    let time = |name| humantime::parse_rfc3339(task[name].as_str().unwrap()).unwrap();
+    assert!(time("started_at").duration_since(time("accepted_at")).unwrap().as_millis() >= 300);
+    daemon.wait_pool("p", |pool| {
+        pool["totals"]["retried"] == 3000 && pool["shared"]["backlog"] == 3000
+    });
+    let task = daemon.task(&ids[0]);
+    assert_eq!([&task["state"], &task["error"]], ["scheduled", "no"]);
+    daemon.delete(&format!("/v1/tasks/{}", ids[0])).expect(200);
+    daemon.wait_pool("p", |pool| pool["shared"]["backlog"] == 2999);
+    daemon.post(&format!("/v1/tasks/{}/retry", ids[0]), "").expect(202);
+    daemon.wait_pool("p", |pool| pool["totals"]["retried"] == 3001);
+    assert_eq!(daemon.task(&ids[0])["error"], "no");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn the_backlog_survives_an_outage_downstream() {
+    let nats = Nats::start(1);
+    let (up, calls) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
+    let (is_up, called) = (up.clone(), calls.clone());
+    let downstream = Mock::start(move |_, _| {
+        called.fetch_add(1, SeqCst);
+        if is_up.load(SeqCst) { StatusCode::OK } else { StatusCode::BAD_GATEWAY }
+    });
+    let pool = |workers| {
+        format!("workers = {workers}\nretries = 1\nbackoff.min = '1h'\nurl = '{}'", downstream.url)
+    };
+    let daemon = join(&nats, &pool(0));
+    batch(&daemon, (0..50).map(|_| json!({ "payload": "x" })));
+    daemon.reconfigure(&file(&nats, &pool(1))).expect(200);
+    wait_until("many probes", || calls.load(SeqCst) >= 20);
+    up.store(true, SeqCst);
+    // The four failures before it was known to be an outage have cost a retry.
+    let pool = daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 46);
+    assert_eq!([&pool["totals"]["retried"], &pool["totals"]["failed"]], [4, 0]);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn no_task_runs_twice_though_it_outlasts_ack_wait_across_a_swap() {
+    let nats = Nats::start(1);
+    let pool = |workers| format!("workers = {workers}\n{GATED}");
+    let first = join(&nats, &pool(2));
+    let ids = ["a", "b"].map(|payload| first.submit("p", payload));
+    first.wait_started(2);
+    let second = join(&nats, &pool(2));
+    second.write("gate", "");
+    first.reconfigure(&file(&nats, &pool(0))).expect(200);
+    first.wait_pool("p", |pool| pool["draining"][0]["oldest_seconds"].as_f64() > Some(7.0));
+    first.write("gate", "");
+    ids.iter().for_each(|id| assert_eq!(second.wait(id)["attempts"], 1));
+    drain(&second);
+    assert_eq!((first.wait_started(2).len(), second.read("started")), (2, String::new()));
+}
