@@ -101,6 +101,14 @@ impl<T> Task<T> {
         Self::new(task.0.result.clone(), &task.0.shared)
     }
 
+    /// The task of the same pool that awaited this one, if any, no longer does.
+    #[inline]
+    fn leave_parent(&mut self) {
+        if std::mem::take(&mut self.nested) {
+            self.shared.with(|state, _| state.sched.stop_waiting_for(self.result.slot().ticket()));
+        }
+    }
+
     /// Ends the task with [`Error::Cancelled`], and says whether it was still unfinished.
     ///
     /// A waiting task frees its place at once. A running future is dropped at its next `.await`,
@@ -161,6 +169,8 @@ impl<T> Future for Task<T> {
                     &mut turn.now,
                 )
             });
+        } else {
+            self.leave_parent();
         }
         result
     }
@@ -169,9 +179,7 @@ impl<T> Future for Task<T> {
 impl<T> Drop for Task<T> {
     #[inline]
     fn drop(&mut self) {
-        if self.nested {
-            self.shared.with(|state, _| state.sched.stop_waiting_for(self.result.slot().ticket()));
-        }
+        self.leave_parent();
     }
 }
 

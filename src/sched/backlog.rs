@@ -84,6 +84,8 @@ pub struct Backlog<T> {
     pub classes: Vec<Class>,
     pub queued: usize,
     pub blocked: usize,
+    /// Tasks with a key that run or back off.
+    pub key_holders: usize,
     keys: Slab<Key>,
     by_hash: HashMap<u64, Id, BuildHasherDefault<Prehashed>>,
     at_cap: List<0>,
@@ -98,6 +100,7 @@ impl<T> Backlog<T> {
             classes: vec![Class { name: DEFAULT_CLASS.into(), ..Class::default() }],
             queued: 0,
             blocked: 0,
+            key_holders: 0,
             keys: Slab::default(),
             by_hash: HashMap::default(),
             at_cap: List::default(),
@@ -173,12 +176,14 @@ impl<T> Backlog<T> {
 
     /// Takes one of the key's places, and sends the key to the back of the turns.
     pub fn hold_key(&mut self, key: Id) {
+        self.key_holders += 1;
         self.keys[key].holders += 1;
         self.move_key(key, Stands::Nowhere);
         self.place_key(key);
     }
 
     pub fn release_key(&mut self, key: Id) {
+        self.key_holders -= 1;
         self.keys[key].holders -= 1;
         self.place_key(key);
     }

@@ -79,10 +79,11 @@ impl<T> Sched<T> {
         // Room in the queue may still come from other keys; a place in this key cannot.
         if let (Some(key), Some(cap), Until::Ended) = (shared_key, self.config.per_key, until) {
             let entries = &self.backlog.entries;
-            let stuck = self.waits.children.keys().filter(|id| entries[**id].key == Some(key));
+            let waiting = self.waits.children.keys().filter(|id| entries[**id].key == Some(key));
             if self.is_waiting(child.id)
-                && stuck.count() >= cap
+                && waiting.count() >= cap
                 && !self.waits_on_started(parent.id)
+                && self.holders_that_wait_for(key) >= cap
             {
                 self.end_waiting(child.id, End::Deadlock);
             }
@@ -105,19 +106,42 @@ impl<T> Sched<T> {
         self.waits.children[&parent].iter().any(|child| !self.is_waiting(*child))
     }
 
+    /// How many of a key's running tasks wait, directly or through others, for a place in that key.
+    fn holders_that_wait_for(&self, key: Id) -> usize {
+        let has_key = |id: &Id| self.backlog.entries[*id].key == Some(key);
+        let needs_place = |child: &Id| {
+            has_key(child) && self.is_waiting(*child) && self.waits.parents[child].1 == Until::Ended
+        };
+        let mut stuck = BTreeSet::new();
+        for (parent, children) in &self.waits.children {
+            let mut next = children.iter().any(needs_place).then_some(*parent);
+            while let Some(id) = next.filter(|id| stuck.insert(*id)) {
+                next = self.waits.parents.get(&id).map(|(parent, _)| *parent);
+            }
+        }
+        stuck.into_iter().filter(has_key).count()
+    }
+
     /// A task to give up on, if every running task waits for another and none can start.
     #[cold]
     pub(super) fn deadlocked(&mut self) -> Option<Id> {
         let all_wait = self.waits.children.len() == self.running + self.caller_running;
-        // A task that only `rate`, a hold or a probe keeps from a free worker will start in time.
-        if !all_wait || (self.running < self.config.workers && self.could_start()) {
+        // A pause, like `rate`, a hold or a probe, only puts a start off.
+        let workers = self.config.workers;
+        if !all_wait || workers == 0 || (self.running < workers && self.could_start()) {
             return None;
         }
         self.waits.parents.keys().copied().find(|child| self.is_waiting(*child))
     }
 
+    /// While every running task waits: whether a free worker has a task to start, or will have one
+    /// that frees a key or ends a wait.
     fn could_start(&mut self) -> bool {
         self.backlog.skip_capped_keys();
-        self.backlog.classes.iter().any(|class| self.backlog.candidate(class).is_some())
+        let Self { backlog, waits, .. } = &*self;
+        let running_holders = waits.children.keys().filter(|id| backlog.entries[**id].holds_key);
+        backlog.classes.iter().any(|class| backlog.candidate(class).is_some())
+            || backlog.key_holders > running_holders.count()
+            || waits.parents.keys().any(|child| backlog.entries[*child].phase == Phase::Scheduled)
     }
 }
