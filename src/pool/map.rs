@@ -1,15 +1,18 @@
 //! Bounded fan-out over an iterator.
 
 use std::collections::VecDeque;
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::task::{Context, Poll};
 
+use futures_util::future::{Either, FutureExt, select};
 use futures_util::stream::{FuturesUnordered, Stream, StreamExt};
+use tokio::sync::oneshot;
+use tokio::task::coop;
 
 use super::task::CancelOnDrop;
-use crate::{Error, Pool, Task};
+use crate::{Error, Pool};
 
-type Submitting<T> = Pin<Box<dyn Future<Output = Result<Task<T>, Error>> + Send>>;
+type Submitted<T> = Result<CancelOnDrop<T>, Error>;
 
 /// A stream of results, from [`Pool::map`] or [`Pool::try_map`].
 ///
@@ -26,7 +29,8 @@ pub struct Map<I, F, T, R = Result<T, Error>> {
     is_error: fn(&R) -> bool,
     ordered: bool,
     stop_on_error: bool,
-    submitting: Option<Submitting<T>>,
+    /// The item that waits for room. Dropping this withdraws it.
+    submitting: Option<oneshot::Receiver<Submitted<T>>>,
     unfinished: FuturesUnordered<Numbered<T>>,
     /// A place for each item that was taken and whose result was not given yet.
     results: VecDeque<Option<R>>,
@@ -41,6 +45,24 @@ impl<T> Future for Numbered<T> {
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         Pin::new(&mut self.1.0).poll(cx).map(|result| (self.0, result))
     }
+}
+
+/// Goes on with a submit on a tokio task of its own. Left in a stream that nobody polls just now,
+/// it would get to a worker and keep that idle, perhaps while the reader waits for it.
+fn wait_apart<T: Send + 'static>(
+    pool: &Pool,
+    submit: impl Future<Output = Submitted<T>> + Send + Unpin + 'static,
+) -> oneshot::Receiver<Submitted<T>> {
+    let (mut sender, receiver) = oneshot::channel();
+    pool.shared().executor.spawn(async move {
+        let submitted = match select(pin!(sender.closed()), submit).await {
+            Either::Left(_) => return,
+            Either::Right((submitted, _)) => submitted,
+        };
+        drop(sender.send(submitted));
+    });
+    super::context::woke(pool.shared());
+    receiver
 }
 
 impl Pool {
@@ -140,23 +162,35 @@ where
     fn feed(&mut self, cx: &mut Context<'_>) -> Option<(usize, Result<Fut::Output, Error>)> {
         let window = (self.pool.config().workers * 2).max(1);
         loop {
-            if self.submitting.is_none() && self.results.len() < window {
+            let submitted = if let Some(submitting) = &mut self.submitting {
+                let Poll::Ready(submitted) = submitting.poll_unpin(cx) else { return None };
+                self.submitting = None;
+                submitted.unwrap_or(Err(Error::Cancelled))
+            } else if self.results.len() < window
+                && let Poll::Ready(budget) = coop::poll_proceed(cx)
+            {
                 let Some(item) = self.items.as_mut()?.next() else {
                     self.items = None;
                     return None;
                 };
                 let (pool, future) = (self.pool.clone(), (self.make)(item));
-                self.submitting =
-                    Some(Box::pin(async move { pool.task().wait_for_room().submit(future).await }));
                 self.results.push_back(None);
-            }
-            let Poll::Ready(submitted) = self.submitting.as_mut()?.as_mut().poll(cx) else {
+                budget.made_progress();
+                // Unconstrained, so that it takes its place in line here, as the reader's own wait.
+                let mut submit = Box::pin(coop::unconstrained(async move {
+                    pool.task().wait_for_room().submit(future).await.map(CancelOnDrop)
+                }));
+                let Poll::Ready(submitted) = submit.poll_unpin(cx) else {
+                    self.submitting = Some(wait_apart(&self.pool, submit));
+                    continue;
+                };
+                submitted
+            } else {
                 return None;
             };
-            self.submitting = None;
             let number = self.given + self.results.len() - 1;
             match submitted {
-                Ok(task) => self.unfinished.push(Numbered(number, CancelOnDrop(task))),
+                Ok(task) => self.unfinished.push(Numbered(number, task)),
                 Err(error) => return Some((number, Err(error))),
             }
         }
@@ -186,7 +220,9 @@ where
                 Some(refused) => refused,
                 None => match this.unfinished.poll_next_unpin(cx) {
                     Poll::Ready(Some(ended)) => ended,
-                    _ if this.results.is_empty() => return Poll::Ready(None),
+                    _ if this.results.is_empty() && this.items.is_none() => {
+                        return Poll::Ready(None);
+                    }
                     _ => return Poll::Pending,
                 },
             };

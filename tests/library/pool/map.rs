@@ -54,3 +54,35 @@ async fn a_refusal_is_its_items_result() {
         [Err(Error::Closed), Err(Error::Closed)]
     );
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_is_not_being_read_keeps_no_worker_idle() {
+    let (pool, gate) = (pool(Config::new(1).queue(0)), Gate::new());
+    let mut results = pool.map(0..3, |n| async move { n });
+    assert_eq!(results.next().await, Some(Ok(0)));
+    settle().await;
+    gate.submit(pool.task(), [0]).await;
+    assert_eq!(results.next().await, Some(Ok(1)));
+    assert_eq!(pool.stats().blocked, 1);
+    gate.open();
+    assert_eq!(within_bound(pool.run(async { 7 })).await, Ok(7));
+    assert_eq!(results.into_vec().await, Ok(vec![2]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn dropping_a_stream_withdraws_the_item_that_waits_for_room() {
+    let (pool, gate) = (pool(Config::new(1).queue(0)), Gate::new());
+    gate.submit(pool.task(), [0]).await;
+    let mut results = pool.map(1.., |n| gate.task(n));
+    assert!(tokio::time::timeout(SECOND, results.next()).await.is_err());
+    drop(results);
+    gate.pass(1).await;
+    assert_eq!((gate.started(), pool.stats().blocked), (vec![0], 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_waits_for_room_in_its_own_pool_gets_an_error() {
+    let pool = pool(Config::new(1).queue(0));
+    let nested = pool.run(pool.map(0..3, |n| async move { n }).into_vec());
+    assert_eq!(within_bound(nested).await, Ok(Err(hotpool::Error::Deadlock)));
+}
