@@ -39,7 +39,7 @@ impl Builder {
     }
 
     /// Runs the tasks on this runtime rather than the current one. If it shuts down, the pool
-    /// closes and its tasks end as cancelled.
+    /// closes and its tasks end as cancelled; an idle or paused pool finds out at its next start.
     pub fn runtime(mut self, runtime: Handle) -> Self {
         self.runtime = Some(runtime);
         self

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use super::shared::{Effect, Load, Shared, State, Turn};
+use super::shared::{Load, Shared, State, Turn};
 use crate::Error;
 use crate::sched::{End, Phase, Ticket};
 
@@ -32,7 +32,7 @@ impl State {
     /// Ends a task that holds a slot but has met no worker. Its ticket stays in `ready`, stale.
     pub fn cancel_ready(&mut self, ticket: Ticket, turn: &mut Turn) {
         if let Load::Pool(work) = self.sched.finish(ticket, End::Cancelled, &mut turn.now) {
-            turn.later(Effect::End(work, Error::Cancelled));
+            self.end_later(work, Error::Cancelled, turn);
         }
     }
 

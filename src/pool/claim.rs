@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::context::{self, Current};
 use super::error::end_of;
-use super::shared::{Effect, Load, Shared, State, Turn};
+use super::shared::{Load, Shared, State, Turn};
 use super::work::{Deadline, Work, contain};
 use crate::Error;
 use crate::sched::{End, Patience, Phase, Request, Ticket, Until};
@@ -198,7 +198,7 @@ impl State {
         match (entry.phase(), std::mem::replace(&mut entry.load, Load::Pool(work))) {
             (Phase::Ended(end), _) => {
                 if let Load::Pool(work) = self.sched.release(ticket) {
-                    turn.later(Effect::End(work, Error::from_end(end, None)));
+                    self.end_later(work, Error::from_end(end, None), turn);
                 }
             }
             (_, Load::Stopping) => self.cancel_ready(ticket, turn),

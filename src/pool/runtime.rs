@@ -94,8 +94,9 @@ mod imp {
             unreachable!("the model has no timers and no blocking threads")
         }
 
+        /// On a thread, which the checker waits for. It would tear down a detached task mid-turn.
         pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
-            shuttle::future::spawn(future);
+            shuttle::thread::spawn(move || shuttle::future::block_on(future));
         }
 
         pub fn has_threads(&self) -> bool {

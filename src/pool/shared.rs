@@ -44,6 +44,8 @@ pub struct State {
     pub timer: timer::Timer,
     /// Somebody waits on [`Shared::idle`].
     pub idle_awaited: bool,
+    /// Ended tasks whose outcome is on its way, and that no running task stands in for.
+    pub delivering: usize,
     /// The runtime has shut down, so nothing more can be spawned.
     pub stranded: bool,
     pub current: Arc<Generation>,
@@ -131,6 +133,7 @@ impl Shared {
                 coming: Coming::default(),
                 timer: timer::Timer::Stopped,
                 idle_awaited: false,
+                delivering: 0,
                 stranded: false,
                 current,
                 draining: BTreeMap::new(),
@@ -198,10 +201,14 @@ impl Shared {
         if turn.effects.is_empty() {
             return;
         }
+        let mut ended = 0;
         for effect in turn.effects {
             match effect {
                 Effect::Wake(waker) => waker.wake(),
-                Effect::End(work, error) => drop(work.end(Err(error))),
+                Effect::End(work, error) => {
+                    work.end(Err(error));
+                    ended += 1;
+                }
                 Effect::Drained(generation, took) => {
                     let (pool, number) = (&self.name, generation.number);
                     tracing::info!(%pool, generation = number, "{pool}: generation {number} drained in {took:.1?}");
@@ -213,6 +220,17 @@ impl Shared {
             }
         }
         context::woke(self);
+        if ended > 0 {
+            self.delivered(ended);
+        }
+    }
+
+    /// Takes so many outcomes off [`State::delivering`].
+    pub fn delivered(self: &Arc<Self>, outcomes: usize) {
+        self.in_lane(|state, turn| {
+            state.delivering -= outcomes;
+            state.announce_idle(turn);
+        });
     }
 
     /// Publishes the next generation. With no `resources` it keeps the present ones, and does
@@ -267,7 +285,7 @@ impl State {
                 }
                 (Phase::Ended(end), Load::Pool(_)) => {
                     if let Load::Pool(work) = self.sched.release(ticket) {
-                        turn.later(Effect::End(work, Error::from_end(end, None)));
+                        self.end_later(work, Error::from_end(end, None), turn);
                     }
                 }
                 (Phase::Running, Load::Pool(_)) => self.ready.push_back(ticket),
@@ -285,14 +303,34 @@ impl State {
             if turn.call.is_none() {
                 turn.call = self.coming.call_for(self.startable());
             }
-            if let Some(deadline) = self.sched.deadline() {
+            if self.sched.is_over() {
+                self.timer.dismiss(turn);
+            } else if let Some(deadline) = self.sched.deadline() {
                 self.timer.bring_forward(deadline, turn);
             }
         }
         while let Some(number) = self.sched.next_drained() {
             self.retire(number, turn);
         }
-        if self.idle_awaited && self.sched.is_idle() && self.lane.is_empty() {
+        self.announce_idle(turn);
+    }
+
+    /// Delivers this outcome once the lock is released.
+    #[cold]
+    pub fn end_later(&mut self, work: Work, error: Error, turn: &mut Turn) {
+        self.delivering += 1;
+        turn.later(Effect::End(work, error));
+    }
+
+    /// Every accepted task has ended, and its outcome is delivered.
+    #[inline]
+    pub fn is_idle(&self) -> bool {
+        self.sched.is_idle() && self.lane.is_empty() && self.delivering == 0
+    }
+
+    #[inline]
+    fn announce_idle(&mut self, turn: &mut Turn) {
+        if self.idle_awaited && self.is_idle() {
             self.idle_awaited = false;
             turn.later(Effect::Idle);
         }

@@ -44,13 +44,14 @@ impl Pool {
         self.shared().with(|state, _| state.sched.is_closed())
     }
 
-    /// Waits until no accepted task is unfinished. It closes nothing, and dropping it changes nothing.
+    /// Waits until every accepted task has ended and its handle or [`Job`](crate::Job) has the
+    /// outcome. It closes nothing, and dropping it changes nothing.
     pub async fn idle(&self) {
         loop {
             let emptied = pin!(self.shared().idle.notified());
             let busy = self.shared().with(|state, _| {
-                state.idle_awaited |= !state.sched.is_idle();
-                !state.sched.is_idle()
+                state.idle_awaited |= !state.is_idle();
+                !state.is_idle()
             });
             if !busy {
                 return;

@@ -21,6 +21,14 @@ impl Timer {
         }
         *self = Timer::Due(deadline);
     }
+
+    /// Makes a sleeping timer look now, so that it does not keep a finished pool alive.
+    #[cold]
+    pub fn dismiss(&mut self, turn: &mut Turn) {
+        if let Timer::Due(_) = self {
+            self.bring_forward(Time::default(), turn);
+        }
+    }
 }
 
 /// Strands the pool if the runtime drops the timer before it has finished.
@@ -50,7 +58,7 @@ pub fn start(shared: &Arc<Shared>) {
 fn tick(shared: &Arc<Shared>) -> Option<Time> {
     shared.with(|state, turn| {
         state.sched.tick(&mut turn.now);
-        let due = state.sched.deadline().filter(|_| !state.stranded);
+        let due = state.sched.deadline().filter(|_| !state.stranded && !state.sched.is_over());
         state.timer = due.map_or(Timer::Stopped, Timer::Due);
         due
     })

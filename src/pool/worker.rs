@@ -140,14 +140,19 @@ impl Worker {
                     *called = Some(state.coming.expect(Call::Surely));
                 }
             }
+            // With a next task in hand, this worker keeps the pool from idling anyway.
+            state.delivering += usize::from(ended.is_some() && terms.is_none());
             state.invite(turn);
             state.conclude(turn);
             (ended, terms)
         });
-        if let Some((work, outcome)) = ended
-            && work.end(outcome)
-        {
-            context::woke(shared);
+        if let Some((work, outcome)) = ended {
+            if work.end(outcome) {
+                context::woke(shared);
+            }
+            if terms.is_none() {
+                shared.delivered(1);
+            }
         }
         if terms.is_some() {
             context::free_woken(shared);
@@ -218,8 +223,10 @@ impl Drop for Worker {
         if !self.retired {
             self.shared.strand();
             if let Some((ticket, work)) = self.task.take() {
+                self.shared.in_lane(|state, _| state.delivering += 1);
                 self.shared.withdraw(ticket);
                 work.end(Err(Error::Cancelled));
+                self.shared.delivered(1);
             }
         }
     }

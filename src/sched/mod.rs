@@ -265,6 +265,12 @@ impl<T> Sched<T> {
         self.running + self.caller_running + self.waiting() == 0
     }
 
+    /// Shut down and idle, so no deadline matters any more.
+    #[inline]
+    pub fn is_over(&self) -> bool {
+        self.shut_down && self.is_idle()
+    }
+
     /// Accepted tasks that do not run.
     #[inline]
     pub fn waiting(&self) -> usize {

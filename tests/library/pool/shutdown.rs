@@ -78,3 +78,45 @@ fn the_end_of_the_runtime_ends_every_task() {
     assert_eq!(Vec::from_iter(results), vec![Some(Err(Error::Cancelled)); 6]);
     assert_eq!(pool.try_submit(async {}).unwrap_err().error, Error::Closed);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_pool_frees_its_resources_before_its_last_deadline() {
+    for held in [false, true] {
+        let resources = Arc::new(());
+        let config = Config::new(1).queue_timeout(3600 * SECOND);
+        let pool = Pool::builder(config).resources(resources.clone()).build().unwrap();
+        let gate = Gate::new();
+        gate.submit(pool.task(), [0, 1]).await;
+        if held {
+            gate.pass(2).await;
+            pool.hold(3600 * SECOND);
+        }
+        drop(pool);
+        gate.pass(2).await;
+        assert_eq!(Arc::strong_count(&resources), 1, "held: {held}");
+    }
+}
+
+/// Looks, as it ends, at whether its pool already passes for idle.
+struct Onlooker(Pool, tokio::sync::oneshot::Sender<bool>);
+
+impl hotpool::Job for Onlooker {
+    async fn attempt(&mut self, _: &hotpool::Attempt) -> hotpool::Verdict {
+        hotpool::Verdict::Succeeded
+    }
+
+    fn ended(self, _: Result<(), hotpool::Error>) {
+        self.1.send(futures_util::FutureExt::now_or_never(self.0.idle()).is_some()).unwrap();
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_is_not_idle_until_the_last_outcome_is_delivered() {
+    for workers in [0, 1] {
+        let pool = pool(Config::new(workers).queue_timeout(SECOND));
+        let (tell, was_idle) = tokio::sync::oneshot::channel();
+        pool.task().try_reserve().unwrap().submit_job(Onlooker(pool.clone(), tell));
+        within_bound(pool.idle()).await;
+        assert_eq!(was_idle.await, Ok(false), "{workers} workers");
+    }
+}
