@@ -136,14 +136,17 @@ fn main() {
         "shared, sleeping tasks, 3 daemons",
         vec![entrant("", || shared::sleeping(3)), entrant("1 daemon", || shared::sleeping(1))],
     );
-    let workers = std::env::var("W").map_or(64, |w| w.parse().unwrap());
-    row(
-        "shared, no-op tasks",
-        vec![
-            entrant("", move || shared::no_op(workers, 64_000)),
-            entrant("bare async-nats", || shared::bare(64_000)),
-        ],
-    );
+    for (name, clients, batched, tasks) in [
+        ("shared, no-op, 1 connection", 1, false, 8000),
+        ("shared, no-op, 64 connections", 64, false, 32_000),
+        ("shared, no-op, batches", 1, true, 64_000),
+    ] {
+        let ours = entrant("", move || shared::no_op(clients, batched, tasks));
+        row(
+            name,
+            vec![ours, entrant("bare async-nats", move || shared::bare(clients, batched, tasks))],
+        );
+    }
     resizes(&bench, "url", url);
     resizes(&bench, "command", command);
     if bench.wants("scale") {

@@ -34,14 +34,19 @@ pub async fn sleeping(daemons: usize) -> f64 {
     .await
 }
 
-pub async fn no_op(workers: usize, tasks: usize) -> f64 {
+/// Tasks a second that do nothing, on one daemon.
+pub async fn no_op(clients: usize, batched: bool, tasks: usize) -> f64 {
     let nats = Nats::start(1);
-    let daemon = join(&nats, workers, &process_handler()).await;
-    daemon.lives(tasks, daemon.submit_batches(tasks)).await
+    let daemon = join(&nats, 64, &process_handler()).await;
+    if batched {
+        daemon.lives(tasks, daemon.submit_batches(tasks)).await
+    } else {
+        daemon.lives(tasks, daemon.submit_singly(clients, tasks)).await
+    }
 }
 
 /// Messages a second through a work queue on disk: published, pulled and acknowledged.
-pub async fn bare(messages: usize) -> f64 {
+pub async fn bare(clients: usize, batched: bool, messages: usize) -> f64 {
     let nats = Nats::start(1);
     let context = jetstream::new(async_nats::connect(nats.urls()).await.unwrap());
     let retention = stream::RetentionPolicy::WorkQueue;
@@ -49,10 +54,11 @@ pub async fn bare(messages: usize) -> f64 {
     let queue = context.create_stream(queue).await.unwrap();
     let consumer = pull::Config { durable_name: Some("bare".into()), ..Default::default() };
     let consumer = queue.create_consumer(consumer).await.unwrap();
-    let publish = async {
-        for _ in 0..messages / WINDOW {
+    let window = if batched { WINDOW } else { 1 };
+    let publish = |_| async {
+        for _ in 0..messages / clients / window {
             let mut acks = Vec::new();
-            for _ in 0..WINDOW {
+            for _ in 0..window {
                 acks.push(context.publish("bare", PAYLOAD.into()).await.unwrap().into_future());
             }
             try_join_all(acks).await.unwrap();
@@ -65,7 +71,7 @@ pub async fn bare(messages: usize) -> f64 {
         }
     };
     per_second(messages, async {
-        tokio::join!(publish, consume);
+        tokio::join!(join_all((0..clients).map(publish)), consume);
         while queue.get_info().await.unwrap().state.messages > 0 {
             tokio::time::sleep(Duration::from_millis(2)).await;
         }

@@ -70,6 +70,13 @@ fn nats(table: file::Nats, machine: &Machine) -> Result<NatsSettings, Fault> {
     if !table.url.0.iter().all(usable) {
         return Err(Fault::new("url", r#"must be like "nats://HOST:4222", or a list of those"#));
     }
+    if table.url.0.iter().any(|url| url.contains('@')) {
+        return Err(Fault::new("url", "must not hold a user or a password: use those keys"));
+    }
+    if table.user.is_some() && table.password.is_none() {
+        return Err(Fault::new("user", "needs password"));
+    }
+    let password = table.password.map(|source| machine.secret("password", &source));
     let prefix = table.prefix.unwrap_or_else(|| "hotpool".into());
     check_name("prefix", &prefix)?;
     let tls = table.tls.map(|tls| {
@@ -85,6 +92,8 @@ fn nats(table: file::Nats, machine: &Machine) -> Result<NatsSettings, Fault> {
         urls: table.url.0,
         ack_wait: table.ack_wait.map_or(Duration::from_secs(30), |span| span.0),
         credentials: machine.file("credentials", table.credentials.as_deref())?,
+        user: table.user,
+        password: password.transpose()?,
         tls: tls.transpose().map_err(|fault| fault.under("tls"))?,
         replicas: table.replicas.map(|count| count.0),
         prefix,

@@ -9,8 +9,17 @@ use toml::Value;
 use super::error::Fault;
 
 /// Keys at or under which a value may be a secret, even one put there by mistake.
-const PRIVATE: [&str; 8] =
-    ["callbacks", "command", "credentials", "env", "headers", "process", "url", "token_file"];
+const PRIVATE: [&str; 9] = [
+    "callbacks",
+    "command",
+    "credentials",
+    "env",
+    "headers",
+    "password",
+    "process",
+    "url",
+    "token_file",
+];
 
 /// Reads a whole document.
 pub(super) fn read<T: DeserializeOwned>(document: &Value) -> Result<T, Fault> {

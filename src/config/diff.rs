@@ -82,7 +82,7 @@ pub(crate) fn diff_service(old: &Settings, new: &Settings) -> Result<Vec<Change>
         return Err(Fault::new(change.key, CAUSE).under("service"));
     }
     if let (Some(old), Some(new)) = (&old.nats, &new.nats) {
-        compare!(fixed, old, new, shown:, hidden: ack_wait credentials tls replicas prefix);
+        compare!(fixed, old, new, shown:, hidden: ack_wait credentials user password tls replicas prefix);
         if old != new {
             let key = fixed.first().map_or("url", |change| change.key);
             return Err(Fault::new(key, CAUSE).under("nats"));

@@ -70,11 +70,15 @@ schema! {
         pub ack_wait: Option<Span<100, 1>>,
         /// A .creds file.
         pub credentials: Option<String>,
+        /// The user to sign in as, with password.
+        pub user: Option<String>,
+        /// Where the user's password is kept, or with no user the server's token.
+        pub password: Option<Source>,
         /// Requires TLS. An empty table trusts the system's certificates.
         pub tls: Option<Tls>,
         /// Copies of each stream. Default: 3 on a cluster, else 1.
         pub replicas: Option<Count<1, 5>>,
-        /// Starts the name of every stream, bucket and subject. Default "hotpool".
+        /// Starts the name of every stream and subject. Default "hotpool".
         pub prefix: Option<String>,
     }
 

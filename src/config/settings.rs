@@ -77,11 +77,15 @@ pub struct NatsSettings {
     pub ack_wait: Duration,
     /// A `.creds` file.
     pub credentials: Option<PathBuf>,
+    /// The user that `password` belongs to.
+    pub user: Option<String>,
+    /// The user's password, or with no user the server's token.
+    pub password: Option<Secret>,
     /// Present when TLS is required.
     pub tls: Option<NatsTls>,
     /// Copies of each stream. `None` means 3 on a cluster and 1 otherwise.
     pub replicas: Option<usize>,
-    /// Starts the name of every stream, bucket and subject.
+    /// Starts the name of every stream and subject.
     pub prefix: String,
 }
 

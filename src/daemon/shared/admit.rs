@@ -20,8 +20,10 @@ use super::share::Share;
 use super::store::{Note, Owner};
 use crate::daemon::wire::{Code, Problem, State, Task};
 
-/// The shortest and longest wait between two looks at a full backlog.
-const LOOK: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
+/// The longest wait between two looks at a full backlog.
+const LOOK: Duration = Duration::from_millis(50);
+/// The first wait is this for each place in the queue: too short for the queue to run dry.
+const LOOK_PER_PLACE: Duration = Duration::from_micros(8);
 
 /// What this daemon knows of the room in the backlog.
 #[derive(Default)]
@@ -205,11 +207,13 @@ impl Share {
         }
         lock(&self.door).blocked += 1;
         let _blocked = Blocked(self);
-        let (arrived, mut pause) = (Instant::now(), LOOK.0);
+        let (arrived, mut pause) =
+            (Instant::now(), (LOOK_PER_PLACE * config.queue as u32).min(LOOK));
         let patience = config.submit_timeout.unwrap_or(Duration::MAX);
         // First come, first served, and one look at NATS serves all who came before it.
         let _turn = self.turn.lock().await;
-        let mut stale = lock(&self.door).counted.is_none_or(|counted| counted < arrived);
+        let recent = if patient { pause.min(patience / 2) } else { Duration::ZERO };
+        let mut stale = lock(&self.door).counted.is_none_or(|counted| counted + recent < arrived);
         loop {
             let settings = self.settings.load_full();
             if let Some(places) = self.take(&settings.config, wanted) {
@@ -225,7 +229,7 @@ impl Share {
                     return Err(self.refuse(Error::SubmitTimeout));
                 }
                 tokio::time::sleep(pause.min(left)).await;
-                pause = (2 * pause).min(LOOK.1);
+                pause = (2 * pause).min(LOOK);
             }
             self.count().await?;
             stale = false;

@@ -24,11 +24,10 @@ struct Courier {
 }
 
 impl Share {
-    pub(super) async fn deliver(self: Arc<Self>, name: String) {
-        let store = self.store.clone();
-        let (sending, freed) = Default::default();
-        let courier = Courier { share: self, name: Arc::new(vec![name]), sending, freed };
-        Feed::run(store, Stream::Callbacks, Arc::new(courier), |_| 1).await;
+    pub(super) fn deliver(self: &Arc<Self>, name: String) {
+        let (name, (sending, freed)) = (Arc::new(vec![name]), Default::default());
+        let courier = Courier { share: self.clone(), name, sending, freed };
+        Feed::start(self, Stream::Callbacks, Arc::new(courier));
     }
 }
 
@@ -51,9 +50,12 @@ impl Demand for Arc<Courier> {
     fn take(&self, lease: Lease) {
         let (courier, sending) = (self.clone(), self.sending.token());
         self.share.daemon.work.spawn(async move {
-            let send = courier.share.daemon.interrupt.run_until_cancelled(courier.send(&lease));
-            let answer = lease.keep(send).await;
-            lease.answer(answer.unwrap_or(AckKind::Nak(None))).await;
+            let answer = tokio::select! {
+                answer = courier.send(&lease) => answer,
+                () = courier.share.daemon.interrupt.cancelled() => AckKind::Nak(None),
+                never = lease.renew() => never,
+            };
+            lease.answer(answer).await;
             drop(sending);
             courier.freed.notify_one();
         });

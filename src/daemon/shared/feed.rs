@@ -4,6 +4,7 @@
 //! is watched with a standing request for a single message. If that comes when there is no room,
 //! it goes straight back, so no message ever waits here while its `ack_wait` runs.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
@@ -12,11 +13,13 @@ use async_nats::{Message, StatusCode, Subscriber};
 use futures_util::StreamExt;
 use hotpool::{Config, Schedule};
 use tokio::sync::Notify;
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio_util::sync::CancellationToken;
 
 use super::layout::{Stream, nanos};
 use super::link::{AGAIN, Link, Result, away};
 use super::record::Record;
+use super::share::Share;
 use super::store::Store;
 
 /// How long a standing request lasts, and how long after that any request counts as lost.
@@ -44,24 +47,17 @@ impl Lease {
         }
     }
 
-    /// Keeps the message for as long as `work` takes.
-    pub async fn keep<T>(&self, work: impl Future<Output = T>) -> T {
-        let renew = async {
-            loop {
-                sleep((self.link.settings.ack_wait / 5).min(WATCH)).await;
-                self.answer(AckKind::Progress).await;
-            }
-        };
-        tokio::select! {
-            biased;
-            done = work => done,
-            never = renew => never,
+    /// Keeps the message from other daemons for as long as this is polled.
+    pub async fn renew<Never>(&self) -> Never {
+        loop {
+            sleep((self.link.settings.ack_wait / 5).min(WATCH)).await;
+            Box::pin(self.answer(AckKind::Progress)).await;
         }
     }
 }
 
 /// Who wants messages.
-pub trait Demand {
+pub trait Demand: Send + Sync + 'static {
     /// The consumers to pull from.
     fn sources(&self) -> Arc<Vec<String>>;
     /// How many messages it can start on now.
@@ -71,6 +67,9 @@ pub trait Demand {
     /// Which of `open` to ask next, and for at most how many.
     fn choose(&self, _open: &[&Source]) -> (usize, usize) {
         (0, usize::MAX)
+    }
+    fn weight(&self, _source: &str) -> u32 {
+        1
     }
     fn take(&self, lease: Lease);
 }
@@ -95,6 +94,8 @@ struct Probe {
     number: u64,
     source: usize,
     left: usize,
+    /// What is left of the room that there was when it was sent.
+    room: usize,
     until: Instant,
 }
 
@@ -108,41 +109,53 @@ pub struct Feed {
 }
 
 impl Feed {
-    /// Feeds `demand` for ever.
-    pub async fn run(
-        store: Store,
-        stream: Stream,
-        demand: impl Demand,
-        weight: impl Fn(&str) -> u32,
-    ) {
-        let (sources, inbox) = Default::default();
-        let mut feed = Self { store, stream, sources, probe: None, inbox, requests: 0 };
-        let mut replies = loop {
-            match feed.subscribe().await {
-                Ok(replies) => break replies,
-                Err(_) => sleep(AGAIN).await,
-            }
+    /// Feeds `demand` until the daemon stops.
+    pub fn start(share: &Share, stream: Stream, demand: impl Demand) {
+        let (store, (sources, inbox)) = (share.store.clone(), Default::default());
+        let feed = Self { store, stream, sources, probe: None, inbox, requests: 0 };
+        share.daemon.feeds.spawn(feed.run(demand, share.daemon.stopping.clone()));
+    }
+
+    async fn run(mut self, demand: impl Demand, stopping: CancellationToken) {
+        let Some(mut replies) = stopping.run_until_cancelled(self.subscribe()).await else {
+            return;
         };
+        let mut stopped = pin!(stopping.cancelled());
         loop {
             let (changed, patience) = demand.changed();
-            let next = match feed.ask(&demand).await {
+            let next = match self.ask(&demand).await {
                 Ok(Some(next)) => next,
                 Ok(None) => Instant::now() + patience,
                 Err(_) => Instant::now() + AGAIN,
             };
             tokio::select! {
                 biased;
-                Some(reply) = replies.next() => feed.receive(reply, &demand, &weight).await,
-                () = changed.notified(), if feed.probe.is_none() => {}
+                Some(reply) = replies.next() => self.receive(reply, &demand).await,
+                () = &mut stopped => break,
+                () = changed.notified(), if self.probe.is_none() => {}
                 () = sleep_until(next) => {}
             }
         }
+        // A message sent to a request that outlived the daemon would be stuck for `ack_wait`.
+        let give_back = async {
+            let _ = replies.drain().await;
+            while let Some(reply) = replies.next().await {
+                self.receive(reply, &demand).await;
+            }
+        };
+        let _ = timeout(WATCH, give_back).await;
     }
 
-    async fn subscribe(&mut self) -> Result<Subscriber> {
-        let client = self.store.link.client().await?;
-        self.inbox = client.new_inbox();
-        client.subscribe(format!("{}.*", self.inbox)).await.map_err(away)
+    async fn subscribe(&mut self) -> Subscriber {
+        loop {
+            if let Ok(client) = self.store.link.client().await {
+                self.inbox = client.new_inbox();
+                if let Ok(replies) = client.subscribe(format!("{}.*", self.inbox)).await {
+                    return replies;
+                }
+            }
+            sleep(AGAIN).await;
+        }
     }
 
     /// Asks for messages if it is time to. Says when to look again, unless there is no room.
@@ -185,7 +198,7 @@ impl Feed {
         let (source, left) = (places[chosen], room.min(most).min(BATCH.0));
         let body = format!(r#"{{"batch":{left},"max_bytes":{},"no_wait":true}}"#, BATCH.1);
         let number = self.request(source, body).await?;
-        Ok(Some(self.probe.insert(Probe { number, source, left, until: now + WATCH }).until))
+        Ok(Some(self.probe.insert(Probe { number, source, left, room, until: now + WATCH }).until))
     }
 
     /// Reads the age of each class that has gone unwatched, lest it be promoted too soon.
@@ -225,12 +238,7 @@ impl Feed {
         Ok(self.requests)
     }
 
-    async fn receive(
-        &mut self,
-        message: Message,
-        demand: &impl Demand,
-        weight: impl Fn(&str) -> u32,
-    ) {
+    async fn receive(&mut self, message: Message, demand: &impl Demand) {
         let last = message.subject.rsplit('.').next().unwrap_or_default();
         if let Some(status) = message.status {
             let number: u64 = last.parse().unwrap_or_default();
@@ -255,18 +263,21 @@ impl Feed {
         let open = self.sources.iter().filter(|source| source.watch.is_none());
         let least = open.map(|source| source.served).min_by(f64::total_cmp).unwrap_or_default();
         let source = &mut self.sources[at];
-        source.served = source.served.max(least) + 1.0 / f64::from(weight(&source.name));
+        source.served = source.served.max(least) + 1.0 / f64::from(demand.weight(&source.name));
         source.watch = None;
         if deliveries == 1 {
             (source.since, source.was_empty, source.last) = (info.published.into(), false, seq);
         }
-        if let Some(probe) = self.probe.as_mut().filter(|probe| probe.source == at) {
-            probe.left -= 1;
+        let mut expected = false;
+        if let Some(probe) = &mut self.probe {
+            expected = probe.room > 0;
+            probe.room = probe.room.saturating_sub(1);
+            probe.left -= usize::from(probe.source == at);
         }
         self.probe.take_if(|probe| probe.left == 0);
         let lease =
             Lease { link, message, source: source.name.clone(), seq, deliveries, has_followers };
-        if demand.room() > 0 {
+        if expected || demand.room() > 0 {
             demand.take(lease);
         } else {
             lease.answer(AckKind::Nak(None)).await;

@@ -91,6 +91,10 @@ impl Demand for Arc<Share> {
         feed::choose(&self.settings.load().config, open, running)
     }
 
+    fn weight(&self, class: &str) -> u32 {
+        feed::weight(&self.settings.load().config, class)
+    }
+
     fn take(&self, lease: Lease) {
         let mut intake = lock(&self.intake);
         // After an absence of NATS, a task that still runs here may be handed out again.

@@ -82,6 +82,13 @@ impl Link {
         if let Some(path) = &self.settings.credentials {
             options = options.credentials_file(path).await?;
         }
+        if let Some(password) = self.settings.password.as_ref().map(|secret| secret.expose().into())
+        {
+            options = match self.settings.user.clone() {
+                Some(user) => options.user_and_password(user, password),
+                None => options.token(password),
+            };
+        }
         if let Some(tls) = self.settings.tls.clone() {
             options = options.require_tls(true);
             if let Some(path) = tls.ca_file {
@@ -101,7 +108,7 @@ impl Link {
     /// Fails at once while NATS is away, where the client would hold a request for its return.
     pub async fn get(&self) -> Result<&(Client, Context)> {
         if self.connected.get().is_none() {
-            let _ = tokio::time::timeout(PATIENCE, self.tried.cancelled()).await;
+            let _ = Box::pin(tokio::time::timeout(PATIENCE, self.tried.cancelled())).await;
         }
         self.connected.get().filter(|_| self.is_connected()).ok_or_else(|| away("not connected"))
     }

@@ -59,6 +59,7 @@ struct Daemon {
     retention: Mutex<Retention>,
     /// One for each message that is held.
     work: TaskTracker,
+    feeds: TaskTracker,
     stopping: CancellationToken,
     /// Tells attempts to stop, and reports to give up on NATS.
     interrupt: CancellationToken,
@@ -90,8 +91,9 @@ impl Shared {
         retention: Retention,
         interrupt: CancellationToken,
     ) -> Self {
-        let (work, stopping, shares) = Default::default();
-        let daemon = Arc::new(Daemon { retention: retention.into(), work, stopping, interrupt });
+        let (work, feeds, stopping, shares) = Default::default();
+        let daemon =
+            Arc::new(Daemon { retention: retention.into(), work, feeds, stopping, interrupt });
         Self { link: Link::open(settings), daemon, shares }
     }
 
@@ -197,9 +199,8 @@ impl Shared {
         for (name, share) in shares.iter().filter(|(name, _)| name.as_str() >= first) {
             // Only a list that asks for a shared pool fails for want of NATS.
             let needed = after.is_some() || pool.is_some() && share.settings.load().shared;
-            if pool.is_some_and(|pool| pool != name)
-                || !needed && !(share.is_in_use() && self.link.is_connected())
-            {
+            let available = share.is_in_use() && self.link.is_connected();
+            if pool.is_some_and(|pool| pool != name) || !(needed || available) {
                 continue;
             }
             let place = if name == first { place } else { Place::START };
@@ -218,8 +219,10 @@ impl Shared {
     /// Pulls no more, and returns once every message that is held has been answered.
     pub async fn stop(&self) {
         self.daemon.stopping.cancel();
-        self.daemon.work.close();
-        self.daemon.work.wait().await;
+        for tasks in [&self.daemon.feeds, &self.daemon.work] {
+            tasks.close();
+            tasks.wait().await;
+        }
         if let Ok(client) = self.link.client().await {
             let _ = tokio::time::timeout(Duration::from_secs(1), client.flush()).await;
         }

@@ -21,9 +21,9 @@ use crate::daemon::attempt::{SUSPECT, conclude, guilt};
 use crate::daemon::journal;
 use crate::daemon::wire::{State, Timestamp};
 
-/// While tasks follow each other and each takes less than the first of these, a start is noted
-/// only if its task still runs after the second. That saves a write for each.
-const BRISK: (i64, Duration) = (20, Duration::from_millis(100));
+/// For this long after a task that took less, a start is noted only if its task still runs after
+/// this long. That saves short tasks one write of three.
+const BRISK: Duration = Duration::from_millis(100);
 /// How often a task that is in the pool is looked after.
 const LOOK: Duration = Duration::from_secs(1);
 /// A task that took an idempotency key this much later found it expired, and is no rival.
@@ -48,7 +48,11 @@ struct Holding<'a> {
 
 impl Share {
     pub(super) async fn carry(self: Arc<Self>, lease: Lease, seat: Seat, nudge: Arc<Notify>) {
-        let answer = lease.keep(self.serve(&lease, seat, &nudge)).await;
+        let answer = tokio::select! {
+            biased;
+            answer = self.serve(&lease, seat, &nudge) => answer,
+            never = lease.renew() => never,
+        };
         lock(&self.intake).held.remove(&lease.seq);
         lease.answer(answer.unwrap_or(AckKind::Nak(Some(AGAIN)))).await;
     }
@@ -76,10 +80,11 @@ impl Share {
             overtaken: None,
         };
         if !is_new {
-            task.resume().await?;
+            Box::pin(task.resume()).await?;
         }
         if task.seen == 0
-            && let Some(rival) = self.store.rival(&task.record).await?
+            && task.record.idempotency.is_some()
+            && let Some(rival) = Box::pin(self.store.rival(&task.record)).await?
             && rival.since.0 < task.record.task.accepted_at.0 + RIVALRY
         {
             return Ok(AckKind::Ack);
@@ -130,7 +135,7 @@ impl Holding<'_> {
     async fn put(&mut self) -> Result<bool> {
         match self.share.store.put(&mut self.record, self.seen).await? {
             Some(seq) => self.seen = seq,
-            None => return self.refresh().await.map(|()| false),
+            None => return Box::pin(self.refresh()).await.map(|()| false),
         }
         Ok(true)
     }
@@ -181,7 +186,7 @@ impl Holding<'_> {
         (task.state, task.attempts, task.due_at) = (State::Running, attempts + 1, None);
         task.started_at = Some(Timestamp::now());
         if !is_brisk {
-            self.claim().await?;
+            Box::pin(self.claim()).await?;
         }
         let ran =
             if self.is_wanted() { self.attend(&pool, seat, waited, nudge).await } else { None };
@@ -207,7 +212,7 @@ impl Holding<'_> {
         let (share, since) = (self.share, Instant::now());
         let (started, ended) = Started::new(share, pool, &self.record, seat, waited);
         let watch = async {
-            let (stopping, mut pause) = (&share.daemon.stopping, BRISK.1);
+            let (stopping, mut pause) = (&share.daemon.stopping, BRISK);
             while self.is_wanted() {
                 tokio::select! {
                     () = sleep(pause) => pause = LOOK,
@@ -221,7 +226,11 @@ impl Holding<'_> {
                     break;
                 }
                 // The task goes on while NATS is away.
-                let _ = if self.claimed { self.refresh().await } else { self.claim().await };
+                let _ = if self.claimed {
+                    Box::pin(self.refresh()).await
+                } else {
+                    Box::pin(self.claim()).await
+                };
             }
             started.cancel();
             std::future::pending().await
@@ -231,12 +240,12 @@ impl Holding<'_> {
             ran = ended => ran.ok(),
             never = watch => never,
         };
-        let now = journal::now();
-        let is_brisk =
-            ran.as_ref().is_some_and(|ran| ran.end.started.is_some_and(|at| now - at < BRISK.0));
-        share
-            .brisk_until
-            .store(if is_brisk { now + BRISK.1.as_millis() as i64 } else { 0 }, Relaxed);
+        let brisk = BRISK.as_millis() as i64;
+        if let Some(Ran { end, .. }) = &ran
+            && end.started.is_some_and(|started| end.ended - started < brisk)
+        {
+            share.brisk_until.store(end.ended + brisk, Relaxed);
+        }
         ran
     }
 
@@ -272,10 +281,21 @@ impl Holding<'_> {
     /// Stores the record, however long NATS is away, and says what to do with the message.
     async fn report(&mut self) -> Result<AckKind> {
         loop {
-            match self.try_report().await {
+            match Box::pin(self.try_report()).await {
                 Err(_) if !self.share.daemon.interrupt.is_cancelled() => sleep(AGAIN).await,
                 answer => return answer,
             }
+        }
+    }
+
+    /// Passes the task to a new message. False if another note came first, which it has then read.
+    async fn move_to_back(&mut self) -> Result<bool> {
+        let (store, mut next) = (&self.share.store, self.record.clone());
+        next.after = Some(self.seen);
+        next.message = store.enqueue(&self.lease.source, &mut next).await?.await?;
+        match store.put(&mut next, self.seen).await? {
+            Some(_) => Ok(true),
+            None => self.refresh().await.map(|()| false),
         }
     }
 
@@ -287,26 +307,22 @@ impl Holding<'_> {
             }
             let state = self.record.task.state;
             if state == State::Queued && self.moves {
-                let mut next = self.record.clone();
-                next.after = Some(self.seen);
-                next.message = store.enqueue(&self.lease.source, &mut next).await?.await?;
-                if store.put(&mut next, self.seen).await?.is_some() {
+                if Box::pin(self.move_to_back()).await? {
                     return Ok(AckKind::Ack);
                 }
-                self.refresh().await?;
             } else if self.recorded || self.put().await? {
                 if !state.is_final() {
                     return Ok(AckKind::Nak(self.record.delay()));
                 }
                 self.recorded = true;
-                store.announce(self.seen, &self.record).await?;
+                Box::pin(store.announce(self.seen, &self.record)).await?;
                 share.count_end(&self.record.task);
                 return Ok(AckKind::Ack);
             }
         }
         let note = self.overtaken.as_ref().expect("the loop ends with one");
         if note.record.task.state.is_final() && note.record.message == self.lease.seq {
-            store.announce(note.seq, &note.record).await?;
+            Box::pin(store.announce(note.seq, &note.record)).await?;
             // It is this daemon's own, if the answer to the write was lost.
             if note.record.task == self.record.task {
                 share.count_end(&self.record.task);

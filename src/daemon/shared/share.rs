@@ -13,7 +13,7 @@ use hotpool::config::PoolSettings;
 use tokio::sync::Notify;
 
 use super::admit::Door;
-use super::feed::{self, Feed};
+use super::feed::Feed;
 use super::intake::Intake;
 use super::job::Tally;
 use super::layout::Stream;
@@ -113,16 +113,14 @@ impl Share {
             }
             logged = trouble;
             if self.is_pulling() && !std::mem::replace(&mut pulling, true) {
-                let share = self.clone();
-                let weight = move |class: &str| feed::weight(&share.settings.load().config, class);
-                tokio::spawn(Feed::run(self.store.clone(), Stream::Tasks, self.clone(), weight));
+                Feed::start(&self, Stream::Tasks, self.clone());
                 tokio::spawn(self.clone().hear_cancels());
             }
             for name in
                 settings.callbacks.keys().filter(|_| self.is_pulling() || self.undelivered() > 0)
             {
                 if callbacks.insert(name.clone()) {
-                    tokio::spawn(self.clone().deliver(name.clone()));
+                    self.deliver(name.clone());
                 }
             }
             let pause = match self.is_pulling() {

@@ -18,8 +18,8 @@ use crate::daemon::wire::{Code, Problem, State, Timestamp};
 
 /// The subject among the notes that lists failed tasks. No task's id is a single token.
 pub const FAILED: &str = "failed";
-/// How often a waiter looks for itself, should a hint be lost.
-const LOOK: Duration = Duration::from_secs(1);
+/// The shortest and longest wait between two looks at a task that somebody waits for.
+const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(2));
 
 #[derive(Clone)]
 pub struct Store {
@@ -98,14 +98,17 @@ impl Store {
     /// Waits for a task to end. `seen` gets each state that is found on the way.
     pub(super) async fn follow(&self, id: &str, seen: &mut Record) -> Result<()> {
         let client = self.link.client().await?;
-        let mut hints = client.subscribe(self.topic("ended", id)).await.map_err(away)?;
+        // A note is heard here as it is sent, which may be just before it is stored.
+        let mut hints = client.subscribe(self.subject(Stream::Notes, id)).await.map_err(away)?;
+        let mut pause = LOOK.0;
         while !seen.task.state.is_final() {
             // A wait outlasts an absence of NATS.
             if let Ok(Some(note)) = self.note(id).await {
                 *seen = note.record;
             }
             if !seen.task.state.is_final() {
-                let _ = tokio::time::timeout(LOOK, hints.next()).await;
+                let heard = tokio::time::timeout(pause, hints.next()).await.is_ok();
+                pause = if heard { LOOK.0 } else { (4 * pause).min(LOOK.1) };
             }
         }
         Ok(())
@@ -125,7 +128,6 @@ impl Store {
             let body = once(outcome.as_note(self.max_message().await?));
             self.link.send(self.subject(Stream::Callbacks, name), body).await?.await?;
         }
-        self.link.hint(self.topic("ended", id), Bytes::new()).await;
         Ok(())
     }
 

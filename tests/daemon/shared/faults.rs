@@ -171,3 +171,35 @@ fn under_load_resizes_a_killed_daemon_and_a_killed_leader_lose_no_task() {
     }
     assert!(audits.iter().all(|audit| audit.peak > 1));
 }
+
+#[test]
+#[ignore = "needs nats-server and openssl"]
+fn a_daemon_signs_in_over_tls_and_says_why_it_cannot() {
+    let (mut nats, mut daemon) = (Nats::new(1), Daemon::new(""));
+    let request = format!(
+        "req -x509 -newkey ed25519 -nodes -keyout key -out cert -subj /CN=test \
+         -addext subjectAltName=IP:{} -addext basicConstraints=CA:false",
+        nats.host
+    );
+    assert!(daemon.program("openssl").args(request.split(' ')).output().unwrap().status.success());
+    let [cert, key] = ["cert", "key"].map(|name| daemon.path(name).display().to_string());
+    let flags = format!(
+        "--tlsverify --tlscert={cert} --tlskey={key} --tlscacert={cert} --user=me --pass=right"
+    );
+    nats.serve(0, &Vec::from_iter(flags.split(' ')));
+    let access = "user = 'me'\npassword.file = 'password'\n\
+                  tls = { ca_file = 'cert', cert_file = 'cert', key_file = 'key' }\nack_wait";
+    daemon.write(
+        "pool.toml",
+        file(&nats, "workers = 1\ncommand = ['cat']").replace("ack_wait", access),
+    );
+
+    daemon.write("password", "mistaken");
+    daemon.serve();
+    assert!(daemon.wait_log("cannot connect to NATS").contains("authorization violation"));
+    daemon.post(TASKS, "x").expect(503);
+    daemon.write("password", "right");
+    daemon.restart();
+    assert_eq!(daemon.wait(&daemon.submit("p", "x"))["state"], "succeeded");
+    assert!(!daemon.log().contains("mistaken"));
+}

@@ -10,7 +10,7 @@ const ROUTE_PORT: usize = 16222;
 
 pub struct Nats {
     /// An address of its own, so that its ports stay free while a server is down.
-    host: Ipv4Addr,
+    pub host: Ipv4Addr,
     servers: Vec<Option<Child>>,
     pub dir: tempfile::TempDir,
 }
