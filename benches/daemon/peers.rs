@@ -15,6 +15,8 @@ pub async fn beanstalkd(synced: bool, connections: usize, tasks: usize) -> f64 {
     let folder = scratch();
     let socket = folder.path().join("s");
     let mut command = Command::new("beanstalkd");
+    // It complains of each consumer that hangs up at the end.
+    command.stderr(std::process::Stdio::null());
     command.arg("-l").arg(format!("unix:{}", socket.display()));
     if synced {
         command.arg("-f0").arg("-b").arg(folder.path());

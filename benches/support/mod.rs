@@ -28,7 +28,8 @@ pub struct Bench {
 }
 
 impl Bench {
-    /// The first argument picks rows by part of their name. `ROUNDS` overrides `rounds`.
+    /// The first argument picks rows by part of their name. `ROUNDS` overrides `rounds`, and `ALONE`
+    /// leaves out the peers, for a profile.
     pub fn new(runtime: Runtime, rounds: usize) -> Self {
         let filter = std::env::args().skip(1).find(|argument| !argument.starts_with('-'));
         let rounds = std::env::var("ROUNDS").map_or(rounds, |rounds| rounds.parse().unwrap());
@@ -41,9 +42,17 @@ impl Bench {
 
     /// Prints the first entrant's median, and each other's with the median of the rounds' ratios
     /// to it. Returns the lowest of those ratios.
-    pub fn row(&self, name: &str, show: fn(f64) -> String, entrants: Vec<Entrant>) -> Option<f64> {
+    pub fn row(
+        &self,
+        name: &str,
+        show: fn(f64) -> String,
+        mut entrants: Vec<Entrant>,
+    ) -> Option<f64> {
         if !self.wants(name) {
             return None;
+        }
+        if std::env::var_os("ALONE").is_some() {
+            entrants.truncate(1);
         }
         let mut figures = vec![Vec::new(); entrants.len()];
         for round in 0..self.rounds {
@@ -67,7 +76,7 @@ impl Bench {
         let beside = others
             .clone()
             .map(|index| format!("{} {} ({:.2}×)", entrants[index].0, figure(index), ratio(index)));
-        let lowest = others.map(ratio).min_by(f64::total_cmp)?;
+        let lowest = others.map(ratio).min_by(f64::total_cmp).unwrap_or(f64::NAN);
         println!(
             "| {name} | {} | {} | {lowest:.2} |",
             figure(0),

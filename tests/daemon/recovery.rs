@@ -157,19 +157,19 @@ fn a_task_that_kills_the_daemon_fails_and_its_neighbour_does_not() {
         count() { grep -c "$1" started; }
         until [ -e go ]; do sleep 0.02; done
         if [ "$1" = killer ]; then
-            until [ "$(count killer)" -gt 3 ] || [ "$(count bystander)" -ge "$(count killer)" ]; do
+            until [ "$(count killer)" -gt 4 ] || [ "$(count bystander)" -ge "$(count killer)" ]; do
                 sleep 0.02
             done
             kill -9 $PPID
-        elif [ "$(count bystander)" -le 3 ]; then
+        elif [ "$(count bystander)" -le 4 ]; then
             sleep 60
         fi"#,
     );
     daemon.serve();
     let (killer, bystander) = (daemon.submit("p", "killer"), daemon.submit("p", "bystander"));
     daemon.write("go", "");
-    for _ in 0..5 {
-        assert_eq!(daemon.exit().code(), None);
+    // The death of the daemon that accepted them is not counted.
+for _ in 0..6 { assert_eq!(daemon.exit().code(), None);
         daemon.spawn(daemon.command(&["serve"]));
     }
     daemon.wait_ready();

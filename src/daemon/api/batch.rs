@@ -100,7 +100,7 @@ impl Iterator for Reader {
     fn next(&mut self) -> Option<Line> {
         while !self.chunk.is_empty() {
             let number = self.number + 1;
-            let end = self.chunk.iter().position(|byte| *byte == b'\n');
+            let end = memchr::memchr(b'\n', &self.chunk);
             let piece = &self.chunk[..end.unwrap_or(self.chunk.len())];
             let task = if self.skipping {
                 None

@@ -122,7 +122,8 @@ impl Last {
             Some(Err(_)) => return Box::pin(await_turn(lane, attempt)).await,
             alone => alone,
         };
-        self.slot = Some(core.slots.take(seq));
+        // A task that kills the daemon comes back by recovery, so only such tasks need watching.
+        self.slot = (seq <= core.recovered_up_to).then(|| core.slots.take(seq));
         let (handler, breaker) = (&*resources.handler, &lane.breaker);
         let runner = Runner { pool: &pool, handler, breaker, interrupt: &core.interrupt };
         runner.run(attempt, &core.ids.of(seq), row, &mut self.end).await

@@ -47,6 +47,8 @@ struct Core {
     shared: Option<Shared>,
     ids: Ids,
     last_seq: AtomicI64,
+    /// Tasks up to this one were accepted by an earlier daemon.
+    recovered_up_to: Seq,
     slots: Slots,
     context: Context,
     /// The idempotency keys of submits on their way to the journal.
@@ -115,6 +117,7 @@ impl Engine {
             ids: store.ids.clone(),
             journal: Journal::start(store, retention(settings))?,
             last_seq: last_seq.into(),
+            recovered_up_to: last_seq,
             slots,
             context: Context::open(&service.state_dir).await?,
             claims: Mutex::default(),

@@ -67,7 +67,7 @@ impl Lines {
     pub fn pop(&mut self) -> Option<Line<'_>> {
         loop {
             let (start, rest) = (self.start, &self.buffer[self.start..]);
-            let found = rest[self.searched..].iter().position(|&byte| byte == b'\n');
+            let found = memchr::memchr(b'\n', &rest[self.searched..]);
             let length = found.map_or(rest.len(), |at| self.searched + at);
             if found.is_none() && (length == 0 || length <= self.limit && !self.skipping) {
                 self.buffer.drain(..start);
