@@ -47,7 +47,7 @@ unsafe impl<F: Future<Output: Send> + Send> Sync for Node<F> {}
 
 impl<F: Future<Output: Send> + Send + 'static> Node<F> {
     /// The handle's side of a new node, and the pool's.
-    #[inline]
+    #[inline(always)]
     pub fn pair(future: F, timeout: Option<Duration>) -> (Arc<Self>, Runner) {
         let stage = UnsafeCell::new(Stage::Pending(future));
         let span = Span::current();

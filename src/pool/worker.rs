@@ -18,7 +18,7 @@ use super::node::Runner;
 use super::shared::{Load, Shared, State, Turn};
 use super::work::{Deadline, Work, contain, step_aside};
 use crate::Error;
-use crate::sched::Ticket;
+use crate::sched::{End, Ticket};
 
 /// Tasks that a worker runs before it lets the runtime's other tasks have a turn.
 const BUDGET: u32 = 256;
@@ -56,9 +56,6 @@ enum Next {
     End(Result<(), Error>),
     Again(Option<Duration>),
 }
-
-/// An ended task, whose outcome is delivered after the lock is released.
-type Delivery = (Work, Result<(), Error>);
 
 /// What an attempt needs from the generation that it started in.
 enum Terms {
@@ -112,29 +109,27 @@ impl Worker {
     #[inline]
     fn exchange(&mut self, next: Option<Next>, waker: &mut Option<Waker>) -> Option<Terms> {
         let Self { shared, called, lookout, budget, task, stops_seen, .. } = self;
-        let (ended, terms) = shared.in_lane(|state, turn| {
+        let (mut ended, mut terms) = (None, None);
+        shared.in_lane(|state, turn| {
             let arrived = called.take().inspect(|call| state.coming.arrive(*call));
-            let ended = next.and_then(|next| {
-                let (ticket, work) = task.take()?;
-                let (load, ended) = state.hand_back(ticket, work, next, turn);
-                if let Load::Worker(ours) = load {
+            if let (Some(next), Some((ticket, work))) = (&next, task.take()) {
+                ended = Some(work);
+                if let Load::Worker(ours) = state.hand_back(ticket, &mut ended, next, turn) {
                     *waker = Some(ours);
                 }
-                ended
-            });
+            }
             state.dispatch(turn);
-            let mut terms = None;
             if !(arrived.is_some() && state.sched.is_busy()) {
                 *lookout = None;
             } else if Lookout::should_wait(lookout, &state.coming) {
                 *called = Some(state.coming.expect(Call::StandingBy));
-                return (ended, None);
+                return;
             }
             if state.startable() > 0 && !state.stranded {
                 if let Some(ours) = waker.take_if(|_| *budget > 0) {
                     *budget -= 1;
                     *stops_seen = shared.stops.load(Ordering::Relaxed);
-                    (*task, terms) = state.take(ours, turn).unzip();
+                    terms = state.take(ours, task, turn);
                     turn.call = state.coming.call_before_running(state.startable());
                 } else {
                     *called = Some(state.coming.expect(Call::Surely));
@@ -144,9 +139,12 @@ impl Worker {
             state.delivering += usize::from(ended.is_some() && terms.is_none());
             state.invite(turn);
             state.conclude(turn);
-            (ended, terms)
         });
-        if let Some((work, outcome)) = ended {
+        if let Some(work) = ended {
+            let outcome = match next {
+                Some(Next::End(outcome)) => outcome,
+                _ => Err(Error::Cancelled),
+            };
             if work.end(outcome) {
                 context::woke(shared);
             }
@@ -233,36 +231,41 @@ impl Drop for Worker {
 }
 
 impl State {
-    /// Frees the task's slot. Returns its entry's load and, if it has ended, what to deliver.
+    /// Frees the task's slot, and returns its entry's load. `work` is left only if the task has
+    /// ended, which one that was to go `Again` has if it was cancelled meanwhile.
     #[inline]
     fn hand_back(
         &mut self,
         ticket: Ticket,
-        work: Work,
-        next: Next,
+        work: &mut Option<Work>,
+        next: &Next,
         turn: &mut Turn,
-    ) -> (Load, Option<Delivery>) {
-        let outcome = match next {
-            Next::End(outcome) => outcome,
-            Next::Again(backoff) => {
-                self.empty_lane(turn);
-                match self.sched.entry_mut(ticket).map(|entry| &mut entry.load) {
-                    Some(load @ Load::Worker(_)) => {
-                        let load = std::mem::replace(load, Load::Pool(work));
-                        self.sched.retry(ticket, backoff, &mut turn.now);
-                        return (load, None);
-                    }
-                    _ => Err(Error::Cancelled),
-                }
-            }
+    ) -> Load {
+        let backoff = match next {
+            Next::End(outcome) => return self.sched.finish(ticket, end_of(outcome), &mut turn.now),
+            Next::Again(backoff) => *backoff,
         };
-        (self.sched.finish(ticket, end_of(&outcome), &mut turn.now), Some((work, outcome)))
+        self.empty_lane(turn);
+        if let Some(load @ Load::Worker(_)) =
+            self.sched.entry_mut(ticket).map(|entry| &mut entry.load)
+            && let Some(work) = work.take()
+        {
+            let load = std::mem::replace(load, Load::Pool(work));
+            self.sched.retry(ticket, backoff, &mut turn.now);
+            return load;
+        }
+        self.sched.finish(ticket, End::Cancelled, &mut turn.now)
     }
 
-    /// The next task for a worker, which a cancel can reach through `waker`.
+    /// Puts the next task in `task`, for a worker that a cancel can reach through `waker`.
     #[inline]
-    fn take(&mut self, waker: Waker, turn: &mut Turn) -> Option<((Ticket, Work), Terms)> {
-        let (ticket, work, number, generation) = loop {
+    fn take(
+        &mut self,
+        waker: Waker,
+        task: &mut Option<(Ticket, Work)>,
+        turn: &mut Turn,
+    ) -> Option<Terms> {
+        let (number, generation) = loop {
             let Some(ticket) = self.ready.pop_front() else {
                 if self.lane.startable(&self.sched) == 0 {
                     return None;
@@ -270,23 +273,24 @@ impl State {
                 let (ticket, runner) =
                     self.lane.start(&mut self.sched, Load::Worker(waker), &mut turn.now);
                 runner.set_ticket(ticket);
-                break (ticket, Work::Future(runner), 1, self.current.number);
+                *task = Some((ticket, Work::Future(runner)));
+                break (1, self.current.number);
             };
             let Some(entry) = self.sched.entry_mut(ticket) else { continue };
             let Load::Pool(work) = std::mem::replace(&mut entry.load, Load::Worker(waker)) else {
                 unreachable!("a task is ready only once")
             };
-            break (ticket, work, entry.attempt(), entry.generation());
+            *task = Some((ticket, work));
+            break (entry.attempt(), entry.generation());
         };
         let generation = self.generation(generation);
-        let terms = match work {
-            Work::Future(_) => Terms::Future {
+        Some(match task {
+            Some((_, Work::Job(_))) => Terms::Job { number, generation: generation.clone() },
+            _ => Terms::Future {
                 timeout: generation.config.timeout,
                 relay: self.lane.is_open() && self.ready.is_empty(),
             },
-            Work::Job(_) => Terms::Job { number, generation: generation.clone() },
-        };
-        Some(((ticket, work), terms))
+        })
     }
 }
 

@@ -234,7 +234,7 @@ impl<T> Backlog<T> {
 
     /// Makes a task wait, as `Blocked` or `Queued`, behind those that wait already. One that kept
     /// its key's place while backing off goes to the head of that key's line.
-    #[inline]
+    #[inline(always)]
     pub fn push(&mut self, id: Id, phase: Phase) {
         let order = self.next_order();
         let entry = &mut self.entries[id];

@@ -38,9 +38,14 @@ impl<T> Slab<T> {
         let value = self.places[id as usize].take().expect("a live id");
         self.free.push(id);
         if self.free.len() > KEEP && self.free.len() == self.places.len() {
-            *self = Self::default();
+            self.shrink();
         }
         value
+    }
+
+    #[cold]
+    fn shrink(&mut self) {
+        *self = Self::default();
     }
 
     #[inline(always)]

@@ -41,17 +41,18 @@ impl<T> Sched<T> {
         head: impl Fn(&Class) -> Option<Candidate>,
         clock: &mut impl Clock,
     ) -> Option<Id> {
-        let heads =
-            || self.backlog.classes.iter().filter_map(|class| Some((class.weight, head(class)?)));
-        if self.config.schedule != Schedule::Priority {
-            return heads().min_by_key(|(_, head)| head.order).map(|(_, head)| head.id);
+        let entries = &self.backlog.entries;
+        let by_rank = self.config.schedule == Schedule::Priority;
+        let (mut first, mut oldest) = (None, None);
+        for class in &self.backlog.classes {
+            let Some(Candidate { id, order }) = head(class) else { continue };
+            keep_least(&mut first, (Reverse(if by_rank { class.weight } else { 0 }), order), id);
+            keep_least(&mut oldest, (entries[id].arrived, entries[id].order), id);
         }
-        let highest = heads().min_by_key(|(weight, head)| (Reverse(*weight), head.order))?.1.id;
-        let arrival = |id: Id| (self.backlog.entries[id].arrived, self.backlog.entries[id].order);
-        let oldest = heads().map(|(_, head)| head.id).min_by_key(|id| arrival(*id))?;
+        let ((_, first), ((arrived, _), oldest)) = first.zip(oldest)?;
         let overdue =
-            oldest != highest && arrival(oldest).0 + self.config.promote_after <= clock.now();
-        Some(if overdue { oldest } else { highest })
+            by_rank && oldest != first && arrived + self.config.promote_after <= clock.now();
+        Some(if overdue { oldest } else { first })
     }
 
     /// Divides the workers, less those held by classes with nothing to start, by weight. Of the
@@ -75,5 +76,12 @@ impl<T> Sched<T> {
         let class = self.backlog.entries[next.id].class;
         self.backlog.classes[usize::from(class)].served = served;
         Some(next.id)
+    }
+}
+
+#[inline]
+fn keep_least<K: Ord>(least: &mut Option<(K, Id)>, key: K, id: Id) {
+    if least.as_ref().is_none_or(|(so_far, _)| key < *so_far) {
+        *least = Some((key, id));
     }
 }

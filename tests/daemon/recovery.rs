@@ -169,7 +169,8 @@ fn a_task_that_kills_the_daemon_fails_and_its_neighbour_does_not() {
     let (killer, bystander) = (daemon.submit("p", "killer"), daemon.submit("p", "bystander"));
     daemon.write("go", "");
     // The death of the daemon that accepted them is not counted.
-for _ in 0..6 { assert_eq!(daemon.exit().code(), None);
+    for _ in 0..6 {
+        assert_eq!(daemon.exit().code(), None);
         daemon.spawn(daemon.command(&["serve"]));
     }
     daemon.wait_ready();
