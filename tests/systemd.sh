@@ -224,7 +224,10 @@ mine systemctl --user stop hotpool.socket
 
 step "purge"
 systemctl status --no-pager --lines 8 hotpool
+made=(/usr/share/{man/man1/hotpool{,-submit}.1,bash-completion/completions/hotpool})
+for path in "${made[@]}"; do [[ -s $path ]] || fail "not installed: $path"; done
 dpkg --purge hotpool >/dev/null
+for path in "${made[@]}"; do [[ ! -e $path ]] || fail "left behind: $path"; done
 [[ ! -e /run/hotpool.sock && ! -e $file && -d /var/lib/hotpool ]]
 shows ActiveState inactive
 echo "all passed"
