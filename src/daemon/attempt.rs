@@ -3,6 +3,7 @@
 use hotpool::{Attempt, Error, Pool, Stop, Verdict};
 use tokio_util::sync::CancellationToken;
 
+use crate::daemon::flood;
 use crate::daemon::handler::{Breaker, Handler, Outcome, Request};
 use crate::daemon::journal::{End, Row};
 use crate::daemon::wire::State;
@@ -81,7 +82,9 @@ pub fn guilt(crashes: u32) -> Option<String> {
 
 /// The error is left out, since it may quote the payload.
 pub fn log_failure(pool: &str, task: &str, attempts: u32) {
-    tracing::warn!(pool, task, attempts, "{pool}: task {task} failed");
+    if flood::admits(pool, "failed tasks") {
+        tracing::warn!(pool, task, attempts, "{pool}: task {task} failed");
+    }
 }
 
 /// The verdict on one delivery to a callback, whose pool it holds if the receiver asks.

@@ -4,6 +4,7 @@ pub mod api;
 pub mod attempt;
 pub mod cli;
 pub mod engine;
+pub mod flood;
 pub mod handler;
 pub mod journal;
 pub mod monitor;

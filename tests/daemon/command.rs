@@ -211,6 +211,18 @@ fn a_program_that_goes_missing_holds_the_backlog_and_then_every_worker_resumes()
 }
 
 #[test]
+fn a_flood_of_failures_is_counted_in_the_log_and_not_listed() {
+    let mut daemon = Daemon::start("[pools.p]\nworkers = 4\ncommand = ['false']");
+    daemon.cli_with(&["submit", "p", "--lines", "--wait"], "x\n".repeat(100));
+    assert!(daemon.stop().success());
+    let log = daemon.log();
+    let listed = log.matches("p: task ").count();
+    let counts = log.lines().filter_map(|line| line.split_once("p: failed tasks not logged: "));
+    let counted: usize = counts.map(|(_, count)| count.parse::<usize>().unwrap()).sum();
+    assert!(counted > 0 && listed + counted == 100, "{listed} and {counted}");
+}
+
+#[test]
 #[ignore = "needs root"]
 fn as_pid_1_the_daemon_leaves_no_zombies() {
     let mut daemon = Daemon::new(SHELL);

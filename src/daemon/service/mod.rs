@@ -152,6 +152,7 @@ impl Daemon {
         }
         drop(listeners);
         api.connections.closed(LAST_ANSWERS).await;
+        super::flood::flush();
         info!("stopped");
     }
 }

@@ -14,6 +14,7 @@ use tokio::sync::oneshot;
 use super::Crew;
 use super::output::{IDLE_BUFFER, Log, Stderr, Stdout, printable};
 use super::protocol::{self, Line, Said};
+use crate::daemon::flood;
 use crate::daemon::handler::group::{Group, LINGER, describe};
 use crate::daemon::handler::{Outcome, Reply, Request};
 
@@ -213,7 +214,9 @@ impl Life {
                 }
                 status = group.exited() => {
                     let (pool, pid) = (&*crew.pool, group.id());
-                    tracing::warn!(pool, pid, "{pool}: a worker {}", describe(status));
+                    if flood::admits(pool, "workers that ended") {
+                        tracing::warn!(pool, pid, "{pool}: a worker {}", describe(status));
+                    }
                     crew.withdraw(pid);
                     let _ = gone.send(group.end(LINGER).await);
                     // Only a task that holds the worker can still be about to dismiss it.
