@@ -143,6 +143,8 @@ fn status_shows_the_limit_the_backlog_and_draining_generations() {
     let row: Vec<_> = status.lines().nth(1).unwrap().split_whitespace().take(3).collect();
     assert_eq!(row, ["p", "2/1", "1/9"]);
     assert!(status.contains("p: generation 1 is draining 2 tasks"), "{status}");
+    let pool = daemon.pool("p");
+    assert!(pool["draining"] == 1 && pool["old_generations"][0]["running"] == 2, "{pool}");
     assert!(
         daemon.cli(&["reload", "--restart", "p"]).ok().starts_with("p: restarted, generation 3")
     );

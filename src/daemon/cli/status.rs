@@ -149,10 +149,16 @@ fn notes(pool: &Pool) -> Vec<String> {
             hold.reason
         ));
     }
-    if pool.removed {
+    if pool.removed && pool.workers == 0 {
+        notes.push(format!(
+            "removed from the file while paused; put it back to run its backlog, \
+             or end that with `hotpool cancel --pool {}`",
+            pool.name
+        ));
+    } else if pool.removed {
         notes.push("removed from the file, and finishing its backlog".into());
     }
-    notes.extend(pool.draining.iter().map(|old| {
+    notes.extend(pool.old_generations.iter().map(|old| {
         let (tasks, oldest) =
             (term::count(old.running as u64, "task"), term::seconds(old.oldest_seconds));
         format!(

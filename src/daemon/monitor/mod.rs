@@ -123,7 +123,8 @@ impl Monitor {
             blocked: stats.blocked,
             caller_running: stats.caller_running,
             removed: view.removed,
-            draining: draining.collect(),
+            draining: stats.draining.len(),
+            old_generations: draining.collect(),
             hold: view.hold.clone().map(|reason| Hold { reason, remaining_seconds }),
             shared: view.shared(),
             totals: Totals {

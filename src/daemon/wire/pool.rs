@@ -31,7 +31,9 @@ pub struct Pool {
     /// Whether the file no longer names the pool, which is finishing its backlog.
     pub removed: bool,
     /// Old generations that still have running tasks.
-    pub draining: Vec<Draining>,
+    pub draining: usize,
+    /// Those generations.
+    pub old_generations: Vec<Draining>,
     /// Null unless the pool is holding back its starts.
     pub hold: Option<Hold>,
     /// Null unless the backlog is shared. `workers`, `running` and `totals` are this machine's.

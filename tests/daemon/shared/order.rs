@@ -110,7 +110,7 @@ fn no_task_runs_twice_though_it_outlasts_ack_wait_across_a_swap() {
     let second = join(&nats, &pool(2));
     second.write("gate", "");
     first.reconfigure(&file(&nats, &pool(0))).expect(200);
-    first.wait_pool("p", |pool| pool["draining"][0]["oldest_seconds"].as_f64() > Some(7.0));
+    first.wait_pool("p", |pool| pool["old_generations"][0]["oldest_seconds"].as_f64() > Some(7.0));
     first.write("gate", "");
     ids.iter().for_each(|id| assert_eq!(second.wait(id)["attempts"], 1));
     drain(&second);

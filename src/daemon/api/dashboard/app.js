@@ -12,7 +12,7 @@ import { count, draw, el, time } from "./chart.js";
  *   scheduled: number, blocked: number, removed: boolean, advice: string[],
  *   totals: Record<string, number>, shared: { connected: boolean, backlog: number } | null,
  *   hold: { reason: string, remaining_seconds: number | null } | null,
- *   draining: { generation: number, running: number, oldest_seconds: number }[] }} Pool
+ *   old_generations: { generation: number, running: number, oldest_seconds: number }[] }} Pool
  * @typedef {{ at: string, trigger: string, error: string | null,
  *   changes: { pool: string | null, summary: string }[] }} Reload
  * @typedef {{ version: string, stopping: boolean, journal_error: string | null,
@@ -150,7 +150,7 @@ function showPool(pool) {
   show("notes", [
     ...(hold ? [note("red", "Held", hold.reason + left)] : []),
     ...pool.advice.map((text) => note("blue", "Advice", text)),
-    ...pool.draining.map(({ generation, running, oldest_seconds }) => {
+    ...pool.old_generations.map(({ generation, running, oldest_seconds }) => {
       const text = `generation ${generation}: ${running} running, the oldest for ${time(oldest_seconds)}`;
       return note("violet", "Draining", text);
     }),
