@@ -211,7 +211,11 @@ impl Shared {
                 }
                 Effect::Drained(generation, took) => {
                     let (pool, number) = (&self.name, generation.number);
-                    tracing::info!(%pool, generation = number, "{pool}: generation {number} drained in {took:.1?}");
+                    let how = match took.is_zero() {
+                        true => ", with nothing running".into(),
+                        false => format!(" in {took:.1?}"),
+                    };
+                    tracing::info!(%pool, generation = number, "{pool}: generation {number} drained{how}");
                     super::work::contain(|| drop(generation));
                 }
                 Effect::Idle => self.idle.notify_waiters(),

@@ -58,13 +58,15 @@ pub struct PoolChange {
     pub carried: usize,
     /// Tasks left running in the generation before.
     pub draining: usize,
+    /// Whether it was removed with no workers, so that its backlog waits for its return.
+    pub(super) paused: bool,
 }
 
 impl PoolChange {
     /// An action with no changed settings and no figures.
     pub fn new(pool: &str, action: Action) -> Self {
         let (pool, changes) = (pool.to_owned(), Vec::new());
-        Self { pool, action, changes, generation: None, carried: 0, draining: 0 }
+        Self { pool, action, changes, generation: None, carried: 0, draining: 0, paused: false }
     }
 }
 
@@ -107,7 +109,11 @@ impl fmt::Display for PoolChange {
         }
         if self.carried > 0 {
             let tasks = if self.carried == 1 { "task" } else { "tasks" };
-            let fate = if removed { "left to finish" } else { "carried over" };
+            let fate = match removed {
+                true if self.paused => "kept until it returns, since it is paused",
+                true => "left to finish",
+                false => "carried over",
+            };
             parts.push(format!("{} queued {tasks} {fate}", self.carried));
         }
         write!(f, "{}: {}", self.pool, parts.join(", "))

@@ -151,6 +151,19 @@ fn status_shows_the_limit_the_backlog_and_draining_generations() {
 }
 
 #[test]
+fn a_pool_removed_while_paused_says_that_its_backlog_is_kept() {
+    let daemon = Daemon::start(&format!("{ECHO}[pools.q]\nworkers = 0\ncommand = ['cat']"));
+    let id = daemon.submit("q", "kept");
+    daemon.reconfigure(ECHO).expect(200);
+    daemon.wait_log("q: removed, 1 queued task kept until it returns, since it is paused");
+    let status = daemon.cli(&["status"]).ok();
+    assert!(status.contains("cancel --pool q") && !status.contains("finishing"), "{status}");
+    daemon.reconfigure(&format!("{ECHO}[pools.q]\nworkers = 1\ncommand = ['cat']")).expect(200);
+    assert_eq!(daemon.wait(&id)["state"], "succeeded");
+    daemon.wait_log("q: generation 1 drained, with nothing running");
+}
+
+#[test]
 fn check_gives_the_verdict_alone_and_the_changes_with_a_daemon() {
     let mut daemon = Daemon::new(ECHO);
     assert_eq!(daemon.cli(&["check"]).ok(), "pool.toml: ok, 1 pool\n");
