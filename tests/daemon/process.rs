@@ -198,3 +198,15 @@ fn under_load_a_python_pool_is_resized_broken_and_given_new_code_and_no_task_fai
     let totals = daemon.pool("py")["totals"].take();
     assert_eq!(totals["succeeded"], totals["accepted"]);
 }
+
+#[test]
+fn workers_that_exit_before_they_read_hold_the_pool_and_say_why() {
+    let mut daemon = Daemon::new(&config("workers = 1"));
+    let quitter = r#"[ -e fixed ] || { echo '{"ready":true}'; sleep 0.1; exit 1; }"#;
+    daemon.script("worker", &format!("{quitter}{WORKER}"));
+    daemon.serve();
+    let id = daemon.submit("w", ":");
+    daemon.wait_log("held: no worker is running: workers keep ending before they answer");
+    daemon.write("fixed", "");
+    assert_eq!(daemon.wait(&id)["state"], "succeeded");
+}

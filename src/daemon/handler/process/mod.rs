@@ -198,7 +198,14 @@ impl Crew {
             if life.watch(&self).await || began.elapsed() > MAX_BACKOFF {
                 backoff = Duration::ZERO;
             }
-            lock(&self.roster).alive -= 1;
+            {
+                let mut roster = lock(&self.roster);
+                roster.alive -= 1;
+                if backoff >= MAX_WAIT / 4 {
+                    let cause = "no worker is running: workers keep ending before they answer";
+                    roster.trouble = Some(cause.into());
+                }
+            }
             match self.retiring.run_until_cancelled(self.replace(&mut backoff)).await {
                 Some(next) => life = next,
                 None => return,
