@@ -196,17 +196,17 @@ fn running_out_of_descriptors_holds_the_pool_and_fails_nothing() {
 
 #[test]
 fn a_program_that_goes_missing_holds_the_backlog_and_then_every_worker_resumes() {
-    let mut daemon = Daemon::new("[pools.job]\nworkers = 3\nretries = 4\ncommand = ['./job']");
+    let mut daemon = Daemon::new("[pools.job]\nworkers = 3\ncommand = ['./job']");
     daemon.script("job", "echo >> started; until [ -e gate ]; do sleep 0.02; done");
     daemon.serve();
     std::fs::rename(daemon.path("job"), daemon.path("away")).unwrap();
-    let ids: Vec<_> = (0..10).map(|_| daemon.submit("job", "")).collect();
+    let ids = daemon.cli_with(&["submit", "job", "--lines"], "x\n".repeat(10)).ok();
     daemon.wait_log("held: cannot start ./job");
     std::fs::rename(daemon.path("away"), daemon.path("job")).unwrap();
     daemon.wait_started(3);
     daemon.write("gate", "");
-    for id in ids {
-        assert_eq!(daemon.wait(&id)["state"], "succeeded");
+    for id in ids.lines() {
+        assert_eq!(daemon.wait(id)["state"], "succeeded");
     }
 }
 

@@ -69,15 +69,66 @@ fn only_statuses_that_may_pass_are_retried_and_a_lone_bad_task_holds_nothing() {
 }
 
 #[test]
-fn a_run_of_bad_tasks_fails_and_the_rest_go_on() {
-    let mock = obedient();
+fn with_no_retries_bad_tasks_are_sent_once_and_the_rest_go_on() {
+    let (tell, calls) = mpsc::channel();
+    let mock = Mock::start(move |_, body| {
+        tell.send(()).unwrap();
+        StatusCode::from_bytes(&body).unwrap()
+    });
     let daemon = Daemon::start(&config(&mock.url, "workers = 0"));
     for status in ["500"; 8].into_iter().chain(["200"; 8]) {
         daemon.submit("api", status);
     }
     daemon.reconfigure(&config(&mock.url, "workers = 1")).expect(200);
-    let pool = daemon.wait_pool("api", |pool| pool["totals"]["failed"] == 8);
-    assert!(pool["totals"]["succeeded"] == 8 && pool["hold"].is_null(), "{pool}");
+    let pool = daemon.wait_pool("api", |pool| pool["totals"]["succeeded"] == 8);
+    assert!(pool["totals"]["failed"] == 8 && pool["hold"].is_null(), "{pool}");
+    assert_eq!(calls.try_iter().count(), 16);
+}
+
+/// A socket that is bound but not listening, so that connections are refused and no one else can
+/// take the port, and its url.
+fn refusing() -> (TcpSocket, String) {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let url = format!("http://{}/?key=hush", socket.local_addr().unwrap());
+    (socket, url)
+}
+
+#[test]
+fn with_no_retries_refused_connections_fail_none_of_a_backlog() {
+    let (_socket, url) = refusing();
+    let daemon = Daemon::start(&config(&url, "workers = 0"));
+    daemon.post("/v1/pools/api/batch", "{\"payload\":\"200\"}\n".repeat(10)).expect(200);
+    daemon.reconfigure(&config(&url, "workers = 2")).expect(200);
+    daemon.wait_log("held: cannot connect");
+    let good = obedient();
+    daemon.reconfigure(&config(&good.url, "workers = 2")).expect(200);
+    let pool = daemon.get(&format!("/v1/pools/api?wait={}s", PATIENCE.as_secs())).json();
+    assert_eq!(pool["totals"]["succeeded"], 10, "{pool}");
+}
+
+#[test]
+fn refused_connections_hold_a_pool_whose_tasks_come_one_at_a_time() {
+    let (_socket, url) = refusing();
+    let daemon = Daemon::start(&config(&url, "workers = 1"));
+    for _ in 0..4 {
+        assert_eq!(daemon.wait(&daemon.submit("api", ""))["state"], "failed");
+    }
+    daemon.submit("api", "");
+    let pool =
+        daemon.wait_pool("api", |pool| pool["hold"].is_object() || pool["totals"]["failed"] == 5);
+    assert_eq!(pool["totals"]["failed"], 4, "{pool}");
+}
+
+#[test]
+fn queue_timeout_ends_tasks_that_keep_going_back_to_the_queue() {
+    let (_socket, url) = refusing();
+    let settings = format!("workers = 1\nqueue_timeout = '2s'\n{QUICK_RETRIES}");
+    let daemon = Daemon::start(&config(&url, &settings));
+    daemon.post("/v1/pools/api/batch", "{\"payload\":\"\"}\n".repeat(2)).expect(200);
+    let pool = daemon.get(&format!("/v1/pools/api?wait={}s", PATIENCE.as_secs())).json();
+    // Probes come sooner than `queue_timeout`, so the first task to end has not expired.
+    assert!(pool["totals"]["failed"].as_u64() > Some(0) && pool["queued"] == 0, "{pool}");
 }
 
 #[test]
@@ -154,10 +205,7 @@ fn survives_an_outage<T>(url: &str, cause: &str, recover: impl FnOnce() -> T) {
 
 #[test]
 fn ten_thousand_tasks_survive_a_downstream_that_refuses_connections() {
-    // Bound but not listening: connections are refused, and no one else can take the port.
-    let socket = TcpSocket::new_v4().unwrap();
-    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-    let url = format!("http://{}/?key=hush", socket.local_addr().unwrap());
+    let (socket, url) = refusing();
     survives_an_outage(&url, "Connection refused", || {
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let app = axum::Router::new().fallback(async |_: bytes::Bytes| ());

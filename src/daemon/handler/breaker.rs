@@ -1,15 +1,15 @@
 //! Decides what an attempt's outcome means for its task and for its pool.
 //!
 //! A run of failures is an outage: the pool is held, and probes with one task at a time. A task
-//! that fails in an outage goes back to the queue at no cost, so that the backlog survives. But a
-//! few bad tasks look just like an outage, so a task that may itself be the cause is pardoned only
-//! a few times. After that it spends its retries, and so it ends.
+//! that was never handed over goes back to the queue at no cost, so that the backlog survives. One
+//! that was may have had its effect, so it is pardoned only if the pool has `retries`. And a few bad
+//! tasks look just like an outage, so it is pardoned only a few times, and then it spends them.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use hotpool::{Pool, Verdict};
+use hotpool::{Config, Pool, Verdict};
 
 use super::{Outcome, lock};
 
@@ -52,7 +52,7 @@ impl Breaker {
             let stats = pool.stats();
             !elsewhere && stats.queued + stats.scheduled == 0 && stats.running <= 1
         };
-        let verdict = state.settle(id, outcome, now, alone);
+        let verdict = state.settle(id, outcome, &pool.config(), now, alone);
         state.apply(pool, before, now);
         verdict
     }
@@ -90,11 +90,21 @@ struct State {
     outage: Option<Outage>,
     /// A pause that was asked for, and why. Unlike an outage, a success does not end it.
     pause: Option<(Instant, String)>,
-    /// How much of [`PARDON`] each task has used.
-    pardoned: HashMap<String, u32>,
+    pardoned: HashMap<String, Pardons>,
+    /// The last task that could not be handed over.
+    last_unsent: String,
     logged: Option<Instant>,
     stopped: bool,
     backlog_elsewhere: bool,
+}
+
+/// What one task has been let off.
+#[derive(Default)]
+struct Pardons {
+    /// How much of [`PARDON`].
+    used: u32,
+    /// When it first could not be handed over. Noted only under a `queue_timeout`.
+    unsent_since: Option<Instant>,
 }
 
 struct Outage {
@@ -120,6 +130,7 @@ impl State {
         &mut self,
         id: &str,
         outcome: &Outcome,
+        config: &Config,
         now: Instant,
         alone: impl Fn() -> bool,
     ) -> Verdict {
@@ -146,43 +157,85 @@ impl State {
             }
             // A start fails at once, so it needs no probe, which a long task would drag out.
             Outcome::Unstartable(cause) => {
-                self.run = self.run.saturating_add(1);
-                let held = self.run >= RUN && !alone();
-                if held {
+                let alone = alone();
+                if self.count_unsent(id, alone) {
                     self.pause_for(RESTART_PAUSE, now, cause.clone());
                 }
-                held
+                !alone || self.run >= RUN
+            }
+            Outcome::Unreachable(cause) => {
+                let alone = alone();
+                if self.count_unsent(id, alone) {
+                    self.probe_later(cause, now);
+                }
+                !alone || self.run >= RUN
             }
             // With no backlog to protect, a task's own retries and backoff are enough.
-            Outcome::Unreachable(_) if self.outage.is_none() && alone() => false,
             Outcome::Unavailable(_) if alone() => {
                 (self.run, self.outage) = (0, None);
                 false
             }
-            Outcome::Unreachable(cause) => self.fail(cause, now),
-            Outcome::Unavailable(cause) => self.fail(cause, now) && self.pardon(id, PROBE_PRICE),
+            Outcome::Unavailable(cause) => {
+                if self.count() {
+                    self.probe_later(cause, now);
+                }
+                self.outage.is_some() && config.retries > 0 && self.pardon(id, PROBE_PRICE)
+            }
         };
-        if pardoned { Verdict::Requeue } else { Verdict::Retry }
+        let unsent = matches!(
+            outcome,
+            Outcome::Unreachable(_) | Outcome::Unstartable(_) | Outcome::Starved(..)
+        );
+        let put_back = pardoned && unsent;
+        if !put_back && let Some(pardons) = self.pardoned.get_mut(id) {
+            pardons.unsent_since = None;
+        }
+        match config.queue_timeout {
+            // Each return to the queue restarts the pool's own clock.
+            Some(limit) if put_back && self.unsent_for(id, now) >= limit => {
+                self.pardoned.remove(id);
+                Verdict::Failed
+            }
+            _ if pardoned => Verdict::Requeue,
+            _ => Verdict::Retry,
+        }
     }
 
     /// Counts a failure, and says whether it is part of an outage.
-    fn fail(&mut self, cause: &str, now: Instant) -> bool {
+    fn count(&mut self) -> bool {
         self.run = self.run.saturating_add(1);
-        if self.run >= RUN {
-            let since = self.outage.as_ref().map_or(now, |outage| outage.since);
-            let next_probe = now + ((now - since) / 10).clamp(MIN_PAUSE, MAX_PAUSE);
-            self.outage = Some(Outage { since, next_probe, cause: cause.to_owned() });
-        }
-        self.outage.is_some()
+        self.run >= RUN
     }
 
-    fn pardon(&mut self, id: &str, price: u32) -> bool {
+    /// The same for a task that was not handed over. One that is alone counts once, so that it
+    /// spends its retries, and whoever tries a wrong address gets an answer.
+    fn count_unsent(&mut self, id: &str, alone: bool) -> bool {
+        let again = self.last_unsent == id;
+        id.clone_into(&mut self.last_unsent);
+        !(alone && again && self.run < RUN) && self.count()
+    }
+
+    fn probe_later(&mut self, cause: &str, now: Instant) {
+        let since = self.outage.as_ref().map_or(now, |outage| outage.since);
+        let next_probe = now + ((now - since) / 10).clamp(MIN_PAUSE, MAX_PAUSE);
+        self.outage = Some(Outage { since, next_probe, cause: cause.to_owned() });
+    }
+
+    fn pardons(&mut self, id: &str) -> &mut Pardons {
         if self.pardoned.len() >= MAX_PARDONED {
             self.pardoned = HashMap::new();
         }
-        let used = self.pardoned.entry(id.to_owned()).or_default();
+        self.pardoned.entry(id.to_owned()).or_default()
+    }
+
+    fn pardon(&mut self, id: &str, price: u32) -> bool {
+        let used = &mut self.pardons(id).used;
         *used = used.saturating_add(price);
         *used <= PARDON
+    }
+
+    fn unsent_for(&mut self, id: &str, now: Instant) -> Duration {
+        now - *self.pardons(id).unsent_since.get_or_insert(now)
     }
 
     fn pause_for(&mut self, pause: Duration, now: Instant, cause: String) {
@@ -243,13 +296,13 @@ mod tests {
     fn simulate(tasks: u32, downstream: impl Fn(u32, Duration) -> Outcome) -> (Vec<u32>, Duration) {
         let (mut state, mut failed) = (State::default(), Vec::new());
         let mut queue: VecDeque<_> = (0..tasks).map(|task| (task, 0)).collect();
-        let start = Instant::now();
+        let (config, start) = (Config::new(1).retries(3), Instant::now());
         let mut now = start;
         while let Some((task, retries)) = queue.pop_front() {
             now = now.max(state.limits().held_until.unwrap_or(now));
             assert!(now - start < 48 * HOUR, "the pool is held for good");
             let outcome = downstream(task, now - start);
-            match state.settle(&task.to_string(), &outcome, now, || queue.is_empty()) {
+            match state.settle(&task.to_string(), &outcome, &config, now, || queue.is_empty()) {
                 Verdict::Succeeded => {}
                 Verdict::Requeue => queue.push_back((task, retries)),
                 Verdict::Retry if retries < 3 => queue.push_back((task, retries + 1)),
@@ -306,7 +359,7 @@ mod tests {
         let (mut state, now) = (State::default(), Instant::now());
         let hold = |pause| Outcome::Hold(pause, "busy".into());
         for outcome in [hold(HOUR), hold(Duration::ZERO), Outcome::Succeeded] {
-            state.settle("1", &outcome, now, || false);
+            state.settle("1", &outcome, &Config::new(1), now, || false);
             assert_eq!(state.limits().held_until, Some(now + HOUR));
         }
         assert_eq!(state.reason(now).unwrap(), "busy with Retry-After");
