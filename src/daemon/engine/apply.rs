@@ -10,7 +10,7 @@ use hotpool::config::{HandlerSettings, PoolSettings, Settings};
 use hotpool::reload::{Apply, PoolChange, Refusal};
 
 use super::book::Place;
-use super::lane::Lane;
+use super::desk::Desk;
 use super::submit::describe;
 use super::{Core, Engine, Resources, lock, retention};
 use crate::daemon::handler::{Callback, Handler};
@@ -34,8 +34,8 @@ impl Apply for Engine {
         restart: &[String],
     ) -> Result<Vec<PoolChange>, Refusal> {
         let changes = self.swap(new, restart).await?;
-        let mut returned = self.0.lanes(None);
-        returned.retain(|lane| lane.is_parked() && new.pools.contains_key(&lane.name));
+        let mut returned = self.0.desks(None);
+        returned.retain(|desk| desk.is_parked() && new.pools.contains_key(&desk.name));
         if !returned.is_empty() {
             let core = self.0.clone();
             let read = self.0.journal.read(move |store| core.recover(store, Some(returned)));
@@ -43,8 +43,8 @@ impl Apply for Engine {
                 tracing::error!("a returning pool may lack part of its backlog: {problem}");
             }
         }
-        // A lane that only this map refers to has no pool, task or delivery.
-        lock(&self.0.lanes).retain(|_, lane| Arc::strong_count(lane) > 1 || lane.book().len() > 0);
+        // A desk that only this map refers to has no pool, task or delivery.
+        lock(&self.0.desks).retain(|_, desk| Arc::strong_count(desk) > 1 || desk.book().len() > 0);
         Ok(changes)
     }
 }
@@ -57,7 +57,7 @@ impl Engine {
         let core = self.0.clone();
         let read = self.0.journal.read(move |store| {
             core.recover(store, None)?;
-            store.each_delivery(|pool, delivery| core.lane(pool).deliver(delivery))
+            store.each_delivery(|pool, delivery| core.desk(pool).deliver(delivery))
         });
         Ok(read.await?)
     }
@@ -78,18 +78,18 @@ impl Engine {
         }
         let (mut resources, mut replaced) = (BTreeMap::new(), Vec::new());
         for Prepared { name, handler, callbacks } in prepared {
-            let lane = core.lane(name);
+            let desk = core.desk(name);
             for (name, callback, retries) in callbacks {
-                lane.aim(name, callback, retries);
+                desk.aim(name, callback, retries);
             }
             let old = core.pools.get(name);
             replaced.extend(old.filter(|old| !Arc::ptr_eq(&old.resources.handler, &handler)));
-            resources.insert(name.to_owned(), Arc::new(Resources { handler, lane }));
+            resources.insert(name.to_owned(), Arc::new(Resources { handler, desk }));
         }
         let changes = core.pools.commit(new, resources);
         for old in replaced {
             old.resources.handler.retire();
-            old.resources.lane.breaker.reset(&old.pool);
+            old.resources.desk.breaker.reset(&old.pool);
         }
         core.apply_shared(new);
         core.journal.retain(retention(new));
@@ -123,31 +123,31 @@ impl Engine {
 
 impl Core {
     /// Hands live tasks to their pools, oldest first, and parks those that have none. With
-    /// `returned`, only the parked tasks of those lanes are touched.
+    /// `returned`, only the parked tasks of those desks are touched.
     fn recover(
         self: &Arc<Self>,
         store: &Store,
-        returned: Option<Vec<Arc<Lane>>>,
+        returned: Option<Vec<Arc<Desk>>>,
     ) -> journal::Result<()> {
         let (at_start, now) = (returned.is_none(), journal::now());
-        let mut lanes = BTreeMap::new();
-        for lane in returned.unwrap_or_else(|| self.lanes(None)) {
-            let pool = lane.pool().inspect(|pool| pool.hold(RECOVERY));
-            lanes.insert(lane.name.clone(), (lane, pool));
+        let mut desks = BTreeMap::new();
+        for desk in returned.unwrap_or_else(|| self.desks(None)) {
+            let pool = desk.pool().inspect(|pool| pool.hold(RECOVERY));
+            desks.insert(desk.name.clone(), (desk, pool));
         }
         let result = store.each_unfinished(|task| {
-            if at_start && !lanes.contains_key(task.pool) {
-                lanes.insert(task.pool.into(), (self.lane(task.pool), None));
+            if at_start && !desks.contains_key(task.pool) {
+                desks.insert(task.pool.into(), (self.desk(task.pool), None));
             }
-            if let Some((lane, pool)) = lanes.get(task.pool)
-                && (at_start || matches!(lane.book().place(task.seq), Some(Place::Parked)))
+            if let Some((desk, pool)) = desks.get(task.pool)
+                && (at_start || matches!(desk.book().place(task.seq), Some(Place::Parked)))
             {
-                restore(lane, pool.as_ref(), &task, now);
+                restore(desk, pool.as_ref(), &task, now);
             }
         });
-        for (name, (lane, pool)) in lanes {
-            let tasks = lane.book().len();
-            lane.set_parked(pool.is_none());
+        for (name, (desk, pool)) in desks {
+            let tasks = desk.book().len();
+            desk.set_parked(pool.is_none());
             match pool.inspect(|pool| pool.hold(Duration::ZERO)) {
                 _ if tasks == 0 => {}
                 Some(_) => {
@@ -163,15 +163,15 @@ impl Core {
     }
 }
 
-fn restore(lane: &Arc<Lane>, pool: Option<&Pool>, task: &Unfinished, now: i64) {
+fn restore(desk: &Arc<Desk>, pool: Option<&Pool>, task: &Unfinished, now: i64) {
     let delay = task.wait.left(now);
     match pool {
-        _ if task.cancelling => lane.clone().end_cancelled(task.seq),
-        None => lane.book().enter(task.seq, Place::Parked, !delay.is_zero()),
+        _ if task.cancelling => desk.clone().end_cancelled(task.seq),
+        None => desk.book().enter(task.seq, Place::Parked, !delay.is_zero()),
         Some(pool) => {
             let described = describe(pool, task.class, task.key, delay);
             let reservation = described.restore(task.attempts, task.wait.overdue(now));
-            lane.enqueue(task.seq, reservation, !delay.is_zero(), None);
+            desk.enqueue(task.seq, reservation, !delay.is_zero(), None);
         }
     }
 }

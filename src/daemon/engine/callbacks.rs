@@ -8,7 +8,7 @@ use std::time::Duration;
 use arc_swap::ArcSwapOption;
 use hotpool::{Attempt, Config, Error, Job, Pool, Verdict};
 
-use super::lane::Lane;
+use super::desk::Desk;
 use super::lock;
 use super::submit::describe;
 use crate::daemon::attempt::{judge_delivery, log_undelivered};
@@ -41,7 +41,7 @@ impl Outbox {
     }
 }
 
-impl Lane {
+impl Desk {
     /// Gives a callback its address, for the deliveries that wait and those to come.
     pub fn aim(&self, name: &str, callback: Callback, retries: u32) {
         let config = Config::new(WORKERS).retries(retries).backoff(BACKOFF.0, BACKOFF.1);
@@ -76,7 +76,7 @@ impl Lane {
         }
         let task = describe(&outbox.pool, None, None, wait.left(journal::now()));
         let reservation = task.restore(attempts, Duration::ZERO);
-        reservation.submit_job(DeliveryJob { lane: self, outbox, turn, last: None });
+        reservation.submit_job(DeliveryJob { desk: self, outbox, turn, last: None });
     }
 }
 
@@ -89,7 +89,7 @@ pub fn check_undelivered(name: &str, undelivered: usize) -> Result<(), Problem> 
 }
 
 struct DeliveryJob {
-    lane: Arc<Lane>,
+    desk: Arc<Desk>,
     outbox: Arc<Outbox>,
     turn: i64,
     /// The task, and why the last try failed. Present from a try until the pool has judged it.
@@ -98,7 +98,7 @@ struct DeliveryJob {
 
 impl DeliveryJob {
     async fn send(&mut self) -> Verdict {
-        let (core, turn) = (&self.lane.core, self.turn);
+        let (core, turn) = (&self.desk.core, self.turn);
         let callback = self.outbox.callback.load_full().expect("an outbox with workers is aimed");
         let Ok(found) = core.journal.read(move |store| store.delivery(turn)).await else {
             self.outbox.pool.hold(BACKOFF.0);
@@ -118,12 +118,12 @@ impl DeliveryJob {
 
 impl Job for DeliveryJob {
     async fn attempt(&mut self, _: &Attempt) -> Verdict {
-        self.lane.core.attempts.fetch_add(1, SeqCst);
+        self.desk.core.attempts.fetch_add(1, SeqCst);
         self.send().await
     }
 
     fn retrying(&mut self, attempts_made: u32, delay: Duration) {
-        let (core, turn, wait) = (&self.lane.core, self.turn, Wait::new(journal::now(), delay));
+        let (core, turn, wait) = (&self.desk.core, self.turn, Wait::new(journal::now(), delay));
         if self.last.take().is_some() {
             let write = move |store: &mut Store| store.delay_delivery(turn, attempts_made, wait);
             core.journal.record(write, false);
@@ -136,12 +136,12 @@ impl Job for DeliveryJob {
         if matches!(outcome, Err(Error::Cancelled)) {
             return;
         }
-        let Self { lane, outbox, turn, last } = self;
+        let Self { desk, outbox, turn, last } = self;
         if let Some(cause) = last {
-            log_undelivered(&lane.name, &outbox.name, &cause);
+            log_undelivered(&desk.name, &outbox.name, &cause);
         }
         outbox.undelivered.fetch_sub(1, Relaxed);
-        lane.core.journal.record(move |store: &mut Store| store.forget_delivery(turn), false);
-        lane.core.attempts.fetch_sub(1, SeqCst);
+        desk.core.journal.record(move |store: &mut Store| store.forget_delivery(turn), false);
+        desk.core.attempts.fetch_sub(1, SeqCst);
     }
 }

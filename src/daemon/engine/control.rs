@@ -6,7 +6,7 @@ use std::time::Duration;
 use hotpool::{Reservation, WhenFull};
 use tokio::sync::oneshot;
 
-use super::lane::Lane;
+use super::desk::Desk;
 use super::submit::describe;
 use super::{Core, Engine};
 use crate::daemon::journal::{self, Seq, Store, Write};
@@ -109,8 +109,8 @@ impl Engine {
             task.class.as_deref().filter(|c| member.settings.config.classes.contains_key(*c));
         let reserved = describe(&member.pool, class, task.key.as_deref(), Duration::ZERO).reserve();
         let reservation = reserved.await.map_err(|error| self.refusal(&task.pool, &error))?;
-        let (lane, (reply, synced)) = (member.resources.lane.clone(), oneshot::channel());
-        self.0.journal.request(Reviving { lane, seq, reservation, revived: false, reply });
+        let (desk, (reply, synced)) = (member.resources.desk.clone(), oneshot::channel());
+        self.0.journal.request(Reviving { desk, seq, reservation, revived: false, reply });
         Ok(synced)
     }
 }
@@ -130,14 +130,14 @@ impl Write for Cancelling {
 
     fn synced(self: Box<Self>) {
         if let Some(pool) = self.pool {
-            self.core.lane(&pool).cancel(self.seq);
+            self.core.desk(&pool).cancel(self.seq);
         }
         let _ = self.reply.send(());
     }
 }
 
 struct Reviving {
-    lane: Arc<Lane>,
+    desk: Arc<Desk>,
     seq: Seq,
     reservation: Reservation,
     revived: bool,
@@ -151,7 +151,7 @@ impl Write for Reviving {
 
     fn synced(self: Box<Self>) {
         if self.revived {
-            self.lane.enqueue(self.seq, self.reservation, false, None);
+            self.desk.enqueue(self.seq, self.reservation, false, None);
         }
         let _ = self.reply.send(self.revived);
     }

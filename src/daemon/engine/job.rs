@@ -8,7 +8,7 @@ use hotpool::{Attempt, Error, Job, Verdict};
 
 use super::Resources;
 use super::book::{Place, Running};
-use super::lane::Lane;
+use super::desk::Desk;
 use crate::daemon::attempt::{Runner, SUSPECT, conclude, guilt, log_failure};
 use crate::daemon::journal::{self, End, Row, Seq, Slot, Store, Wait};
 use crate::daemon::wire::State;
@@ -18,7 +18,7 @@ const UNREADABLE: Duration = Duration::from_secs(1);
 
 /// All that a queued task costs beyond its place in the pool and the book.
 pub struct TaskJob {
-    lane: Arc<Lane>,
+    desk: Arc<Desk>,
     seq: Seq,
     last: Option<Box<Last>>,
 }
@@ -33,29 +33,29 @@ struct Last {
 }
 
 impl TaskJob {
-    pub fn new(lane: Arc<Lane>, seq: Seq) -> Self {
-        Self { lane, seq, last: None }
+    pub fn new(desk: Arc<Desk>, seq: Seq) -> Self {
+        Self { desk, seq, last: None }
     }
 }
 
 impl Job for TaskJob {
     async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
-        let lane = &self.lane;
+        let desk = &self.desk;
         // Counted before `stopping` is read, so that a stop either waits for this or prevents it.
-        lane.core.attempts.fetch_add(1, SeqCst);
+        desk.core.attempts.fetch_add(1, SeqCst);
         let mut end = End::new(self.seq, State::Running, None);
         (end.attempts, end.started) = (attempt.number(), Some(end.ended));
         let last = self.last.insert(Box::new(Last { end, row: None, slot: None, requeued: true }));
-        let verdict = last.run(lane, attempt).await;
+        let verdict = last.run(desk, attempt).await;
         last.requeued = matches!(verdict, Verdict::Requeue);
         verdict
     }
 
     fn retrying(&mut self, _attempts: u32, delay: Duration) {
         let Some(last) = self.last.take() else { return };
-        let (Last { mut end, slot, requeued, .. }, core) = (*last, &self.lane.core);
+        let (Last { mut end, slot, requeued, .. }, core) = (*last, &self.desk.core);
         slot.into_iter().for_each(|slot| core.slots.erase(slot));
-        self.lane.book().put_back(self.seq, !delay.is_zero());
+        self.desk.book().put_back(self.seq, !delay.is_zero());
         if !requeued {
             end.output = bytes::Bytes::new();
             let wait = Wait::new(journal::now(), delay);
@@ -67,32 +67,32 @@ impl Job for TaskJob {
     fn ended(mut self, outcome: Result<(), Error>) {
         // The end of the runtime cancels every job too, and those tasks must stay in the journal.
         if outcome == Err(Error::Cancelled)
-            && !matches!(self.lane.book().place(self.seq), Some(Place::Cancelling))
+            && !matches!(self.desk.book().place(self.seq), Some(Place::Cancelling))
         {
             return self.retrying(0, Duration::ZERO);
         }
-        let Self { lane, seq, last } = self;
-        let core = lane.core.clone();
+        let Self { desk, seq, last } = self;
+        let core = desk.core.clone();
         let Some(last) = last else {
             let (state, error) = conclude(outcome, None);
-            return lane.end(End::new(seq, state, error), None);
+            return desk.end(End::new(seq, state, error), None);
         };
         let Last { mut end, row, slot, .. } = *last;
         slot.into_iter().for_each(|slot| core.slots.release(slot));
         (end.state, end.error) = conclude(outcome, end.error);
         end.ended = journal::now();
         if end.state == State::Failed {
-            log_failure(&lane.name, &core.ids.of(seq), end.attempts);
+            log_failure(&desk.name, &core.ids.of(seq), end.attempts);
         }
-        lane.end(end, row);
+        desk.end(end, row);
         core.attempts.fetch_sub(1, SeqCst);
     }
 }
 
 impl Last {
-    async fn run(&mut self, lane: &Arc<Lane>, attempt: &Attempt) -> Verdict {
-        let (core, seq) = (&lane.core, self.end.seq);
-        let (Some(pool), Some(resources)) = (lane.pool(), attempt.resources::<Resources>()) else {
+    async fn run(&mut self, desk: &Arc<Desk>, attempt: &Attempt) -> Verdict {
+        let (core, seq) = (&desk.core, self.end.seq);
+        let (Some(pool), Some(resources)) = (desk.pool(), attempt.resources::<Resources>()) else {
             unreachable!("a pool is in the set, with resources, for as long as it has tasks");
         };
         let pause = core.journal.pause().inspect(|&pause| pool.hold(pause));
@@ -100,14 +100,14 @@ impl Last {
             return Verdict::Requeue;
         }
         let running = Running { attempt: attempt.number(), since: self.end.ended };
-        let cached = lane.book().start(seq, running);
+        let cached = desk.book().start(seq, running);
         let row = match cached {
             Some(row) => row,
             // Boxed, like the quarantine, to keep the usual attempt's future small.
-            None => match Box::pin(lane.load(seq)).await {
+            None => match Box::pin(desk.load(seq)).await {
                 Ok(row) => row,
                 Err(problem) => {
-                    tracing::error!(pool = lane.name, "{}: {problem}", lane.name);
+                    tracing::error!(pool = desk.name, "{}: {problem}", desk.name);
                     pool.hold(UNREADABLE);
                     return Verdict::Requeue;
                 }
@@ -119,21 +119,21 @@ impl Last {
             return Verdict::Failed;
         }
         let _alone = match (row.crashes >= SUSPECT).then(|| core.quarantine.try_acquire()) {
-            Some(Err(_)) => return Box::pin(await_turn(lane, attempt)).await,
+            Some(Err(_)) => return Box::pin(await_turn(desk, attempt)).await,
             alone => alone,
         };
         // A task that kills the daemon comes back by recovery, so only such tasks need watching.
         self.slot = (seq <= core.recovered_up_to).then(|| core.slots.take(seq));
-        let (handler, breaker) = (&*resources.handler, &lane.breaker);
+        let (handler, breaker) = (&*resources.handler, &desk.breaker);
         let runner = Runner { pool: &pool, handler, breaker, interrupt: &core.interrupt };
         runner.run(attempt, &core.ids.of(seq), row, &mut self.end).await
     }
 }
 
 /// Waits for the suspect that is running, then starts over so as to have the whole `timeout`.
-async fn await_turn(lane: &Lane, attempt: &Attempt) -> Verdict {
+async fn await_turn(desk: &Desk, attempt: &Attempt) -> Verdict {
     tokio::select! {
-        _ = lane.core.quarantine.acquire() => {}
+        _ = desk.core.quarantine.acquire() => {}
         _ = attempt.stopped() => {}
     }
     Verdict::Requeue

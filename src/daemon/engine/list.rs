@@ -38,7 +38,7 @@ impl Engine {
             cursor.ok_or_else(|| bad("after is not the next of an earlier page".into()))?;
         let (core, pool) = (self.0.clone(), query.pool.clone());
         let read = move |store: &Store| {
-            let known = query.pool.as_deref().is_none_or(|pool| !core.lanes(Some(pool)).is_empty())
+            let known = query.pool.as_deref().is_none_or(|pool| !core.desks(Some(pool)).is_empty())
                 || !store.latest(query.pool.as_deref(), None, i64::MAX, 1)?.is_empty();
             known.then(|| core.page(store, &query, cursor, limit as usize)).transpose()
         };
@@ -87,9 +87,9 @@ impl Core {
             let next: Vec<(Cursor, Seq)> = match cursor {
                 Cursor::Live(_) if state.is_some_and(|state| state.is_final()) => Vec::new(),
                 Cursor::Live(before) => {
-                    let lanes = self.lanes(pool).into_iter();
+                    let desks = self.desks(pool).into_iter();
                     let newest =
-                        lanes.flat_map(|lane| lane.book().candidates(state, before, wanted));
+                        desks.flat_map(|desk| desk.book().candidates(state, before, wanted));
                     let mut newest = Vec::from_iter(newest);
                     newest.sort_unstable();
                     newest.into_iter().rev().take(wanted).map(|n| (Cursor::Live(n), n)).collect()

@@ -2,15 +2,15 @@
 //!
 //! 1. A task reaches its pool, and is acknowledged, only after its row is synced.
 //! 2. An outcome is shown only after it is synced.
-//! 3. A task is in its lane's book exactly while its row is live, as any journal read sees them.
+//! 3. A task is in its desk's book exactly while its row is live, as any journal read sees them.
 
 mod apply;
 mod batch;
 mod book;
 mod callbacks;
 mod control;
+mod desk;
 mod job;
-mod lane;
 mod list;
 mod query;
 mod remote;
@@ -27,7 +27,7 @@ use hotpool::reload::{Member, PoolSet};
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
-use self::lane::Lane;
+use self::desk::Desk;
 pub use self::submit::NewTask;
 use super::handler::{Context, Handler};
 use super::journal::{Ids, Journal, Opened, Retention, Seq, Slots, Store};
@@ -41,7 +41,7 @@ pub struct Engine(Arc<Core>);
 struct Core {
     pools: PoolSet<Resources>,
     /// One for each pool that is in the file or has anything left to do.
-    lanes: Mutex<BTreeMap<String, Arc<Lane>>>,
+    desks: Mutex<BTreeMap<String, Arc<Desk>>>,
     journal: Arc<Journal>,
     /// Present if NATS is configured.
     shared: Option<Shared>,
@@ -72,7 +72,7 @@ struct Core {
 /// What belongs to one generation of a pool.
 struct Resources {
     handler: Arc<Handler>,
-    lane: Arc<Lane>,
+    desk: Arc<Desk>,
 }
 
 /// A pool, and what the library does not know about it.
@@ -113,7 +113,7 @@ impl Engine {
         let engine = Self(Arc::new(Core {
             shared: settings.nats.clone().map(share),
             pools: PoolSet::default(),
-            lanes: Mutex::default(),
+            desks: Mutex::default(),
             ids: store.ids.clone(),
             journal: Journal::start(store, retention(settings))?,
             last_seq: last_seq.into(),
@@ -145,11 +145,11 @@ impl Engine {
 
     /// The pools that have unfinished tasks and are not running, for the file does not name them.
     pub fn orphaned(&self) -> Vec<Orphaned> {
-        let lanes = self.0.lanes(None).into_iter().filter(|lane| lane.is_parked());
+        let desks = self.0.desks(None).into_iter().filter(|desk| desk.is_parked());
         let count =
-            |lane: Arc<Lane>| Orphaned { pool: lane.name.clone(), tasks: lane.book().len() };
+            |desk: Arc<Desk>| Orphaned { pool: desk.name.clone(), tasks: desk.book().len() };
         let shared = self.0.shared.iter().flat_map(Shared::orphaned);
-        lanes.map(count).chain(shared).filter(|orphaned| orphaned.tasks > 0).collect()
+        desks.map(count).chain(shared).filter(|orphaned| orphaned.tasks > 0).collect()
     }
 
     pub fn max_payload(&self, pool: &str) -> Result<usize, Problem> {
@@ -178,7 +178,7 @@ impl Engine {
             Url(_) => "url",
         };
         let journal = self.journal_error().map(|_| "the journal cannot be written".into());
-        let hold = journal.or_else(|| member.resources.lane.breaker.reason());
+        let hold = journal.or_else(|| member.resources.desk.breaker.reason());
         let max_payload = member.settings.max_payload;
         PoolView {
             pool: member.pool.clone(),
@@ -200,19 +200,19 @@ impl Engine {
 }
 
 impl Core {
-    /// A pool's lane, made if it has none.
-    fn lane(self: &Arc<Self>, name: &str) -> Arc<Lane> {
-        let mut lanes = lock(&self.lanes);
-        if let Some(lane) = lanes.get(name) {
-            return lane.clone();
+    /// A pool's desk, made if it has none.
+    fn desk(self: &Arc<Self>, name: &str) -> Arc<Desk> {
+        let mut desks = lock(&self.desks);
+        if let Some(desk) = desks.get(name) {
+            return desk.clone();
         }
-        lanes.entry(name.into()).or_insert(Arc::new(Lane::new(name, self.clone()))).clone()
+        desks.entry(name.into()).or_insert(Arc::new(Desk::new(name, self.clone()))).clone()
     }
 
-    /// Every lane, or only the one named.
-    fn lanes(&self, only: Option<&str>) -> Vec<Arc<Lane>> {
-        let lanes = lock(&self.lanes);
-        lanes.values().filter(|lane| only.is_none_or(|name| name == lane.name)).cloned().collect()
+    /// Every desk, or only the one named.
+    fn desks(&self, only: Option<&str>) -> Vec<Arc<Desk>> {
+        let desks = lock(&self.desks);
+        desks.values().filter(|desk| only.is_none_or(|name| name == desk.name)).cloned().collect()
     }
 }
 

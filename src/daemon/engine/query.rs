@@ -9,7 +9,7 @@ use futures_util::{Stream, StreamExt, stream};
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
-use super::lane::Watch;
+use super::desk::Watch;
 use super::{Core, Engine, unknown_task};
 use crate::daemon::journal::{self, Seq, Store};
 use crate::daemon::wire::{Code, Outcome, OutcomesRequest, Problem, Task, encode_bytes};
@@ -54,9 +54,9 @@ impl Core {
             return Ok(Some(Found { task, output, watch: None }));
         }
         Ok(store.live(seq)?.map(|task| {
-            let lane = self.lane(&task.pool);
-            let watch = extras.watch.map(|urgent| lane.watch(seq, urgent));
-            Found { task: lane.observe(seq, task), output: Bytes::new(), watch }
+            let desk = self.desk(&task.pool);
+            let watch = extras.watch.map(|urgent| desk.watch(seq, urgent));
+            Found { task: desk.observe(seq, task), output: Bytes::new(), watch }
         }))
     }
 }
@@ -129,7 +129,7 @@ impl Engine {
                     && share.count().await != Ok(0)
                 {
                     tokio::time::sleep(Duration::from_millis(20)).await;
-                } else if member.resources.lane.book().len() == 0 {
+                } else if member.resources.desk.book().len() == 0 {
                     return;
                 }
                 tokio::time::sleep(Duration::from_millis(5)).await;

@@ -1,4 +1,4 @@
-//! The engine's verbs for tasks that are in NATS, and the lane as their host.
+//! The engine's verbs for tasks that are in NATS, and the desk as their host.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,7 +11,7 @@ use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
 use super::callbacks::check_undelivered;
-use super::lane::Lane;
+use super::desk::Desk;
 use super::{Core, Engine, NewTask, Resources, lock, retention, unknown_task};
 use crate::daemon::handler::{Breaker, Callback, Handler};
 use crate::daemon::journal::{self, Row};
@@ -23,9 +23,9 @@ const CHUNK: usize = 512;
 /// The most outcomes that are read ahead.
 const READ_AHEAD: usize = 32;
 
-impl Host for Lane {
+impl Host for Desk {
     fn pool(&self) -> Option<Pool> {
-        Lane::pool(self)
+        Desk::pool(self)
     }
 
     fn handler<'a>(&self, attempt: &'a Attempt) -> &'a Handler {
@@ -48,7 +48,7 @@ impl Host for Lane {
 impl Core {
     pub(super) fn apply_shared(self: &Arc<Self>, settings: &Settings) {
         if let Some(shared) = &self.shared {
-            shared.apply(&settings.pools, retention(settings), |name| self.lane(name));
+            shared.apply(&settings.pools, retention(settings), |name| self.desk(name));
         }
     }
 

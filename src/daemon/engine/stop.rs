@@ -15,10 +15,10 @@ impl Engine {
         core.stopping.store(true, SeqCst);
         for member in core.pools.members().values() {
             member.pool.close();
-            member.resources.lane.breaker.stop(&member.pool);
+            member.resources.desk.breaker.stop(&member.pool);
         }
-        for lane in core.lanes(None) {
-            lock(&lane.outboxes).values().for_each(|outbox| outbox.stop());
+        for desk in core.desks(None) {
+            lock(&desk.outboxes).values().for_each(|outbox| outbox.stop());
         }
         let settled = async {
             if let Some(shared) = &core.shared {

@@ -9,7 +9,7 @@ use hotpool::reload::Member;
 use hotpool::{Error, Pool, Reservation};
 use tokio::sync::oneshot;
 
-use super::lane::{Lane, Watch};
+use super::desk::{Desk, Watch};
 use super::{Core, Engine, Resources, lock};
 use crate::daemon::journal::{self, Idempotency, Known, Row, Seq, Store, Wait, Write};
 use crate::daemon::wire::{Code, MAX_NAME, Problem, State, Task};
@@ -116,13 +116,13 @@ impl Engine {
         let row = Arc::new(Row {
             seq, accepted, crashes: 0, class, key, callback, content_type, traceparent, payload
         });
-        let (lane, wait) = (member.resources.lane.clone(), Wait::new(accepted, delay));
+        let (desk, wait) = (member.resources.desk.clone(), Wait::new(accepted, delay));
         let is_caller_run = reservation.is_caller_run();
-        let watch = (watched || is_caller_run).then(|| lane.watch(seq, true));
+        let watch = (watched || is_caller_run).then(|| desk.watch(seq, true));
         let (reply, synced) = oneshot::channel();
         let admitted = Admitted { row: row.clone(), wait, is_caller_run, watch, synced };
         let (known, _claim) = (None, claim);
-        let write = Accepting { lane, row, wait, reservation, idempotency, known, reply, _claim };
+        let write = Accepting { desk, row, wait, reservation, idempotency, known, reply, _claim };
         self.0.journal.request(write);
         Ok(admitted)
     }
@@ -137,7 +137,7 @@ impl Engine {
             return Err(self.0.journal.refusal());
         }
         // A pool that has just returned takes its backlog first.
-        while member.resources.lane.is_parked() {
+        while member.resources.desk.is_parked() {
             self.0.journal.read(|_| Ok(())).await?;
         }
         Ok(member)
@@ -210,11 +210,11 @@ impl NewTask {
             return Err(invalid("the idempotency key is empty".into()));
         }
         if let Some(name) = &self.callback {
-            let lane = &member.resources.lane;
+            let desk = &member.resources.desk;
             if !member.settings.callbacks.contains_key(name) {
-                return Err(invalid(format!("pool {} has no callback {name:?}", lane.name)));
+                return Err(invalid(format!("pool {} has no callback {name:?}", desk.name)));
             }
-            lane.check_outbox(name)?;
+            desk.check_outbox(name)?;
         }
         member.resources.handler.check_payload(&self.payload).map_err(invalid)
     }
@@ -222,7 +222,7 @@ impl NewTask {
 
 /// A new task on its way to the disk. Dropping it gives back its place.
 struct Accepting {
-    lane: Arc<Lane>,
+    desk: Arc<Desk>,
     row: Arc<Row>,
     wait: Wait,
     reservation: Reservation,
@@ -238,7 +238,7 @@ impl Write for Accepting {
             self.known = store.claim(idempotency, self.row.seq, self.row.accepted)?;
         }
         match self.known {
-            None => store.accept(&self.lane.name, &self.row, self.wait),
+            None => store.accept(&self.desk.name, &self.row, self.wait),
             Some(_) => Ok(()),
         }
     }
@@ -246,7 +246,7 @@ impl Write for Accepting {
     fn synced(self: Box<Self>) {
         if self.known.is_none() {
             let delayed = self.wait.due().is_some();
-            self.lane.enqueue(self.row.seq, self.reservation, delayed, Some(self.row));
+            self.desk.enqueue(self.row.seq, self.reservation, delayed, Some(self.row));
         }
         let _ = self.reply.send(self.known);
     }

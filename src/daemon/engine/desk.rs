@@ -19,7 +19,7 @@ use crate::daemon::wire::{Code, Problem, State, Task, Timestamp};
 /// The most rows, and about the most bytes, read ahead at once.
 const READ_AHEAD: (usize, usize) = (512, 512 << 10);
 
-pub struct Lane {
+pub struct Desk {
     pub name: String,
     pub core: Arc<Core>,
     pub breaker: Breaker,
@@ -31,7 +31,7 @@ pub struct Lane {
     reading: tokio::sync::Mutex<()>,
 }
 
-impl Lane {
+impl Desk {
     pub fn new(name: &str, core: Arc<Core>) -> Self {
         let (breaker, outboxes, book, parked, reading) = Default::default();
         Self { name: name.into(), core, breaker, outboxes, book, parked, reading }
@@ -76,17 +76,17 @@ impl Lane {
         if let Some(row) = self.book().take_row(seq) {
             return Ok(row);
         }
-        let lane = self.clone();
+        let desk = self.clone();
         let read = self.core.journal.read(move |store| {
             let Some(own) = store.row(seq)? else { return Ok(None) };
-            let (next, mut bytes) = (lane.book().ahead(seq, READ_AHEAD.0), own.size());
+            let (next, mut bytes) = (desk.book().ahead(seq, READ_AHEAD.0), own.size());
             for seq in next {
                 if bytes > READ_AHEAD.1 {
                     break;
                 }
                 let Some(row) = store.row(seq)? else { continue };
                 bytes += row.size();
-                lane.book().keep_row(Arc::new(row));
+                desk.book().keep_row(Arc::new(row));
             }
             Ok(Some(Arc::new(own)))
         });
@@ -96,7 +96,7 @@ impl Lane {
     /// Records a task's end. `row` is present if it was running.
     pub fn end(self: Arc<Self>, end: End, row: Option<Arc<Row>>) {
         let (urgent, journal) = (self.book().ending(end.seq), self.core.journal.clone());
-        journal.record(Ending { lane: self, end, row, delivery: None }, urgent);
+        journal.record(Ending { desk: self, end, row, delivery: None }, urgent);
     }
 
     /// Cancels a task. Call it only on the journal's thread, where parked tasks are adopted.
@@ -126,7 +126,7 @@ impl Lane {
     pub fn watch(self: &Arc<Self>, seq: Seq, urgent: bool) -> Watch {
         let (reply, end) = oneshot::channel();
         self.book().watch(seq, Watcher { reply, urgent });
-        Watch { lane: self.clone(), seq, end }
+        Watch { desk: self.clone(), seq, end }
     }
 
     /// Completes a live task, as the journal has it, with what the scheduler knows.
@@ -153,7 +153,7 @@ impl Lane {
 
 /// A wait for a task's end.
 pub struct Watch {
-    lane: Arc<Lane>,
+    desk: Arc<Desk>,
     seq: Seq,
     end: oneshot::Receiver<Arc<End>>,
 }
@@ -164,7 +164,7 @@ impl Watch {
         tokio::select! {
             biased;
             end = &mut self.end => end.ok(),
-            () = self.lane.core.stopped.cancelled() => None,
+            () = self.desk.core.stopped.cancelled() => None,
         }
     }
 }
@@ -173,14 +173,14 @@ impl Drop for Watch {
     fn drop(&mut self) {
         if !self.end.is_terminated() {
             self.end.close();
-            self.lane.book().sweep(self.seq);
+            self.desk.book().sweep(self.seq);
         }
     }
 }
 
 /// A task's end, on its way to the disk.
 struct Ending {
-    lane: Arc<Lane>,
+    desk: Arc<Desk>,
     end: End,
     row: Option<Arc<Row>>,
     delivery: Option<Delivery>,
@@ -188,19 +188,19 @@ struct Ending {
 
 impl Write for Ending {
     fn apply(&mut self, store: &mut Store) -> journal::Result<()> {
-        self.delivery = store.end(&self.lane.name, self.row.as_deref(), &mut self.end)?;
+        self.delivery = store.end(&self.desk.name, self.row.as_deref(), &mut self.end)?;
         Ok(())
     }
 
     fn synced(self: Box<Self>) {
-        let Self { lane, end, delivery, .. } = *self;
-        let watchers = lane.book().remove(end.seq);
+        let Self { desk, end, delivery, .. } = *self;
+        let watchers = desk.book().remove(end.seq);
         if !watchers.is_empty() {
             let end = Arc::new(end);
             watchers.into_iter().for_each(|watcher| drop(watcher.reply.send(end.clone())));
         }
         if let Some(delivery) = delivery {
-            lane.deliver(delivery);
+            desk.deliver(delivery);
         }
     }
 
