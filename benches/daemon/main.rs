@@ -141,11 +141,10 @@ fn main() {
         ("shared, no-op, 64 connections", 64, false, 32_000),
         ("shared, no-op, batches", 1, true, 64_000),
     ] {
+        let bare =
+            |name, outcomes| entrant(name, move || shared::bare(clients, batched, outcomes, tasks));
         let ours = entrant("", move || shared::no_op(clients, batched, tasks));
-        row(
-            name,
-            vec![ours, entrant("bare async-nats", move || shared::bare(clients, batched, tasks))],
-        );
+        row(name, vec![ours, bare("bare async-nats", false), bare("storing outcomes", true)]);
     }
     resizes(&bench, "url", url);
     resizes(&bench, "command", command);

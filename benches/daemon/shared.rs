@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::jetstream::{self, consumer::pull, stream};
+use async_nats::jetstream::{self, consumer::pull, message::PublishMessage, stream};
 use futures_util::StreamExt;
 use futures_util::future::{join_all, try_join_all};
 
@@ -45,13 +45,19 @@ pub async fn no_op(clients: usize, batched: bool, tasks: usize) -> f64 {
     }
 }
 
-/// Messages a second through a work queue on disk: published, pulled and acknowledged.
-pub async fn bare(clients: usize, batched: bool, messages: usize) -> f64 {
+/// Messages a second through a work queue on disk: published, pulled and acknowledged. With
+/// `outcomes`, a compare-and-set on a subject of the message's own comes before its acknowledgement.
+pub async fn bare(clients: usize, batched: bool, outcomes: bool, messages: usize) -> f64 {
     let nats = Nats::start(1);
     let context = jetstream::new(async_nats::connect(nats.urls()).await.unwrap());
     let retention = stream::RetentionPolicy::WorkQueue;
     let queue = stream::Config { name: "bare".into(), retention, ..Default::default() };
     let queue = context.create_stream(queue).await.unwrap();
+    let subjects = vec!["outcomes.*".into()];
+    context
+        .create_stream(stream::Config { name: "outcomes".into(), subjects, ..Default::default() })
+        .await
+        .unwrap();
     let consumer = pull::Config { durable_name: Some("bare".into()), ..Default::default() };
     let consumer = queue.create_consumer(consumer).await.unwrap();
     let window = if batched { WINDOW } else { 1 };
@@ -65,10 +71,17 @@ pub async fn bare(clients: usize, batched: bool, messages: usize) -> f64 {
         }
     };
     let consume = async {
-        let mut pulled = consumer.messages().await.unwrap().take(messages);
-        while let Some(message) = pulled.next().await {
-            message.unwrap().ack().await.unwrap();
-        }
+        let pulled = consumer.messages().await.unwrap().take(messages);
+        let context = &context;
+        let finish = |message: jetstream::Message| async move {
+            if outcomes {
+                let subject = format!("outcomes.{}", message.info().unwrap().stream_sequence);
+                let outcome = PublishMessage::build().expected_last_subject_sequence(0);
+                context.send_publish(subject, outcome).await.unwrap().await.unwrap();
+            }
+            message.ack().await.unwrap();
+        };
+        pulled.map(Result::unwrap).for_each_concurrent(WINDOW, finish).await;
     };
     per_second(messages, async {
         tokio::join!(join_all((0..clients).map(publish)), consume);

@@ -56,3 +56,22 @@ fn drain(daemon: &Daemon) -> Value {
     assert_eq!(pool["shared"]["backlog"].as_u64().unwrap_or(0), 0, "{pool}");
     pool
 }
+
+#[test]
+fn check_says_why_a_setting_cannot_be_shared() {
+    let good = file(&Nats::new(1), "workers = 1\ncommand = ['cat']\n");
+    Daemon::new(&good).cli(&["check"]).ok();
+    for (bad, reason) in [
+        (good.clone() + "per_key = 1", "two machines could run one key at once"),
+        (good.clone() + "when_full = 'drop-oldest'", "never discards"),
+        (good.replace("nats://", "nats://me:secret@"), "must not hold a user or a password"),
+        (good.replace("ack_wait", "user = 'me'\nack_wait"), "needs password"),
+        (good.replace("ack_wait", "password = 'secret'\nack_wait"), "nats.password"),
+    ] {
+        let said = Daemon::new(&bad).cli(&["check"]).stderr;
+        assert!(
+            said.contains(reason) && !said.contains("\"secret") && !said.contains(":secret"),
+            "{said}"
+        );
+    }
+}
