@@ -1,6 +1,7 @@
 //! The connection to NATS, and the few things that hotpool asks of JetStream.
 
 use std::fmt::Display;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -103,6 +104,11 @@ impl Link {
 
     pub fn is_connected(&self) -> bool {
         self.connected.get().is_some_and(|both| both.0.connection_state() == State::Connected)
+    }
+
+    /// The number of the present connection, or of the last.
+    pub fn connection(&self) -> u64 {
+        self.connected.get().map_or(0, |both| both.0.statistics().connects.load(Relaxed))
     }
 
     /// Fails at once while NATS is away, where the client would hold a request for its return.

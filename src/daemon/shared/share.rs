@@ -33,8 +33,9 @@ pub struct Share {
     pub(super) daemon: Arc<Daemon>,
     pub(super) host: Arc<dyn Host>,
     pub(super) settings: ArcSwap<PoolSettings>,
-    /// The settings that the streams were last made to fit.
-    provided: ArcSwapOption<PoolSettings>,
+    /// The settings that the streams were last made to fit, and over which connection, since NATS
+    /// may come back without its data.
+    provided: ArcSwapOption<(Arc<PoolSettings>, u64)>,
     providing: tokio::sync::Mutex<()>,
     pub(super) sources: ArcSwap<Vec<String>>,
     pub(super) door: Mutex<Door>,
@@ -140,7 +141,7 @@ impl Share {
         }
         let sources = self.store.sources().await?;
         if shared && sources.is_empty() {
-            // NATS has come back without its data.
+            // Somebody has deleted the stream.
             self.provided.store(None);
             self.provide().await?;
         } else {
@@ -157,7 +158,10 @@ impl Share {
     /// Makes the streams fit the settings, unless they do.
     pub(super) async fn provide(&self) -> Result<()> {
         let fits = || {
-            self.provided.load().as_ref().is_some_and(|old| Arc::ptr_eq(old, &self.settings.load()))
+            self.provided.load().as_deref().is_some_and(|(settings, connection)| {
+                Arc::ptr_eq(settings, &self.settings.load())
+                    && *connection == self.store.link.connection()
+            })
         };
         if fits() {
             return Ok(());
@@ -166,9 +170,12 @@ impl Share {
         let _providing = providing.map_err(|_| away("its streams are not ready"))?;
         if !fits() {
             let (settings, retention) = (self.settings.load_full(), self.daemon.retention());
+            self.store.link.get().await?;
+            let connection = self.store.link.connection();
             self.store.provide(&settings, retention).await?;
             self.sources.store(Arc::new(self.store.sources().await?));
-            self.provided.store(Some(settings));
+            self.count().await?;
+            self.provided.store(Some(Arc::new((settings, connection))));
             self.reachable.store(true, Relaxed);
         }
         Ok(())
