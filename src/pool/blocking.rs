@@ -1,11 +1,11 @@
 //! A closure that runs on tokio's blocking threads while it holds one of the pool's workers.
 
 use std::pin::pin;
-use std::sync::Arc;
 
 use futures_util::future::{Either, select};
 use tracing::Span;
 
+use super::half::Half;
 use super::job::{Attempt, Job, Verdict};
 use super::task::Slot;
 use crate::Error;
@@ -14,11 +14,11 @@ pub struct Blocking<F, T> {
     closure: Option<F>,
     span: Span,
     result: Option<Result<T, Error>>,
-    slot: Arc<Slot<T>>,
+    slot: Half<Slot<T>>,
 }
 
 impl<F, T> Blocking<F, T> {
-    pub fn new(closure: F, slot: Arc<Slot<T>>) -> Self {
+    pub fn new(closure: F, slot: Half<Slot<T>>) -> Self {
         Self { closure: Some(closure), span: Span::current(), result: None, slot }
     }
 }

@@ -23,7 +23,7 @@ const FILLING: u8 = 6;
 #[derive(Default)]
 pub struct Coming {
     counts: [usize; 3],
-    /// The thread that last took a task.
+    /// The thread that last handed over or took a task.
     sprinter: usize,
     progress: Progress,
 }
@@ -72,6 +72,7 @@ impl Coming {
     #[inline]
     pub fn count_task(&mut self) {
         self.progress.entered += 1;
+        self.sprinter = context::thread();
     }
 
     #[inline]
@@ -98,11 +99,15 @@ pub struct Lookout {
 }
 
 impl Lookout {
-    /// Whether to stand by for another window, rather than work. `lookout` is `None` at first.
-    pub fn should_wait(lookout: &mut Option<Self>, coming: &Coming) -> bool {
+    /// Whether a worker that has just come to a busy pool should leave the tasks to another thread.
+    /// If so it stands by for a window, and has a `lookout`, unless another does already.
+    pub fn should_keep_out(lookout: &mut Option<Self>, coming: &Coming) -> bool {
         let (last, progress) = (lookout.take(), coming.progress);
-        if coming.stands_by() || coming.sprinter == context::thread() || coming.sprinter == 0 {
+        if coming.sprinter == context::thread() {
             return false;
+        }
+        if coming.stands_by() {
+            return true;
         }
         let filling = match last {
             Some(last) if progress.left - last.seen.left < PACE => {
@@ -121,7 +126,8 @@ impl Lookout {
     pub fn pass_window() {
         let began = Instant::now();
         while began.elapsed() < WINDOW {
-            std::hint::spin_loop();
+            // Seldom read, since the two threads may share one core.
+            (0..64).for_each(|_| std::hint::spin_loop());
         }
     }
 }

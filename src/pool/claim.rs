@@ -63,7 +63,7 @@ impl<'a> Claim<'a> {
         if self.ticket.is_some() {
             context::resumed();
         }
-        let parent = context::calling_task(shared);
+        let parent = context::calling_task(Arc::as_ptr(shared));
         // A task that has its entry already is ahead of the lane, and can leave it open.
         let polled = shared.concluding(self.ticket.is_none() || parent.is_some(), |state, turn| {
             let ticket = match self.ticket {
@@ -147,7 +147,7 @@ impl<'a> Claim<'a> {
     ) -> Result<F::Output, Error> {
         let shared = self.shared;
         context::free_woken(shared);
-        if let Some(parent) = context::calling_task(shared) {
+        if let Some(parent) = context::calling_task(Arc::as_ptr(shared)) {
             shared.with(|state, turn| {
                 state.sched.wait_for(parent, ticket, Until::Ended, &mut turn.now)
             });

@@ -41,10 +41,10 @@ impl Current {
 
 /// The task of this pool whose code is calling, if any.
 #[inline]
-pub fn calling_task(pool: &Shared) -> Option<Ticket> {
+pub fn calling_task(pool: *const Shared) -> Option<Ticket> {
     CURRENT
         .with(Cell::get)
-        .filter(|current| current.pool == std::ptr::from_ref(pool).addr())
+        .filter(|current| current.pool == pool.addr())
         .map(|current| current.ticket)
 }
 

@@ -128,7 +128,7 @@ pub async fn wait_for_room(shared: &Arc<Shared>, runner: Runner) -> Option<(Runn
                 Some(waiter) => state.lane.come_back(waiter),
                 None => match state.lane.offer(&state.sched) {
                     // Only the scheduler can tell whether a task's wait for its own pool will end.
-                    Offer::Full if context::calling_task(shared).is_none() => {
+                    Offer::Full if context::calling_task(Arc::as_ptr(shared)).is_none() => {
                         waiting.waiter = Some(state.lane.wait(cx.waker().clone()));
                         return Poll::Pending;
                     }

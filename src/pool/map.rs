@@ -9,10 +9,9 @@ use futures_util::stream::{FuturesUnordered, Stream, StreamExt};
 use tokio::sync::oneshot;
 use tokio::task::coop;
 
-use super::task::CancelOnDrop;
-use crate::{Error, Pool};
+use crate::{Error, Pool, Task};
 
-type Submitted<T> = Result<CancelOnDrop<T>, Error>;
+type Submitted<T> = Result<Task<T>, Error>;
 
 /// A stream of results, from [`Pool::map`] or [`Pool::try_map`].
 ///
@@ -37,13 +36,13 @@ pub struct Map<I, F, T, R = Result<T, Error>> {
     given: usize,
 }
 
-struct Numbered<T>(usize, CancelOnDrop<T>);
+struct Numbered<T>(usize, Task<T>);
 
 impl<T> Future for Numbered<T> {
     type Output = (usize, Result<T, Error>);
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        Pin::new(&mut self.1.0).poll(cx).map(|result| (self.0, result))
+        Pin::new(&mut self.1).poll(cx).map(|result| (self.0, result))
     }
 }
 
@@ -178,7 +177,7 @@ where
                 budget.made_progress();
                 // Unconstrained, so that it takes its place in line here, as the reader's own wait.
                 let mut submit = Box::pin(coop::unconstrained(async move {
-                    pool.task().wait_for_room().submit(future).await.map(CancelOnDrop)
+                    pool.task().wait_for_room().submit(future).await.map(Task::cancel_on_drop)
                 }));
                 let Poll::Ready(submitted) = submit.poll_unpin(cx) else {
                     self.submitting = Some(wait_apart(&self.pool, submit));

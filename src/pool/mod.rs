@@ -10,6 +10,7 @@ mod context;
 mod error;
 mod express;
 mod generation;
+mod half;
 mod job;
 mod map;
 #[cfg(all(test, feature = "model"))]

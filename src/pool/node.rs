@@ -1,17 +1,18 @@
 //! A submitted future and its result in one allocation, which the worker and the handle share.
 //!
-//! This is the library's only unsafe code. It saves a second allocation for each task.
+//! Pinning the future there takes unsafe code, and saves a second allocation for each task.
 
 #![allow(unsafe_code)]
 
 use std::cell::UnsafeCell;
 use std::pin::Pin;
-use std::sync::Arc;
+
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use tracing::Span;
 
+use super::half::Half;
 use super::task::{HasSlot, Slot};
 use crate::{Error, Ticket};
 
@@ -34,6 +35,25 @@ struct Extras {
     timeout: Option<Duration>,
 }
 
+impl Extras {
+    #[inline(always)]
+    fn gather(timeout: Option<Duration>) -> Option<Box<Self>> {
+        #[cold]
+        fn boxed(span: &Span, timeout: Option<Duration>) -> Box<Extras> {
+            Box::new(Extras { span: span.clone(), timeout })
+        }
+        let span = Span::current();
+        (timeout.is_some() || !span.is_none()).then(|| boxed(&span, timeout))
+    }
+}
+
+/// The handle's side of a result, whatever else shares its allocation.
+#[inline(always)]
+pub fn result_of<T, X: HasSlot<T> + 'static>(half: Half<X>) -> Half<dyn HasSlot<T>> {
+    // SAFETY: the closure only coerces.
+    unsafe { half.erase::<dyn HasSlot<T>>(|whole| whole) }
+}
+
 impl<F: Future> Node<F> {
     #[inline]
     fn enter_span(&self) -> Option<tracing::span::Entered<'_>> {
@@ -48,18 +68,20 @@ unsafe impl<F: Future<Output: Send> + Send> Sync for Node<F> {}
 impl<F: Future<Output: Send> + Send + 'static> Node<F> {
     /// The handle's side of a new node, and the pool's.
     #[inline(always)]
-    pub fn pair(future: F, timeout: Option<Duration>) -> (Arc<Self>, Runner) {
-        let stage = UnsafeCell::new(Stage::Pending(future));
-        let span = Span::current();
-        let extras =
-            (timeout.is_some() || !span.is_none()).then(|| Box::new(Extras { span, timeout }));
-        let node = Arc::new(Self { stage, slot: Slot::default(), extras });
-        (node.clone(), Runner { node })
+    pub fn pair(future: F, timeout: Option<Duration>) -> (Half<Self>, Runner) {
+        let extras = Extras::gather(timeout);
+        let (handle, runner) = Half::pair(Self {
+            stage: UnsafeCell::new(Stage::Pending(future)),
+            slot: Slot::default(),
+            extras,
+        });
+        // SAFETY: the closure only coerces.
+        (handle, Runner { node: unsafe { runner.erase::<dyn Run>(|node| node) } })
     }
 
     /// The future of a node whose runner was dropped without being polled or ended.
-    pub fn take_back(self: Arc<Self>) -> F {
-        match Arc::into_inner(self).map(|node| node.stage.into_inner()) {
+    pub fn take_back(node: Half<Self>) -> F {
+        match node.into_inner().map(|node| node.stage.into_inner()) {
             Some(Stage::Pending(future)) => future,
             _ => unreachable!("the runner was used"),
         }
@@ -98,7 +120,7 @@ impl<F: Future<Output: Send> + Send> Run for Node<F> {
         let stage = unsafe { &mut *self.stage.get() };
         let Stage::Pending(future) = stage else { unreachable!("polled after its end") };
         let _entered = self.enter_span();
-        // SAFETY: the future lives in an `Arc`. It is dropped in place, when the stage is assigned
+        // SAFETY: the future lives in a `Half`. It is dropped in place, when the stage is assigned
         // to; `take_back` moves it only if it was never polled.
         unsafe { Pin::new_unchecked(future) }.poll(cx).map(|value| *stage = Stage::Done(value))
     }
@@ -127,7 +149,7 @@ impl<F: Future<Output: Send> + Send> Run for Node<F> {
 
 /// The sole right to poll and drop a node's future.
 pub struct Runner {
-    node: Arc<dyn Run>,
+    node: Half<dyn Run>,
 }
 
 impl Runner {
@@ -157,7 +179,7 @@ impl Runner {
     /// Hands the finished future's value to the handle. Says whether that woke somebody.
     #[inline]
     pub fn succeed(self) -> bool {
-        let awaited = Arc::strong_count(&self.node) > 1;
+        let awaited = !self.node.is_alone();
         // SAFETY: as in `poll`.
         unsafe { self.node.succeed(awaited) }
     }

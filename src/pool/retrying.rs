@@ -1,11 +1,11 @@
 //! A future that is made anew for each attempt.
 
 use std::pin::pin;
-use std::sync::Arc;
 
 use futures_util::future::{Either, select};
 use tracing::{Instrument, Span};
 
+use super::half::Half;
 use super::job::{Attempt, Job, Verdict};
 use super::task::Slot;
 use crate::Error;
@@ -15,7 +15,7 @@ pub struct Retrying<M, W, T, E> {
     pub worth_retrying: W,
     pub span: Span,
     pub last: Option<Result<T, E>>,
-    pub slot: Arc<Slot<Result<T, E>>>,
+    pub slot: Half<Slot<Result<T, E>>>,
 }
 
 impl<M, F, W, T, E> Job for Retrying<M, W, T, E>

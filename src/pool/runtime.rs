@@ -4,10 +4,17 @@ pub use imp::{Executor, Mutex, thread_local};
 
 #[cfg(not(all(test, feature = "model")))]
 mod imp {
+    use std::cell::Cell;
     use std::sync::{MutexGuard, PoisonError, TryLockError};
     pub use std::thread_local;
+    use std::time::{Duration, Instant};
 
     use tokio::runtime::{Handle, RuntimeFlavor};
+
+    /// A collision this soon after the last counts as one of a series.
+    const AGAIN: Duration = Duration::from_micros(1);
+    /// Some microseconds.
+    const MOST_SPINS: u32 = 512;
 
     pub struct Mutex<T>(std::sync::Mutex<T>);
 
@@ -31,11 +38,17 @@ mod imp {
         }
 
         /// Moving the scheduler between two cores' caches costs several times the work done under
-        /// the lock. So the loser stays away for a while, and the winner gets a run of fast turns.
+        /// the lock. So a thread that keeps colliding stays away longer and longer, and the other
+        /// gets a run of fast turns.
         #[cold]
         fn contend(&self) -> MutexGuard<'_, T> {
-            for spins in [128, 256, 256, 512] {
+            thread_local!(static LAST: Cell<Option<(Instant, u32)>> = const { Cell::new(None) });
+            let again = LAST.get().filter(|(at, _)| at.elapsed() < AGAIN);
+            let mut spins = again.map_or(8, |(_, spins)| spins);
+            for _ in 0..8 {
                 (0..spins).for_each(|_| std::hint::spin_loop());
+                spins = (spins * 2).min(MOST_SPINS);
+                LAST.set(Some((Instant::now(), spins)));
                 if let Some(guard) = self.try_lock() {
                     return guard;
                 }

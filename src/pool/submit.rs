@@ -9,6 +9,7 @@ use tracing::Span;
 
 use super::blocking::Blocking;
 use super::claim::{Claim, Want};
+use super::half::Half;
 use super::node::Node;
 use super::retrying::Retrying;
 use super::shared::{Load, Shared};
@@ -120,7 +121,7 @@ impl<'a> TaskBuilder<'a> {
             }
             Err(error) => {
                 drop(work);
-                Err(Refused { error, future: node.take_back() })
+                Err(Refused { error, future: Node::take_back(node) })
             }
         }
     }
@@ -144,8 +145,8 @@ impl<'a> TaskBuilder<'a> {
         self,
         closure: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Task<T>, Error> {
-        let slot = Arc::new(Slot::default());
-        self.submit_job(Blocking::new(closure, slot.clone()), slot).await
+        let (slot, theirs) = Half::pair(Slot::default());
+        self.submit_job(Blocking::new(closure, theirs), slot).await
     }
 
     /// Submits a task that is tried again after an `Err` or a timeout, up to `retries` times, and
@@ -173,14 +174,9 @@ impl<'a> TaskBuilder<'a> {
         T: Send + 'static,
         E: Send + 'static,
     {
-        let slot = Arc::new(Slot::default());
-        let job = Retrying {
-            make,
-            worth_retrying,
-            span: Span::current(),
-            last: None,
-            slot: slot.clone(),
-        };
+        let (slot, theirs) = Half::pair(Slot::default());
+        let job =
+            Retrying { make, worth_retrying, span: Span::current(), last: None, slot: theirs };
         self.submit_job(job, slot).await
     }
 
@@ -251,7 +247,7 @@ impl<'a> TaskBuilder<'a> {
     async fn submit_job<T: Send + 'static>(
         &self,
         job: impl job::Job,
-        slot: Arc<Slot<T>>,
+        slot: Half<Slot<T>>,
     ) -> Result<Task<T>, Error> {
         self.submit_work(Work::Job(job::boxed(job, self.timeout)), slot, Claim::new(self.shared))
             .await
@@ -261,7 +257,7 @@ impl<'a> TaskBuilder<'a> {
     async fn submit_work<T>(
         &self,
         work: Work,
-        result: Arc<dyn HasSlot<T>>,
+        result: Half<impl HasSlot<T> + 'static>,
         mut claim: Claim<'_>,
     ) -> Result<Task<T>, Error> {
         let mut work = Some(work);

@@ -121,8 +121,8 @@ impl Worker {
             state.dispatch(turn);
             if !(arrived.is_some() && state.sched.is_busy()) {
                 *lookout = None;
-            } else if Lookout::should_wait(lookout, &state.coming) {
-                *called = Some(state.coming.expect(Call::StandingBy));
+            } else if Lookout::should_keep_out(lookout, &state.coming) {
+                *called = lookout.is_some().then(|| state.coming.expect(Call::StandingBy));
                 return;
             }
             if state.startable() > 0 && !state.stranded {
