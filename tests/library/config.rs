@@ -23,6 +23,8 @@ retain_size = "1.5 MB"
 url = ["nats://a:4222", "tls://b"]
 ack_wait = "3s"
 credentials = "creds"
+user = "us"
+password = { file = "s" }
 tls = { ca_file = "ca", cert_file = "cert", key_file = "key" }
 replicas = 3
 prefix = "ours"
@@ -99,7 +101,9 @@ fn every_key_reaches_its_setting() {
     assert_eq!(service.socket(), Path::new("/d/state/hotpool.sock"));
     assert_eq!(service.listen, Some("127.0.0.1:8640".parse().unwrap()));
     assert_eq!((service.stop_timeout, service.retain_size), (seconds(5400), 1_500_000));
-    assert_eq!(nats.unwrap().tls.unwrap().identity, Some(("/d/cert".into(), "/d/key".into())));
+    let nats = nats.unwrap();
+assert_eq!((nats.user.as_deref(), nats.password.is_some()), (Some("us"), true));
+assert_eq!(nats.tls.unwrap().identity, Some(("/d/cert".into(), "/d/key".into())));
     let expected = Config::new(8)
         .queue(0)
         .when_full(WhenFull::DropOldest)
