@@ -31,7 +31,9 @@ impl State {
 
     /// Ends a task that holds a slot but has met no worker. Its ticket stays in `ready`, stale.
     pub fn cancel_ready(&mut self, ticket: Ticket, turn: &mut Turn) {
-        if let Load::Pool(work) = self.sched.finish(ticket, End::Cancelled, &mut turn.now) {
+        if let Load::Pool(work) =
+            self.sched.finish(ticket, End::Cancelled, &mut turn.now, |load| load)
+        {
             self.end_later(work, Error::Cancelled, turn);
         }
     }
@@ -59,7 +61,7 @@ impl Shared {
     pub fn withdraw(self: &Arc<Self>, ticket: Ticket) {
         let load = self.with(|state, turn| match state.sched.entry(ticket)?.phase() {
             Phase::Running | Phase::CallerRunning => {
-                Some(state.sched.finish(ticket, End::Cancelled, &mut turn.now))
+                Some(state.sched.finish(ticket, End::Cancelled, &mut turn.now, |load| load))
             }
             Phase::Ended(_) => Some(state.sched.release(ticket)),
             Phase::Blocked | Phase::Queued | Phase::Scheduled => {

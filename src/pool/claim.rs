@@ -159,9 +159,9 @@ impl<'a> Claim<'a> {
         let outcome = poll_fn(|cx| poll_here(future.as_mut(), current, &mut deadline, cx)).await;
         contain(|| future.set(None));
         self.ticket = None;
-        drop(
-            shared.with(|state, turn| state.sched.finish(ticket, end_of(&outcome), &mut turn.now)),
-        );
+        // A submitter that has started has no waker left in its entry.
+        shared
+            .with(|state, turn| state.sched.finish(ticket, end_of(&outcome), &mut turn.now, drop));
         outcome
     }
 }

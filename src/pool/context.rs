@@ -19,7 +19,9 @@ pub struct Current {
 }
 
 thread_local! {
-    static CURRENT: Cell<Option<Current>> = const { Cell::new(None) };
+    /// The pool whose task runs, or 0, and that task. Apart, so that each is written and read whole.
+static POOL: Cell<usize> = const { Cell::new(0) };
+static TASK: Cell<Ticket> = const { Cell::new(Ticket(0)) };
     static WOKE: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -32,9 +34,13 @@ impl Current {
     /// Runs part of the task's own code, and catches its panic.
     #[inline]
     pub fn enter<R>(self, code: impl FnOnce() -> R) -> std::thread::Result<R> {
-        let outer = CURRENT.with(|current| current.replace(Some(self)));
+        let outer = (
+            POOL.with(|pool| pool.replace(self.pool)),
+            TASK.with(|task| task.replace(self.ticket)),
+        );
         let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(code));
-        CURRENT.with(|current| current.set(outer));
+        POOL.with(|pool| pool.set(outer.0));
+        TASK.with(|task| task.set(outer.1));
         result
     }
 }
@@ -42,17 +48,14 @@ impl Current {
 /// The task of this pool whose code is calling, if any.
 #[inline]
 pub fn calling_task(pool: *const Shared) -> Option<Ticket> {
-    CURRENT
-        .with(Cell::get)
-        .filter(|current| current.pool == pool.addr())
-        .map(|current| current.ticket)
+    (POOL.with(Cell::get) == pool.addr()).then(|| TASK.with(Cell::get))
 }
 
 /// This thread has just woken or spawned a tokio task.
 #[inline]
 pub fn woke(pool: &Shared) {
     WOKE.with(|woke| woke.set(true));
-    if CURRENT.with(Cell::get).is_some() {
+    if POOL.with(Cell::get) != 0 {
         free_woken(pool);
     }
 }

@@ -279,8 +279,14 @@ impl State {
     }
 
     /// Passes on each change of phase to whoever has the task.
-    #[inline]
+    #[inline(always)]
     pub fn dispatch(&mut self, turn: &mut Turn) {
+        if self.sched.has_changes() {
+            self.dispatch_each(turn);
+        }
+    }
+
+    fn dispatch_each(&mut self, turn: &mut Turn) {
         while let Some(ticket) = self.sched.next_change() {
             let Some(entry) = self.sched.entry_mut(ticket) else { continue };
             match (entry.phase(), &mut entry.load) {

@@ -36,11 +36,11 @@ impl<T> Default for Slot<T> {
 impl<T> Slot<T> {
     #[inline]
     pub fn set_ticket(&self, ticket: Ticket) {
-        self.ticket.store(ticket.to_bits(), Ordering::Relaxed);
+        self.ticket.store(ticket.0, Ordering::Relaxed);
     }
 
     fn ticket(&self) -> Ticket {
-        Ticket::from_bits(self.ticket.load(Ordering::Relaxed))
+        Ticket(self.ticket.load(Ordering::Relaxed))
     }
 
     /// The first result stands. Says whether it woke somebody.

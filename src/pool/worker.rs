@@ -242,7 +242,9 @@ impl State {
         turn: &mut Turn,
     ) -> Load {
         let backoff = match next {
-            Next::End(outcome) => return self.sched.finish(ticket, end_of(outcome), &mut turn.now),
+            Next::End(outcome) => {
+                return self.sched.finish(ticket, end_of(outcome), &mut turn.now, |load| load);
+            }
             Next::Again(backoff) => *backoff,
         };
         self.empty_lane(turn);
@@ -254,7 +256,7 @@ impl State {
             self.sched.retry(ticket, backoff, &mut turn.now);
             return load;
         }
-        self.sched.finish(ticket, End::Cancelled, &mut turn.now)
+        self.sched.finish(ticket, End::Cancelled, &mut turn.now, |load| load)
     }
 
     /// Puts the next task in `task`, for a worker that a cancel can reach through `waker`.

@@ -40,7 +40,7 @@ impl<T> Sched<T> {
         let class = self.screen(request).inspect_err(|end| self.totals.count(*end, false))?;
         let arrival = self.exact_if_needed(clock);
         let ticket = self.insert(class, request.key, load, arrival);
-        let id = ticket.id;
+        let id = ticket.id();
         if let Some(delay) = request.delay {
             self.totals.accepted += 1;
             self.schedule(id, clock.now() + delay);
@@ -81,7 +81,7 @@ impl<T> Sched<T> {
             .max(ahead.map_or(Time(i64::MIN), |id| self.backlog.entries[id].since));
         let ticket = self.insert(class, request.key, load, Arrival { at, sample: 1 });
         self.totals.accepted += 1;
-        let entry = &mut self.backlog.entries[ticket.id];
+        let entry = &mut self.backlog.entries[ticket.id()];
         entry.attempts = attempts;
         match request.delay {
             Some(delay) => {
@@ -89,9 +89,9 @@ impl<T> Sched<T> {
                     entry.holds_key = true;
                     self.backlog.hold_key(key);
                 }
-                self.schedule(ticket.id, clock.now() + delay);
+                self.schedule(ticket.id(), clock.now() + delay);
             }
-            None => self.backlog.push(ticket.id, Phase::Queued),
+            None => self.backlog.push(ticket.id(), Phase::Queued),
         }
         self.settle(clock);
         ticket
@@ -130,12 +130,13 @@ impl<T> Sched<T> {
         let Arrival { at: since, sample } = arrival;
         self.version = self.version.wrapping_add(1);
         self.backlog.classes[usize::from(class)].tasks += 1;
-        let entry = Entry {
+        let (version, key) = (self.version, key.map(|hash| self.backlog.join_key(hash)));
+        let entry = || Entry {
             load,
             phase: Phase::Blocked,
-            version: self.version,
+            version,
             class,
-            key: key.map(|hash| self.backlog.join_key(hash)),
+            key,
             attempts: 0,
             order: 0,
             arrived: since,
@@ -144,7 +145,7 @@ impl<T> Sched<T> {
             holds_key: false,
             links: [Links::NEW; 2],
         };
-        Ticket { id: self.backlog.entries.insert(entry), version: self.version }
+        Ticket::new(self.backlog.entries.insert(entry), self.version)
     }
 
     /// A new task's arrival. `redate` does for the lane what `redate_skipped` does for the queue.

@@ -158,7 +158,7 @@ impl<T> Backlog<T> {
     pub fn join_key(&mut self, hash: u64) -> Id {
         let key = *self.by_hash.entry(hash).or_insert_with(|| {
             let (line, stands, links) = (List::default(), Stands::Nowhere, Links::NEW);
-            self.keys.insert(Key { hash, tasks: 0, holders: 0, line, stands, turn: 0, links })
+            self.keys.insert(|| Key { hash, tasks: 0, holders: 0, line, stands, turn: 0, links })
         });
         self.keys[key].tasks += 1;
         key
@@ -167,7 +167,7 @@ impl<T> Backlog<T> {
     pub fn leave_key(&mut self, key: Id) {
         self.keys[key].tasks -= 1;
         if self.keys[key].tasks == 0 {
-            self.by_hash.remove(&self.keys.remove(key).hash);
+            self.by_hash.remove(&self.keys.remove(key, |key| key.hash));
             if self.by_hash.is_empty() && self.by_hash.capacity() > 1 << 16 {
                 self.by_hash.shrink_to_fit();
             }

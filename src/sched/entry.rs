@@ -6,18 +6,26 @@ use super::{Clock, Histogram, Time};
 /// Names one task in one pool, for [`Pool::cancel`](crate::Pool::cancel) and
 /// [`Pool::state`](crate::Pool::state). It owns nothing, and names nothing once the task has ended.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Ticket {
-    pub(super) id: Id,
-    pub(super) version: u32,
-}
+pub struct Ticket(
+    // One word, since a value that is written in halves and read whole stalls the processor.
+    pub(crate) u64,
+);
 
 impl Ticket {
-    pub(crate) fn to_bits(self) -> u64 {
-        u64::from(self.id) << 32 | u64::from(self.version)
+    #[inline]
+    pub(super) fn new(id: Id, version: u32) -> Self {
+        Self(u64::from(version) << 32 | u64::from(id))
     }
 
-    pub(crate) fn from_bits(bits: u64) -> Self {
-        Self { id: (bits >> 32) as Id, version: bits as u32 }
+    #[inline]
+    pub(super) fn id(self) -> Id {
+        self.0 as Id
+    }
+
+    /// Tells apart the tasks that have had one id.
+    #[inline]
+    pub(super) fn version(self) -> u32 {
+        (self.0 >> 32) as u32
     }
 }
 

@@ -173,10 +173,10 @@ impl<L, W> Lane<L, W> {
         (self.open, self.invited) = (false, 0);
         for (task, arrival) in self.tasks.drain(..) {
             let ticket = sched.enter(vacant(), arrival, clock);
-            let entry = &mut sched.backlog.entries[ticket.id];
+            let entry = &mut sched.backlog.entries[ticket.id()];
             enter(ticket, task, &mut entry.load);
             if entry.phase == Phase::Running {
-                sched.note(ticket.id);
+                sched.note(ticket.id());
             }
         }
         self.waiters.drain(..)
@@ -218,9 +218,9 @@ impl<T> Sched<T> {
         let ticket = self.insert(0, None, load, arrival);
         self.totals.accepted += 1;
         if self.running < self.limit {
-            self.start(ticket.id, Phase::Running, clock);
+            self.start(ticket.id(), Phase::Running, clock);
         } else {
-            self.backlog.push(ticket.id, Phase::Queued);
+            self.backlog.push(ticket.id(), Phase::Queued);
         }
         ticket
     }

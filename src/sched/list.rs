@@ -23,24 +23,26 @@ impl<T> Default for Slab<T> {
 }
 
 impl<T> Slab<T> {
+    /// `make` builds the value where it will stay.
     #[inline(always)]
-    pub fn insert(&mut self, value: T) -> Id {
-        if let Some(id) = self.free.pop() {
-            self.places[id as usize] = Some(value);
-            return id;
-        }
-        self.places.push(Some(value));
-        (self.places.len() - 1) as Id
+    pub fn insert(&mut self, make: impl FnOnce() -> T) -> Id {
+        let id = self.free.pop().unwrap_or_else(|| {
+            self.places.push(None);
+            (self.places.len() - 1) as Id
+        });
+        self.places[id as usize].get_or_insert_with(make);
+        id
     }
 
+    /// Gives what `keep` takes from the value, and drops the rest.
     #[inline(always)]
-    pub fn remove(&mut self, id: Id) -> T {
-        let value = self.places[id as usize].take().expect("a live id");
+    pub fn remove<R>(&mut self, id: Id, keep: impl FnOnce(T) -> R) -> R {
+        let kept = keep(self.places[id as usize].take().expect("a live id"));
         self.free.push(id);
         if self.free.len() > KEEP && self.free.len() == self.places.len() {
             self.shrink();
         }
-        value
+        kept
     }
 
     #[cold]

@@ -174,7 +174,7 @@ impl<T> Sched<T> {
 
     /// Ends a blocked, queued or scheduled task.
     pub fn cancel(&mut self, ticket: Ticket, clock: &mut impl Clock) {
-        self.end_waiting(ticket.id, End::Cancelled);
+        self.end_waiting(ticket.id(), End::Cancelled);
         self.settle(clock);
     }
 
@@ -232,7 +232,12 @@ impl<T> Sched<T> {
 
     #[inline]
     fn note(&mut self, id: Id) {
-        self.changes.push_back(Ticket { id, version: self.backlog.entries[id].version });
+        self.changes.push_back(Ticket::new(id, self.backlog.entries[id].version));
+    }
+
+    #[inline]
+    pub fn has_changes(&self) -> bool {
+        !self.changes.is_empty()
     }
 
     /// The next task that was admitted, started or ended while it waited. One that did two of
@@ -244,19 +249,19 @@ impl<T> Sched<T> {
 
     #[inline]
     pub fn entry(&self, ticket: Ticket) -> Option<&Entry<T>> {
-        self.backlog.entries.get(ticket.id).filter(|entry| entry.version == ticket.version)
+        self.backlog.entries.get(ticket.id()).filter(|entry| entry.version == ticket.version())
     }
 
     #[inline]
     pub fn entry_mut(&mut self, ticket: Ticket) -> Option<&mut Entry<T>> {
         self.entry(ticket)?;
-        Some(&mut self.backlog.entries[ticket.id])
+        Some(&mut self.backlog.entries[ticket.id()])
     }
 
     /// Forgets a task that has ended.
     #[inline]
     pub fn release(&mut self, ticket: Ticket) -> T {
-        self.backlog.entries.remove(ticket.id).load
+        self.backlog.entries.remove(ticket.id(), |entry| entry.load)
     }
 
     /// No accepted task is unfinished.

@@ -72,20 +72,20 @@ impl<T> Sched<T> {
             return;
         }
         let shared_key = awaited.key.filter(|key| waiter.key == Some(*key));
-        self.waits.forget_child(child.id);
-        self.waits.parents.insert(child.id, (parent.id, until));
-        self.waits.children.entry(parent.id).or_default().insert(child.id);
+        self.waits.forget_child(child.id());
+        self.waits.parents.insert(child.id(), (parent.id(), until));
+        self.waits.children.entry(parent.id()).or_default().insert(child.id());
 
         // Room in the queue may still come from other keys; a place in this key cannot.
         if let (Some(key), Some(cap), Until::Ended) = (shared_key, self.config.per_key, until) {
             let entries = &self.backlog.entries;
             let waiting = self.waits.children.keys().filter(|id| entries[**id].key == Some(key));
-            if self.is_waiting(child.id)
+            if self.is_waiting(child.id())
                 && waiting.count() >= cap
-                && !self.waits_on_started(parent.id)
+                && !self.waits_on_started(parent.id())
                 && self.holders_that_wait_for(key) >= cap
             {
-                self.end_waiting(child.id, End::Deadlock);
+                self.end_waiting(child.id(), End::Deadlock);
             }
         }
         self.settle(clock);
@@ -94,7 +94,7 @@ impl<T> Sched<T> {
     /// The parent of this task no longer waits for it.
     pub fn stop_waiting_for(&mut self, child: Ticket) {
         if self.entry(child).is_some() {
-            self.waits.forget_child(child.id);
+            self.waits.forget_child(child.id());
         }
     }
 

@@ -41,7 +41,7 @@ impl<T> Sched<T> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn start(&mut self, id: Id, phase: Phase, clock: &mut impl Clock) {
         let entry = &mut self.backlog.entries[id];
         (entry.phase, entry.order) = (phase, self.current.generation);
@@ -60,20 +60,26 @@ impl<T> Sched<T> {
         self.current.tasks.push_back(&mut self.backlog.entries, id);
     }
 
-    /// Ends a running task and forgets it.
+    /// Ends a running task and forgets it. `keep` gets its load.
     #[inline]
-    pub fn finish(&mut self, ticket: Ticket, end: End, clock: &mut impl Clock) -> T {
-        self.stop_running(ticket.id, clock);
-        self.end(ticket.id, end, true);
-        let load = self.release(ticket);
+    pub fn finish<R>(
+        &mut self,
+        ticket: Ticket,
+        end: End,
+        clock: &mut impl Clock,
+        keep: impl FnOnce(T) -> R,
+    ) -> R {
+        self.stop_running(ticket.id(), clock);
+        self.end(ticket.id(), end, true);
+        let kept = self.backlog.entries.remove(ticket.id(), |entry| keep(entry.load));
         self.settle(clock);
-        load
+        kept
     }
 
     /// Whether finishing this task would free a worker for a plain task, and change nothing else.
     #[inline]
     pub(super) fn may_relay(&self, ticket: Ticket) -> bool {
-        let entry = &self.backlog.entries[ticket.id];
+        let entry = &self.backlog.entries[ticket.id()];
         self.backlog.queued + self.backlog.blocked == 0
             && self.running <= self.limit
             && (entry.phase, entry.class, entry.key) == (Phase::Running, 0, None)
@@ -88,32 +94,32 @@ impl<T> Sched<T> {
         next: Arrival,
         clock: &mut impl Clock,
     ) -> Ticket {
-        if self.current.tasks.tail() != Some(ticket.id) {
-            self.current.tasks.remove(&mut self.backlog.entries, ticket.id);
-            self.current.tasks.push_back(&mut self.backlog.entries, ticket.id);
+        if self.current.tasks.tail() != Some(ticket.id()) {
+            self.current.tasks.remove(&mut self.backlog.entries, ticket.id());
+            self.current.tasks.push_back(&mut self.backlog.entries, ticket.id());
         }
-        let entry = &mut self.backlog.entries[ticket.id];
+        let entry = &mut self.backlog.entries[ticket.id()];
         entry.time_stop(&mut self.run_times, clock);
         self.totals.succeeded += 1;
         self.totals.accepted += 1;
         self.version = self.version.wrapping_add(1);
         (entry.version, entry.arrived, entry.sample) = (self.version, next.at, next.sample);
         entry.time_start(&mut self.wait_times, self.sampler.last, clock);
-        Ticket { id: ticket.id, version: self.version }
+        Ticket::new(ticket.id(), self.version)
     }
 
     /// Sends a running task back to wait: for `backoff` if the attempt counts as one, else only
     /// for its turn. Its key's other tasks stay behind it.
     pub fn retry(&mut self, ticket: Ticket, backoff: Option<Duration>, clock: &mut impl Clock) {
-        self.stop_running(ticket.id, clock);
+        self.stop_running(ticket.id(), clock);
         self.totals.retried += 1;
-        let entry = &mut self.backlog.entries[ticket.id];
+        let entry = &mut self.backlog.entries[ticket.id()];
         match backoff {
             Some(backoff) => {
                 entry.attempts = entry.attempt();
-                self.schedule(ticket.id, clock.now() + backoff);
+                self.schedule(ticket.id(), clock.now() + backoff);
             }
-            None => self.requeue(ticket.id, clock.now()),
+            None => self.requeue(ticket.id(), clock.now()),
         }
         self.abandon_if_paused();
         self.settle(clock);
@@ -184,7 +190,7 @@ impl<T> Sched<T> {
             .entries
             .iter()
             .filter(|(_, entry)| matches!(entry.phase, Phase::Running | Phase::CallerRunning));
-        running.map(|(id, entry)| Ticket { id, version: entry.version }).collect()
+        running.map(|(id, entry)| Ticket::new(id, entry.version)).collect()
     }
 
     pub(super) fn draining(&self, now: Time) -> Vec<Draining> {

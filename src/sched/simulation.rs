@@ -256,7 +256,10 @@ impl World {
             self.totals.retried += 1;
             self.sched.retry(task.ticket, Some(backoff), &mut self.now);
         } else {
-            assert_eq!(self.sched.finish(task.ticket, End::Succeeded, &mut self.now), number);
+            assert_eq!(
+                self.sched.finish(task.ticket, End::Succeeded, &mut self.now, |load| load),
+                number
+            );
             self.tasks.remove(&number);
             self.totals.succeeded += 1;
         }

@@ -102,8 +102,8 @@ fn every_key_reaches_its_setting() {
     assert_eq!(service.listen, Some("127.0.0.1:8640".parse().unwrap()));
     assert_eq!((service.stop_timeout, service.retain_size), (seconds(5400), 1_500_000));
     let nats = nats.unwrap();
-assert_eq!((nats.user.as_deref(), nats.password.is_some()), (Some("us"), true));
-assert_eq!(nats.tls.unwrap().identity, Some(("/d/cert".into(), "/d/key".into())));
+    assert_eq!((nats.user.as_deref(), nats.password.is_some()), (Some("us"), true));
+    assert_eq!(nats.tls.unwrap().identity, Some(("/d/cert".into(), "/d/key".into())));
     let expected = Config::new(8)
         .queue(0)
         .when_full(WhenFull::DropOldest)

@@ -107,7 +107,7 @@ impl Twin {
                 self.relays += 1;
                 self.began(ticket, task);
             }
-            None => _ = self.sched.finish(ticket, End::Succeeded, &mut { NOW }),
+            None => _ = self.sched.finish(ticket, End::Succeeded, &mut { NOW }, |load| load),
         }
     }
 
