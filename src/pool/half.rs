@@ -26,9 +26,11 @@ unsafe impl<X: ?Sized + Send + Sync> Sync for Half<X> {}
 impl<X: ?Sized> Unpin for Half<X> {}
 
 impl<X> Half<X> {
+    /// `make` builds the value where it will stay.
     #[inline(always)]
-    pub fn pair(value: X) -> (Self, Self) {
-        let whole = Box::write(Box::new_uninit(), Whole { parted: AtomicBool::new(false), value });
+    pub fn pair(make: impl FnOnce() -> X) -> (Self, Self) {
+        let whole =
+            Box::write(Box::new_uninit(), Whole { parted: AtomicBool::new(false), value: make() });
         let whole = NonNull::from(Box::leak(whole));
         (Self(whole, PhantomData), Self(whole, PhantomData))
     }
@@ -95,7 +97,7 @@ mod tests {
     fn the_last_owner_drops_the_value_once_on_whichever_thread() {
         let value = Arc::new(());
         let (ours, theirs): (Vec<_>, Vec<_>) =
-            (0..10_000).map(|_| Half::pair(value.clone())).unzip();
+            (0..10_000).map(|_| Half::pair(|| value.clone())).unzip();
         assert_eq!(Arc::strong_count(&value), 10_001);
         std::thread::scope(|scope| {
             scope.spawn(|| drop(theirs));
@@ -103,7 +105,7 @@ mod tests {
         });
         assert_eq!(Arc::strong_count(&value), 1);
 
-        let (first, second) = Half::pair(7);
+        let (first, second) = Half::pair(|| 7);
         assert_eq!((first.into_inner(), second.into_inner()), (None, Some(7)));
     }
 }

@@ -70,7 +70,7 @@ impl<F: Future<Output: Send> + Send + 'static> Node<F> {
     #[inline(always)]
     pub fn pair(future: F, timeout: Option<Duration>) -> (Half<Self>, Runner) {
         let extras = Extras::gather(timeout);
-        let (handle, runner) = Half::pair(Self {
+        let (handle, runner) = Half::pair(|| Self {
             stage: UnsafeCell::new(Stage::Pending(future)),
             slot: Slot::default(),
             extras,

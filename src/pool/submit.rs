@@ -145,7 +145,7 @@ impl<'a> TaskBuilder<'a> {
         self,
         closure: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Task<T>, Error> {
-        let (slot, theirs) = Half::pair(Slot::default());
+        let (slot, theirs) = Half::pair(Slot::default);
         self.submit_job(Blocking::new(closure, theirs), slot).await
     }
 
@@ -174,7 +174,7 @@ impl<'a> TaskBuilder<'a> {
         T: Send + 'static,
         E: Send + 'static,
     {
-        let (slot, theirs) = Half::pair(Slot::default());
+        let (slot, theirs) = Half::pair(Slot::default);
         let job =
             Retrying { make, worth_retrying, span: Span::current(), last: None, slot: theirs };
         self.submit_job(job, slot).await

@@ -18,7 +18,9 @@ const LONGEST_WHEN_SLOW: usize = 32;
 
 /// `L` is a task's load, and `W` whatever wakes a submitter.
 pub struct Lane<L, W> {
-    tasks: VecDeque<(L, Arrival)>,
+    tasks: VecDeque<L>,
+    /// One for each task. Apart, so that each deque's items travel in registers.
+    arrivals: VecDeque<Arrival>,
     /// Submitters that wait for room. The first `invited` have been given it, and have no `W` left.
     waiters: VecDeque<(Waiter, Option<W>)>,
     invited: usize,
@@ -41,8 +43,8 @@ pub enum Offer {
 
 impl<L, W> Default for Lane<L, W> {
     fn default() -> Self {
-        let (tasks, waiters) = Default::default();
-        Self { tasks, waiters, invited: 0, waiters_made: 0, open: false }
+        let (tasks, arrivals, waiters) = Default::default();
+        Self { tasks, arrivals, waiters, invited: 0, waiters_made: 0, open: false }
     }
 }
 
@@ -81,13 +83,13 @@ impl<L, W> Lane<L, W> {
     #[inline]
     pub fn push<T>(&mut self, sched: &mut Sched<T>, load: L, clock: &mut impl Clock) {
         let arrival = sched.arrival(clock, |estimate, now| {
-            let latest =
-                self.tasks.iter_mut().rev().take(STRIDE.into()).map(|(_, arrival)| arrival);
+            let latest = self.arrivals.iter_mut().rev().take(STRIDE.into());
             latest
                 .take_while(|arrival| arrival.is_estimate(estimate))
                 .for_each(|arrival| arrival.at = now);
         });
-        self.tasks.push_back((load, arrival));
+        self.tasks.push_back(load);
+        self.arrivals.push_back(arrival);
     }
 
     /// Submitters that are given room together get it in order, but their tasks queue in the order
@@ -134,6 +136,11 @@ impl<L, W> Lane<L, W> {
         self.tasks.is_empty()
     }
 
+    #[inline(always)]
+    fn pop(&mut self) -> Option<(L, Arrival)> {
+        Some((self.tasks.pop_front()?, self.arrivals.pop_front()?))
+    }
+
     /// Starts the first task, with this as its entry's load. One must be [startable](Self::startable).
     pub fn start<T>(
         &mut self,
@@ -141,7 +148,7 @@ impl<L, W> Lane<L, W> {
         load: T,
         clock: &mut impl Clock,
     ) -> (Ticket, L) {
-        let (task, arrival) = self.tasks.pop_front().expect("a startable task");
+        let (task, arrival) = self.pop().expect("a startable task");
         (sched.enter(load, arrival, clock), task)
     }
 
@@ -157,7 +164,7 @@ impl<L, W> Lane<L, W> {
         if !sched.may_relay(ticket) {
             return None;
         }
-        let (task, arrival) = self.tasks.pop_front()?;
+        let (task, arrival) = self.pop()?;
         Some((sched.relay(ticket, arrival, clock), task))
     }
 
@@ -171,7 +178,7 @@ impl<L, W> Lane<L, W> {
         vacant: impl Fn() -> T,
     ) -> impl Iterator<Item = (Waiter, Option<W>)> {
         (self.open, self.invited) = (false, 0);
-        for (task, arrival) in self.tasks.drain(..) {
+        for (task, arrival) in self.tasks.drain(..).zip(self.arrivals.drain(..)) {
             let ticket = sched.enter(vacant(), arrival, clock);
             let entry = &mut sched.backlog.entries[ticket.id()];
             enter(ticket, task, &mut entry.load);
