@@ -91,7 +91,7 @@ impl Source {
     }
 
     fn try_read(&mut self) -> Reading {
-        let writer = || self.watch.as_ref().map(Watch::writer).unwrap_or_default();
+        let mut writer = || self.watch.as_mut().map(Watch::writer).unwrap_or_default();
         let before = writer();
         let file = config::open(&self.path)?;
         let save = match if self.leases { lease::take(&file) } else { Lease::Unknown } {

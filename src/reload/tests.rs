@@ -171,6 +171,21 @@ async fn every_way_of_saving_sends_a_hint() {
     }
 }
 
+#[test]
+fn a_write_is_known_of_as_soon_as_it_returns() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("pool.toml");
+    let mut file = File::create(&path).unwrap();
+    let mut watch = Watch::new(|| {}).unwrap();
+    watch.follow(&path).unwrap();
+    let mut events = 0;
+    for write in 0..20_000 {
+        file.write_all(b"#").unwrap();
+        let before = std::mem::replace(&mut events, watch.writer().1);
+        assert!(events > before, "write {write}");
+    }
+}
+
 #[tokio::test]
 async fn half_of_a_stalled_save_is_never_applied() {
     under_all(async |evidence| {

@@ -108,8 +108,10 @@ impl Watch {
     }
 
     /// The writer and the count of events, taking in every event that the kernel has queued.
-    pub fn writer(&self) -> (Writer, u64) {
-        // The watcher's thread answers only after it has handled the events that came first.
+    pub fn writer(&mut self) -> (Writer, u64) {
+        // An update, even an empty one, makes the watcher's thread read the kernel's queue. It passes
+        // those events on after it has answered, and before it answers the next request.
+        let _ = self.watcher.update_paths(Vec::new());
         let _ = self.watcher.watched_paths();
         let seen = lock(&self.seen);
         (seen.writer, seen.events)
