@@ -1,12 +1,14 @@
 //! Creates or checks the journal's file, and keeps a second daemon out.
 
-use std::fs::{self, DirBuilder, File, TryLockError};
+use std::fs::{self, DirBuilder, File};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, bail, ensure};
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as NO_CHECKPOINT_ON_CLOSE;
 use rusqlite::{Connection, OpenFlags, Params, Row};
+use rustix::fs::{FlockOperation, fcntl_lock};
+use rustix::io::Errno;
 
 use super::finished::Tally;
 use super::{Result, Seq, Slots};
@@ -165,16 +167,16 @@ fn check(db: &Connection, remedy: &str) -> anyhow::Result<bool> {
     Ok(false)
 }
 
+/// A record lock belongs to this process alone. With `flock`, a task that is between fork and exec
+/// when the daemon is killed would keep the next daemon out.
 fn lock(dir: &Path) -> anyhow::Result<File> {
     let file = private(&dir.join("lock"))?;
-    match file.try_lock() {
+    match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
         Ok(()) => Ok(file),
-        Err(TryLockError::WouldBlock) => {
+        Err(Errno::AGAIN | Errno::ACCESS) => {
             bail!("another hotpool is already running on {}", dir.display())
         }
-        Err(TryLockError::Error(error)) => {
-            Err(error).with_context(|| format!("cannot lock {}", dir.display()))
-        }
+        Err(error) => Err(error).with_context(|| format!("cannot lock {}", dir.display())),
     }
 }
 
@@ -182,4 +184,20 @@ fn private(path: &Path) -> anyhow::Result<File> {
     let mut options = File::options();
     options.read(true).write(true).create(true).truncate(false).mode(0o600);
     options.open(path).with_context(|| format!("cannot open {}", path.display()))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::process::Command;
+
+    #[test]
+    fn a_child_that_outlives_the_daemon_does_not_keep_its_lock() {
+        let dir = tempfile::tempdir().unwrap();
+        let inherited = super::lock(dir.path()).unwrap();
+        let mut child = Command::new("sleep").arg("60").stdin(inherited).spawn().unwrap();
+        let again = super::lock(dir.path());
+        child.kill().unwrap();
+        child.wait().unwrap();
+        again.unwrap();
+    }
 }
