@@ -25,6 +25,8 @@
 
 #[cfg(feature = "reload")]
 pub mod config;
+#[cfg(feature = "daemon")]
+mod daemon;
 #[cfg(feature = "metrics")]
 pub mod metrics;
 mod pool;
@@ -34,6 +36,10 @@ mod sched;
 #[cfg(feature = "tower")]
 pub mod tower;
 
+/// The whole of the `hotpool` binary, which is not part of the library's API.
+#[cfg(feature = "daemon")]
+#[doc(hidden)]
+pub use daemon::cli::main as run_binary;
 pub use pool::{
     Attempt, BuildError, Builder, Error, Job, Map, Pool, Refused, Reservation, ShutdownReport,
     State, Stop, Swap, Task, TaskBuilder, Verdict,

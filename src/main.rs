@@ -1,11 +1,9 @@
 //! The `hotpool` daemon and its command line.
 
-mod daemon;
-
 /// Most of what a task allocates is freed on another thread, which glibc's allocator does slowly.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> std::process::ExitCode {
-    daemon::cli::main()
+    hotpool::run_binary()
 }

@@ -1,6 +1,6 @@
 //! One attempt at a task, wherever the task is stored: from its payload to a verdict.
 
-use hotpool::{Attempt, Error, Pool, Stop, Verdict};
+use crate::{Attempt, Error, Pool, Stop, Verdict};
 use tokio_util::sync::CancellationToken;
 
 use crate::daemon::flood;

@@ -1,4 +1,4 @@
-//! The daemon and its CLI. They use only the library's public API.
+//! The daemon and its CLI. Nothing here is public API.
 
 pub mod api;
 pub mod attempt;

@@ -5,9 +5,9 @@ use std::io::Write;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 
+use crate::config::ServiceSettings;
 use anyhow::{Context, anyhow, ensure};
 use base64::prelude::{BASE64_URL_SAFE_NO_PAD, Engine as _};
-use hotpool::config::ServiceSettings;
 use hyper::HeaderMap;
 use hyper::header::{AUTHORIZATION, HOST, ORIGIN};
 use ring::rand::{SecureRandom, SystemRandom};

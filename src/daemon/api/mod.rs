@@ -14,9 +14,9 @@ mod tasks;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
+use crate::reload::Reloader;
 pub use access::Token;
 pub use connection::{Connections, Transport};
-use hotpool::reload::Reloader;
 use prometheus_client::registry::Registry;
 
 use super::engine::Engine;

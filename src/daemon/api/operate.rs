@@ -1,8 +1,8 @@
 //! The routes for whoever operates the daemon: status, reloads, metrics and health.
 
-use hotpool::config::ConfigError;
-use hotpool::metrics::{PoolMetrics, ReloadMetrics};
-use hotpool::reload::{Reloader, Report, Trigger};
+use crate::config::ConfigError;
+use crate::metrics::{PoolMetrics, ReloadMetrics};
+use crate::reload::{Reloader, Report, Trigger};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;
 

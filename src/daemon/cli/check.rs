@@ -2,8 +2,8 @@
 
 use std::path::{Path, PathBuf};
 
+use crate::config::{self, Mode, Settings};
 use anyhow::Result;
-use hotpool::config::{self, Mode, Settings};
 
 use super::client::Client;
 use super::exit::Exit;

@@ -3,7 +3,7 @@
 use std::io::{ErrorKind, Write};
 use std::process::ExitCode;
 
-use hotpool::config::ConfigError;
+use crate::config::ConfigError;
 
 use super::term;
 use crate::daemon::wire::{Code, Problem};

@@ -31,7 +31,7 @@ pub fn run(verb: Verb) -> Result<()> {
         Verb::Man { folder: Some(folder) } => std::fs::create_dir_all(&folder)
             .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
             .with_context(|| format!("cannot write to {}", folder.display()))?,
-        Verb::Schema => writeln!(text, "{:#}", hotpool::config::schema())?,
+        Verb::Schema => writeln!(text, "{:#}", crate::config::schema())?,
     }
     Ok(std::io::stdout().write_all(&text)?)
 }

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use hotpool::config::{self, Mode, Settings};
+use crate::config::{self, Mode, Settings};
 use toml::de::DeTable;
 
 use super::Options;

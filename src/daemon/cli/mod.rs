@@ -89,6 +89,7 @@ enum Verb {
     Generate(generate::Verb),
 }
 
+/// Runs the command that the arguments name.
 pub fn main() -> ExitCode {
     let Cli { verb, options } = Cli::parse();
     let result = match verb {

@@ -5,8 +5,8 @@ use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
+use crate::config::{self, Mode, Settings};
 use anyhow::{Context, Result};
-use hotpool::config::{self, Mode, Settings};
 use toml_edit::{DocumentMut, InlineTable, Item, Table, TableLike, Value};
 
 use super::client::Client;
@@ -64,7 +64,7 @@ pub async fn run(args: Args, options: &Options) -> Result<()> {
     // On the folder, since the file is replaced. It keeps one `set` from undoing another.
     let folder = File::open(real.parent().unwrap_or(&real))?;
     folder.lock()?;
-    let old = hotpool::reload::read_whole(&path)?;
+    let old = crate::reload::read_whole(&path)?;
     let new = edit(&old, &edits, &path)?;
     // A file without handlers is for the library, and stays so.
     let parses = |mode| Settings::parse(&old, &path, mode).is_ok();

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::Pool;
+use crate::config::{HandlerSettings, PoolSettings, Settings};
+use crate::reload::{Apply, PoolChange, Refusal};
 use futures_util::future::try_join_all;
-use hotpool::Pool;
-use hotpool::config::{HandlerSettings, PoolSettings, Settings};
-use hotpool::reload::{Apply, PoolChange, Refusal};
 
 use super::book::Place;
 use super::desk::Desk;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use hotpool::Ticket;
+use crate::Ticket;
 use tokio::sync::oneshot;
 
 use crate::daemon::journal::{End, Row, Seq};

@@ -5,8 +5,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
+use crate::{Attempt, Config, Error, Job, Pool, Verdict};
 use arc_swap::ArcSwapOption;
-use hotpool::{Attempt, Config, Error, Job, Pool, Verdict};
 
 use super::desk::Desk;
 use super::lock;

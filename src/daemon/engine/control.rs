@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use hotpool::{Reservation, WhenFull};
+use crate::{Reservation, WhenFull};
 use tokio::sync::oneshot;
 
 use super::desk::Desk;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard};
 
-use hotpool::{Pool, Reservation};
+use crate::{Pool, Reservation};
 use tokio::sync::oneshot;
 
 use super::book::{Book, Place, Watcher};
@@ -118,7 +118,7 @@ impl Desk {
 
     /// Ends a task that no pool has.
     pub fn end_cancelled(self: Arc<Self>, seq: Seq) {
-        let (state, error) = conclude(Err(hotpool::Error::Cancelled), None);
+        let (state, error) = conclude(Err(crate::Error::Cancelled), None);
         self.end(End::new(seq, state, error), None);
     }
 
@@ -136,7 +136,7 @@ impl Desk {
         drop(book);
         let scheduled = match (place, self.pool()) {
             (Some(Place::Pool(ticket)), Some(pool)) => {
-                pool.state(ticket) == Some(hotpool::State::Scheduled)
+                pool.state(ticket) == Some(crate::State::Scheduled)
             }
             _ => task.due_at.is_some_and(|due| due > Timestamp::now()),
         };

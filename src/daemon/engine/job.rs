@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hotpool::{Attempt, Error, Job, Verdict};
+use crate::{Attempt, Error, Job, Verdict};
 
 use super::Resources;
 use super::book::{Place, Running};

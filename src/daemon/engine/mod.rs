@@ -22,8 +22,8 @@ use std::fs::File;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-use hotpool::config::Settings;
-use hotpool::reload::{Member, PoolSet};
+use crate::config::Settings;
+use crate::reload::{Member, PoolSet};
 use tokio::sync::{Notify, Semaphore};
 use tokio_util::sync::CancellationToken;
 
@@ -77,7 +77,7 @@ struct Resources {
 
 /// A pool, and what the library does not know about it.
 pub struct PoolView {
-    pub pool: hotpool::Pool,
+    pub pool: crate::Pool,
     /// `command`, `process` or `url`.
     pub handler: &'static str,
     pub max_payload: usize,
@@ -90,7 +90,7 @@ pub struct PoolView {
 
 impl PoolView {
     /// The pool's figures, its shared tasks included.
-    pub fn stats(&self) -> hotpool::Stats {
+    pub fn stats(&self) -> crate::Stats {
         let mut stats = self.pool.stats();
         self.share.iter().for_each(|share| share.correct(&mut stats));
         stats
@@ -171,7 +171,7 @@ impl Engine {
     }
 
     fn view(&self, member: &Member<Resources>) -> PoolView {
-        use hotpool::config::HandlerKind::{Command, Process, Url};
+        use crate::config::HandlerKind::{Command, Process, Url};
         let handler = match apply::handler_of(&member.settings).kind {
             Command(_) => "command",
             Process(_) => "process",

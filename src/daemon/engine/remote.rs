@@ -3,10 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::config::Settings;
+use crate::{Attempt, Error, Pool};
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt, stream};
-use hotpool::config::Settings;
-use hotpool::{Attempt, Error, Pool};
 use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
@@ -76,7 +76,7 @@ impl Engine {
         new.check(&member)?;
         let classes = &member.settings.config.classes;
         let unknown =
-            |class: &&str| *class != hotpool::DEFAULT_CLASS && !classes.contains_key(*class);
+            |class: &&str| *class != crate::DEFAULT_CLASS && !classes.contains_key(*class);
         if let Some(class) = new.class.as_deref().filter(unknown) {
             return Err(self.refusal(pool, &Error::UnknownClass(class.into())));
         }

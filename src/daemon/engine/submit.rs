@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use crate::reload::Member;
+use crate::{Error, Pool, Reservation};
 use bytes::Bytes;
-use hotpool::reload::Member;
-use hotpool::{Error, Pool, Reservation};
 use tokio::sync::oneshot;
 
 use super::desk::{Desk, Watch};
@@ -163,7 +163,7 @@ pub fn describe<'a>(
     class: Option<&'a str>,
     key: Option<&'a str>,
     delay: Duration,
-) -> hotpool::TaskBuilder<'a> {
+) -> crate::TaskBuilder<'a> {
     let mut task = pool.task();
     if let Some(class) = class {
         task = task.class(class);

@@ -9,7 +9,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use hotpool::{Config, Pool, Verdict};
+use crate::{Config, Pool, Verdict};
 
 use super::{Outcome, lock};
 

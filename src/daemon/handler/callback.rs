@@ -2,11 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
+use crate::config::CallbackSettings;
 use anyhow::Context as _;
 use base64::Engine as _;
 use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
 use bytes::Bytes;
-use hotpool::config::CallbackSettings;
 use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use ring::hmac;

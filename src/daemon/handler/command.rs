@@ -9,7 +9,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use hotpool::config::Program;
+use crate::config::Program;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use super::capture::{MAX_STDERR, Tap};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 use std::{env, io};
 
-use hotpool::config::Program;
+use crate::config::Program;
 use rustix::io::Errno;
 use rustix::process::{Pid, Signal, WaitStatus, kill_process, kill_process_group};
 use tokio::net::unix::pipe::Receiver;

@@ -16,8 +16,8 @@ use std::io;
 use std::pin::pin;
 use std::time::Duration;
 
+use crate::config::{HandlerKind, HandlerSettings};
 use bytes::Bytes;
-use hotpool::config::{HandlerKind, HandlerSettings};
 use rustix::io::Errno;
 
 pub use breaker::Breaker;

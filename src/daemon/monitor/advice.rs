@@ -1,6 +1,6 @@
 //! Sizing advice by Little's law: workers needed = tasks a second × seconds a task.
 
-use hotpool::Config;
+use crate::Config;
 
 use super::trend::Pace;
 use crate::daemon::wire::Pool;
@@ -93,7 +93,7 @@ fn rate(per_second: f64) -> String {
 
 #[cfg(test)]
 mod tests {
-    use hotpool::Rate;
+    use crate::Rate;
 
     use super::*;
     use crate::daemon::wire::{Hold, Recent};

@@ -7,7 +7,7 @@ use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
-use hotpool::{Histogram, Stats};
+use crate::{Histogram, Stats};
 use tokio::time::MissedTickBehavior;
 
 use self::trend::Trend;
@@ -158,7 +158,7 @@ fn push_within<T>(items: &mut VecDeque<T>, item: T, most: usize) {
 fn recent(earlier: &Sample, now: &Sample) -> Recent {
     let window_seconds = now.at.duration_since(earlier.at).as_secs_f64();
     // One task in a pool's first millisecond is not a thousand a second.
-    let rate = |count: fn(&hotpool::Totals) -> u64| {
+    let rate = |count: fn(&crate::Totals) -> u64| {
         let more = count(&now.stats.totals).saturating_sub(count(&earlier.stats.totals));
         more as f64 / window_seconds.max(PERIOD.as_secs_f64())
     };

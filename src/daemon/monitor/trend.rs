@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use hotpool::Stats;
+use crate::Stats;
 
 /// Each second's weight in the one after, so that the last ten or so count.
 const MEMORY: f64 = 0.9;

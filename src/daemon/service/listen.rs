@@ -38,6 +38,7 @@ impl Listeners {
         let mut listeners = Self::default();
         for fd in sd_notify::listen_fds()? {
             // SAFETY: the descriptor was passed to this process, is open, and is taken only here.
+            #[expect(unsafe_code)]
             let fd = unsafe { OwnedFd::from_raw_fd(fd) };
             rustix::io::ioctl_fionbio(&fd, true)?;
             listeners.inherited = true;

@@ -9,9 +9,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::config::{LogFormat, Mode, Settings};
+use crate::reload::{self, Apply, Loaded, PoolChange, Refusal, Reloader};
 use anyhow::Context;
-use hotpool::config::{LogFormat, Mode, Settings};
-use hotpool::reload::{self, Apply, Loaded, PoolChange, Refusal, Reloader};
 use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};

@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
-use hotpool::config::{HandlerKind, Settings};
-use hotpool::reload::{self, Reloader};
+use crate::config::{HandlerKind, Settings};
+use crate::reload::{self, Reloader};
 use sd_notify::NotifyState;
 
 use crate::daemon::engine::Engine;

@@ -9,8 +9,8 @@ use std::collections::VecDeque;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use crate::{Config, Error, WhenFull};
 use futures_util::future::join_all;
-use hotpool::{Config, Error, WhenFull};
 
 use super::layout::{Census, source_of};
 use super::link::Result;

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::Verdict;
 use async_nats::jetstream::AckKind;
-use hotpool::Verdict;
 use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use hotpool::{Attempt, Error, Job, Pool, Ticket, Totals, Verdict};
+use crate::{Attempt, Error, Job, Pool, Ticket, Totals, Verdict};
 use tokio::sync::oneshot;
 
 use super::intake::Seat;

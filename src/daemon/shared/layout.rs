@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
+use crate::config::PoolSettings;
+use crate::{DEFAULT_CLASS, Schedule};
 use futures_util::future::try_join_all;
-use hotpool::config::PoolSettings;
-use hotpool::{DEFAULT_CLASS, Schedule};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use crate::config::NatsSettings;
 use async_nats::connection::State;
 use async_nats::jetstream::context::{ContextBuilder, PublishErrorKind};
 use async_nats::jetstream::message::PublishMessage;
@@ -12,7 +13,6 @@ use async_nats::jetstream::{Context, ErrorCode, response::Response};
 use async_nats::{Client, ConnectOptions, Event};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use bytes::Bytes;
-use hotpool::config::NatsSettings;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::{Value, json};

@@ -26,8 +26,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
 
-use hotpool::config::{NatsSettings, PoolSettings};
-use hotpool::{Attempt, Pool};
+use crate::config::{NatsSettings, PoolSettings};
+use crate::{Attempt, Pool};
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;

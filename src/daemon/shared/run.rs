@@ -4,8 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
+use crate::{Error, Pool, Verdict};
 use async_nats::jetstream::AckKind;
-use hotpool::{Error, Pool, Verdict};
 use tokio::sync::Notify;
 use tokio::time::sleep;
 

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use crate::Stats;
+use crate::config::PoolSettings;
 use arc_swap::{ArcSwap, ArcSwapOption};
 use futures_util::StreamExt;
-use hotpool::Stats;
-use hotpool::config::PoolSettings;
 use tokio::sync::Notify;
 
 use super::admit::Door;

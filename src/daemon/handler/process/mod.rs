@@ -11,8 +11,8 @@ use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use crate::config::ProcessSettings;
 use futures_util::future::try_join_all;
-use hotpool::config::ProcessSettings;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
