@@ -1,16 +1,14 @@
 //! Many tasks in one request, a line each, read and answered as a stream.
 
 use std::pin::pin;
-use std::sync::Arc;
 
 use bytes::{Buf, Bytes};
 use futures_util::{StreamExt, stream};
 use tokio::sync::mpsc;
 
-use super::Api;
-use super::connection::Client;
+use super::context::Daemon;
 use super::reply::{self, Answer};
-use super::request::{self, Request, bad, next_chunk, within};
+use super::request::{self, Name, Request, bad, next_chunk, within};
 use crate::daemon::engine::NewTask;
 use crate::daemon::wire::{BatchLine, BatchResult, Code, Problem, decode_bytes};
 
@@ -22,19 +20,15 @@ type Line = (u64, Result<NewTask, Problem>);
 
 /// Submit a task a line
 #[utoipa::path(
-    post, path = "/v1/pools/{pool}/batch", params(("pool" = String, Path)),
+    post, path = "/v1/pools/{pool}/batch", tag = "batch", params(("pool" = String, Path)),
     request_body(content = Option<BatchLine>, content_type = "application/x-ndjson"),
     responses((status = 200, body = BatchResult, content_type = "application/x-ndjson", description = "A line for each line that is not blank, in order.")),
 )]
-pub async fn submit_batch(
-    api: &Api,
-    client: &Arc<Client>,
-    pool: &str,
-    request: Request<'_>,
-) -> Answer {
-    let mut reader = Reader::new(api.engine.max_payload(pool)?);
+pub async fn submit_batch(api: Daemon, Name(pool): Name, request: Request) -> Answer {
+    let mut reader = Reader::new(api.engine.max_payload(&pool)?);
     request.no_query("a batch's options are fields of each line")?;
-    let Request { mut body, patience, .. } = request;
+    let Request { mut body, client, .. } = request;
+    let patience = client.timeout();
     // Reading sends `100 Continue`, which cannot follow the answer's own status.
     reader.feed(within(patience, next_chunk(&mut body)).await?);
     let lines = stream::unfold(Some((reader, body)), move |state| async move {
@@ -52,14 +46,14 @@ pub async fn submit_batch(
             }
         }
     });
-    let results = api.engine.batch(pool, lines);
+    let results = api.engine.batch(&pool, lines);
     let (answers, mut unread) = mpsc::channel(MAX_UNREAD);
     let sender = client.clone();
     let forward = async move {
         let mut results = pin!(results.take_until(answers.closed()));
         while let Some(result) = results.next().await {
             let _ = answers.send(result).await;
-            sender.stir();
+            sender.mark_active();
         }
     };
     tokio::spawn(forward);

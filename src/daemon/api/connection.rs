@@ -4,27 +4,20 @@
 //! [`SPARE`] more may be open without a seat, so status, reloads, metrics and health are answered
 //! however many submitters there are, and clients without the token cannot take the seats.
 
-use std::convert::Infallible;
-use std::pin::pin;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use hyper::StatusCode;
-use hyper::header::{CONNECTION, HeaderValue};
-use hyper::server::conn::http1;
-use hyper::service::service_fn;
-use hyper_util::rt::TokioIo;
-use tokio::io::{AsyncRead, AsyncWrite};
+use hyper::http::Extensions;
+use tokio::io::AsyncRead;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{Api, routes};
 use crate::daemon::wire::{Code, Problem};
 
 const SPARE: usize = 256;
-const MAX_HEADER_BYTES: usize = 32 * 1024;
 /// How often a connection is checked for silence. A request sets no timer of its own.
 const TICK: Duration = Duration::from_millis(500);
 /// How long a refused request's body is still read, since closing on it would reset the
@@ -40,22 +33,46 @@ pub enum Transport {
 
 pub struct Connections {
     max: usize,
-    pub(super) client_timeout: Duration,
+    client_timeout: Duration,
     seats: Arc<Semaphore>,
-    room: Arc<Semaphore>,
+    /// A place for each open connection, seated or not.
+    places: Arc<Semaphore>,
     open: AtomicUsize,
     closing: AtomicBool,
 }
 
 impl Connections {
-    pub(super) fn new(max: usize, client_timeout: Duration) -> Self {
-        Self {
+    pub(super) fn new(max: usize, client_timeout: Duration) -> Arc<Self> {
+        Arc::new(Self {
             max,
             client_timeout,
             seats: Arc::new(Semaphore::new(max)),
-            room: Arc::new(Semaphore::new(max + SPARE)),
+            places: Arc::new(Semaphore::new(max + SPARE)),
             open: AtomicUsize::new(0),
             closing: AtomicBool::new(false),
+        })
+    }
+
+    /// Waits for a place for one more connection, which is given back with [`Self::finish`].
+    pub(super) async fn open(
+        self: &Arc<Self>,
+        transport: Transport,
+    ) -> (Arc<Client>, OwnedSemaphorePermit) {
+        let place = self.places.clone().acquire_owned().await.expect("it is never closed");
+        self.open.fetch_add(1, Relaxed);
+        let (connections, (seat, waiting, active)) = (self.clone(), Default::default());
+        (Arc::new(Client { transport, connections, seat, waiting, active }), place)
+    }
+
+    /// Ends a connection, after reading what is left of `unread` if its place can be spared.
+    pub(super) async fn finish(
+        &self,
+        _place: OwnedSemaphorePermit,
+        unread: Option<impl AsyncRead + Unpin>,
+    ) {
+        self.open.fetch_sub(1, Relaxed);
+        if let Some(mut stream) = unread.filter(|_| self.places.available_permits() > 0) {
+            let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
         }
     }
 
@@ -67,7 +84,7 @@ impl Connections {
 
     /// Whether this answer is a connection's last. Refused submitters give up their seats once
     /// those are scarce, so that a flood at one pool does not shut out the others.
-    fn ends_with(&self, status: StatusCode) -> bool {
+    pub(super) fn ends_with(&self, status: StatusCode) -> bool {
         let scarce = || self.seats.available_permits() < self.max / 4;
         self.closing.load(Relaxed) || (status == StatusCode::TOO_MANY_REQUESTS && scarce())
     }
@@ -84,15 +101,27 @@ impl Connections {
 /// What is known of one connection.
 pub(super) struct Client {
     pub transport: Transport,
+    connections: Arc<Connections>,
     seat: OnceLock<OwnedSemaphorePermit>,
     /// The client is waiting for the daemon, so its silence is no fault.
-    served: AtomicBool,
+    waiting: AtomicBool,
     /// Something happened since the last tick.
-    stirred: AtomicBool,
+    active: AtomicBool,
 }
 
 impl Client {
-    pub fn take_seat(&self, connections: &Connections) -> Result<(), Problem> {
+    /// The client that sent a request.
+    pub fn of(extensions: &Extensions) -> &Arc<Self> {
+        extensions.get().expect("the server gives every request its client")
+    }
+
+    /// How long the client may take to send a body, or each part of a batch.
+    pub fn timeout(&self) -> Duration {
+        self.connections.client_timeout
+    }
+
+    pub fn take_seat(&self) -> Result<(), Problem> {
+        let connections = &self.connections;
         if self.seat.get().is_none() {
             let seat = connections.seats.clone().try_acquire_owned().map_err(|_| {
                 let max = connections.max;
@@ -104,77 +133,32 @@ impl Client {
     }
 
     /// Says whose turn it is: the daemon's to answer, or else the client's to read or send.
-    pub fn set_served(&self, served: bool) {
-        self.served.store(served, Relaxed);
-        self.stir();
+    pub fn set_waiting(&self, waiting: bool) {
+        self.waiting.store(waiting, Relaxed);
+        self.mark_active();
     }
 
-    pub fn stir(&self) {
-        self.stirred.store(true, Relaxed);
+    pub fn mark_active(&self) {
+        self.active.store(true, Relaxed);
     }
 
     /// Ends once the client has kept the daemon waiting too long: between requests, within a
     /// request's headers, or by not reading an answer.
-    async fn too_silent(&self, connections: &Connections) {
+    pub async fn timed_out(&self) {
+        let connections = &self.connections;
         let mut silence = Duration::ZERO;
         while silence < connections.client_timeout {
             sleep(TICK).await;
-            if self.stirred.swap(false, Relaxed) || self.served.load(Relaxed) {
+            if self.active.swap(false, Relaxed) || self.waiting.load(Relaxed) {
                 silence = Duration::ZERO;
                 continue;
             }
-            let in_the_way = self.seat.get().is_none() && connections.room.available_permits() == 0;
+            let in_the_way =
+                self.seat.get().is_none() && connections.places.available_permits() == 0;
             if in_the_way || connections.closing.load(Relaxed) {
                 return;
             }
             silence += TICK;
-        }
-    }
-}
-
-impl Api {
-    /// Waits for room for a connection, then serves it in the background.
-    pub async fn admit(
-        self: Arc<Self>,
-        mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
-        transport: Transport,
-    ) {
-        let Ok(room) = self.connections.room.clone().acquire_owned().await else { return };
-        self.connections.open.fetch_add(1, Relaxed);
-        tokio::spawn(async move {
-            let ended_well = self.converse(&mut stream, transport).await;
-            self.connections.open.fetch_sub(1, Relaxed);
-            if ended_well && self.connections.room.available_permits() > 0 {
-                let _ = timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await;
-            }
-            drop(room);
-        });
-    }
-
-    async fn converse(
-        &self,
-        stream: impl AsyncRead + AsyncWrite + Unpin,
-        transport: Transport,
-    ) -> bool {
-        let (seat, served, stirred) = Default::default();
-        let client = &Arc::new(Client { transport, seat, served, stirred });
-        let service = service_fn(|request| async move {
-            client.set_served(true);
-            let mut response = routes::answer(self, client, request).await;
-            client.set_served(false);
-            if self.connections.ends_with(response.status()) {
-                response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
-            }
-            Ok::<_, Infallible>(response)
-        });
-        let http = http1::Builder::new()
-            .header_read_timeout(None)
-            .max_header_size(MAX_HEADER_BYTES)
-            .serve_connection(TokioIo::new(stream), service);
-        tokio::select! {
-            biased;
-            result = pin!(http) => result.is_ok(),
-            () = client.too_silent(&self.connections) => false,
         }
     }
 }

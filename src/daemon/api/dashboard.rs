@@ -9,14 +9,14 @@ const POLICY: &str = "default-src 'self'; base-uri 'none'; form-action 'none'; \
     frame-ancestors 'none'; require-trusted-types-for 'script'";
 
 pub struct File {
-    path: &'static str,
+    pub path: &'static str,
     content_type: &'static str,
     text: &'static str,
 }
 
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 
-static FILES: [File; 5] = [
+pub static FILES: [File; 5] = [
     File {
         path: "/",
         content_type: "text/html; charset=utf-8",
@@ -35,10 +35,6 @@ static FILES: [File; 5] = [
     File { path: "/app.js", content_type: SCRIPT, text: include_str!("dashboard/app.js") },
     File { path: "/chart.js", content_type: SCRIPT, text: include_str!("dashboard/chart.js") },
 ];
-
-pub fn find(path: &str) -> Option<&'static File> {
-    FILES.iter().find(|file| file.path == path)
-}
 
 impl File {
     pub fn response(&self) -> Response {

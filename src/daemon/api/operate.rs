@@ -6,9 +6,9 @@ use crate::reload::{Reloader, Report, Trigger};
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;
 
-use super::Api;
+use super::context::{Context, Daemon};
 use super::reply::{self, Answer, Response};
-use super::request::{self, MAX_BODY, Request, bad};
+use super::request::{self, MAX_BODY, Name, Request, bad};
 use crate::daemon::engine::Engine;
 use crate::daemon::wire::{
     Change, Check, Code, ConfigStatus, Health, History, Pool, Problem, Reload, ReloadRequest,
@@ -17,34 +17,35 @@ use crate::daemon::wire::{
 
 /// Show a pool, or wait for it to empty
 #[utoipa::path(
-    get, path = "/v1/pools/{pool}", params(("pool" = String, Path), WaitQuery),
+    get, path = "/v1/pools/{pool}", tag = "operate", params(("pool" = String, Path), WaitQuery),
     responses((status = 200, body = Pool, description = "The pool, empty or not.")),
 )]
-pub async fn pool(api: &Api, name: &str, query: WaitQuery) -> Answer {
-    let before = api.engine.pool(name)?;
+pub async fn pool(api: Daemon, Name(name): Name, request: Request) -> Answer {
+    let query: WaitQuery = request.query()?;
+    let before = api.engine.pool(&name)?;
     if let Some(wait) = query.wait {
-        api.engine.drained(name, wait.into()).await?;
+        api.engine.drained(&name, wait.into()).await?;
     }
     // A removed pool is forgotten as it empties.
-    Ok(reply::ok(&api.monitor.describe(&api.engine.pool(name).unwrap_or(before))))
+    Ok(reply::ok(&api.monitor.describe(&api.engine.pool(&name).unwrap_or(before))))
 }
 
 /// Get a pool's last five minutes
 #[utoipa::path(
-    get, path = "/v1/pools/{pool}/history", params(("pool" = String, Path)),
+    get, path = "/v1/pools/{pool}/history", tag = "operate", params(("pool" = String, Path)),
     responses((status = 200, body = History, description = "A point a second.")),
 )]
-pub fn history(api: &Api, name: &str) -> Answer {
-    api.engine.pool(name)?;
-    Ok(reply::ok(&api.monitor.history(name)))
+pub async fn history(api: Daemon, Name(name): Name) -> Answer {
+    api.engine.pool(&name)?;
+    Ok(reply::ok(&api.monitor.history(&name)))
 }
 
 /// Show every pool, and the state of the file
 #[utoipa::path(
-    get, path = "/v1/status",
+    get, path = "/v1/status", tag = "operate",
     responses((status = 200, body = Status, description = "The daemon as it is now.")),
 )]
-pub fn status(api: &Api) -> Response {
+pub async fn status(api: Daemon) -> Response {
     let file = api.reloader.status();
     let reloads = file.history.iter().map(|r| record(Timestamp(r.at), r.trigger, &r.result));
     let pools = api.engine.pools().into_iter().map(|view| api.monitor.describe(&view));
@@ -70,10 +71,10 @@ pub fn status(api: &Api) -> Response {
 
 /// Read the file now, and wait for the swap
 #[utoipa::path(
-    post, path = "/v1/reload", request_body = Option<ReloadRequest>,
+    post, path = "/v1/reload", tag = "operate", request_body = Option<ReloadRequest>,
     responses((status = 200, body = Reload, description = "What changed.")),
 )]
-pub async fn reload(api: &Api, request: Request<'_>) -> Answer {
+pub async fn reload(api: Daemon, request: Request) -> Answer {
     const EXAMPLE: &str = r#"{"restart":["POOL"]}"#;
     request.no_query("`restart` is a field of the body")?;
     let body = request.bytes(MAX_BODY, "the limit").await?;
@@ -81,29 +82,29 @@ pub async fn reload(api: &Api, request: Request<'_>) -> Answer {
         b"" | b"null" => ReloadRequest::default(),
         body => request::object(body, EXAMPLE)?,
     };
-    let report = api.reloader.reload(asked.restart).await.map_err(|error| refused(api, error))?;
+    let report = api.reloader.reload(asked.restart).await.map_err(|error| refused(&api, error))?;
     Ok(reply::ok(&record(Timestamp::now(), Trigger::Request, &Ok(report))))
 }
 
 /// Say what a file would change, and change nothing
 #[utoipa::path(
-    post, path = "/v1/check",
+    post, path = "/v1/check", tag = "operate",
     request_body(content = String, content_type = "text/plain", description = "The text of a pool.toml."),
     responses((status = 200, body = Check, description = "The file is good.")),
 )]
-pub async fn check(api: &Api, request: Request<'_>) -> Answer {
+pub async fn check(api: Daemon, request: Request) -> Answer {
     let text = String::from_utf8(request.bytes(MAX_BODY, "the limit").await?.into())
         .map_err(|_| bad("the file is not UTF-8"))?;
-    let report = api.reloader.preview(text).await.map_err(|error| refused(api, error))?;
+    let report = api.reloader.preview(text).await.map_err(|error| refused(&api, error))?;
     Ok(reply::ok(&Check { changes: changes(&report) }))
 }
 
 /// Get the metrics
 #[utoipa::path(
-    get, path = "/metrics",
+    get, path = "/metrics", tag = "operate",
     responses((status = 200, body = String, content_type = "text/plain", description = "Prometheus text.")),
 )]
-pub fn metrics(api: &Api) -> Answer {
+pub async fn metrics(api: Daemon) -> Answer {
     let mut text = String::new();
     prometheus_text::encode(&mut text, &api.metrics)
         .map_err(|_| Problem::new(Code::Internal, "the metrics could not be written"))?;
@@ -112,11 +113,11 @@ pub fn metrics(api: &Api) -> Answer {
 
 /// Ask whether the daemon takes tasks
 #[utoipa::path(
-    get, path = "/healthz", security(()),
+    get, path = "/healthz", tag = "operate", security(()),
     responses((status = 200, body = Health, description = "It does.")),
 )]
-pub fn health(api: &Api) -> Answer {
-    still_running(api)?;
+pub async fn health(api: Daemon) -> Answer {
+    still_running(&api)?;
     if api.engine.journal_error().is_some() {
         // The cause may name a path, and this answer needs no token.
         return Err(Problem::new(Code::Unavailable, "the journal cannot be written"));
@@ -133,14 +134,14 @@ pub fn registry(engine: &Engine, reloader: &Reloader) -> Registry {
     registry
 }
 
-fn still_running(api: &Api) -> Result<(), Problem> {
+fn still_running(api: &Context) -> Result<(), Problem> {
     if api.engine.is_stopping() {
         return Err(Problem::new(Code::Stopping, "the daemon is stopping"));
     }
     Ok(())
 }
 
-fn refused(api: &Api, error: ConfigError) -> Problem {
+fn refused(api: &Context, error: ConfigError) -> Problem {
     let invalid = || Problem::new(Code::InvalidConfig, error.to_string());
     still_running(api).err().unwrap_or_else(invalid)
 }

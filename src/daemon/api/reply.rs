@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::Poll;
 
 use axum::body::Body;
+use axum::response::IntoResponse;
 use futures_util::{Stream, StreamExt, stream};
 use hyper::StatusCode;
 use hyper::header::{self, HeaderValue};
@@ -43,30 +44,32 @@ pub fn ok(value: &impl Serialize) -> Response {
     json(StatusCode::OK, value)
 }
 
-pub fn problem(problem: Problem) -> Response {
-    let status = StatusCode::from_u16(problem.status).expect("every code has a valid status");
-    let mut response = encoded(status, "application/problem+json", &problem);
-    let mut set =
-        |name, value| response.headers_mut().insert(name, HeaderValue::from_static(value));
-    if problem.code.is_transient() {
-        set(header::RETRY_AFTER, "1");
+impl IntoResponse for Problem {
+    fn into_response(self) -> Response {
+        let status = StatusCode::from_u16(self.status).expect("every code has a valid status");
+        let mut response = encoded(status, "application/problem+json", &self);
+        let mut set =
+            |name, value| response.headers_mut().insert(name, HeaderValue::from_static(value));
+        if self.code.is_transient() {
+            set(header::RETRY_AFTER, "1");
+        }
+        if self.code == Code::Unauthorized {
+            set(header::WWW_AUTHENTICATE, "Bearer");
+        }
+        if matches!(self.code, Code::Unauthorized | Code::Overloaded | Code::SlowClient) {
+            set(header::CONNECTION, "close");
+        }
+        response
     }
-    if problem.code == Code::Unauthorized {
-        set(header::WWW_AUTHENTICATE, "Bearer");
-    }
-    if matches!(problem.code, Code::Unauthorized | Code::Overloaded | Code::SlowClient) {
-        set(header::CONNECTION, "close");
-    }
-    response
 }
 
 /// A JSON value a line, each sent as soon as it is ready, together with any others that are.
 pub fn lines<T: Serialize>(
-    client: &Arc<Client>,
+    client: Arc<Client>,
     values: impl Stream<Item = T> + Send + 'static,
 ) -> Response {
     const CHUNK: usize = 64 * 1024;
-    let (client, mut values) = (client.clone(), Box::pin(values.fuse()));
+    let mut values = Box::pin(values.fuse());
     let chunks = stream::poll_fn(move |cx| {
         let mut chunk = Vec::new();
         let mut ended = false;
@@ -78,7 +81,7 @@ pub fn lines<T: Serialize>(
             }
         }
         let waiting = chunk.is_empty() && !ended;
-        client.set_served(waiting);
+        client.set_waiting(waiting);
         if waiting {
             return Poll::Pending;
         }

@@ -1,27 +1,50 @@
 //! Reads a request's query, headers and body, within bounds of size and time.
 
+use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::Duration;
 
-use axum::extract::Query;
+use axum::body::{Body, HttpBody};
+use axum::extract::{FromRequest, FromRequestParts, Path, Query};
 use bytes::Bytes;
 use http_body_util::BodyExt;
-use hyper::body::{Body, Incoming};
 use hyper::http::request::Parts;
 use serde::de::DeserializeOwned;
 
+use super::connection::Client;
 use crate::daemon::wire::{Code, Problem};
 
 /// The largest body that is not a payload or a batch.
 pub const MAX_BODY: usize = 1024 * 1024;
 
-pub struct Request<'a> {
-    pub head: &'a Parts,
-    pub body: Incoming,
-    /// How long the client may take to send a body, or each part of a batch.
-    pub patience: Duration,
+/// The pool's name or the task's id in a route's path.
+pub struct Name(pub String);
+
+impl<S: Send + Sync> FromRequestParts<S> for Name {
+    type Rejection = Problem;
+
+    async fn from_request_parts(head: &mut Parts, state: &S) -> Result<Self, Problem> {
+        let name = Path::from_request_parts(head, state).await;
+        name.map(|Path(name)| Self(name)).map_err(|_| bad("the path is not UTF-8"))
+    }
 }
 
-impl Request<'_> {
+pub struct Request {
+    head: Parts,
+    pub body: Body,
+    pub client: Arc<Client>,
+}
+
+impl<S: Sync> FromRequest<S> for Request {
+    type Rejection = Infallible;
+
+    async fn from_request(request: axum::extract::Request, _: &S) -> Result<Self, Infallible> {
+        let (head, body) = request.into_parts();
+        Ok(Self { client: Client::of(&head.extensions).clone(), head, body })
+    }
+}
+
+impl Request {
     pub fn query<T: DeserializeOwned + Default>(&self) -> Result<T, Problem> {
         if self.head.uri.query().is_none() {
             return Ok(T::default());
@@ -56,6 +79,7 @@ impl Request<'_> {
         if self.body.size_hint().lower() > limit as u64 {
             return Err(too_large());
         }
+        let patience = self.client.timeout();
         let read = async {
             let mut bytes = Vec::new();
             while let Some(chunk) = next_chunk(&mut self.body).await? {
@@ -69,11 +93,11 @@ impl Request<'_> {
             }
             Ok(bytes.into())
         };
-        within(self.patience, read).await
+        within(patience, read).await
     }
 }
 
-pub async fn next_chunk(body: &mut Incoming) -> Result<Option<Bytes>, Problem> {
+pub async fn next_chunk(body: &mut Body) -> Result<Option<Bytes>, Problem> {
     if body.is_end_stream() {
         return Ok(None);
     }

@@ -1,14 +1,11 @@
 //! The routes about single tasks and their outcomes.
 
-use std::sync::Arc;
-
 use hyper::StatusCode;
 use hyper::header::{HeaderValue, X_CONTENT_TYPE_OPTIONS};
 
-use super::Api;
-use super::connection::Client;
+use super::context::Daemon;
 use super::reply::{self, Answer, Response};
-use super::request::{self, MAX_BODY, Request};
+use super::request::{self, MAX_BODY, Name, Request};
 use crate::daemon::engine::NewTask;
 use crate::daemon::wire::{
     Code, ListQuery, MAX_OUTCOME_IDS, Outcome, OutcomesRequest, Problem, Retried, SubmitQuery,
@@ -27,7 +24,7 @@ fn progress(task: &Task) -> Response {
 
 /// Submit a task
 #[utoipa::path(
-    post, path = "/v1/pools/{pool}/tasks",
+    post, path = "/v1/pools/{pool}/tasks", tag = "tasks",
     params(
         ("pool" = String, Path),
         SubmitQuery,
@@ -39,8 +36,8 @@ fn progress(task: &Task) -> Response {
         (status = 202, body = Task, description = "The task is on disk."),
     ),
 )]
-pub async fn submit(api: &Api, pool: &str, request: Request<'_>) -> Answer {
-    let limit = api.engine.max_payload(pool)?;
+pub async fn submit(api: Daemon, Name(pool): Name, request: Request) -> Answer {
+    let limit = api.engine.max_payload(&pool)?;
     let SubmitQuery { class, key, delay, wait, callback } = request.query()?;
     let task = NewTask {
         class,
@@ -52,25 +49,27 @@ pub async fn submit(api: &Api, pool: &str, request: Request<'_>) -> Answer {
         traceparent: request.header("traceparent")?,
         payload: request.bytes(limit, "the pool's max_payload").await?,
     };
-    Ok(progress(&api.engine.submit(pool, task, wait.map(Into::into)).await?))
+    Ok(progress(&api.engine.submit(&pool, task, wait.map(Into::into)).await?))
 }
 
 /// Show a task, or wait for it
 #[utoipa::path(
-    get, path = "/v1/tasks/{id}", params(("id" = String, Path), WaitQuery),
+    get, path = "/v1/tasks/{id}", tag = "tasks", params(("id" = String, Path), WaitQuery),
     responses((status = 200, body = Task, description = "The task, ended or not.")),
 )]
-pub async fn show(api: &Api, id: &str, query: WaitQuery) -> Answer {
-    Ok(reply::ok(&api.engine.task(id, query.wait.map(Into::into)).await?))
+pub async fn show(api: Daemon, Name(id): Name, request: Request) -> Answer {
+    let query: WaitQuery = request.query()?;
+    Ok(reply::ok(&api.engine.task(&id, query.wait.map(Into::into)).await?))
 }
 
 /// Get a task's output
 #[utoipa::path(
-    get, path = "/v1/tasks/{id}/output", params(("id" = String, Path), WaitQuery),
+    get, path = "/v1/tasks/{id}/output", tag = "tasks", params(("id" = String, Path), WaitQuery),
     responses((status = 200, body = Octets, content_type = "application/octet-stream", description = "The output, byte for byte.")),
 )]
-pub async fn output(api: &Api, id: &str, query: WaitQuery) -> Answer {
-    let output = api.engine.output(id, query.wait.map(Into::into)).await?;
+pub async fn output(api: Daemon, Name(id): Name, request: Request) -> Answer {
+    let query: WaitQuery = request.query()?;
+    let output = api.engine.output(&id, query.wait.map(Into::into)).await?;
     let mut response = reply::of_type("application/octet-stream", output);
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     Ok(response)
@@ -78,50 +77,53 @@ pub async fn output(api: &Api, id: &str, query: WaitQuery) -> Answer {
 
 /// Cancel a task
 #[utoipa::path(
-    delete, path = "/v1/tasks/{id}", params(("id" = String, Path), WaitQuery),
+    delete, path = "/v1/tasks/{id}", tag = "tasks", params(("id" = String, Path), WaitQuery),
     responses(
         (status = 200, body = Task, description = "The task has ended, by this request or before it."),
         (status = 202, body = Task, description = "The task is being stopped."),
     ),
 )]
-pub async fn cancel(api: &Api, id: &str, query: WaitQuery) -> Answer {
-    Ok(progress(&api.engine.cancel(id, query.wait.map(Into::into)).await?))
+pub async fn cancel(api: Daemon, Name(id): Name, request: Request) -> Answer {
+    let query: WaitQuery = request.query()?;
+    Ok(progress(&api.engine.cancel(&id, query.wait.map(Into::into)).await?))
 }
 
 /// Run again a task that ended without success
 #[utoipa::path(
-    post, path = "/v1/tasks/{id}/retry", params(("id" = String, Path)),
+    post, path = "/v1/tasks/{id}/retry", tag = "tasks", params(("id" = String, Path)),
     responses((status = 202, body = Task, description = "The task is back in its pool, under the same id.")),
 )]
-pub async fn retry(api: &Api, id: &str) -> Answer {
-    Ok(reply::json(StatusCode::ACCEPTED, &api.engine.retry(id).await?))
+pub async fn retry(api: Daemon, Name(id): Name) -> Answer {
+    Ok(reply::json(StatusCode::ACCEPTED, &api.engine.retry(&id).await?))
 }
 
 /// Run a pool's failed tasks again
 #[utoipa::path(
-    post, path = "/v1/pools/{pool}/retry", params(("pool" = String, Path)),
+    post, path = "/v1/pools/{pool}/retry", tag = "tasks", params(("pool" = String, Path)),
     responses((status = 200, body = Retried, description = "How many were put back.")),
 )]
-pub async fn retry_failed(api: &Api, pool: &str) -> Answer {
-    Ok(reply::ok(&api.engine.retry_failed(pool).await?))
+pub async fn retry_failed(api: Daemon, Name(pool): Name) -> Answer {
+    Ok(reply::ok(&api.engine.retry_failed(&pool).await?))
 }
 
 /// List tasks
 #[utoipa::path(
-    get, path = "/v1/tasks", params(ListQuery),
+    get, path = "/v1/tasks", tag = "tasks", params(ListQuery),
     responses((status = 200, body = TaskPage, description = "Unfinished tasks, then finished ones, each newest first.")),
 )]
-pub async fn list(api: &Api, query: ListQuery) -> Answer {
+pub async fn list(api: Daemon, request: Request) -> Answer {
+    let query: ListQuery = request.query()?;
     Ok(reply::ok(&api.engine.list(query).await?))
 }
 
 /// Wait for many tasks
 #[utoipa::path(
-    post, path = "/v1/outcomes", request_body = OutcomesRequest,
+    post, path = "/v1/outcomes", tag = "tasks", request_body = OutcomesRequest,
     responses((status = 200, body = Outcome, content_type = "application/x-ndjson", description = "A line for each id, in order.")),
 )]
-pub async fn outcomes(api: &Api, client: &Arc<Client>, request: Request<'_>) -> Answer {
+pub async fn outcomes(api: Daemon, request: Request) -> Answer {
     request.no_query("its options are fields of the body")?;
+    let client = request.client.clone();
     let body = request.bytes(MAX_BODY, "the limit").await?;
     let asked: OutcomesRequest = request::object(&body, r#"{"ids":["…"]}"#)?;
     if asked.ids.len() > MAX_OUTCOME_IDS {
