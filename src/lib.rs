@@ -41,8 +41,8 @@ pub mod tower;
 #[doc(hidden)]
 pub use daemon::cli::main as run_binary;
 pub use pool::{
-    Attempt, BuildError, Builder, Error, Job, Map, Pool, Refused, Reservation, ShutdownReport,
-    State, Stop, Swap, Task, TaskBuilder, Verdict,
+    Attempt, BuildError, Builder, Error, Job, Limiter, Map, Pool, Refused, Reservation,
+    ShutdownReport, State, Stop, Swap, Task, TaskBuilder, Verdict,
 };
 #[cfg(feature = "reload")]
 pub use reload::Pools;

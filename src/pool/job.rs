@@ -20,6 +20,12 @@ pub trait Job: Send + 'static {
     /// [`Attempt::stopped`], and it keeps its worker until it returns. A panic ends the task.
     fn attempt(&mut self, attempt: &Attempt) -> impl Future<Output = Verdict> + Send;
 
+    /// How long the next attempt may take before it is told to stop. `configured` is the task's own
+    /// `timeout`, or else the pool's. A job that times its own work returns `None`.
+    fn timeout(&self, configured: Option<Duration>) -> Option<Duration> {
+        configured
+    }
+
     /// The task is about to wait again, for `delay` and then for a worker. `attempts` counts those
     /// that have used up a retry.
     fn retrying(&mut self, attempts: u32, delay: Duration) {
@@ -40,7 +46,10 @@ pub enum Verdict {
     Failed,
     /// It failed. Try again after a backoff, if `retries` allows.
     Retry,
-    /// It was not at fault. Queue it again, at the cost of no retry.
+    /// It failed. Try again after this delay, whatever `retries` and `backoff` say.
+    RetryAfter(Duration),
+    /// It was not at fault. Queue it again, at the cost of no retry. Its `queue_timeout` counts on
+    /// as if it had never left the queue, so a task that is put back for ever expires.
     Requeue,
 }
 
@@ -132,8 +141,8 @@ pub type BoxedJob = Box<dyn DynJob>;
 pub type Attempting<'a> = Pin<Box<dyn Future<Output = Verdict> + Send + 'a>>;
 
 pub trait DynJob: Send {
-    /// The task's own `timeout`.
-    fn timeout(&self) -> Option<Duration>;
+    /// The limit on the next attempt, given the pool's `timeout`.
+    fn timeout(&self, pools: Option<Duration>) -> Option<Duration>;
     fn attempt<'a>(&'a mut self, attempt: &'a Attempt) -> Attempting<'a>;
     fn retrying(&mut self, attempts: u32, delay: Duration);
     fn ended(self: Box<Self>, outcome: Result<(), Error>);
@@ -150,8 +159,8 @@ pub fn boxed(job: impl Job, timeout: Option<Duration>) -> BoxedJob {
 }
 
 impl<J: Job, T: Send + 'static> DynJob for Erased<J, T> {
-    fn timeout(&self) -> Option<Duration> {
-        (&self.1 as &dyn std::any::Any).downcast_ref().copied()
+    fn timeout(&self, pools: Option<Duration>) -> Option<Duration> {
+        self.0.timeout((&self.1 as &dyn std::any::Any).downcast_ref().copied().or(pools))
     }
 
     fn attempt<'a>(&'a mut self, attempt: &'a Attempt) -> Attempting<'a> {

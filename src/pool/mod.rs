@@ -12,6 +12,7 @@ mod express;
 mod generation;
 mod half;
 mod job;
+mod limiter;
 mod map;
 #[cfg(all(test, feature = "model"))]
 mod model;
@@ -35,13 +36,14 @@ pub use builder::Builder;
 pub use error::{BuildError, Error, Refused};
 pub use generation::Swap;
 pub use job::{Attempt, Job, Stop, Verdict};
+pub use limiter::Limiter;
 pub use map::Map;
 pub use reservation::Reservation;
 pub use shutdown::ShutdownReport;
 pub use submit::TaskBuilder;
 pub use task::Task;
 
-use crate::sched::{Patience, Phase};
+use crate::sched::{OwnerId, Patience, Phase};
 use crate::{Config, InvalidConfig, Stats, Ticket};
 use shared::Shared;
 
@@ -159,13 +161,21 @@ impl Pool {
     /// Starts no task for this long, as a downstream's `Retry-After` asks. It replaces any earlier
     /// hold, so zero lifts one. The pool still accepts, and swaps do not lift it.
     pub fn hold(&self, duration: Duration) {
-        self.shared().with(|state, turn| state.sched.hold(duration, &mut turn.now));
+        self.shared()
+            .with(|state, turn| state.sched.hold(OwnerId::BUILT_IN, duration, &mut turn.now));
     }
 
     /// Sets or lifts a second limit below `workers`, which swaps leave alone: 1 probes a
     /// downstream with one task at a time. Running tasks are not interrupted.
     pub fn cap(&self, cap: Option<usize>) {
-        self.shared().with(|state, turn| state.sched.cap(cap, &mut turn.now));
+        self.shared().with(|state, turn| state.sched.cap(OwnerId::BUILT_IN, cap, &mut turn.now));
+    }
+
+    /// A cap and a hold of their own for one part of the program, which no other part can lift.
+    /// [`Stats`] gives `owner` as the cause while they bind. [`hold`](Self::hold) and
+    /// [`cap`](Self::cap) belong to one built-in owner, `program`.
+    pub fn limiter(&self, owner: &'static str) -> Limiter {
+        Limiter::new(self.shared(), owner)
     }
 
     /// Cancels one of this pool's tasks, as [`Task::cancel`] does. False if it has ended.

@@ -194,7 +194,7 @@ impl Worker {
             &self.shared,
             *ticket,
             self.stops_seen,
-            job.timeout().or(generation.config.timeout),
+            contain(|| job.timeout(generation.config.timeout)).flatten(),
         );
         let attempt = Attempt::new(number, generation, watch.current);
         let verdict = match make_attempt(job, &attempt, watch).await {
@@ -206,8 +206,11 @@ impl Worker {
             (Verdict::Succeeded, _) => return Next::End(Ok(())),
             (_, Some(Stop::Cancelled)) => return Next::End(Err(Error::Cancelled)),
             (Verdict::Requeue, _) => (number - 1, None),
-            (Verdict::Retry, _) if number <= config.retries => {
-                (number, Some(config.backoff.delay(number, fastrand::f64())))
+            (Verdict::RetryAfter(delay), _) => (number, Some(delay)),
+            (Verdict::Retry, _)
+                if let Some(delay) = config.retry_delay(number, fastrand::f64()) =>
+            {
+                (number, Some(delay))
             }
             (_, stop) => return Next::End(Err(stop.map_or(Error::Failed, Error::from))),
         };

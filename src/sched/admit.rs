@@ -77,8 +77,9 @@ impl<T> Sched<T> {
         self.stop_sampling(clock.now());
         // Expiry looks at the head of a class's queue, so the queue must stay in order of age.
         let ahead = self.backlog.classes[usize::from(class)].queued.tail();
+        let ahead = ahead.map(|id| &self.backlog.entries[id]);
         let at = (clock.now() - waited)
-            .max(ahead.map_or(Time(i64::MIN), |id| self.backlog.entries[id].since));
+            .max(ahead.map_or(Time(i64::MIN), |ahead| ahead.since.max(ahead.arrived)));
         let ticket = self.insert(class, request.key, load, Arrival { at, sample: 1 });
         self.totals.accepted += 1;
         let entry = &mut self.backlog.entries[ticket.id()];
@@ -143,6 +144,7 @@ impl<T> Sched<T> {
             since,
             sample,
             holds_key: false,
+            put_back: false,
             links: [Links::NEW; 2],
         };
         Ticket::new(self.backlog.entries.insert(entry), self.version)
@@ -222,7 +224,7 @@ impl<T> Sched<T> {
     /// `caller-runs` is an exception to `workers` alone. A pause, a hold, a key and the rate bind.
     fn caller_may_run(&mut self, id: Id, clock: &mut impl Clock) -> bool {
         self.config.workers > 0
-            && self.cap.is_none()
+            && self.limits.cap().is_none()
             && !self.is_held(clock)
             && self.backlog.key_allows(id)
             && self.bucket.as_mut().is_none_or(|bucket| bucket.take(clock.now()))

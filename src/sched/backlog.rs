@@ -4,12 +4,12 @@
 //! starts although the queue is full of others. Every list is kept up under every policy, so that
 //! a change of policy moves no task.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
 
 use super::entry::{BY_LINE, BY_PHASE, Entry, Phase};
 use super::list::{Id, Linked, Links, List, Slab};
-use super::{Config, DEFAULT_CLASS};
+use super::{Config, DEFAULT_CLASS, Time};
 
 #[derive(Default)]
 pub struct Class {
@@ -86,6 +86,8 @@ pub struct Backlog<T> {
     pub blocked: usize,
     /// Tasks with a key that run or back off.
     pub key_holders: usize,
+    /// The queued tasks that are older than their place in the queue says, oldest first.
+    pub put_back: BTreeSet<(Time, Id)>,
     keys: Slab<Key>,
     by_hash: HashMap<u64, Id, BuildHasherDefault<Prehashed>>,
     at_cap: List<0>,
@@ -101,6 +103,7 @@ impl<T> Backlog<T> {
             queued: 0,
             blocked: 0,
             key_holders: 0,
+            put_back: BTreeSet::new(),
             keys: Slab::default(),
             by_hash: HashMap::default(),
             at_cap: List::default(),
@@ -261,6 +264,15 @@ impl<T> Backlog<T> {
         }
     }
 
+    /// Queues a task that was running, and lets its `queue_timeout` count on from where it began.
+    pub fn put_back(&mut self, id: Id, now: Time) {
+        let entry = &mut self.entries[id];
+        entry.since = std::mem::replace(&mut entry.arrived, now);
+        (entry.put_back, entry.sample) = (true, 1);
+        self.put_back.insert((entry.since, id));
+        self.push(id, Phase::Queued);
+    }
+
     /// Moves a blocked task into the queue. It keeps its place in its line.
     pub fn admit(&mut self, id: Id) {
         self.entries[id].phase = Phase::Queued;
@@ -274,7 +286,10 @@ impl<T> Backlog<T> {
     /// Takes a blocked or queued task out of its lists.
     #[inline]
     pub fn remove(&mut self, id: Id) {
-        let Entry { phase, class, key, .. } = self.entries[id];
+        let Entry { phase, class, key, since, .. } = self.entries[id];
+        if std::mem::take(&mut self.entries[id].put_back) {
+            self.put_back.remove(&(since, id));
+        }
         let class = &mut self.classes[usize::from(class)];
         if phase == Phase::Queued {
             self.queued -= 1;

@@ -23,8 +23,7 @@ impl<T> Sched<T> {
             self.held_until,
             self.scheduled.first_key_value().map(|((due, _), _)| *due),
             self.bucket.as_ref().and_then(|bucket| bucket.due()),
-            self.first_to_time_out(|class| &class.queued, self.config.queue_timeout)
-                .map(|(at, _)| at),
+            self.first_to_expire().map(|(at, _)| at),
             self.first_to_time_out(|class| &class.blocked, self.config.submit_timeout)
                 .map(|(at, _)| at),
         ];
@@ -47,12 +46,6 @@ impl<T> Sched<T> {
         }
     }
 
-    /// Starts nothing until `duration` has passed.
-    pub fn hold(&mut self, duration: Duration, clock: &mut impl Clock) {
-        self.held_until = (!duration.is_zero()).then(|| clock.now() + duration);
-        self.settle(clock);
-    }
-
     #[inline]
     pub(super) fn is_held(&self, clock: &mut impl Clock) -> bool {
         self.held_until.is_some_and(|until| until > clock.now())
@@ -73,12 +66,18 @@ impl<T> Sched<T> {
     }
 
     pub(super) fn expire(&mut self, clock: &mut impl Clock) {
-        while let Some((at, id)) =
-            self.first_to_time_out(|class| &class.queued, self.config.queue_timeout)
+        while let Some((at, id)) = self.first_to_expire()
             && at <= clock.now()
         {
             self.end_waiting(id, End::Expired);
         }
+    }
+
+    fn first_to_expire(&self) -> Option<(Time, Id)> {
+        let limit = self.config.queue_timeout?;
+        let put_back = self.backlog.put_back.first().map(|(since, id)| (*since + limit, *id));
+        let in_order = self.first_to_time_out(|class| &class.queued, Some(limit));
+        in_order.into_iter().chain(put_back).min()
     }
 
     fn first_to_time_out(

@@ -73,7 +73,7 @@ pub struct Entry<T> {
     pub(super) attempts: u32,
     /// While waiting, its place in the order of arrival. While running, its generation.
     pub(super) order: u64,
-    /// When it began to wait.
+    /// When it began to wait. While running, when its `queue_timeout` began to count.
     pub(super) arrived: Time,
     /// When it entered its phase; while scheduled, when it will leave it.
     pub(super) since: Time,
@@ -81,6 +81,8 @@ pub struct Entry<T> {
     pub(super) sample: u8,
     /// It is backing off, and keeps its key's place meanwhile.
     pub(super) holds_key: bool,
+    /// It was queued again with its `queue_timeout` still counting, so it is older than its place.
+    pub(super) put_back: bool,
     pub(super) links: [Links; 2],
 }
 
@@ -109,11 +111,12 @@ impl<T> Entry<T> {
         estimate: Time,
         clock: &mut impl Clock,
     ) {
-        self.since = estimate;
+        let queued_at = std::mem::replace(&mut self.since, estimate);
         if self.sample > 0 {
             self.since = clock.now();
             waits.record(self.since.nanos_since(self.arrived), self.sample);
         }
+        self.arrived = queued_at;
     }
 
     /// The nanoseconds that the attempt ran, if it was timed.

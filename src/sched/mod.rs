@@ -16,6 +16,7 @@ mod deadlines;
 mod entry;
 mod histogram;
 mod lane;
+mod limits;
 mod list;
 mod nested;
 mod order;
@@ -28,11 +29,13 @@ mod stats;
 mod time;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
 
 pub use admit::{Patience, Request};
 pub use entry::{End, Entry, Phase, Ticket};
 pub use histogram::Histogram;
 pub use lane::{Lane, Offer, Waiter};
+pub use limits::OwnerId;
 pub use nested::Until;
 pub use settings::{Backoff, Config, DEFAULT_CLASS, InvalidConfig, Rate, Schedule, WhenFull};
 pub use stats::{Draining, Rejected, Stats, Totals};
@@ -44,9 +47,9 @@ use list::Id;
 pub struct Sched<T> {
     running: usize,
     caller_running: usize,
-    /// The lower of `config.workers` and `cap`.
+    /// The lower of `config.workers` and the lowest cap.
     limit: usize,
-    cap: Option<usize>,
+    limits: limits::Limits,
     closed: bool,
     /// Closed for good.
     shut_down: bool,
@@ -77,7 +80,7 @@ impl<T> Sched<T> {
             running: 0,
             caller_running: 0,
             limit: 0,
-            cap: None,
+            limits: limits::Limits::new(),
             closed: false,
             shut_down: false,
             has_timeouts: false,
@@ -112,13 +115,35 @@ impl<T> Sched<T> {
         self.has_timeouts = config.queue_timeout.or(config.submit_timeout).is_some();
         self.config = config;
         self.abandon_if_paused();
-        self.cap(self.cap, clock);
+        self.apply_limits(clock);
     }
 
-    /// Sets a limit below `workers` that outlives swaps.
-    pub fn cap(&mut self, cap: Option<usize>, clock: &mut impl Clock) {
-        self.cap = cap;
-        self.limit = self.config.workers.min(cap.unwrap_or(usize::MAX));
+    /// Makes a new owner of a cap and a hold, which outlive swaps.
+    pub fn add_owner(&mut self, name: &'static str) -> OwnerId {
+        self.limits.add(name)
+    }
+
+    /// Lifts this owner's cap and hold for good.
+    pub fn remove_owner(&mut self, owner: OwnerId, clock: &mut impl Clock) {
+        self.limits.remove(owner);
+        self.apply_limits(clock);
+    }
+
+    /// Sets or lifts this owner's limit below `workers`.
+    pub fn cap(&mut self, owner: OwnerId, cap: Option<usize>, clock: &mut impl Clock) {
+        self.limits.set_cap(owner, cap);
+        self.apply_limits(clock);
+    }
+
+    /// Starts nothing until `duration` has passed, in place of this owner's earlier hold.
+    pub fn hold(&mut self, owner: OwnerId, duration: Duration, clock: &mut impl Clock) {
+        self.limits.set_hold(owner, Some(clock.now() + duration));
+        self.apply_limits(clock);
+    }
+
+    fn apply_limits(&mut self, clock: &mut impl Clock) {
+        self.limit = self.config.workers.min(self.limits.cap().map_or(usize::MAX, |(cap, _)| cap));
+        self.held_until = self.limits.hold(clock.now()).map(|(until, _)| until);
         self.settle(clock);
     }
 
@@ -288,15 +313,20 @@ impl<T> Sched<T> {
 
     pub fn stats(&self, clock: &mut impl Clock) -> Stats {
         let now = clock.now();
+        let hold = self.limits.hold(now);
+        let cap = self.limits.cap().filter(|(cap, _)| *cap < self.config.workers);
         Stats {
             generation: self.current.generation,
             workers: self.config.workers,
+            limit: self.limit,
+            limited_by: cap.map(|(_, owner)| owner),
             running: self.running,
             queued: self.backlog.queued,
             scheduled: self.scheduled.len(),
             blocked: self.backlog.blocked,
             caller_running: self.caller_running,
-            held_for: self.held_until.filter(|until| *until > now).map(|until| until.since(now)),
+            held_for: hold.map(|(until, _)| until.since(now)),
+            held_by: hold.map(|(_, owner)| owner),
             draining: self.draining(now),
             totals: self.totals,
             wait: self.wait_times.clone(),

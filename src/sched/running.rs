@@ -30,6 +30,7 @@ impl<T> Sched<T> {
                 break;
             }
             if self.backlog.entries[id].phase == Phase::Blocked {
+                self.backlog.entries[id].since = clock.now();
                 self.accepted(id);
             }
             self.backlog.remove(id);
@@ -109,7 +110,7 @@ impl<T> Sched<T> {
     }
 
     /// Sends a running task back to wait: for `backoff` if the attempt counts as one, else only
-    /// for its turn. Its key's other tasks stay behind it.
+    /// for its turn, with its `queue_timeout` still counting. Its key's other tasks stay behind it.
     pub fn retry(&mut self, ticket: Ticket, backoff: Option<Duration>, clock: &mut impl Clock) {
         self.stop_running(ticket.id(), clock);
         self.totals.retried += 1;
@@ -119,7 +120,7 @@ impl<T> Sched<T> {
                 entry.attempts = entry.attempt();
                 self.schedule(ticket.id(), clock.now() + backoff);
             }
-            None => self.requeue(ticket.id(), clock.now()),
+            None => self.backlog.put_back(ticket.id(), clock.now()),
         }
         self.abandon_if_paused();
         self.settle(clock);

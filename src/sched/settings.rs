@@ -232,6 +232,12 @@ impl Config {
         self
     }
 
+    /// The backoff before the next attempt of a task whose attempts so far have all failed, or
+    /// `None` if `retries` allows no other. `jitter` is as in [`Backoff::delay`].
+    pub(crate) fn retry_delay(&self, attempts_made: u32, jitter: f64) -> Option<Duration> {
+        (attempts_made <= self.retries).then(|| self.backoff.delay(attempts_made, jitter))
+    }
+
     /// Whether a pool can run with these settings. A config that passes is never refused by
     /// [`Pool::reconfigure`](crate::Pool::reconfigure).
     pub fn check(&self) -> Result<(), InvalidConfig> {

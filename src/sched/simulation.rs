@@ -123,11 +123,11 @@ impl World {
             965..975 => {
                 let hold = TICK * self.random.u32(..8);
                 self.held_until = self.now + hold;
-                self.sched.hold(hold, &mut self.now);
+                self.sched.hold(OwnerId::BUILT_IN, hold, &mut self.now);
             }
             975..985 => {
                 self.cap = self.random.choice([None, None, Some(0), Some(1)]).unwrap();
-                self.sched.cap(self.cap, &mut self.now);
+                self.sched.cap(OwnerId::BUILT_IN, self.cap, &mut self.now);
             }
             985..988 => {
                 self.closed = true;
@@ -495,7 +495,7 @@ fn the_rules_hold_after_every_step() {
         world.shut_down();
         world.observe(None);
         world.cap = None;
-        world.sched.cap(None, &mut world.now);
+        world.sched.cap(OwnerId::BUILT_IN, None, &mut world.now);
         for _ in 0..1000 {
             world.observe(None);
             world.finish();

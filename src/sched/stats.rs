@@ -11,8 +11,12 @@ use super::{End, Histogram};
 pub struct Stats {
     /// The current generation, from 1.
     pub generation: u64,
-    /// The limit on `running`.
+    /// The setting of that name, which `limit` never passes.
     pub workers: usize,
+    /// The limit on `running` that is in force: `workers`, or the lowest cap below it.
+    pub limit: usize,
+    /// The [owner](crate::Pool::limiter) of that cap, or `None` if the limit is `workers`.
+    pub limited_by: Option<&'static str>,
     /// Tasks that hold a worker, in all generations. Above `workers` for a while after a shrink.
     pub running: usize,
     /// Tasks that wait for a worker.
@@ -25,6 +29,8 @@ pub struct Stats {
     pub caller_running: usize,
     /// What is left of a [hold](crate::Pool::hold).
     pub held_for: Option<Duration>,
+    /// The [owner](crate::Pool::limiter) of that hold.
+    pub held_by: Option<&'static str>,
     /// Old generations that still have running tasks, oldest first.
     pub draining: Vec<Draining>,
     /// Counters since the pool was built.

@@ -306,7 +306,7 @@ mod tests {
                 Verdict::Succeeded => {}
                 Verdict::Requeue => queue.push_back((task, retries)),
                 Verdict::Retry if retries < 3 => queue.push_back((task, retries + 1)),
-                Verdict::Retry | Verdict::Failed => failed.push(task),
+                _ => failed.push(task),
             }
         }
         assert!(!state.limits().probing, "an empty pool is still probing");

@@ -145,7 +145,11 @@ fn a_pool_does_the_same_with_the_lane_as_without() {
                     50..94 if !twin.running.is_empty() => twin.finish(which % twin.running.len()),
                     94 => {
                         twin.empty_lane();
-                        twin.sched.cap((which % 4 < 2).then_some(which % 4), &mut { NOW });
+                        twin.sched.cap(
+                            crate::sched::OwnerId::BUILT_IN,
+                            (which % 4 < 2).then_some(which % 4),
+                            &mut { NOW },
+                        );
                     }
                     95..97 => {
                         twin.empty_lane();

@@ -2,7 +2,9 @@
 
 mod cancel;
 mod full;
+mod jobs;
 mod keys;
+mod limiters;
 mod map;
 mod nested;
 mod order;

@@ -1,0 +1,67 @@
+//! The caps and holds that sit beside a pool's settings, one of each for each owner.
+
+use super::Time;
+
+/// Tells apart the owners of one pool's caps and holds.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct OwnerId(u64);
+
+impl OwnerId {
+    /// The owner behind `Pool::cap` and `Pool::hold`, which every pool has.
+    pub const BUILT_IN: Self = Self(0);
+}
+
+struct Owner {
+    id: OwnerId,
+    name: &'static str,
+    cap: Option<usize>,
+    held_until: Option<Time>,
+}
+
+pub struct Limits {
+    owners: Vec<Owner>,
+    last_id: u64,
+}
+
+impl Limits {
+    pub fn new() -> Self {
+        let built_in =
+            Owner { id: OwnerId::BUILT_IN, name: "program", cap: None, held_until: None };
+        Self { owners: vec![built_in], last_id: 0 }
+    }
+
+    pub fn add(&mut self, name: &'static str) -> OwnerId {
+        self.last_id += 1;
+        let id = OwnerId(self.last_id);
+        self.owners.push(Owner { id, name, cap: None, held_until: None });
+        id
+    }
+
+    pub fn remove(&mut self, id: OwnerId) {
+        self.owners.retain(|owner| owner.id != id);
+    }
+
+    pub fn set_cap(&mut self, id: OwnerId, cap: Option<usize>) {
+        self.owner(id).cap = cap;
+    }
+
+    pub fn set_hold(&mut self, id: OwnerId, until: Option<Time>) {
+        self.owner(id).held_until = until;
+    }
+
+    fn owner(&mut self, id: OwnerId) -> &mut Owner {
+        self.owners.iter_mut().find(|owner| owner.id == id).expect("an owner that was added")
+    }
+
+    /// The lowest cap, and who set it.
+    pub fn cap(&self) -> Option<(usize, &'static str)> {
+        let caps = self.owners.iter().filter_map(|owner| Some((owner.cap?, owner.name)));
+        caps.min_by_key(|(cap, _)| *cap)
+    }
+
+    /// The end of the latest hold that has yet to pass, and who set it.
+    pub fn hold(&self, now: Time) -> Option<(Time, &'static str)> {
+        let holds = self.owners.iter().filter_map(|owner| Some((owner.held_until?, owner.name)));
+        holds.filter(|(until, _)| *until > now).max_by_key(|(until, _)| *until)
+    }
+}
