@@ -21,13 +21,51 @@ const PRIVATE: [&str; 9] = [
     "token_file",
 ];
 
+/// A table, or a group of the keys of one.
+pub(super) trait Keys: DeserializeOwned {
+    const KEYS: &[&str];
+
+    /// Reads its own keys of a table, and passes over the others.
+    fn pick(table: &toml::Table) -> Result<Self, Fault> {
+        let own = table.iter().filter(|(key, _)| Self::KEYS.contains(&key.as_str()));
+        read(&Value::Table(own.map(|(key, value)| (key.clone(), value.clone())).collect()))
+    }
+}
+
+/// Declares keys as they are written, and refuses any other. The doc comment of each is its
+/// description in the JSON Schema.
+macro_rules! keys {
+    ($($(#[$meta:meta])* $vis:vis struct $name:ident {
+        $($(#[$doc:meta])* $key_vis:vis $key:ident: $type:ty,)*
+    })*) => {$(
+        #[derive(serde::Deserialize)]
+        #[cfg_attr(feature = "daemon", derive(schemars::JsonSchema))]
+        #[serde(deny_unknown_fields)]
+        $(#[$meta])*
+        $vis struct $name {
+            $($(#[$doc])* $key_vis $key: $type,)*
+        }
+
+        impl $crate::config::de::Keys for $name {
+            const KEYS: &[&str] = &[$(stringify!($key)),*];
+        }
+    )*};
+}
+pub(super) use keys;
+
+/// What to say of a key that is not among `names`.
+pub(super) fn unknown_key(key: &str, names: &[&str]) -> String {
+    let nearest = nearest(key, names.iter().copied()).unwrap_or_default();
+    format!("is not a known key; the nearest is `{nearest}`")
+}
+
 /// Reads a whole document.
 pub(super) fn read<T: DeserializeOwned>(document: &Value) -> Result<T, Fault> {
-    T::deserialize(Node(document)).map_err(|Error { mut key, problem }| {
+    T::deserialize(TomlValue(document)).map_err(|ReadError { mut key, cause }| {
         key.reverse();
-        let cause = match problem {
-            Problem::Said(cause) => cause,
-            Problem::Expected(expected) => {
+        let cause = match cause {
+            Cause::Said(cause) => cause,
+            Cause::Expected(expected) => {
                 let value = key.iter().fold(document, |table, key| table.get(key).unwrap_or(table));
                 let private = key.iter().any(|key| PRIVATE.contains(&key.as_str()));
                 format!("is {}, expected {expected}", describe(value, private))
@@ -59,24 +97,24 @@ pub(crate) fn nearest<'a>(word: &str, names: impl IntoIterator<Item = &'a str>) 
 }
 
 #[derive(Debug, thiserror::Error)]
-#[error("{problem:?}")]
-struct Error {
+#[error("{cause:?}")]
+struct ReadError {
     /// From the inside out.
     key: Vec<String>,
-    problem: Problem,
+    cause: Cause,
 }
 
 #[derive(Debug)]
-enum Problem {
+enum Cause {
     /// What the value should have been.
     Expected(String),
     /// The rest of a sentence that starts with the key.
     Said(String),
 }
 
-impl de::Error for Error {
+impl de::Error for ReadError {
     fn custom<T: fmt::Display>(expected: T) -> Self {
-        Self { key: Vec::new(), problem: Problem::Expected(expected.to_string()) }
+        Self { key: Vec::new(), cause: Cause::Expected(expected.to_string()) }
     }
 
     fn invalid_type(_: de::Unexpected<'_>, expected: &dyn de::Expected) -> Self {
@@ -93,19 +131,17 @@ impl de::Error for Error {
     }
 
     fn unknown_field(key: &str, names: &'static [&'static str]) -> Self {
-        let nearest = nearest(key, names.iter().copied()).unwrap_or_default();
-        let cause = format!("is not a known key; the nearest is `{nearest}`");
-        Self { key: Vec::new(), problem: Problem::Said(cause) }
+        Self { key: Vec::new(), cause: Cause::Said(unknown_key(key, names)) }
     }
 
     fn missing_field(key: &'static str) -> Self {
-        Self { key: vec![key.into()], problem: Problem::Said("is missing".into()) }
+        Self { key: vec![key.into()], cause: Cause::Said("is missing".into()) }
     }
 }
 
-struct Node<'a>(&'a Value);
+struct TomlValue<'a>(&'a Value);
 
-impl<'de> IntoDeserializer<'de, Error> for Node<'de> {
+impl<'de> IntoDeserializer<'de, ReadError> for TomlValue<'de> {
     type Deserializer = Self;
 
     fn into_deserializer(self) -> Self {
@@ -113,10 +149,10 @@ impl<'de> IntoDeserializer<'de, Error> for Node<'de> {
     }
 }
 
-impl<'de> de::Deserializer<'de> for Node<'de> {
-    type Error = Error;
+impl<'de> de::Deserializer<'de> for TomlValue<'de> {
+    type Error = ReadError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
         match self.0 {
             Value::String(text) => visitor.visit_borrowed_str(text),
             Value::Integer(number) => visitor.visit_i64(*number),
@@ -124,17 +160,17 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
             Value::Boolean(flag) => visitor.visit_bool(*flag),
             Value::Datetime(_) => Err(de::Error::custom("a string, in quotes")),
             Value::Array(items) => {
-                visitor.visit_seq(de::value::SeqDeserializer::new(items.iter().map(Node)))
+                visitor.visit_seq(de::value::SeqDeserializer::new(items.iter().map(TomlValue)))
             }
             Value::Table(table) => visitor.visit_map(Entries { rest: table.iter(), entry: None }),
         }
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
         visitor.visit_some(self)
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Error> {
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ReadError> {
         if self.0.is_table() {
             self.deserialize_any(visitor)
         } else {
@@ -147,7 +183,7 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
         _: &'static str,
         _: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Error> {
+    ) -> Result<V::Value, ReadError> {
         self.deserialize_map(visitor)
     }
 
@@ -156,7 +192,7 @@ impl<'de> de::Deserializer<'de> for Node<'de> {
         _: &'static str,
         _: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Error> {
+    ) -> Result<V::Value, ReadError> {
         visitor.visit_enum(self.0.as_str().unwrap_or_default().into_deserializer())
     }
 
@@ -171,26 +207,26 @@ struct Entries<'a> {
     entry: Option<(&'a String, &'a Value)>,
 }
 
-fn under(key: &str, mut error: Error) -> Error {
+fn under(key: &str, mut error: ReadError) -> ReadError {
     error.key.push(key.into());
     error
 }
 
 impl<'de> de::MapAccess<'de> for Entries<'de> {
-    type Error = Error;
+    type Error = ReadError;
 
     fn next_key_seed<K: DeserializeSeed<'de>>(
         &mut self,
         seed: K,
-    ) -> Result<Option<K::Value>, Error> {
+    ) -> Result<Option<K::Value>, ReadError> {
         self.entry = self.rest.next();
         let Some((key, _)) = self.entry else { return Ok(None) };
         seed.deserialize(key.as_str().into_deserializer()).map(Some).map_err(|e| under(key, e))
     }
 
-    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Error> {
+    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, ReadError> {
         let (key, value) = self.entry.expect("serde asks for a key before its value");
-        seed.deserialize(Node(value)).map_err(|e| under(key, e))
+        seed.deserialize(TomlValue(value)).map_err(|e| under(key, e))
     }
 }
 

@@ -54,6 +54,10 @@ impl Fault {
         Self { key: vec![key.into()], cause: cause.into() }
     }
 
+    pub fn needs_restart(key: &str) -> Self {
+        Self::new(key, "changed, which needs a restart")
+    }
+
     /// The same fault, seen from the table around its own.
     pub fn under(mut self, table: &str) -> Self {
         self.key.insert(0, table.into());

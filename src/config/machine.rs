@@ -1,31 +1,27 @@
 //! What the file refers to on this machine: paths, programs and secrets.
 
-use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, Read};
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::OpenOptionsExt;
+use std::io;
 use std::path::{Path, PathBuf};
 
-use rustix::fs::Access;
-
+use super::de::TextOr;
 use super::error::Fault;
-use super::file::Source;
-use super::{Mode, Secret};
+use super::executable::{executable, why_unrunnable};
+use super::secret::{Secret, SecretTable};
+use super::text::{head, open};
 
 const MAX_SECRET: usize = 64 << 10;
 
-/// Opens a regular file. A pipe or a device, which could block for ever, is refused.
-pub(crate) fn open(path: &Path) -> io::Result<File> {
-    let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
-    if file.metadata()?.is_file() { Ok(file) } else { Err(io::Error::other("not a regular file")) }
-}
-
-/// The first bytes of a file: one more than `limit`, if it is larger than that.
-pub(crate) fn head(file: &File, limit: usize) -> io::Result<Vec<u8>> {
-    let mut bytes = Vec::new();
-    file.take(limit as u64 + 1).read_to_end(&mut bytes)?;
-    Ok(bytes)
+/// Who will use the settings, which decides the defaults and what is checked.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Mode {
+    /// A program that runs its own tasks. The daemon's keys (`[service]`, `[nats]`, handlers and
+    /// callbacks) must be well formed, and are otherwise ignored.
+    Library,
+    /// The daemon. Each pool needs a handler; programs are looked up and secrets are read.
+    Daemon,
+    /// A client of the daemon, whose user and environment may differ. Like `Daemon`, but programs
+    /// and files are not looked up, and secrets are left empty.
+    Client,
 }
 
 pub(super) struct Machine {
@@ -113,7 +109,14 @@ impl Machine {
         }
     }
 
-    pub fn secret(&self, key: &str, source: &Source) -> Result<Secret, Fault> {
+    pub fn text(&self, key: &str, value: &TextOr<SecretTable>) -> Result<Secret, Fault> {
+        match value {
+            TextOr::Text(text) => Ok(Secret::new(text)),
+            TextOr::Table(source) => self.secret(key, source),
+        }
+    }
+
+    pub fn secret(&self, key: &str, source: &SecretTable) -> Result<Secret, Fault> {
         let refuse = |cause: String| Fault::new(key, cause);
         let text = match (&source.env, &source.file) {
             (Some(_), Some(_)) | (None, None) => {
@@ -143,33 +146,4 @@ impl Machine {
 
 fn unreadable(key: &str, path: &Path, error: &io::Error) -> Fault {
     Fault::new(key, format!("names {path:?}, which cannot be read: {error}"))
-}
-
-fn executable(path: &Path) -> bool {
-    rustix::fs::access(path, Access::EXEC_OK).is_ok()
-}
-
-/// Why `exec` would fail, as far as that can be told without running anything.
-fn why_unrunnable(path: &Path) -> Option<String> {
-    match path.metadata() {
-        Err(error) => return Some(format!("cannot be found: {error}")),
-        Ok(found) if !found.is_file() => return Some("is not a file".into()),
-        Ok(_) if !executable(path) => return Some("is not executable: try chmod +x".into()),
-        Ok(_) => {}
-    }
-    let start = head(&open(path).ok()?, 256).ok()?;
-    if start.starts_with("\u{feff}#!".as_bytes()) {
-        return Some("has a byte-order mark before its #! line".into());
-    }
-    let Some(line) = start.strip_prefix(b"#!") else {
-        return (!start.contains(&0)).then(|| "is a script with no #! line".into());
-    };
-    let line = line.split(|byte| *byte == b'\n').next()?;
-    if line.ends_with(b"\r") {
-        return Some("has CRLF line ends, so its #! line cannot work".into());
-    }
-    let word = line.split(u8::is_ascii_whitespace).find(|word| !word.is_empty())?;
-    let interpreter = Path::new(OsStr::from_bytes(word));
-    let missing = interpreter.is_absolute() && !executable(interpreter);
-    missing.then(|| format!("needs the missing interpreter {interpreter:?}"))
 }

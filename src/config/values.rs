@@ -6,7 +6,14 @@ use std::time::Duration;
 use serde::Deserialize;
 use toml::Value;
 
-use crate::Rate;
+use crate::{Config, Rate};
+
+/// A time to wait, which may be zero.
+pub(super) type WaitTime = DurationIn<0, 365>;
+/// A time that something may take.
+pub(super) type TimeLimit = DurationIn<1, 365>;
+pub(super) type Places<const MIN: usize> = Count<MIN, { Config::MAX_QUEUE }>;
+pub(super) type Tries = Count<0, 1_000_000>;
 
 /// Declares a value: its type, its JSON Schema and how it is read.
 macro_rules! value {
@@ -61,13 +68,13 @@ value!(
     {
         "type": ["integer", "string"],
         "minimum": 0,
-        "maximum": crate::Config::MAX_WORKERS,
+        "maximum": Config::MAX_WORKERS,
         "pattern": "^[0-9.]+ ?[xX]$",
         "examples": [8, "4x"]
     },
     |value| {
         if value.is_integer() {
-            return Count::<0, { crate::Config::MAX_WORKERS }>::try_from(value.clone()).map(|n| n.0);
+            return Count::<0, { Config::MAX_WORKERS }>::try_from(value.clone()).map(|n| n.0);
         }
         let each = value.as_str().and_then(|text| number(text.trim().strip_suffix(['x', 'X'])?));
         let each = each.ok_or(r#"a whole number such as 8, or "4x" for four a core"#)?;
@@ -79,7 +86,7 @@ value!(
 
 value!(
     /// A duration, which may be zero only if `MIN_MILLIS` is.
-    Span<const MIN_MILLIS, const MAX_DAYS>(Duration),
+    DurationIn<const MIN_MILLIS, const MAX_DAYS>(Duration),
     { "type": "string", "pattern": "^ *[0-9]", "examples": ["250ms", "30s", "5m", "1h 30m"] },
     |value| match value.as_str().and_then(duration) {
         None => Err(r#"a duration with a unit, such as "250ms", "30s", "5m", "2h" or "7d""#.into()),
@@ -112,7 +119,7 @@ value!(
 
 value!(
     /// Starts in a period.
-    Pace(Rate),
+    RateValue(Rate),
     { "type": "string", "pattern": "^[0-9. ]+/", "examples": ["100/s", "30/m", "1000/h", "5/10s"] },
     |value| {
         let rate = value.as_str().and_then(|text| {

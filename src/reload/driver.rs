@@ -1,15 +1,18 @@
 //! The loop. It has a thread of its own, so that neither a slow disk nor a runtime full of
 //! CPU-heavy tasks delays the other.
 
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
+use parking_lot::{Condvar, Mutex};
 use tokio::sync::{oneshot, watch};
 
-use super::source::{self, Reading, Source};
-use super::watch::Watch;
-use super::{Apply, Origin, Record, Refusal, Report, Status, Trigger, hash};
+use super::apply::{Apply, Refusal};
+use super::loaded::{Origin, hash};
+use super::report::{Record, Report, Status, Trigger};
+use super::source::{self, FileReader, Reading};
+use super::watch::FileWatch;
 use crate::config::{ConfigError, Fault, Settings};
 
 /// The pause after a hint, in which the steps of one save run together.
@@ -19,18 +22,18 @@ const POLL_WATCHED: Duration = Duration::from_secs(1);
 const POLL_UNWATCHED: Duration = Duration::from_millis(250);
 const HISTORY: usize = 50;
 
-pub(super) type Answer = Result<Report, ConfigError>;
+pub(super) type ReloadResult = Result<Report, ConfigError>;
 
 /// What the loop has been asked since it last looked. Hints and signals pile up to one.
 #[derive(Default)]
-pub(super) struct Inbox {
+pub(super) struct Requests {
     hint: bool,
     pub signal: bool,
-    pub requests: Vec<(Vec<String>, oneshot::Sender<Answer>)>,
+    pub requests: Vec<(Vec<String>, oneshot::Sender<ReloadResult>)>,
 }
 
 /// What the loop shares with its handles.
-pub(super) struct Shared {
+pub(super) struct LoopState {
     pub origin: Origin,
     pub settings: ArcSwap<Settings>,
     pub status: ArcSwap<Status>,
@@ -38,11 +41,11 @@ pub(super) struct Shared {
     /// Held while a reload is applied.
     pub applying: tokio::sync::Mutex<()>,
     /// `None` once the loop has been stopped.
-    inbox: Mutex<Option<Inbox>>,
+    inbox: Mutex<Option<Requests>>,
     posted: Condvar,
 }
 
-impl Shared {
+impl LoopState {
     pub fn new(origin: Origin, settings: Arc<Settings>, text: &str) -> Self {
         let status = Status {
             path: origin.absolute.clone(),
@@ -59,39 +62,31 @@ impl Shared {
             status: Arc::new(status).into(),
             stopped: watch::Sender::new(false),
             applying: tokio::sync::Mutex::default(),
-            inbox: Mutex::new(Some(Inbox { hint: true, ..Inbox::default() })),
+            inbox: Mutex::new(Some(Requests { hint: true, ..Requests::default() })),
             posted: Condvar::new(),
         }
     }
 
-    fn inbox(&self) -> MutexGuard<'_, Option<Inbox>> {
-        self.inbox.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn post(&self, write: impl FnOnce(&mut Inbox)) {
-        self.inbox().as_mut().map(write);
+    pub fn post(&self, write: impl FnOnce(&mut Requests)) {
+        self.inbox.lock().as_mut().map(write);
         self.posted.notify_one();
     }
 
     pub fn stop(&self) {
-        self.inbox().take();
+        self.inbox.lock().take();
         self.stopped.send_replace(true);
         self.posted.notify_one();
     }
 
     /// Waits for something to do, or until it is time to poll.
-    fn next(&self, poll: Duration) -> Option<Inbox> {
-        let unasked = |inbox: &Inbox| !inbox.signal && inbox.requests.is_empty();
-        let wait = |guard, limit, until_hint: bool| {
-            let idle = |inbox: &mut Option<Inbox>| {
-                inbox.as_ref().is_some_and(|inbox| unasked(inbox) && !(until_hint && inbox.hint))
-            };
-            let waited = self.posted.wait_timeout_while(guard, limit, idle);
-            waited.unwrap_or_else(PoisonError::into_inner).0
-        };
-        let mut inbox = wait(self.inbox(), poll, true);
+    fn next(&self, poll: Duration) -> Option<Requests> {
+        let unasked = |inbox: &Requests| !inbox.signal && inbox.requests.is_empty();
+        let idle =
+            |inbox: &mut Option<Requests>| inbox.as_ref().is_some_and(|i| unasked(i) && !i.hint);
+        let mut inbox = self.inbox.lock();
+        self.posted.wait_while_for(&mut inbox, idle, poll);
         if inbox.as_ref()?.hint {
-            inbox = wait(inbox, SETTLE, false);
+            self.posted.wait_while_for(&mut inbox, |i| i.as_ref().is_some_and(unasked), SETTLE);
         }
         inbox.as_mut().map(std::mem::take)
     }
@@ -105,8 +100,8 @@ impl Shared {
 }
 
 pub(super) struct Driver<A> {
-    shared: Arc<Shared>,
-    source: Source,
+    state: Arc<LoopState>,
+    source: FileReader,
     /// The reading that was last acted on.
     seen: Reading,
     /// Whether the last attempt to watch failed, which is worth one warning.
@@ -118,27 +113,27 @@ pub(super) struct Driver<A> {
 impl<A> Drop for Driver<A> {
     /// Even after a panic in `apply`, nobody is left waiting for an answer.
     fn drop(&mut self) {
-        self.shared.stop();
+        self.state.stop();
     }
 }
 
 impl<A: Apply> Driver<A> {
     /// Sets up the watches, so that every write from now on is seen.
     pub fn new(
-        shared: Arc<Shared>,
-        source: Source,
+        state: Arc<LoopState>,
+        source: FileReader,
         seen: Reading,
         apply: A,
-        watch: fn(Box<dyn Fn() + Send>) -> notify::Result<Watch>,
+        watch: fn(Box<dyn Fn() + Send>) -> notify::Result<FileWatch>,
     ) -> Self {
-        let hints = Arc::downgrade(&shared);
+        let hints = Arc::downgrade(&state);
         let hint = move || {
-            if let Some(shared) = hints.upgrade() {
-                shared.post(|inbox| inbox.hint = true);
+            if let Some(state) = hints.upgrade() {
+                state.post(|inbox| inbox.hint = true);
             }
         };
         let runtime = tokio::runtime::Handle::current();
-        let mut driver = Self { shared, source, seen, polling: false, apply, runtime };
+        let mut driver = Self { state, source, seen, polling: false, apply, runtime };
         match watch(Box::new(hint)) {
             Ok(watch) => driver.source.watch = Some(watch),
             Err(error) => driver.note_watch(Err(error)),
@@ -157,7 +152,7 @@ impl<A: Apply> Driver<A> {
     fn note_watch(&mut self, result: notify::Result<()>) {
         let was_polling = std::mem::replace(&mut self.polling, result.is_err());
         if let (Err(error), false) = (result, was_polling) {
-            let path = self.shared.origin.given.display();
+            let path = self.state.origin.given.display();
             tracing::warn!("{path}: cannot be watched ({error}); polling every {POLL_UNWATCHED:?}");
         }
     }
@@ -165,7 +160,7 @@ impl<A: Apply> Driver<A> {
     pub fn run(mut self) {
         loop {
             let poll = if self.polling { POLL_UNWATCHED } else { POLL_WATCHED };
-            let Some(Inbox { signal, requests, .. }) = self.shared.next(poll) else { return };
+            let Some(Requests { signal, requests, .. }) = self.state.next(poll) else { return };
             self.follow();
             let trigger = match (signal, requests.is_empty()) {
                 (_, false) => Trigger::Request,
@@ -177,7 +172,7 @@ impl<A: Apply> Driver<A> {
             if trigger == Trigger::File && reading == self.seen {
                 continue;
             }
-            let text = source::text(reading.clone(), &self.shared.origin.given);
+            let text = source::text(reading.clone(), &self.state.origin.given);
             let (plain, restarts): (Vec<_>, Vec<_>) =
                 requests.into_iter().partition(|(restart, _)| restart.is_empty());
             // A restart may be refused for its own reasons, which must not hold back the rest.
@@ -199,31 +194,31 @@ impl<A: Apply> Driver<A> {
         text: &Result<String, ConfigError>,
         trigger: Trigger,
         restart: &[String],
-    ) -> Answer {
+    ) -> ReloadResult {
         self.apply.reloading();
         let answer = text.clone().and_then(|text| self.apply(&text, restart));
         // A failed restart is no verdict on the file, which the loop tries by itself if it is new.
         self.record(trigger, &answer, answer.is_ok() || restart.is_empty());
-        self.apply.reloaded(&self.shared.status.load());
+        self.apply.reloaded(&self.state.status.load());
         answer
     }
 
-    fn apply(&mut self, text: &str, restart: &[String]) -> Answer {
-        let Self { shared, apply, runtime, .. } = self;
-        let origin = &shared.origin;
-        let (new, mut report) = origin.judge(text, &shared.settings.load())?;
+    fn apply(&mut self, text: &str, restart: &[String]) -> ReloadResult {
+        let Self { state, apply, runtime, .. } = self;
+        let origin = &state.origin;
+        let (new, mut report) = origin.judge(text, &state.settings.load())?;
         if let Some(name) = restart.iter().find(|name| !new.pools.contains_key(*name)) {
             return Err(ConfigError::new(
                 &origin.given,
                 format!("has no pool {name:?} to restart"),
             ));
         }
-        let (new, mut stopped) = (Arc::new(new), shared.stopped.subscribe());
+        let (new, mut stopped) = (Arc::new(new), state.stopped.subscribe());
         let applied = runtime.block_on(async {
-            let _applying = shared.applying.lock().await;
+            let _applying = state.applying.lock().await;
             tokio::select! {
                 biased;
-                _ = stopped.wait_for(|stopped| *stopped) => Err(shared.stopped_error()),
+                _ = stopped.wait_for(|stopped| *stopped) => Err(state.stopped_error()),
                 applied = apply.apply(&new, restart) => Ok(applied),
             }
         })?;
@@ -234,13 +229,13 @@ impl<A: Apply> Driver<A> {
                 None => ConfigError::new(&origin.given, cause),
             }
         })?;
-        shared.settings.store(new);
+        state.settings.store(new);
         Ok(report)
     }
 
-    fn record(&self, trigger: Trigger, answer: &Answer, judges_file: bool) {
-        let mut status = Status::clone(&self.shared.status.load());
-        let (at, path) = (SystemTime::now(), self.shared.origin.given.display());
+    fn record(&self, trigger: Trigger, answer: &ReloadResult, judges_file: bool) {
+        let mut status = Status::clone(&self.state.status.load());
+        let (at, path) = (SystemTime::now(), self.state.origin.given.display());
         match answer {
             Ok(report) => {
                 for change in &report.service {
@@ -273,6 +268,6 @@ impl<A: Apply> Driver<A> {
             }
             status.history.push(Record { at, trigger, result: answer.clone() });
         }
-        self.shared.status.store(Arc::new(status));
+        self.state.status.store(Arc::new(status));
     }
 }

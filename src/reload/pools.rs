@@ -6,7 +6,11 @@ use std::sync::Arc;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Apply, Loaded, PoolChange, PoolSet, Refusal, Reloader, Report, Status};
+use super::apply::{Apply, Refusal};
+use super::loaded::Loaded;
+use super::reloader::Reloader;
+use super::report::{PoolChange, Report, Status};
+use super::set::PoolSet;
 use crate::config::{ConfigError, MAX_POOLS, Mode, Settings, nearest};
 use crate::{Pool, ShutdownReport};
 

@@ -1,11 +1,12 @@
 //! The pools of a file: creates, swaps, closes, revives and forgets them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Weak};
 
 use arc_swap::ArcSwap;
+use parking_lot::Mutex;
 
-use super::{Action, PoolChange};
+use super::report::{Action, PoolChange};
 use crate::Pool;
 use crate::config::{PoolSettings, Settings, diff};
 
@@ -28,9 +29,9 @@ type Members<R> = BTreeMap<String, Arc<Member<R>>>;
 ///
 /// A pool that leaves the file is closed, and is forgotten, with its resources, once its backlog
 /// is done. If it returns before that, it carries on.
-pub struct PoolSet<R>(Arc<Shared<R>>);
+pub struct PoolSet<R>(Arc<Roster<R>>);
 
-struct Shared<R> {
+struct Roster<R> {
     members: ArcSwap<Members<R>>,
     /// Held to change `members`. For each removed pool, the task that will forget it, if any.
     leaving: Mutex<BTreeMap<String, Option<tokio::task::AbortHandle>>>,
@@ -53,7 +54,7 @@ impl<R> Default for PoolSet<R> {
 impl<R> PoolSet<R> {
     /// A set in which so many removed pools stay, so that handles on them work again if they return.
     pub(super) fn keeping(keep: usize) -> Self {
-        Self(Arc::new(Shared { members: ArcSwap::default(), leaving: Mutex::default(), keep }))
+        Self(Arc::new(Roster { members: ArcSwap::default(), leaving: Mutex::default(), keep }))
     }
 }
 
@@ -96,7 +97,7 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
         mut prepared: BTreeMap<String, Arc<R>>,
     ) -> Vec<PoolChange> {
         const CHECKED: &str = "settings are checked when they are read";
-        let mut leaving = self.0.leaving.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut leaving = self.0.leaving.lock();
         let before = self.members();
         let mut members = Members::clone(&before);
         let mut report = Vec::new();
@@ -157,10 +158,10 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
     }
 }
 
-async fn forget_when_idle<R>(set: Weak<Shared<R>>, name: String, member: Arc<Member<R>>) {
+async fn forget_when_idle<R>(set: Weak<Roster<R>>, name: String, member: Arc<Member<R>>) {
     member.pool.idle().await;
     let Some(set) = set.upgrade() else { return };
-    let mut leaving = set.leaving.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut leaving = set.leaving.lock();
     let mut members = Members::clone(&set.members.load());
     // The pool may have returned while this task waited for the lock.
     if members.remove(&name).is_some_and(|current| Arc::ptr_eq(&current, &member)) {

@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::thread::sleep;
 use std::time::{Duration, Instant, SystemTime};
 
-use super::lease::{self, Lease};
-use super::watch::{Watch, Writer};
+use super::lease::{self, ReadLease};
+use super::watch::{FileWatch, Writer};
 use crate::config::{self, ConfigError, MAX_FILE};
 
 /// How long a writer may keep the file open before that is reported.
@@ -54,16 +54,16 @@ pub(super) fn text(reading: Reading, path: &Path) -> Result<String, ConfigError>
     }
 }
 
-pub(super) struct Source {
+pub(super) struct FileReader {
     pub path: PathBuf,
-    pub watch: Option<Watch>,
+    pub watch: Option<FileWatch>,
     /// Off only in tests, whose user owns every file.
     pub leases: bool,
     /// The last whole save.
     last: Option<Save>,
 }
 
-impl Source {
+impl FileReader {
     pub fn new(path: PathBuf) -> Self {
         Self { path, watch: None, leases: true, last: None }
     }
@@ -91,13 +91,13 @@ impl Source {
     }
 
     fn try_read(&mut self) -> Reading {
-        let mut writer = || self.watch.as_mut().map(Watch::writer).unwrap_or_default();
+        let mut writer = || self.watch.as_mut().map(FileWatch::writer).unwrap_or_default();
         let before = writer();
         let file = config::open(&self.path)?;
-        let save = match if self.leases { lease::take(&file) } else { Lease::Unknown } {
-            Lease::Held(_guard) => contents(&file)?,
-            Lease::Busy => return Err(Unread::Busy),
-            Lease::Unknown => {
+        let save = match if self.leases { lease::take(&file) } else { ReadLease::Unknown } {
+            ReadLease::Held(_guard) => contents(&file)?,
+            ReadLease::Busy => return Err(Unread::Busy),
+            ReadLease::Unknown => {
                 let save = contents(&file)?;
                 if self.last.as_ref().is_some_and(|last| last.bytes == save.bytes) {
                     return Ok(save);

@@ -3,10 +3,16 @@
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::symlink;
-use std::sync::Mutex;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
+use parking_lot::Mutex;
+
+use super::source::FileReader;
+use super::watch::FileWatch;
 use super::*;
+use crate::config::{Mode, Settings};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Evidence {
@@ -28,7 +34,7 @@ impl Apply for Applied {
         new: &Arc<Settings>,
         _: &[String],
     ) -> Result<Vec<PoolChange>, Refusal> {
-        let (mut applied, workers) = (self.0.lock().unwrap(), new.pools["p"].config.workers);
+        let (mut applied, workers) = (self.0.lock(), new.pools["p"].config.workers);
         if workers == 666 {
             return Err(Refusal { pool: Some("p".into()), cause: "unlucky".into() });
         }
@@ -103,7 +109,7 @@ impl Rig {
             Applied(applied.clone()),
             match evidence {
                 Evidence::Lease => |_| Err(notify::Error::new(notify::ErrorKind::MaxFilesWatch)),
-                _ => Watch::new,
+                _ => FileWatch::new,
             },
         );
         Self { path, reloader, applied, dir }
@@ -129,7 +135,7 @@ impl Rig {
     }
 
     fn applied(&self) -> Vec<usize> {
-        self.applied.lock().unwrap().clone()
+        self.applied.lock().clone()
     }
 }
 
@@ -158,7 +164,7 @@ async fn every_way_of_saving_applies_each_save_once() {
 async fn every_way_of_saving_sends_a_hint() {
     for save in [plain, by_rename, like_vim, by_recreating, like_a_config_map, through_a_symlink] {
         let rig = Rig::new(Evidence::Lease, save).await;
-        let mut watch = Watch::new(|| {}).unwrap();
+        let mut watch = FileWatch::new(|| {}).unwrap();
         for workers in 1..=3 {
             watch.follow(&rig.path).unwrap();
             let (_, before) = watch.writer();
@@ -176,7 +182,7 @@ fn a_write_is_known_of_as_soon_as_it_returns() {
     let dir = tempfile::tempdir().unwrap();
     let path = dir.path().join("pool.toml");
     let mut file = File::create(&path).unwrap();
-    let mut watch = Watch::new(|| {}).unwrap();
+    let mut watch = FileWatch::new(|| {}).unwrap();
     watch.follow(&path).unwrap();
     let mut events = 0;
     for write in 0..20_000 {
@@ -215,7 +221,7 @@ async fn a_start_refuses_half_a_file() {
 fn with_no_evidence_a_save_must_have_been_quiet() {
     let file = tempfile::NamedTempFile::new().unwrap();
     plain(file.path(), &text(1));
-    let mut source = Source::new(file.path().into());
+    let mut source = FileReader::new(file.path().into());
     source.leases = false;
     assert_eq!(source.read().unwrap().bytes, text(1).as_bytes());
     let age = file.path().metadata().unwrap().modified().unwrap().elapsed().unwrap();

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use notify::event::{AccessKind, ModifyKind};
 use notify::{Event, EventKind, EventKindMask, RecommendedWatcher, RecursiveMode, Watcher};
+use parking_lot::Mutex;
 
 /// What the events say about the last save.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
@@ -54,24 +55,20 @@ impl Seen {
 /// Watches the folder of the file, which sees it replaced, and the folder of each symlink on the
 /// way, which sees a Kubernetes ConfigMap flip. A watch on the file itself sees writes that come
 /// through a bind mount.
-pub(super) struct Watch {
+pub(super) struct FileWatch {
     watcher: RecommendedWatcher,
     /// Each path with its device and inode, since a watch dies with what it was put on.
     watched: BTreeSet<(PathBuf, u64, u64)>,
     seen: Arc<Mutex<Seen>>,
 }
 
-fn lock(seen: &Mutex<Seen>) -> MutexGuard<'_, Seen> {
-    seen.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-impl Watch {
+impl FileWatch {
     pub fn new(hint: impl Fn() + Send + 'static) -> notify::Result<Self> {
         let seen = Arc::<Mutex<Seen>>::default();
         let handler = {
             let seen = seen.clone();
             move |event: notify::Result<Event>| {
-                if event.is_ok_and(|event| lock(&seen).note(&event)) {
+                if event.is_ok_and(|event| seen.lock().note(&event)) {
                     hint();
                 }
             }
@@ -89,7 +86,7 @@ impl Watch {
             chain.iter().filter_map(|link| link.parent()).chain(chain.last().map(|p| &**p));
         let identify = |path: &Path| path.metadata().ok().map(|m| (path.into(), m.dev(), m.ino()));
         let wanted: BTreeSet<(PathBuf, _, _)> = places.filter_map(identify).collect();
-        lock(&self.seen).chain = chain;
+        self.seen.lock().chain = chain;
         for (stale, ..) in self.watched.extract_if(.., |place| !wanted.contains(place)) {
             // The watch has usually gone already, with its inode.
             let _ = self.watcher.unwatch(&stale);
@@ -113,13 +110,13 @@ impl Watch {
         // those events on after it has answered, and before it answers the next request.
         let _ = self.watcher.update_paths(Vec::new());
         let _ = self.watcher.watched_paths();
-        let seen = lock(&self.seen);
+        let seen = self.seen.lock();
         (seen.writer, seen.events)
     }
 
     /// Spends a `Done`, so that it cannot vouch for a later save that sends no events.
     pub fn consume(&self, events: u64) {
-        let mut seen = lock(&self.seen);
+        let mut seen = self.seen.lock();
         if seen.events == events {
             seen.writer = Writer::Unseen;
         }

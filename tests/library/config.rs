@@ -4,7 +4,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::time::Duration;
 
-use hotpool::config::{self, HandlerKind, Mode, PoolSettings, Settings};
+use hotpool::config::{self, Mode, PoolSettings, Settings};
 use hotpool::{Config, Rate, Schedule, WhenFull};
 use proptest::prelude::*;
 
@@ -79,31 +79,43 @@ fn assert_refused(result: Result<impl std::fmt::Debug, impl ToString>, start: &s
     assert!(error.starts_with(start), "got: {error}\nwanted: {start}");
 }
 
+/// The daemon's settings are not public, but they show in `Debug`.
+#[track_caller]
+fn assert_holds(settings: &impl std::fmt::Debug, field: &str) {
+    let shown = format!("{settings:?}");
+    assert!(shown.contains(field), "no {field} in {shown}");
+}
+
 #[test]
 fn the_shipped_file_loads_even_with_its_examples_switched_on() {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("pool.toml");
     let settings = Settings::load(&path, Mode::Daemon).unwrap();
     assert_eq!(Vec::from_iter(settings.pools.keys()), ["checksum"]);
-    assert_eq!(settings.service.listen, None);
+    assert_holds(&settings, "listen: None");
 
     let text = config::read(&path).unwrap();
     let setting = |line: &&str| line.starts_with('[') || line.contains(" = ");
     let lines = text.lines().map(|line| line.strip_prefix("# ").filter(setting).unwrap_or(line));
     let settings = Settings::parse(&Vec::from_iter(lines).join("\n"), &path, Mode::Client).unwrap();
-    assert_eq!((settings.pools.len(), settings.service.listen.is_some()), (2, true));
+    assert_eq!(settings.pools.len(), 2);
+    assert_holds(&settings, "listen: Some(127.0.0.1:8640)");
 }
 
 #[test]
 fn every_key_reaches_its_setting() {
-    let Settings { service, nats, pools, .. } =
-        Settings::parse(EVERY_KEY, "/d/f", Mode::Client).unwrap();
-    let seconds = Duration::from_secs;
-    assert_eq!(service.socket(), Path::new("/d/state/hotpool.sock"));
-    assert_eq!(service.listen, Some("127.0.0.1:8640".parse().unwrap()));
-    assert_eq!((service.stop_timeout, service.retain_size), (seconds(5400), 1_500_000));
-    let nats = nats.unwrap();
-    assert_eq!((nats.user.as_deref(), nats.password.is_some()), (Some("us"), true));
-    assert_eq!(nats.tls.unwrap().identity, Some(("/d/cert".into(), "/d/key".into())));
+    let settings = Settings::parse(EVERY_KEY, "/d/f", Mode::Client).unwrap();
+    for field in [
+        r#"state_dir: "/d/state""#,
+        "listen: Some(127.0.0.1:8640)",
+        "stop_timeout: 5400s",
+        "retain_size: 1500000",
+        r#"user: Some("us"), password: Some("#,
+        r#"identity: Some(("/d/cert", "/d/key"))"#,
+        "max_payload: 2048",
+    ] {
+        assert_holds(&settings, field);
+    }
+    let (pools, seconds) = (settings.pools, Duration::from_secs);
     let expected = Config::new(8)
         .queue(0)
         .when_full(WhenFull::DropOldest)
@@ -121,13 +133,14 @@ fn every_key_reaches_its_setting() {
         .backoff(seconds(600), seconds(600))
         .max_waiters(5)
         .max_scheduled(6);
-    assert_eq!((&pools["a"].config, pools["a"].max_payload), (&expected, 2048));
+    assert_eq!(pools["a"].config, expected);
     assert_eq!(pools["b"].config.workers, 2 * std::thread::available_parallelism().unwrap().get());
     let defaults = Config::new(1).submit_timeout(seconds(5)).timeout(seconds(30)).max_waiters(4);
     assert_eq!(pools["c"].config, defaults);
 
     let library = Settings::parse(EVERY_KEY, "/d/f", Mode::Library).unwrap();
-    assert_eq!((&library.pools["c"].config, &library.pools["c"].handler), (&Config::new(1), &None));
+    assert_eq!(library.pools["c"].config, Config::new(1));
+    assert_holds(&library.pools["c"], "handler: None");
 }
 
 #[test]
@@ -234,10 +247,7 @@ fn a_program_that_cannot_run_is_refused() {
     ] {
         assert_refused(result, &format!("f:3: pools.p.command runs \"./job\", which {why}"));
     }
-    let found = script("#!/bin/sh\n", 0o755).unwrap().handler.unwrap().kind;
-    assert!(
-        matches!(found, HandlerKind::Command(program) if program.path == dir.path().join("job"))
-    );
+    assert_holds(&script("#!/bin/sh\n", 0o755), &format!("path: {:?}", dir.path().join("job")));
     assert!(run("job").unwrap_err().ends_with("start with ./"));
 }
 
@@ -264,8 +274,8 @@ fn a_secret_is_never_shown() {
         pool("workers = 1\nurl = 'http://h'\nheaders.A = { file = 's', prefix = 'B ' }", dir.path())
     };
     let (old, new) = (with_secret("\u{feff}hunter2\r\n").unwrap(), with_secret("hunter3").unwrap());
-    let HandlerKind::Url(url) = &old.handler.as_ref().unwrap().kind else { panic!("{old:?}") };
-    assert_eq!(url.headers["a"].expose(), "B hunter2");
+    let plain = pool("workers = 1\nurl = 'http://h'\nheaders.a = 'B hunter2'", dir.path());
+    assert_eq!(old, plain.unwrap());
     assert!(!format!("{old:?}").contains("hunter"));
     assert_eq!(config::diff(&old, &new)[0].to_string(), "headers changed");
     assert_refused(

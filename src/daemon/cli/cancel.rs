@@ -7,7 +7,8 @@ use hyper::Method;
 use super::client::{Client, segment};
 use super::exit::Exit;
 use super::list::Pages;
-use super::{Options, term};
+use super::options::GlobalOptions;
+use super::term;
 use crate::daemon::wire::{Pool, State, Task};
 
 /// Requests under way at once, so that their outcomes share syncs of the journal.
@@ -27,7 +28,7 @@ pub struct Args {
     pool: Option<String>,
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let cancel = async |id: &str| {
         let path = format!("/v1/tasks/{}?wait=20s", segment(id));
@@ -61,7 +62,7 @@ pub async fn run(args: Args, options: &Options) -> Result<()> {
 pub async fn each(
     ids: &[String],
     act: impl AsyncFn(&str) -> Result<Task>,
-    options: &Options,
+    options: &GlobalOptions,
 ) -> Result<()> {
     let mut results = stream::iter(ids).map(|id| act(id)).buffered(AT_ONCE);
     let mut failure: Option<anyhow::Error> = None;

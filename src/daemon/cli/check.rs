@@ -7,7 +7,8 @@ use anyhow::Result;
 
 use super::client::Client;
 use super::exit::Exit;
-use super::{Options, reload, term};
+use super::options::GlobalOptions;
+use super::{reload, term};
 use crate::daemon::wire::Check;
 
 /// Check a file, and show what it would change in a running daemon
@@ -28,12 +29,12 @@ pub struct Args {
     library: bool,
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let path = args.file.clone().unwrap_or_else(|| options.config_path());
     let text = config::read(&path)?;
     let parse = |mode| Settings::parse(&text, &path, mode);
     let settings = parse(if args.library { Mode::Library } else { Mode::Client })?;
-    let beside = Options { config: options.config.clone().or(args.file), ..options.clone() };
+    let beside = GlobalOptions { config: options.config.clone().or(args.file), ..options.clone() };
     let daemon = match args.offline || args.library {
         true => None,
         false => match Client::find_if_running(&beside).await {

@@ -20,14 +20,15 @@ use tokio::net::{TcpStream, UnixStream};
 use tower_service::Service;
 
 use super::exit::Exit;
-use super::{Options, term};
+use super::options::GlobalOptions;
+use super::term;
 use crate::daemon::handler::http::tls;
 use crate::daemon::wire::{Problem, Status};
 
 /// The longest wait for an answer that the daemon gives at once.
 const PATIENCE: Duration = Duration::from_secs(30);
 /// How long a command in progress waits for the daemon to come back.
-const OUTAGE: Duration = Duration::from_secs(120);
+const RECONNECT_FOR: Duration = Duration::from_secs(120);
 
 type Sender = SendRequest<Full<Bytes>>;
 
@@ -51,7 +52,7 @@ fn lost(error: impl Display) -> anyhow::Error {
 }
 
 impl Client {
-    pub async fn find(options: &Options) -> Result<Self> {
+    pub async fn find(options: &GlobalOptions) -> Result<Self> {
         if let Some(url) = &options.url {
             return Self::tcp(url, options);
         }
@@ -77,7 +78,7 @@ impl Client {
     }
 
     /// The daemon and its status, or `None` if none is running and none was named.
-    pub async fn find_if_running(options: &Options) -> Result<Option<(Self, Status)>> {
+    pub async fn find_if_running(options: &GlobalOptions) -> Result<Option<(Self, Status)>> {
         let named = options.socket.is_some() || options.url.is_some();
         let client = match Self::find(options).await {
             Err(error) if !named && Exit::of(&error) == Exit::Unreachable => return Ok(None),
@@ -87,7 +88,7 @@ impl Client {
         Ok(Some((client, status)))
     }
 
-    fn tcp(url: &str, options: &Options) -> Result<Self> {
+    fn tcp(url: &str, options: &GlobalOptions) -> Result<Self> {
         let url = if url.contains("://") { url.parse() } else { format!("http://{url}").parse() };
         let usable = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https"));
         let url = url.ok().filter(usable);
@@ -224,9 +225,9 @@ impl Body {
 
 /// Carries a command that is under way through a restart of the daemon.
 #[derive(Default)]
-pub struct Outage(Option<Instant>);
+pub struct Reconnect(Option<Instant>);
 
-impl Outage {
+impl Reconnect {
     /// Passes a success on. After an error that may pass, pauses and gives `None`.
     pub async fn ride<T>(&mut self, result: Result<T>) -> Result<Option<T>> {
         let error = match result {
@@ -237,11 +238,11 @@ impl Outage {
             Err(error) => error,
         };
         let passing = matches!(Exit::of(&error), Exit::Unreachable | Exit::TryLater);
-        if !passing || self.0.is_some_and(|since| since.elapsed() > OUTAGE) {
+        if !passing || self.0.is_some_and(|since| since.elapsed() > RECONNECT_FOR) {
             return Err(error);
         }
         self.0.get_or_insert_with(|| {
-            term::warn(&format!("{error:#}; trying again for up to {OUTAGE:?}"));
+            term::warn(&format!("{error:#}; trying again for up to {RECONNECT_FOR:?}"));
             Instant::now()
         });
         tokio::time::sleep(Duration::from_millis(100)).await;

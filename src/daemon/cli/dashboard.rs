@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 
 use super::client::{Client, segment};
 use super::exit::Exit;
-use super::{Options, term};
+use super::options::GlobalOptions;
+use super::term;
 
-pub async fn run(options: &Options) -> Result<()> {
+pub async fn run(options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let status = client.status().await?;
     let (base, token) = match (&client, status.listen.zip(status.token_file)) {

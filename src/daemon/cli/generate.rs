@@ -4,12 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::CommandFactory;
-
-use super::Cli;
 
 #[derive(clap::Subcommand)]
-pub enum Verb {
+pub enum Document {
     /// Print a shell's completion script
     #[command(after_help = "Example:\n  source <(hotpool completions bash)")]
     Completions { shell: clap_complete::Shell },
@@ -21,17 +18,17 @@ pub enum Verb {
     Schema,
 }
 
-pub fn run(verb: Verb) -> Result<()> {
+pub fn run(verb: Document, mut command: clap::Command) -> Result<()> {
     let mut text = Vec::new();
     match verb {
-        Verb::Completions { shell } => {
-            clap_complete::generate(shell, &mut Cli::command(), "hotpool", &mut text);
+        Document::Completions { shell } => {
+            clap_complete::generate(shell, &mut command, "hotpool", &mut text);
         }
-        Verb::Man { folder: None } => clap_mangen::Man::new(Cli::command()).render(&mut text)?,
-        Verb::Man { folder: Some(folder) } => std::fs::create_dir_all(&folder)
-            .and_then(|()| clap_mangen::generate_to(Cli::command(), &folder))
+        Document::Man { folder: None } => clap_mangen::Man::new(command).render(&mut text)?,
+        Document::Man { folder: Some(folder) } => std::fs::create_dir_all(&folder)
+            .and_then(|()| clap_mangen::generate_to(command, &folder))
             .with_context(|| format!("cannot write to {}", folder.display()))?,
-        Verb::Schema => writeln!(text, "{:#}", crate::config::schema())?,
+        Document::Schema => writeln!(text, "{:#}", crate::config::schema())?,
     }
     Ok(std::io::stdout().write_all(&text)?)
 }

@@ -12,11 +12,11 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::client::{Client, Outage, segment};
+use super::client::{Client, Reconnect, segment};
 use super::exit::Exit;
+use super::flags::TaskFlags;
 use super::input::{Line, read_lines};
 use super::outcomes::{Awaited, Printer};
-use super::submit::Args;
 use super::term;
 use crate::daemon::wire::{BatchLine, BatchResult, Code, Pool, encode_bytes};
 
@@ -29,6 +29,13 @@ const BATCH_TIME: Duration = Duration::from_millis(50);
 /// How long Ctrl-C waits to learn the fate of lines already sent: just over the default
 /// `submit_timeout`.
 const LAST_ANSWERS: Duration = Duration::from_secs(6);
+
+pub struct Args {
+    pub pool: String,
+    pub wait: bool,
+    pub null: bool,
+    pub task: TaskFlags,
+}
 
 struct Run<'a> {
     client: &'a Client,
@@ -106,7 +113,7 @@ impl Run<'_> {
         let path = format!("/v1/pools/{}", segment(&self.args.pool));
         let pool: Pool = self.client.get(&path).await?;
         let mut input = read_lines(if self.args.null { 0 } else { b'\n' }, pool.max_payload);
-        let (mut outage, mut pace, mut failure) = (Outage::default(), Pace::new(&pool), None);
+        let (mut reconnect, mut pace, mut failure) = (Reconnect::default(), Pace::new(&pool), None);
         loop {
             if self.unsettled.borrow().is_empty() {
                 let Some(next) = self.stop.run_until_cancelled(input.recv()).await else { break };
@@ -131,7 +138,7 @@ impl Run<'_> {
             if self.stop.is_cancelled() {
                 break;
             }
-            match outage.ride(step.await).await? {
+            match reconnect.ride(step.await).await? {
                 Some(true) => pace.pause = Duration::ZERO,
                 Some(false) => sleep(pace.back_off()).await,
                 None => {}
@@ -157,12 +164,16 @@ impl Run<'_> {
             let line = BatchLine {
                 payload,
                 payload_base64,
-                class: args.class.clone(),
-                key: args.key.clone(),
-                delay: args.delay,
-                callback: args.callback.clone(),
-                idempotency_key: args.idempotency_key.as_ref().map(|key| format!("{key}:{number}")),
-                content_type: args.content_type.clone(),
+                class: args.task.class.clone(),
+                key: args.task.key.clone(),
+                delay: args.task.delay,
+                callback: args.task.callback.clone(),
+                idempotency_key: args
+                    .task
+                    .idempotency_key
+                    .as_ref()
+                    .map(|key| format!("{key}:{number}")),
+                content_type: args.task.content_type.clone(),
                 traceparent: None,
             };
             serde_json::to_writer(&mut body, &line)?;
@@ -187,7 +198,7 @@ impl Run<'_> {
             let result = BatchResult { line: 0, id: None, error, code: Some(Code::TooLarge) };
             return self.printer.print(self.settle(result, accepted)).await.map(|()| true);
         }
-        if self.sent.replace(count) > 0 && self.args.idempotency_key.is_none() {
+        if self.sent.replace(count) > 0 && self.args.task.idempotency_key.is_none() {
             let first = self.settled.get() + 1;
             self.warn(&format!("sending again from line {first}, so some lines may run twice"));
         }

@@ -3,7 +3,8 @@
 use anyhow::Result;
 
 use super::client::{Client, query};
-use super::{Options, term};
+use super::options::GlobalOptions;
+use super::term;
 use crate::daemon::wire::{ListQuery, MAX_PAGE, State, Task, TaskPage};
 
 /// List tasks, newest first
@@ -46,7 +47,7 @@ impl Pages {
     }
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let mut pages = Pages::new(args.pool.or(args.named_pool), args.state);
     let (mut left, mut rows) = (if args.all { usize::MAX } else { args.limit }, Vec::new());

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use crate::config::{self, Mode, Settings};
 use toml::de::DeTable;
 
-use super::Options;
+use super::options::GlobalOptions;
 
 const LOCAL_FILE: &str = "pool.toml";
 const SYSTEM_FILE: &str = "/etc/hotpool/pool.toml";
 const SYSTEM_SOCKET: &str = "/run/hotpool.sock";
 
-impl Options {
+impl GlobalOptions {
     pub fn config_path(&self) -> PathBuf {
         let system = || !Path::new(LOCAL_FILE).exists() && Path::new(SYSTEM_FILE).exists();
         self.config

@@ -5,11 +5,13 @@ mod check;
 mod client;
 mod dashboard;
 mod exit;
+mod flags;
 mod generate;
 mod input;
 mod lines;
 mod list;
 mod locate;
+mod options;
 mod outcomes;
 mod reload;
 mod retry;
@@ -20,11 +22,11 @@ mod submit;
 mod term;
 mod wait;
 
-use std::path::PathBuf;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
+use self::options::GlobalOptions;
 use super::service;
 
 const EXAMPLES: &str = "\
@@ -43,27 +45,7 @@ struct Cli {
     #[command(subcommand)]
     verb: Verb,
     #[command(flatten)]
-    options: Options,
-}
-
-#[derive(clap::Args, Clone)]
-#[command(next_help_heading = "Options of every command")]
-struct Options {
-    /// The settings [default: ./pool.toml, else /etc/hotpool/pool.toml]
-    #[arg(short, long, global = true, env = "HOTPOOL_CONFIG", value_name = "FILE")]
-    config: Option<PathBuf>,
-    /// The daemon's Unix socket [default: found from the settings, else /run/hotpool.sock]
-    #[arg(long, global = true, env = "HOTPOOL_SOCKET", value_name = "PATH")]
-    socket: Option<PathBuf>,
-    /// The daemon's TCP address, in place of a socket, such as http://127.0.0.1:8640
-    #[arg(long, global = true, env = "HOTPOOL_URL", hide_env_values = true)]
-    url: Option<String>,
-    /// A file with the token for --url [default: the token is in $HOTPOOL_TOKEN]
-    #[arg(long, global = true, env = "HOTPOOL_TOKEN_FILE", value_name = "FILE")]
-    token_file: Option<PathBuf>,
-    /// Print JSON, one value a line
-    #[arg(long, global = true)]
-    json: bool,
+    options: GlobalOptions,
 }
 
 #[derive(Subcommand)]
@@ -86,7 +68,7 @@ enum Verb {
     /// Print a link that signs in to the dashboard
     Dashboard,
     #[command(flatten)]
-    Generate(generate::Verb),
+    Generate(generate::Document),
 }
 
 /// Runs the command that the arguments name.
@@ -99,7 +81,7 @@ pub fn main() -> ExitCode {
     exit::report(result, options.json)
 }
 
-fn run(verb: Verb, options: &Options) -> anyhow::Result<()> {
+fn run(verb: Verb, options: &GlobalOptions) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(async {
         match verb {
@@ -115,7 +97,7 @@ fn run(verb: Verb, options: &Options) -> anyhow::Result<()> {
             Verb::Reload(args) => reload::run(args, options).await,
             Verb::Set(args) => set::run(args, options).await,
             Verb::Dashboard => dashboard::run(options).await,
-            Verb::Generate(verb) => generate::run(verb),
+            Verb::Generate(verb) => generate::run(verb, Cli::command()),
         }
     });
     // A write to a stalled pipe must not keep an interrupted command alive.

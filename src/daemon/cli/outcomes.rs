@@ -10,7 +10,7 @@ use indicatif::ProgressBar;
 use serde::Serialize;
 use tokio::sync::mpsc;
 
-use super::client::{Client, Outage};
+use super::client::{Client, Reconnect};
 use super::exit::Exit;
 use super::term;
 use crate::daemon::wire::{MAX_OUTCOME_IDS, Outcome, OutcomesRequest, State, decode_bytes};
@@ -71,12 +71,12 @@ impl Printer {
         client: &Client,
         mut tasks: mpsc::UnboundedReceiver<Awaited>,
     ) -> Result<()> {
-        let (mut outage, mut next) = (Outage::default(), Vec::new());
+        let (mut reconnect, mut next) = (Reconnect::default(), Vec::new());
         while tasks.recv_many(&mut next, MAX_OUTCOME_IDS).await > 0 {
             let mut awaited: VecDeque<_> = next.drain(..).collect();
             while !awaited.is_empty() {
-                let asked = self.ask(client, &mut awaited, &mut outage).await;
-                outage.ride(asked).await?;
+                let asked = self.ask(client, &mut awaited, &mut reconnect).await;
+                reconnect.ride(asked).await?;
             }
         }
         Ok(())
@@ -86,13 +86,13 @@ impl Printer {
         &self,
         client: &Client,
         awaited: &mut VecDeque<Awaited>,
-        outage: &mut Outage,
+        reconnect: &mut Reconnect,
     ) -> Result<()> {
         let ids = awaited.iter().map(|task| task.id.clone()).collect();
         let request = serde_json::to_vec(&OutcomesRequest { ids, output: true })?;
         let mut answer = client.send(Method::POST, "/v1/outcomes", &[], request).await?;
         while let Some(outcomes) = answer.lines::<Outcome>().await? {
-            *outage = Outage::default();
+            *reconnect = Reconnect::default();
             let mut output = Vec::new();
             for outcome in outcomes {
                 let line = awaited.pop_front().and_then(|task| task.line);

@@ -4,7 +4,8 @@ use anyhow::Result;
 
 use super::client::Client;
 use super::exit::Exit;
-use super::{Options, term};
+use super::options::GlobalOptions;
+use super::term;
 use crate::daemon::wire::{Change, Reload, ReloadRequest};
 
 /// Make the daemon read its file now, and wait for the swap
@@ -20,7 +21,7 @@ pub struct Args {
     restart: Vec<String>,
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let reload = request(&client, args.restart).await.map_err(|error| match Exit::of(&error) {
         exit @ Exit::InvalidConfig => {

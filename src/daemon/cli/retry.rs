@@ -4,7 +4,8 @@ use anyhow::Result;
 
 use super::client::{Client, segment};
 use super::exit::Exit;
-use super::{Options, cancel, term};
+use super::options::GlobalOptions;
+use super::{cancel, term};
 use crate::daemon::wire::Retried;
 
 /// Queue tasks again that ended without success, under the same ids
@@ -21,7 +22,7 @@ pub struct Args {
     failed: Option<String>,
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let Some(pool) = args.failed else {
         let retry = async |id: &str| {

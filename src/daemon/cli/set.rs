@@ -11,7 +11,8 @@ use toml_edit::{DocumentMut, InlineTable, Item, Table, TableLike, Value};
 
 use super::client::Client;
 use super::exit::Exit;
-use super::{Options, reload, term};
+use super::options::GlobalOptions;
+use super::{reload, term};
 use crate::daemon::wire::{Change, Check, Status};
 
 /// Change settings in the file, and wait for the swap
@@ -51,7 +52,7 @@ impl Args {
     }
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let edits = args.edits()?;
     let daemon = Client::find_if_running(options).await?;
     let path = match &daemon {

@@ -4,7 +4,8 @@ use anyhow::Result;
 use hyper::Method;
 
 use super::client::{Client, segment};
-use super::{Options, term};
+use super::options::GlobalOptions;
+use super::term;
 use crate::daemon::wire::Task;
 
 /// Show a task: its state, times, error and stderr
@@ -20,7 +21,7 @@ pub struct Args {
     output: bool,
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let path = format!("/v1/tasks/{}", segment(&args.id));
     let task: Task = client.get(&path).await?;

@@ -8,7 +8,8 @@ use console::style;
 
 use super::client::{Client, segment};
 use super::exit::Exit;
-use super::{Options, term};
+use super::options::GlobalOptions;
+use super::term;
 use crate::daemon::wire::{Latency, Pool, Status};
 
 /// Show what each pool is doing, and what to change
@@ -24,7 +25,7 @@ pub struct Args {
     watch: bool,
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     if let Some(pool) = &args.pool {
         client.get::<Pool>(&format!("/v1/pools/{}", segment(pool))).await?;

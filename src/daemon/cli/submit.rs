@@ -9,9 +9,11 @@ use hyper::Method;
 
 use super::client::{Client, query, segment};
 use super::exit::Exit;
+use super::flags::TaskFlags;
+use super::options::GlobalOptions;
 use super::outcomes::Printer;
-use super::{Options, lines, term};
-use crate::daemon::wire::{Pool, Span, SubmitQuery, Task};
+use super::{lines, term};
+use crate::daemon::wire::{Pool, SubmitQuery, Task};
 
 /// Submit a task, or one for each line of input
 ///
@@ -23,44 +25,29 @@ use crate::daemon::wire::{Pool, Span, SubmitQuery, Task};
   find /usr/bin -type f | hotpool submit checksum --lines --wait")]
 pub struct Args {
     /// The pool's name
-    pub pool: String,
+    pool: String,
     /// The payload [default: standard input]
     payload: Option<OsString>,
     /// Wait for the end, print the output, and fail if the task did
     #[arg(short, long)]
-    pub wait: bool,
+    wait: bool,
     /// Submit each line of standard input that is not blank, waiting for room as needed
     #[arg(short, long, conflicts_with = "payload")]
     lines: bool,
     /// Like --lines, but each payload ends with a NUL, as from `find -print0`
     #[arg(short = '0', long, conflicts_with = "payload")]
-    pub null: bool,
-    /// One of the pool's classes
-    #[arg(long)]
-    pub class: Option<String>,
-    /// Tasks with one key obey the pool's per_key
-    #[arg(long)]
-    pub key: Option<String>,
-    /// Start no sooner than this from now, such as 30s
-    #[arg(long, value_name = "DURATION")]
-    pub delay: Option<Span>,
-    /// One of the pool's callbacks, which is told the outcome
-    #[arg(long, value_name = "NAME")]
-    pub callback: Option<String>,
-    /// Makes the command safe to repeat. With --lines, each line's key is KEY:NUMBER
-    #[arg(long, value_name = "KEY")]
-    pub idempotency_key: Option<String>,
-    /// The payload's media type, which a url pool passes on
-    #[arg(long, value_name = "TYPE")]
-    pub content_type: Option<String>,
+    null: bool,
+    #[command(flatten)]
+    task: TaskFlags,
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     if args.lines || args.null {
-        return lines::run(&client, &args, options.json).await;
+        let Args { pool, wait, null, task, .. } = args;
+        return lines::run(&client, &lines::Args { pool, wait, null, task }, options.json).await;
     }
-    let Args { pool, payload, class, key, delay, callback, .. } = args;
+    let Args { pool, payload, task: TaskFlags { class, key, delay, callback, .. }, .. } = args;
     let pool = format!("/v1/pools/{}", segment(&pool));
     let payload = match payload {
         Some(payload) => payload.into_vec(),
@@ -70,8 +57,10 @@ pub async fn run(args: Args, options: &Options) -> Result<()> {
         None => read_payload(client.get::<Pool>(&pool).await?.max_payload)?,
     };
     let query = query(&SubmitQuery { class, key, delay, callback, wait: None });
-    let headers =
-        [("idempotency-key", &args.idempotency_key), ("content-type", &args.content_type)];
+    let headers = [
+        ("idempotency-key", &args.task.idempotency_key),
+        ("content-type", &args.task.content_type),
+    ];
     let headers: Vec<_> =
         headers.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?))).collect();
     let answer =

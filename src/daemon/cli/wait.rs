@@ -2,10 +2,11 @@
 
 use anyhow::Result;
 
-use super::client::{Client, Outage, segment};
+use super::client::{Client, Reconnect, segment};
 use super::exit::Exit;
+use super::options::GlobalOptions;
 use super::outcomes::Printer;
-use super::{Options, term};
+use super::term;
 use crate::daemon::wire::{Pool, Span};
 
 /// Wait for tasks and print their output, or wait for a pool to empty
@@ -25,7 +26,7 @@ pub struct Args {
     timeout: Option<Span>,
 }
 
-pub async fn run(args: Args, options: &Options) -> Result<()> {
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let wait = async {
         match &args.pool {
@@ -39,9 +40,10 @@ pub async fn run(args: Args, options: &Options) -> Result<()> {
 }
 
 async fn until_empty(client: &Client, pool: &str, json: bool) -> Result<()> {
-    let (path, mut outage) = (format!("/v1/pools/{}?wait=20s", segment(pool)), Outage::default());
+    let (path, mut reconnect) =
+        (format!("/v1/pools/{}?wait=20s", segment(pool)), Reconnect::default());
     loop {
-        match outage.ride(client.get::<Pool>(&path).await).await? {
+        match reconnect.ride(client.get::<Pool>(&path).await).await? {
             Some(pool) if pool.unfinished() == 0 && json => return Ok(term::json(&pool)?),
             Some(pool) if pool.unfinished() == 0 => return Ok(()),
             // A daemon that is stopping answers at once.

@@ -1,0 +1,46 @@
+//! `callbacks.NAME`: a place to send a pool's results.
+
+use std::path::PathBuf;
+
+use super::de::keys;
+use super::error::Fault;
+use super::machine::Machine;
+use super::secret::{Secret, SecretTable};
+use super::url::{address, ca_file};
+use super::values::Tries;
+
+keys! {
+    #[serde(rename = "Callback")]
+    pub(super) struct CallbackTable {
+        /// The address that gets each result in a POST.
+        url: String,
+        /// The key that signs each delivery, as Standard Webhooks specifies.
+        secret: SecretTable,
+        /// Further deliveries after one that fails. Default 10.
+        retries: Option<Tries>,
+        /// PEM certificates to trust.
+        ca_file: Option<String>,
+    }
+}
+
+/// A place to send results.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct CallbackSettings {
+    /// An `http` or `https` address with no user name. Its query may be secret.
+    pub url: String,
+    /// The signing secret as given: `whsec_` and base64, or else the key's own bytes.
+    pub secret: Secret,
+    /// Further deliveries after one that fails.
+    pub retries: u32,
+    /// PEM certificates to trust.
+    pub ca_file: Option<PathBuf>,
+}
+
+pub(super) fn check(table: &CallbackTable, machine: &Machine) -> Result<CallbackSettings, Fault> {
+    Ok(CallbackSettings {
+        url: address("url", &table.url)?,
+        secret: machine.secret("secret", &table.secret)?,
+        retries: table.retries.as_ref().map_or(10, |count| count.0 as u32),
+        ca_file: ca_file(&table.url, table.ca_file.as_deref(), machine)?,
+    })
+}

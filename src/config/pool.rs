@@ -1,0 +1,254 @@
+//! `[pools.NAME]`: the scheduling keys, one handler, and the keys that go with any handler.
+
+use std::collections::BTreeMap;
+use std::time::Duration;
+
+use super::callback::{self, CallbackSettings, CallbackTable};
+use super::change::{Change, compare};
+use super::de::{Keys, keys, unknown_key};
+use super::error::{Fault, check_name};
+use super::machine::{Machine, Mode};
+use super::program::{self, CommandKeys, ProcessKeys, ProcessSettings, Program, ProgramKeys};
+use super::scheduling::{self, SchedulingKeys};
+use super::url::{self, UrlKeys, UrlSettings};
+use super::values::Size;
+use crate::{Config, WhenFull};
+
+const DEFAULT_MAX_BYTES: usize = 1 << 20;
+
+/// The keys that only some handlers take, and those handlers.
+const HANDLER_KEYS: [(&[&str], &str); 4] = [
+    (CommandKeys::KEYS, "command"),
+    (ProcessKeys::KEYS, "process"),
+    (ProgramKeys::KEYS, "command and process"),
+    (UrlKeys::KEYS, "url"),
+];
+
+keys! {
+    struct CommonKeys {
+        /// The largest payload. Default "1MiB".
+        max_payload: Option<Size<256>>,
+        /// The most that is kept of a task's output. Default "1MiB".
+        max_output: Option<Size<256>>,
+        /// Places to send results, by the name that a submit gives.
+        callbacks: Option<BTreeMap<String, CallbackTable>>,
+        /// Keeps the backlog in NATS JetStream, where several daemons share it. Default false.
+        shared: Option<bool>,
+    }
+}
+
+// Each group is read by itself, since serde's `flatten` would lose the key of an error.
+#[cfg_attr(feature = "daemon", derive(schemars::JsonSchema))]
+#[cfg_attr(feature = "daemon", schemars(rename = "Pool", deny_unknown_fields))]
+pub(super) struct PoolTable {
+    #[cfg_attr(feature = "daemon", schemars(flatten))]
+    scheduling: SchedulingKeys,
+    #[cfg_attr(feature = "daemon", schemars(flatten))]
+    common: CommonKeys,
+    #[cfg_attr(feature = "daemon", schemars(flatten))]
+    command: CommandKeys,
+    #[cfg_attr(feature = "daemon", schemars(flatten))]
+    process: ProcessKeys,
+    #[cfg_attr(feature = "daemon", schemars(flatten))]
+    program: ProgramKeys,
+    #[cfg_attr(feature = "daemon", schemars(flatten))]
+    url: UrlKeys,
+}
+
+impl PoolTable {
+    fn read(table: &toml::Table) -> Result<Self, Fault> {
+        let mut known = [SchedulingKeys::KEYS, CommonKeys::KEYS].concat();
+        known.extend(HANDLER_KEYS.iter().flat_map(|(keys, _)| *keys));
+        if let Some(key) = table.keys().find(|key| !known.contains(&key.as_str())) {
+            return Err(Fault::new(key, unknown_key(key, &known)));
+        }
+        Ok(Self {
+            scheduling: Keys::pick(table)?,
+            common: Keys::pick(table)?,
+            command: Keys::pick(table)?,
+            process: Keys::pick(table)?,
+            program: Keys::pick(table)?,
+            url: Keys::pick(table)?,
+        })
+    }
+}
+
+/// One pool.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct PoolSettings {
+    /// Its limits and policies, which have passed [`Config::check`].
+    pub config: Config,
+    /// What runs its tasks. Always present for the daemon, and never for the library.
+    pub(crate) handler: Option<HandlerSettings>,
+    /// Where results may be sent, by the name that a submit gives.
+    pub(crate) callbacks: BTreeMap<String, CallbackSettings>,
+    /// Whether the backlog is in JetStream. If so, `[nats]` is present.
+    pub(crate) shared: bool,
+    /// The largest payload, in bytes.
+    pub(crate) max_payload: usize,
+}
+
+/// What runs a pool's tasks. Equal settings, secrets included, mean that a handler can be kept.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct HandlerSettings {
+    /// Which handler.
+    pub kind: HandlerKind,
+    /// The bytes kept of a task's output.
+    pub max_output: usize,
+}
+
+/// The three handlers.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) enum HandlerKind {
+    /// One process for each task.
+    Command(Program),
+    /// Long-lived processes that take one JSON line for each task.
+    Process(ProcessSettings),
+    /// One POST for each task.
+    Url(UrlSettings),
+}
+
+impl HandlerKind {
+    /// The key that chooses it: `command`, `process` or `url`.
+    pub fn key(&self) -> &'static str {
+        match self {
+            Self::Command(_) => "command",
+            Self::Process(_) => "process",
+            Self::Url(_) => "url",
+        }
+    }
+}
+
+/// What a pool takes from the other tables of the file.
+pub(super) struct Surroundings {
+    pub has_nats: bool,
+    pub max_connections: usize,
+}
+
+pub(super) fn check(
+    written: &toml::Table,
+    around: &Surroundings,
+    machine: &Machine,
+) -> Result<PoolSettings, Fault> {
+    let table = PoolTable::read(written)?;
+    let mut pool = PoolSettings {
+        config: scheduling::check(&table.scheduling)?,
+        handler: None,
+        callbacks: BTreeMap::new(),
+        shared: false,
+        max_payload: DEFAULT_MAX_BYTES,
+    };
+    if machine.mode == Mode::Library {
+        return Ok(pool);
+    }
+    pool.config.submit_timeout.get_or_insert(Duration::from_secs(5));
+    if table.url.url.is_some() {
+        pool.config.timeout.get_or_insert(Duration::from_secs(30));
+    }
+    if table.scheduling.max_waiters.is_none() {
+        // Each waiter holds a connection, and one full pool must not take them all.
+        pool.config.max_waiters = around.max_connections.div_ceil(2);
+    }
+    let CommonKeys { max_payload, max_output, callbacks, shared } = &table.common;
+    let bytes =
+        |size: &Option<Size<_>>| size.as_ref().map_or(DEFAULT_MAX_BYTES, |size| size.0 as usize);
+    let kind = handler(&table, written, &pool.config, machine)?;
+    pool.handler = Some(HandlerSettings { kind, max_output: bytes(max_output) });
+    for (name, table) in callbacks.iter().flatten() {
+        let checked = check_name(name, name)
+            .and_then(|()| callback::check(table, machine).map_err(|fault| fault.under(name)));
+        pool.callbacks.insert(name.clone(), checked.map_err(|fault| fault.under("callbacks"))?);
+    }
+    pool.max_payload = bytes(max_payload);
+    pool.shared = *shared == Some(true);
+    if pool.shared {
+        check_shared(&pool.config, around.has_nats)?;
+    }
+    Ok(pool)
+}
+
+fn handler(
+    table: &PoolTable,
+    written: &toml::Table,
+    config: &Config,
+    machine: &Machine,
+) -> Result<HandlerKind, Fault> {
+    const CHOICE: &str = "one of command, process and url";
+    Ok(match (&table.command.command, &table.process.process, &table.url.url) {
+        (Some(argv), None, None) => {
+            refuse_keys_of_others(written, "command")?;
+            HandlerKind::Command(program::check(&table.program, "command", &argv.0, machine)?)
+        }
+        (None, Some(argv), None) => {
+            refuse_keys_of_others(written, "process")?;
+            let program = program::check(&table.program, "process", &argv.0, machine)?;
+            HandlerKind::Process(program::check_process(&table.process, program, config)?)
+        }
+        (None, None, Some(address)) => {
+            refuse_keys_of_others(written, "url")?;
+            HandlerKind::Url(url::check(&table.url, address, machine)?)
+        }
+        (None, None, None) => {
+            return Err(Fault {
+                key: Vec::new(),
+                cause: format!("has no handler: give it {CHOICE}"),
+            });
+        }
+        (.., address) => {
+            let key = if address.is_some() { "url" } else { "process" };
+            return Err(Fault::new(key, format!("is a second handler: keep {CHOICE}")));
+        }
+    })
+}
+
+fn refuse_keys_of_others(written: &toml::Table, handler: &str) -> Result<(), Fault> {
+    for (keys, handlers) in HANDLER_KEYS.iter().filter(|(_, names)| !names.contains(handler)) {
+        if let Some(key) = keys.iter().find(|key| written.contains_key(**key)) {
+            return Err(Fault::new(
+                key,
+                format!("is for {handlers} pools, and this has {handler}"),
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses the settings that cannot keep their meaning across machines.
+fn check_shared(config: &Config, has_nats: bool) -> Result<(), Fault> {
+    let (key, cause) = if !has_nats {
+        ("shared", "needs a [nats] table with a url")
+    } else if config.per_key.is_some() {
+        ("per_key", "cannot hold in a shared pool: two machines could run one key at once")
+    } else if config.when_full == WhenFull::DropOldest {
+        ("when_full", r#"is "drop-oldest", but a shared backlog never discards accepted work"#)
+    } else if config.when_full == WhenFull::CallerRuns {
+        ("when_full", r#"is "caller-runs", but a shared task must be stored before it runs"#)
+    } else if config.queue == 0 {
+        ("queue", "is 0, but every task of a shared pool passes through its backlog")
+    } else {
+        return Ok(());
+    };
+    Err(Fault::new(key, cause))
+}
+
+/// The settings of a pool that differ.
+pub fn diff(old: &PoolSettings, new: &PoolSettings) -> Vec<Change> {
+    let mut changes = scheduling::diff(&old.config, &new.config);
+    changes.extend(compare!(old, new, PoolSettings {
+        shown: shared, max_payload;
+        hidden: callbacks;
+        apart: config, handler;
+    }));
+    let (Some(old), Some(new)) = (&old.handler, &new.handler) else { return changes };
+    changes.extend(compare!(old, new, HandlerSettings { shown: max_output; apart: kind; }));
+    changes.extend(match (&old.kind, &new.kind) {
+        (HandlerKind::Command(old), HandlerKind::Command(new)) => {
+            program::diff("command", old, new)
+        }
+        (HandlerKind::Process(old), HandlerKind::Process(new)) => program::diff_process(old, new),
+        (HandlerKind::Url(old), HandlerKind::Url(new)) => url::diff(old, new),
+        (old, new) => vec![Change::shown("handler", &old.key(), &new.key())],
+    });
+    changes
+}

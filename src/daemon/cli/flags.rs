@@ -1,0 +1,25 @@
+//! The options of a submit that go with each of its tasks.
+
+use crate::daemon::wire::Span;
+
+#[derive(clap::Args)]
+pub struct TaskFlags {
+    /// One of the pool's classes
+    #[arg(long)]
+    pub class: Option<String>,
+    /// Tasks with one key obey the pool's per_key
+    #[arg(long)]
+    pub key: Option<String>,
+    /// Start no sooner than this from now, such as 30s
+    #[arg(long, value_name = "DURATION")]
+    pub delay: Option<Span>,
+    /// One of the pool's callbacks, which is told the outcome
+    #[arg(long, value_name = "NAME")]
+    pub callback: Option<String>,
+    /// Makes the command safe to repeat. With --lines, each line's key is KEY:NUMBER
+    #[arg(long, value_name = "KEY")]
+    pub idempotency_key: Option<String>,
+    /// The payload's media type, which a url pool passes on
+    #[arg(long, value_name = "TYPE")]
+    pub content_type: Option<String>,
+}
