@@ -1,5 +1,7 @@
 //! What the file refers to on this machine: paths, programs and secrets.
 
+use std::cell::RefCell;
+use std::collections::BTreeSet;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -28,6 +30,8 @@ pub(super) struct Machine {
     /// The absolute folder of the file.
     pub folder: PathBuf,
     pub mode: Mode,
+    /// The variables that secrets have been taken from.
+    pub secret_variables: RefCell<BTreeSet<String>>,
 }
 
 impl Machine {
@@ -118,6 +122,7 @@ impl Machine {
 
     pub fn secret(&self, key: &str, source: &SecretTable) -> Result<Secret, Fault> {
         let refuse = |cause: String| Fault::new(key, cause);
+        self.secret_variables.borrow_mut().extend(source.env.clone());
         let text = match (&source.env, &source.file) {
             (Some(_), Some(_)) | (None, None) => {
                 return Err(refuse("needs exactly one of env and file".into()));

@@ -41,4 +41,5 @@ pub(crate) use {
     program::{ProcessSettings, Program},
     service::{LogFormat, ServiceSettings},
     url::UrlSettings,
+    values::parse_duration,
 };

@@ -32,6 +32,8 @@ keys! {
         retain: Option<DurationIn<1000, 3650>>,
         /// The space that finished tasks may take up. Default "1GiB".
         retain_size: Option<Size<{ 1 << 30 }>>,
+        /// The space that unfinished tasks and undelivered callbacks may take up. Default "10GiB".
+        backlog_size: Option<Size<{ 1 << 30 }>>,
     }
 }
 
@@ -56,6 +58,8 @@ pub(crate) struct ServiceSettings {
     pub retain: Duration,
     /// The bytes that finished tasks may take up.
     pub retain_size: u64,
+    /// The bytes that unfinished tasks and undelivered callbacks may take up.
+    pub backlog_size: u64,
 }
 
 #[cfg(feature = "daemon")]
@@ -102,6 +106,7 @@ pub(super) fn check(table: ServiceTable, machine: &Machine) -> Result<ServiceSet
         stop_timeout: table.stop_timeout.map_or(Duration::from_secs(60), |span| span.0),
         retain: table.retain.map_or(Duration::from_secs(7 * 86_400), |span| span.0),
         retain_size: table.retain_size.map_or(1 << 30, |size| size.0),
+        backlog_size: table.backlog_size.map_or(10 << 30, |size| size.0),
     })
 }
 
@@ -109,7 +114,7 @@ pub(super) fn check(table: ServiceTable, machine: &Machine) -> Result<ServiceSet
 pub(super) fn diff(old: &ServiceSettings, new: &ServiceSettings) -> Result<Vec<Change>, Fault> {
     // A reload applies the keys that are shown, and no others.
     let changes = compare!(old, new, ServiceSettings {
-        shown: stop_timeout, retain, retain_size;
+        shown: stop_timeout, retain, retain_size, backlog_size;
         hidden: state_dir, listen, token_file, log_format, max_connections, client_timeout;
     });
     match changes.iter().find(|change| change.values.is_none()) {

@@ -1,6 +1,6 @@
 //! The file as a whole.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use super::change::Change;
@@ -39,6 +39,8 @@ pub struct Settings {
     pub(crate) nats: Option<NatsSettings>,
     /// The `[pools.NAME]` tables. A name holds only ASCII letters, digits, `-` and `_`.
     pub pools: BTreeMap<String, PoolSettings>,
+    /// Every variable that the file names as `{ env = "NAME" }`, in any table.
+    pub(crate) secret_variables: BTreeSet<String>,
 }
 
 impl Settings {
@@ -59,7 +61,7 @@ impl Settings {
         let mut folder =
             std::path::absolute(path).map_err(|e| ConfigError::new(path, unreadable(&e)))?;
         folder.pop();
-        let machine = Machine { folder, mode };
+        let machine = Machine { folder, mode, secret_variables: Default::default() };
         de::read(&toml::Value::Table(document))
             .and_then(|file| check(file, &machine))
             .map_err(|fault| fault.locate(text, path))
@@ -93,7 +95,7 @@ fn check(file: Document, machine: &Machine) -> Result<Settings, Fault> {
         Ok((name.clone(), pool::check(table, &around, machine).map_err(|fault| fault.under(name))?))
     });
     let pools = pools.collect::<Result<_, Fault>>().map_err(|fault| fault.under("pools"))?;
-    Ok(Settings { service, nats, pools })
+    Ok(Settings { service, nats, pools, secret_variables: machine.secret_variables.take() })
 }
 
 /// The JSON Schema of `pool.toml`, with which editors complete and check the file.

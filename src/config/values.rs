@@ -88,13 +88,15 @@ value!(
     /// A duration, which may be zero only if `MIN_MILLIS` is.
     DurationIn<const MIN_MILLIS, const MAX_DAYS>(Duration),
     { "type": "string", "pattern": "^ *[0-9]", "examples": ["250ms", "30s", "5m", "1h 30m"] },
-    |value| match value.as_str().and_then(duration) {
-        None => Err(r#"a duration with a unit, such as "250ms", "30s", "5m", "2h" or "7d""#.into()),
-        Some(span) if span.as_millis() < MIN_MILLIS as u128 => {
-            Err(format!("at least {:?}", Duration::from_millis(MIN_MILLIS as u64)))
+    |value| {
+        let text = value.as_str().ok_or(r#"a duration with a unit, in quotes, such as "30s""#)?;
+        match parse_duration(text)? {
+            span if span.as_millis() < MIN_MILLIS as u128 => {
+                Err(format!("at least {:?}", Duration::from_millis(MIN_MILLIS as u64)))
+            }
+            span if span.as_secs() > MAX_DAYS as u64 * 86_400 => Err(format!("at most {MAX_DAYS}d")),
+            span => Ok(span),
         }
-        Some(span) if span.as_secs() > MAX_DAYS as u64 * 86_400 => Err(format!("at most {MAX_DAYS}d")),
-        Some(span) => Ok(span),
     }
 );
 
@@ -124,7 +126,7 @@ value!(
     |value| {
         let rate = value.as_str().and_then(|text| {
             let (starts, per) = text.split_once('/')?;
-            let per = duration(per).or_else(|| duration(&format!("1{}", per.trim())))?;
+            let per = parse_duration(per).or_else(|_| parse_duration(&format!("1{}", per.trim()))).ok()?;
             let sane = (Duration::from_millis(1)..=Duration::from_secs(86_400)).contains(&per);
             sane.then_some(Rate { starts: number(starts)?, per })
         });
@@ -176,9 +178,14 @@ fn number(text: &str) -> Option<f64> {
     text.parse().ok().filter(|_| plain)
 }
 
-fn duration(text: &str) -> Option<Duration> {
+/// Reads a duration for the file, the API and the CLI alike. The error says what was expected.
+pub(crate) fn parse_duration(text: &str) -> Result<Duration, &'static str> {
     // humantime reads "5M" as five months, which whoever typed it hardly meant.
-    humantime::parse_duration(text.trim()).ok().filter(|_| !text.contains('M'))
+    if text.contains('M') {
+        return Err("a duration with its unit in lower case: m is minutes, and ms milliseconds");
+    }
+    humantime::parse_duration(text.trim())
+        .map_err(|_| "a duration with a unit, such as 250ms, 30s, 5m, 2h or 7d")
 }
 
 fn size(text: &str) -> Option<u64> {

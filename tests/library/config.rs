@@ -19,6 +19,7 @@ client_timeout = "9s"
 stop_timeout = "1h 30m"
 retain = "2d"
 retain_size = "1.5 MB"
+backlog_size = "2GiB"
 [nats]
 url = ["nats://a:4222", "tls://b"]
 ack_wait = "3s"
@@ -112,6 +113,8 @@ fn every_key_reaches_its_setting() {
         r#"user: Some("us"), password: Some("#,
         r#"identity: Some(("/d/cert", "/d/key"))"#,
         "max_payload: 2048",
+        "backlog_size: 2147483648",
+        r#"secret_variables: {"PATH"}"#,
     ] {
         assert_holds(&settings, field);
     }

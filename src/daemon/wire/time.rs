@@ -61,10 +61,10 @@ impl std::str::FromStr for Span {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        match humantime::parse_duration(text) {
+        match crate::config::parse_duration(text) {
             Ok(duration) if duration <= Self::MAX.0 => Ok(Self(duration)),
             Ok(_) => Err("expected a duration of at most 365d".into()),
-            Err(_) => Err("expected a duration with a unit, such as 250ms, 30s or 5m".into()),
+            Err(expected) => Err(format!("expected {expected}")),
         }
     }
 }
