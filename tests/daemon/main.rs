@@ -8,6 +8,7 @@ mod cli;
 mod clock;
 mod command;
 mod harness;
+mod http;
 mod idempotency;
 mod journal;
 mod ledger;

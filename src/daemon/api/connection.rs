@@ -11,8 +11,9 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use hyper::http::Extensions;
+use parking_lot::Mutex;
 use tokio::io::AsyncRead;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::daemon::wire::{Code, Problem};
@@ -60,8 +61,8 @@ impl Connections {
     ) -> (Arc<Client>, OwnedSemaphorePermit) {
         let place = self.places.clone().acquire_owned().await.expect("it is never closed");
         self.open.fetch_add(1, Relaxed);
-        let (connections, (seat, waiting, active)) = (self.clone(), Default::default());
-        (Arc::new(Client { transport, connections, seat, waiting, active }), place)
+        let (connections, (seat, turn, active, probe_wanted)) = (self.clone(), Default::default());
+        (Arc::new(Client { transport, connections, seat, turn, active, probe_wanted }), place)
     }
 
     /// Ends a connection, after reading what is left of `unread` if its place can be spared.
@@ -98,15 +99,28 @@ impl Connections {
     }
 }
 
+/// Who must act next on a connection. Only on its own turn is a client's silence a fault.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Turn {
+    /// It is to send a request, or read an answer.
+    #[default]
+    Client,
+    /// The answer has not begun.
+    DaemonHead,
+    /// A streamed answer waits for its next line.
+    DaemonLine,
+}
+
 /// What is known of one connection.
 pub(super) struct Client {
     pub transport: Transport,
     connections: Arc<Connections>,
     seat: OnceLock<OwnedSemaphorePermit>,
-    /// The client is waiting for the daemon, so its silence is no fault.
-    waiting: AtomicBool,
+    turn: Mutex<Turn>,
     /// Something happened since the last tick.
     active: AtomicBool,
+    /// Asks a streamed answer for a space, which shows whether the client is still there.
+    pub probe_wanted: Notify,
 }
 
 impl Client {
@@ -132,9 +146,12 @@ impl Client {
         Ok(())
     }
 
-    /// Says whose turn it is: the daemon's to answer, or else the client's to read or send.
-    pub fn set_waiting(&self, waiting: bool) {
-        self.waiting.store(waiting, Relaxed);
+    pub fn turn(&self) -> Turn {
+        *self.turn.lock()
+    }
+
+    pub fn set_turn(&self, turn: Turn) {
+        *self.turn.lock() = turn;
         self.mark_active();
     }
 
@@ -149,7 +166,7 @@ impl Client {
         let mut silence = Duration::ZERO;
         while silence < connections.client_timeout {
             sleep(TICK).await;
-            if self.active.swap(false, Relaxed) || self.waiting.load(Relaxed) {
+            if self.active.swap(false, Relaxed) || self.turn() != Turn::Client {
                 silence = Duration::ZERO;
                 continue;
             }

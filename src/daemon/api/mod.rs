@@ -5,12 +5,14 @@ mod batch;
 mod connection;
 mod context;
 mod dashboard;
+mod headers;
 mod openapi;
 mod operate;
 mod reply;
 mod request;
 mod routes;
 mod server;
+mod socket;
 mod tasks;
 
 pub use access::Token;

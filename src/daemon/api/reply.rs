@@ -6,12 +6,12 @@ use std::task::Poll;
 
 use axum::body::Body;
 use axum::response::IntoResponse;
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use hyper::StatusCode;
 use hyper::header::{self, HeaderValue};
 use serde::Serialize;
 
-use super::connection::Client;
+use super::connection::{Client, Turn};
 use crate::daemon::wire::{Code, Problem};
 
 pub type Response = hyper::Response<Body>;
@@ -81,8 +81,10 @@ pub fn lines<T: Serialize>(
             }
         }
         let waiting = chunk.is_empty() && !ended;
-        client.set_waiting(waiting);
-        if waiting {
+        client.set_turn(if waiting { Turn::DaemonLine } else { Turn::Client });
+        if waiting && client.probe_wanted.notified().now_or_never().is_some() {
+            chunk.push(b' ');
+        } else if waiting {
             return Poll::Pending;
         }
         Poll::Ready((!chunk.is_empty()).then_some(Ok::<_, Infallible>(chunk)))

@@ -1,6 +1,5 @@
 //! Reads a request's query, headers and body, within bounds of size and time.
 
-use std::convert::Infallible;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,9 +8,11 @@ use axum::extract::{FromRequest, FromRequestParts, Path, Query};
 use bytes::Bytes;
 use http_body_util::BodyExt;
 use hyper::http::request::Parts;
+use percent_encoding::percent_decode_str;
 use serde::de::DeserializeOwned;
 
 use super::connection::Client;
+use super::headers;
 use crate::daemon::wire::{Code, Problem};
 
 /// The largest body that is not a payload or a batch.
@@ -30,25 +31,26 @@ impl<S: Send + Sync> FromRequestParts<S> for Name {
 }
 
 pub struct Request {
-    head: Parts,
+    pub head: Parts,
     pub body: Body,
     pub client: Arc<Client>,
 }
 
 impl<S: Sync> FromRequest<S> for Request {
-    type Rejection = Infallible;
+    type Rejection = Problem;
 
-    async fn from_request(request: axum::extract::Request, _: &S) -> Result<Self, Infallible> {
+    async fn from_request(request: axum::extract::Request, _: &S) -> Result<Self, Problem> {
         let (head, body) = request.into_parts();
+        headers::check_encoding(&head.headers)?;
         Ok(Self { client: Client::of(&head.extensions).clone(), head, body })
     }
 }
 
 impl Request {
     pub fn query<T: DeserializeOwned + Default>(&self) -> Result<T, Problem> {
-        if self.head.uri.query().is_none() {
-            return Ok(T::default());
-        }
+        let Some(query) = self.head.uri.query() else { return Ok(T::default()) };
+        // The parser would put U+FFFD for such bytes, and so make one key of several.
+        percent_decode_str(query).decode_utf8().map_err(|_| bad("the query is not UTF-8"))?;
         Query::try_from_uri(&self.head.uri).map(|Query(query)| query).map_err(|error| {
             let text = error.body_text();
             let cause = text.split_once(": ").map_or(&*text, |(_, cause)| cause);
@@ -62,13 +64,6 @@ impl Request {
             None | Some("") => Ok(()),
             Some(_) => Err(bad(format!("this path takes no query; {instead}"))),
         }
-    }
-
-    pub fn header(&self, name: &'static str) -> Result<Option<String>, Problem> {
-        let Some(value) = self.head.headers.get(name) else { return Ok(None) };
-        let text = std::str::from_utf8(value.as_bytes())
-            .map_err(|_| bad(format!("the header {name} is not UTF-8")))?;
-        Ok(Some(text.into()))
     }
 
     /// The whole body. `limit_name` tells a client that sends too much which limit it met.

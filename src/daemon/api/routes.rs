@@ -5,8 +5,8 @@ use axum::extract::Request;
 use axum::middleware::map_request;
 use axum::response::IntoResponse;
 use axum::routing::get;
-use hyper::StatusCode;
 use hyper::header::ALLOW;
+use hyper::{StatusCode, Uri};
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 use utoipa_axum::routes;
 
@@ -51,8 +51,15 @@ pub fn router(context: Context) -> Router {
     }
     router
         .route("/openapi.json", get(async move || reply::ok(&openapi::spec(paths))))
-        .fallback(async || Problem::new(Code::NotFound, "no such path; /openapi.json lists them"))
+        .fallback(not_found)
         .with_state(context.into())
+}
+
+/// A stray slash is not skipped, since `/v1/tasks/$ID` with no id would then list every task.
+async fn not_found(uri: Uri) -> Problem {
+    let stray = uri.path().ends_with('/') || uri.path().contains("//");
+    let cause = if stray { ", since it has a slash too many or a name missing" } else { "" };
+    Problem::new(Code::NotFound, format!("no such path{cause}; /openapi.json lists them"))
 }
 
 async fn take_seat(request: Request) -> Result<Request, Problem> {

@@ -2,7 +2,9 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::response::IntoResponse;
@@ -12,13 +14,15 @@ use hyper::header::{CONNECTION, HeaderValue};
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
+use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tower_service::Service;
 
 use super::access::{self, Token};
-use super::connection::{Client, Connections, Transport};
+use super::connection::{Client, Connections, Transport, Turn};
 use super::context::Context;
 use super::reply::{Answer, Response};
+use super::socket::Socket;
 use super::{operate, routes};
 use crate::daemon::engine::Engine;
 use crate::daemon::monitor::Monitor;
@@ -26,6 +30,8 @@ use crate::daemon::wire::Timestamp;
 use crate::reload::Reloader;
 
 const MAX_HEADER_BYTES: usize = 32 * 1024;
+/// The silence after which TCP asks whether a client's machine is still there, and asks again.
+const KEEPALIVE: Duration = Duration::from_secs(10);
 
 pub struct Api {
     router: Router,
@@ -52,16 +58,20 @@ impl Api {
     /// Waits for room for a connection, then serves it in the background.
     pub async fn admit(
         self: Arc<Self>,
-        mut stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+        mut stream: impl AsyncRead + AsyncWrite + AsFd + Unpin + Send + 'static,
         transport: Transport,
     ) {
         let (client, place) = self.connections.open(transport).await;
         tokio::spawn(async move {
+            if transport == Transport::Tcp {
+                let _ = keep_alive(&stream);
+            }
             let service = service_fn(|request| self.answer(&client, request));
             let http = http1::Builder::new()
                 .header_read_timeout(None)
+                .half_close(true)
                 .max_header_size(MAX_HEADER_BYTES)
-                .serve_connection(TokioIo::new(&mut stream), service);
+                .serve_connection(TokioIo::new(Socket::new(&mut stream, &client)), service);
             let ended_well = tokio::select! {
                 biased;
                 result = http => result.is_ok(),
@@ -77,9 +87,9 @@ impl Api {
         client: &Arc<Client>,
         request: Request<Incoming>,
     ) -> Result<Response, Infallible> {
-        client.set_waiting(true);
+        client.set_turn(Turn::DaemonHead);
         let mut response = self.route(client, request).await.into_response();
-        client.set_waiting(false);
+        client.set_turn(Turn::Client);
         if self.connections.ends_with(response.status()) {
             response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
         }
@@ -97,4 +107,11 @@ impl Api {
         let Ok(response) = self.router.clone().call(request).await;
         Ok(routes::explain_method(response))
     }
+}
+
+/// A client that loses its power or its network says nothing, and could hold a `wait` for a year.
+fn keep_alive(socket: &impl AsFd) -> rustix::io::Result<()> {
+    sockopt::set_tcp_keepidle(socket, KEEPALIVE)?;
+    sockopt::set_tcp_keepintvl(socket, KEEPALIVE)?;
+    sockopt::set_socket_keepalive(socket, true)
 }

@@ -4,6 +4,7 @@ use hyper::StatusCode;
 use hyper::header::{HeaderValue, X_CONTENT_TYPE_OPTIONS};
 
 use super::context::Daemon;
+use super::headers;
 use super::reply::{self, Answer, Response};
 use super::request::{self, MAX_BODY, Name, Request};
 use crate::daemon::engine::NewTask;
@@ -44,9 +45,9 @@ pub async fn submit(api: Daemon, Name(pool): Name, request: Request) -> Answer {
         key,
         callback,
         delay: delay.map(Into::into),
-        idempotency_key: request.header("idempotency-key")?,
-        content_type: request.header("content-type")?,
-        traceparent: request.header("traceparent")?,
+        idempotency_key: headers::idempotency_key(&request.head.headers)?,
+        content_type: headers::first(&request.head.headers, "content-type")?,
+        traceparent: headers::first(&request.head.headers, "traceparent")?,
         payload: request.bytes(limit, "the pool's max_payload").await?,
     };
     Ok(progress(&api.engine.submit(&pool, task, wait.map(Into::into)).await?))
@@ -93,7 +94,8 @@ pub async fn cancel(api: Daemon, Name(id): Name, request: Request) -> Answer {
     post, path = "/v1/tasks/{id}/retry", tag = "tasks", params(("id" = String, Path)),
     responses((status = 202, body = Task, description = "The task is back in its pool, under the same id.")),
 )]
-pub async fn retry(api: Daemon, Name(id): Name) -> Answer {
+pub async fn retry(api: Daemon, Name(id): Name, request: Request) -> Answer {
+    request.no_query("it has no options")?;
     Ok(reply::json(StatusCode::ACCEPTED, &api.engine.retry(&id).await?))
 }
 
@@ -102,7 +104,8 @@ pub async fn retry(api: Daemon, Name(id): Name) -> Answer {
     post, path = "/v1/pools/{pool}/retry", tag = "tasks", params(("pool" = String, Path)),
     responses((status = 200, body = Retried, description = "How many were put back.")),
 )]
-pub async fn retry_failed(api: Daemon, Name(pool): Name) -> Answer {
+pub async fn retry_failed(api: Daemon, Name(pool): Name, request: Request) -> Answer {
+    request.no_query("it retries every failed task of the pool")?;
     Ok(reply::ok(&api.engine.retry_failed(&pool).await?))
 }
 
