@@ -1,6 +1,7 @@
 //! The daemon beside its peers: `cargo bench --bench daemon [-- PART_OF_A_ROW'S_NAME]`.
 //! `docs/benchmarks.md` lists what to install.
 
+mod crowd;
 #[path = "../../tests/daemon/shared/nats.rs"]
 mod nats;
 mod overload;
@@ -8,14 +9,16 @@ mod peers;
 mod rig;
 mod scale;
 mod shared;
+mod storage;
 mod subject;
 #[path = "../support/mod.rs"]
 mod support;
 
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use peers::{Nginx, beanstalkd, bullmq};
-use subject::{COMMAND_HANDLER, Daemon, process_handler};
+use subject::{COMMAND_HANDLER, Daemon, contenders, process_handler};
 use support::{Bench, entrant, heading};
 
 const WORKERS: usize = 4;
@@ -80,8 +83,11 @@ fn main() {
         return subject::serve_as_worker();
     }
     // One thread, so that the client takes as little of the machine as it can.
-    let bench =
-        Bench::new(tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap(), 5);
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    if std::env::args().any(|argument| argument.starts_with("limits")) {
+        return limits(&Bench::new(runtime, 1));
+    }
+    let bench = Bench::new(runtime, 5);
     if std::env::args().any(|argument| argument == "overload") {
         return bench.runtime.block_on(overload::report());
     }
@@ -90,51 +96,56 @@ fn main() {
     heading("tasks a second");
     row(
         "64 connections, a task a request",
-        vec![
-            entrant("", || singly(64, 32_000)),
-            no_disk(),
-            entrant("beanstalkd synced", || beanstalkd(true, 64, 3200)),
-            entrant("BullMQ synced", || bullmq(64, 1, 6400)),
-        ],
+        contenders(
+            || singly(64, 32_000),
+            vec![
+                no_disk(),
+                entrant("beanstalkd synced", || beanstalkd(true, 64, 3200)),
+                entrant("BullMQ synced", || bullmq(64, 1, 6400)),
+            ],
+        ),
     );
     row(
         "batches of 1,000",
-        vec![
-            entrant("", || batches(64_000)),
-            no_disk(),
-            entrant("BullMQ synced, in bulk", || bullmq(1, BATCH, 8000)),
-        ],
+        contenders(
+            || batches(64_000),
+            vec![no_disk(), entrant("BullMQ synced, in bulk", || bullmq(1, BATCH, 8000))],
+        ),
     );
     row(
         "1 connection, a task a request",
-        vec![
-            entrant("", || singly(1, 3000)),
-            entrant("beanstalkd synced", || beanstalkd(true, 1, 3000)),
-            entrant("BullMQ synced", || bullmq(1, 1, 1500)),
-        ],
+        contenders(
+            || singly(1, 3000),
+            vec![
+                entrant("beanstalkd synced", || beanstalkd(true, 1, 3000)),
+                entrant("BullMQ synced", || bullmq(1, 1, 1500)),
+            ],
+        ),
     );
     row(
         "`submit --lines --wait`",
-        vec![entrant("", || lines(64_000)), entrant("batches", || batches(64_000))],
+        contenders(|| lines(64_000), vec![entrant("batches", || batches(64_000))]),
     );
     row(
         "`url` handler, 64 connections",
-        vec![
-            entrant("", || async { url(false).await.0 }),
-            entrant("nginx as a bare proxy", || peers::nginx_proxy(64, 32_000)),
-        ],
+        contenders(
+            || async { url(false).await.0 },
+            vec![entrant("nginx as a bare proxy", || peers::nginx_proxy(64, 32_000))],
+        ),
     );
     row(
         "`command`, /bin/true, 4 at once",
-        vec![
-            entrant("", || async { command(false).await.0 }),
-            entrant("xargs", || peers::xargs(3000)),
-            entrant("task-spooler", || peers::task_spooler(800)),
-        ],
+        contenders(
+            || async { command(false).await.0 },
+            vec![
+                entrant("xargs", || peers::xargs(3000)),
+                entrant("task-spooler", || peers::task_spooler(800)),
+            ],
+        ),
     );
     row(
         "shared, sleeping tasks, 3 daemons",
-        vec![entrant("", || shared::sleeping(3)), entrant("1 daemon", || shared::sleeping(1))],
+        contenders(|| shared::sleeping(3), vec![entrant("1 daemon", || shared::sleeping(1))]),
     );
     for (name, clients, batched, tasks) in [
         ("shared, no-op, 1 connection", 1, false, 8000),
@@ -143,8 +154,8 @@ fn main() {
     ] {
         let bare =
             |name, outcomes| entrant(name, move || shared::bare(clients, batched, outcomes, tasks));
-        let ours = entrant("", move || shared::no_op(clients, batched, tasks));
-        row(name, vec![ours, bare("bare async-nats", false), bare("storing outcomes", true)]);
+        let peers = vec![bare("bare async-nats", false), bare("storing outcomes", true)];
+        row(name, contenders(move || shared::no_op(clients, batched, tasks), peers));
     }
     resizes(&bench, "url", url);
     resizes(&bench, "command", command);
@@ -153,14 +164,34 @@ fn main() {
     }
 }
 
+/// Rows that write gigabytes, and so run only when asked for, and once.
+fn limits(bench: &Bench) {
+    let mebibytes = |reciprocal: f64| format!("{:.0} MiB", 1.0 / reciprocal / f64::from(1 << 20));
+    heading("at its limits");
+    let singly = crowd::LOADS.map(|(name, load)| (name, vec![load]));
+    let together = ("all of these", crowd::LOADS.map(|(_, load)| load).to_vec());
+    for (name, loads) in singly.into_iter().chain([together]) {
+        let round = move || crowd::peak_bytes(loads.clone()).map(f64::recip);
+        bench.row(&format!("limits, memory: {name}"), mebibytes, contenders(round, vec![]));
+    }
+    let round = || storage::undelivered_bytes().map(f64::recip);
+    bench.row("limits, disk: 50 MiB await a callback", mebibytes, contenders(round, vec![]));
+    let one = entrant("1 pool", || storage::submits_at_retain_size(1));
+    let many = contenders(|| storage::submits_at_retain_size(1000), vec![one]);
+    bench.row("limits, submits a second: 1,000 pools at `retain_size`", whole, many);
+    let round = || storage::cold_start_seconds().map(f64::recip);
+    let seconds = |reciprocal| format!("{:.2} s", 1.0 / reciprocal);
+    bench.row("limits, cold start: 2 GiB of finished tasks", seconds, contenders(round, vec![]));
+}
+
 fn resizes<F: Future<Output = (f64, f64)> + Send + 'static>(
     bench: &Bench,
     handler: &str,
     run: fn(bool) -> F,
 ) {
     let pair = |figure: fn((f64, f64)) -> f64| {
-        let round = |resize| move || futures_util::FutureExt::map(run(resize), figure);
-        vec![entrant("", round(true)), entrant("no resizes", round(false))]
+        let round = |resize| move || run(resize).map(figure);
+        contenders(round(true), vec![entrant("no resizes", round(false))])
     };
     bench.row(&format!("ten resizes a second, {handler}"), whole, pair(|figures| figures.0));
     let millis = |reciprocal| format!("{:.1} ms", 1e3 / reciprocal);

@@ -1,5 +1,6 @@
 //! The daemon under test, with default settings but for its one pool's handler and size.
 
+use std::ffi::OsString;
 use std::io::{BufRead, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -8,6 +9,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::rig::{Connection, PAYLOAD, Server, feed, hammer, per_second, request, scratch};
+use crate::support::{Entrant, entrant};
 
 /// The `process` worker that does nothing. It is this benchmark's own executable.
 pub fn serve_as_worker() {
@@ -30,9 +32,27 @@ pub fn process_handler() -> String {
 
 pub const COMMAND_HANDLER: &str = r#"command = ["/bin/true"]"#;
 
+tokio::task_local! {
+    /// The binary that a round starts in place of this build's.
+    static BINARY: OsString;
+}
+
+/// This build and its peers; or, if `BASELINE` names another binary, this build and that one.
+pub fn contenders<F>(round: impl Fn() -> F + Clone + 'static, peers: Vec<Entrant>) -> Vec<Entrant>
+where
+    F: Future<Output = f64> + Send + 'static,
+{
+    let ours = entrant("", round.clone());
+    let Some(baseline) = std::env::var_os("BASELINE") else {
+        return std::iter::once(ours).chain(peers).collect();
+    };
+    let baseline = OsString::from(std::path::absolute(baseline).unwrap());
+    vec![ours, entrant("baseline", move || BINARY.scope(baseline.clone(), round()))]
+}
+
 pub struct Daemon {
     server: Option<Server>,
-    settings: String,
+    pub settings: String,
     folder: TempDir,
 }
 
@@ -45,7 +65,8 @@ impl Daemon {
     }
 
     fn command(&self) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_hotpool"));
+        let binary = BINARY.try_get().unwrap_or_else(|_| env!("CARGO_BIN_EXE_hotpool").into());
+        let mut command = Command::new(binary);
         command.current_dir(&self.folder);
         command
     }
@@ -62,6 +83,16 @@ impl Daemon {
             Some(Server::start(self.command().arg("serve").stderr(Stdio::null()), socket).await);
         self.call("GET", "/v1/pools/p").await;
         began.elapsed()
+    }
+
+    /// Stops the daemon, and drops its files from the page cache, as a reboot would.
+    pub fn stop_and_uncache(&mut self) {
+        self.server = None;
+        for entry in std::fs::read_dir(self.folder.path().join(".hotpool")).unwrap() {
+            let file = std::fs::File::open(entry.unwrap().path()).unwrap();
+            file.sync_all().unwrap();
+            rustix::fs::fadvise(file, 0, None, rustix::fs::Advice::DontNeed).unwrap();
+        }
     }
 
     pub fn save(&self, workers: usize) {
@@ -133,10 +164,27 @@ impl Daemon {
         files.map(|file| file.unwrap().metadata().unwrap().len()).sum()
     }
 
-    pub fn resident_bytes(&self) -> f64 {
-        let status =
-            std::fs::read_to_string(format!("/proc/{}/status", self.server().child.id())).unwrap();
-        let line = status.lines().find(|line| line.starts_with("VmRSS")).unwrap();
+    fn proc_file(&self, name: &str) -> String {
+        std::fs::read_to_string(format!("/proc/{}/{name}", self.server().child.id())).unwrap()
+    }
+
+    fn memory(&self, field: &str) -> f64 {
+        let status = self.proc_file("status");
+        let line = status.lines().find(|line| line.starts_with(field)).unwrap();
         line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0
+    }
+
+    pub fn resident_bytes(&self) -> f64 {
+        self.memory("VmRSS")
+    }
+
+    pub fn peak_bytes(&self) -> f64 {
+        self.memory("VmHWM")
+    }
+
+    pub fn processor_time(&self) -> Duration {
+        let stat = self.proc_file("stat");
+        let user_and_system = stat.rsplit_once(") ").unwrap().1.split(' ').skip(11).take(2);
+        Duration::from_millis(user_and_system.map(|ticks| 10 * ticks.parse::<u64>().unwrap()).sum())
     }
 }

@@ -76,13 +76,10 @@ impl Bench {
         let beside = others
             .clone()
             .map(|index| format!("{} {} ({:.2}×)", entrants[index].0, figure(index), ratio(index)));
-        let lowest = others.map(ratio).min_by(f64::total_cmp).unwrap_or(f64::NAN);
-        println!(
-            "| {name} | {} | {} | {lowest:.2} |",
-            figure(0),
-            Vec::from_iter(beside).join(", ")
-        );
-        Some(lowest)
+        let lowest = others.map(ratio).min_by(f64::total_cmp);
+        let shown = lowest.map(|lowest| format!("{lowest:.2}")).unwrap_or_default();
+        println!("| {name} | {} | {} | {shown} |", figure(0), Vec::from_iter(beside).join(", "));
+        lowest
     }
 }
 
