@@ -48,7 +48,7 @@ fn a_damaged_or_newer_journal_is_refused_and_left_untouched() {
         (b"not a database, but long enough to be taken for one".repeat(9), "damaged"),
         (sound[..sound.len() / 2].to_vec(), "damaged"),
         (altered(3 * 4096, &[0xff; 4096]), "damaged"),
-        (altered(60, &2u32.to_be_bytes()), "format 2"),
+        (altered(60, &99u32.to_be_bytes()), "format 99"),
         (altered(68, b"else"), "another program"),
     ] {
         daemon.write(JOURNAL, file);
@@ -142,7 +142,7 @@ fn survives_no_room(mut daemon: Daemon, fill: impl Fn(&Daemon), free: impl Fn(&D
     assert!(daemon.status()["journal_error"].is_string());
 
     daemon.write("gate", "");
-    daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 1 && pool["running"] == 0);
+    daemon.wait_pool("p", |pool| pool["running"] == 0);
     assert_eq!(daemon.wait_started(1), ["a"], "nothing starts while outcomes cannot be kept");
 
     free(&daemon);

@@ -127,8 +127,7 @@ fn queue_timeout_ends_tasks_that_keep_going_back_to_the_queue() {
     let daemon = Daemon::start(&config(&url, &settings));
     daemon.post("/v1/pools/api/batch", "{\"payload\":\"\"}\n".repeat(2)).expect(200);
     let pool = daemon.get(&format!("/v1/pools/api?wait={}s", PATIENCE.as_secs())).json();
-    // Probes come sooner than `queue_timeout`, so the first task to end has not expired.
-    assert!(pool["totals"]["failed"].as_u64() > Some(0) && pool["queued"] == 0, "{pool}");
+    assert!(pool["totals"]["expired"].as_u64() > Some(0) && pool["queued"] == 0, "{pool}");
 }
 
 #[test]

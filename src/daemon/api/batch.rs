@@ -9,7 +9,7 @@ use tokio::sync::mpsc;
 use super::context::Daemon;
 use super::reply::{self, Answer};
 use super::request::{self, Name, Request, bad, next_chunk, within};
-use crate::daemon::engine::NewTask;
+use crate::daemon::task::NewTask;
 use crate::daemon::wire::{BatchLine, BatchResult, Code, Problem, decode_bytes};
 
 /// Answers kept for a client that sends its whole batch before it reads any.
@@ -25,7 +25,7 @@ type Line = (u64, Result<NewTask, Problem>);
     responses((status = 200, body = BatchResult, content_type = "application/x-ndjson", description = "A line for each line that is not blank, in order.")),
 )]
 pub async fn submit_batch(api: Daemon, Name(pool): Name, request: Request) -> Answer {
-    let mut reader = Reader::new(api.engine.max_payload(&pool)?);
+    let mut reader = Reader::new(api.engine.intake.max_payload(&pool)?);
     request.no_query("a batch's options are fields of each line")?;
     let Request { mut body, client, .. } = request;
     let patience = client.timeout();
@@ -46,7 +46,8 @@ pub async fn submit_batch(api: Daemon, Name(pool): Name, request: Request) -> An
             }
         }
     });
-    let results = api.engine.batch(&pool, lines);
+    let results =
+        api.engine.intake.batch(&pool, lines).map(|(line, id)| BatchResult::new(line, id));
     let (answers, mut unread) = mpsc::channel(MAX_UNREAD);
     let sender = client.clone();
     let forward = async move {
@@ -132,22 +133,13 @@ fn parse(line: &[u8]) -> Option<Result<NewTask, Problem>> {
     Some(object.and_then(task))
 }
 
-fn task(line: BatchLine) -> Result<NewTask, Problem> {
+fn task(mut line: BatchLine) -> Result<NewTask, Problem> {
     if line.payload.is_some() == line.payload_base64.is_some() {
         return Err(bad("expected one of `payload` and `payload_base64`"));
     }
-    let payload = decode_bytes(line.payload, line.payload_base64)
+    let payload = decode_bytes(line.payload.take(), line.payload_base64.take())
         .map_err(|_| bad("`payload_base64` is not standard base64 with padding"))?;
-    Ok(NewTask {
-        payload: payload.into(),
-        class: line.class,
-        key: line.key,
-        delay: line.delay.map(Into::into),
-        callback: line.callback,
-        idempotency_key: line.idempotency_key,
-        content_type: line.content_type,
-        traceparent: line.traceparent,
-    })
+    Ok(line.into_task(payload.into()))
 }
 
 #[cfg(test)]

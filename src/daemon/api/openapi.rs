@@ -4,10 +4,10 @@ use utoipa::OpenApi as _;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
 use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
 
-use crate::daemon::wire::{Problem, Span, State};
+use crate::daemon::wire::{Problem, Span, StateName};
 
 #[derive(utoipa::OpenApi)]
-#[openapi(components(schemas(Problem, Span, State)), security(("token" = [])))]
+#[openapi(components(schemas(Problem, Span, StateName)), security(("token" = [])))]
 struct Common;
 
 /// Adds to the routes what they all share: the token, and errors as problems.

@@ -11,8 +11,8 @@ use super::reply::{self, Answer, Response};
 use super::request::{self, MAX_BODY, Name, Request, bad};
 use crate::daemon::engine::Engine;
 use crate::daemon::wire::{
-    Change, Check, Code, ConfigStatus, Health, History, Pool, Problem, Reload, ReloadRequest,
-    Status, Timestamp, WaitQuery,
+    Change, Check, Code, ConfigStatus, Health, History, Orphaned, Pool, Problem, Reload,
+    ReloadRequest, Status, Timestamp, WaitQuery,
 };
 
 /// Show a pool, or wait for it to empty
@@ -24,7 +24,7 @@ pub async fn pool(api: Daemon, Name(name): Name, request: Request) -> Answer {
     let query: WaitQuery = request.query()?;
     let before = api.engine.pool(&name)?;
     if let Some(wait) = query.wait {
-        api.engine.drained(&name, wait.into()).await?;
+        api.engine.tasks.drained(&name, wait.into()).await?;
     }
     // A removed pool is forgotten as it empties.
     Ok(reply::ok(&api.monitor.describe(&api.engine.pool(&name).unwrap_or(before))))
@@ -47,7 +47,7 @@ pub async fn history(api: Daemon, Name(name): Name) -> Answer {
 )]
 pub async fn status(api: Daemon) -> Response {
     let file = api.reloader.status();
-    let reloads = file.history.iter().map(|r| record(Timestamp(r.at), r.trigger, &r.result));
+    let reloads = file.history.iter().map(|r| record(r.at.into(), r.trigger, &r.result));
     let pools = api.engine.pools().into_iter().map(|view| api.monitor.describe(&view));
     let token_file = api.reloader.settings().service.token_path();
     reply::ok(&Status {
@@ -65,7 +65,7 @@ pub async fn status(api: Daemon) -> Response {
             reloads: reloads.collect(),
         },
         pools: pools.map(|pool| (pool.name.clone(), pool)).collect(),
-        orphaned: api.engine.orphaned(),
+        orphaned: api.engine.orphaned().map(|(pool, tasks)| Orphaned { pool, tasks }).collect(),
     })
 }
 

@@ -1,5 +1,6 @@
 //! The routes about single tasks and their outcomes.
 
+use futures_util::StreamExt;
 use hyper::StatusCode;
 use hyper::header::{HeaderValue, X_CONTENT_TYPE_OPTIONS};
 
@@ -7,10 +8,11 @@ use super::context::Daemon;
 use super::headers;
 use super::reply::{self, Answer, Response};
 use super::request::{self, MAX_BODY, Name, Request};
-use crate::daemon::engine::NewTask;
+use crate::daemon::backend::{Filter, Page};
+use crate::daemon::task::TaskId;
 use crate::daemon::wire::{
-    Code, ListQuery, MAX_OUTCOME_IDS, Outcome, OutcomesRequest, Problem, Retried, SubmitQuery,
-    Task, TaskPage, WaitQuery,
+    BatchLine, Code, DEFAULT_PAGE, ListQuery, MAX_OUTCOME_IDS, MAX_PAGE, Outcome, OutcomesRequest,
+    Problem, Retried, SubmitQuery, Task, TaskPage, WaitQuery,
 };
 
 /// Any bytes.
@@ -19,8 +21,8 @@ use crate::daemon::wire::{
 struct Octets(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
 
 /// 200 for a task that has ended, else 202.
-fn progress(task: &Task) -> Response {
-    reply::json(if task.state.is_final() { StatusCode::OK } else { StatusCode::ACCEPTED }, task)
+fn progress(task: Task) -> Response {
+    reply::json(if task.state.is_final() { StatusCode::OK } else { StatusCode::ACCEPTED }, &task)
 }
 
 /// Submit a task
@@ -38,19 +40,17 @@ fn progress(task: &Task) -> Response {
     ),
 )]
 pub async fn submit(api: Daemon, Name(pool): Name, request: Request) -> Answer {
-    let limit = api.engine.max_payload(&pool)?;
-    let SubmitQuery { class, key, delay, wait, callback } = request.query()?;
-    let task = NewTask {
-        class,
-        key,
-        callback,
-        delay: delay.map(Into::into),
+    let limit = api.engine.intake.max_payload(&pool)?;
+    let query: SubmitQuery = request.query()?;
+    let wait = query.wait.map(Into::into);
+    let options = BatchLine {
         idempotency_key: headers::idempotency_key(&request.head.headers)?,
         content_type: headers::first(&request.head.headers, "content-type")?,
         traceparent: headers::first(&request.head.headers, "traceparent")?,
-        payload: request.bytes(limit, "the pool's max_payload").await?,
+        ..query.into()
     };
-    Ok(progress(&api.engine.submit(&pool, task, wait.map(Into::into)).await?))
+    let task = options.into_task(request.bytes(limit, "the pool's max_payload").await?);
+    Ok(progress(api.engine.intake.submit(&pool, task, wait).await?.into()))
 }
 
 /// Show a task, or wait for it
@@ -60,7 +60,8 @@ pub async fn submit(api: Daemon, Name(pool): Name, request: Request) -> Answer {
 )]
 pub async fn show(api: Daemon, Name(id): Name, request: Request) -> Answer {
     let query: WaitQuery = request.query()?;
-    Ok(reply::ok(&api.engine.task(&id, query.wait.map(Into::into)).await?))
+    let task = api.engine.tasks.show(&TaskId(id), query.wait.map(Into::into)).await?;
+    Ok(reply::ok(&Task::from(task)))
 }
 
 /// Get a task's output
@@ -70,7 +71,7 @@ pub async fn show(api: Daemon, Name(id): Name, request: Request) -> Answer {
 )]
 pub async fn output(api: Daemon, Name(id): Name, request: Request) -> Answer {
     let query: WaitQuery = request.query()?;
-    let output = api.engine.output(&id, query.wait.map(Into::into)).await?;
+    let output = api.engine.tasks.output(&TaskId(id), query.wait.map(Into::into)).await?;
     let mut response = reply::of_type("application/octet-stream", output);
     response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
     Ok(response)
@@ -86,7 +87,7 @@ pub async fn output(api: Daemon, Name(id): Name, request: Request) -> Answer {
 )]
 pub async fn cancel(api: Daemon, Name(id): Name, request: Request) -> Answer {
     let query: WaitQuery = request.query()?;
-    Ok(progress(&api.engine.cancel(&id, query.wait.map(Into::into)).await?))
+    Ok(progress(api.engine.tasks.cancel(&TaskId(id), query.wait.map(Into::into)).await?.into()))
 }
 
 /// Run again a task that ended without success
@@ -96,7 +97,7 @@ pub async fn cancel(api: Daemon, Name(id): Name, request: Request) -> Answer {
 )]
 pub async fn retry(api: Daemon, Name(id): Name, request: Request) -> Answer {
     request.no_query("it has no options")?;
-    Ok(reply::json(StatusCode::ACCEPTED, &api.engine.retry(&id).await?))
+    Ok(progress(api.engine.tasks.retry(&TaskId(id)).await?.into()))
 }
 
 /// Run a pool's failed tasks again
@@ -106,7 +107,8 @@ pub async fn retry(api: Daemon, Name(id): Name, request: Request) -> Answer {
 )]
 pub async fn retry_failed(api: Daemon, Name(pool): Name, request: Request) -> Answer {
     request.no_query("it retries every failed task of the pool")?;
-    Ok(reply::ok(&api.engine.retry_failed(&pool).await?))
+    let done = api.engine.tasks.retry_failed(&pool).await?;
+    Ok(reply::ok(&Retried { retried: done.retried, remaining: done.remaining }))
 }
 
 /// List tasks
@@ -115,8 +117,14 @@ pub async fn retry_failed(api: Daemon, Name(pool): Name, request: Request) -> An
     responses((status = 200, body = TaskPage, description = "Unfinished tasks, then finished ones, each newest first.")),
 )]
 pub async fn list(api: Daemon, request: Request) -> Answer {
-    let query: ListQuery = request.query()?;
-    Ok(reply::ok(&api.engine.list(query).await?))
+    let ListQuery { pool, state, limit, after } = request.query()?;
+    let limit = limit.unwrap_or(DEFAULT_PAGE);
+    if !(1..=MAX_PAGE).contains(&limit) {
+        return Err(request::bad(format!("limit is {limit}, expected 1 to {MAX_PAGE}")));
+    }
+    let Page { tasks, next } =
+        api.engine.tasks.list(&Filter { pool, state }, after.as_deref(), limit as usize).await?;
+    Ok(reply::ok(&TaskPage { tasks: tasks.into_iter().map(Task::from).collect(), next }))
 }
 
 /// Wait for many tasks
@@ -133,5 +141,11 @@ pub async fn outcomes(api: Daemon, request: Request) -> Answer {
         let detail = format!("ask for at most {MAX_OUTCOME_IDS} ids at a time");
         return Err(Problem::new(Code::TooLarge, detail));
     }
-    Ok(reply::lines(client, api.engine.outcomes(asked)))
+    let ended =
+        api.engine.tasks.outcomes(asked.ids.into_iter().map(TaskId).collect(), asked.output);
+    let outcomes = ended.map(move |(id, ended)| match ended {
+        Some((task, output)) => Outcome::of(task, asked.output.then_some(&output)),
+        None => Outcome::unknown(id),
+    });
+    Ok(reply::lines(client, outcomes))
 }

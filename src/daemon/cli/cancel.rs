@@ -9,7 +9,7 @@ use super::exit::Exit;
 use super::list::Pages;
 use super::options::GlobalOptions;
 use super::term;
-use crate::daemon::wire::{Pool, State, Task};
+use crate::daemon::wire::{Pool, StateName, Task};
 
 /// Requests under way at once, so that their outcomes share syncs of the journal.
 const AT_ONCE: usize = 32;
@@ -38,13 +38,13 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     client.get::<Pool>(&format!("/v1/pools/{}", segment(&pool))).await?;
     let mut cancelled = 0;
     // Waiting tasks first, or they would start in the slots that running ones give up.
-    for state in [State::Scheduled, State::Queued, State::Running] {
+    for state in [StateName::Scheduled, StateName::Queued, StateName::Running] {
         let mut pages = Pages::new(Some(pool.clone()), Some(state));
         while let Some(tasks) = pages.next(&client, usize::MAX).await? {
             let mut results = stream::iter(&tasks).map(|task| cancel(&task.id)).buffered(AT_ONCE);
             while let Some(result) = results.next().await {
                 match result {
-                    Ok(task) => cancelled += u64::from(task.state == State::Cancelled),
+                    Ok(task) => cancelled += u64::from(task.state == StateName::Cancelled),
                     // It has ended by itself.
                     Err(error) if Exit::of(&error) == Exit::Refused => {}
                     Err(error) => return Err(error),

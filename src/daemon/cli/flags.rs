@@ -1,8 +1,8 @@
 //! The options of a submit that go with each of its tasks.
 
-use crate::daemon::wire::Span;
+use crate::daemon::wire::{Span, SubmitQuery};
 
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub struct TaskFlags {
     /// One of the pool's classes
     #[arg(long)]
@@ -22,4 +22,12 @@ pub struct TaskFlags {
     /// The payload's media type, which a url pool passes on
     #[arg(long, value_name = "TYPE")]
     pub content_type: Option<String>,
+}
+
+impl TaskFlags {
+    /// The flags that travel in a submit's query, or as fields of a batch's line.
+    pub fn query(&self) -> SubmitQuery {
+        let Self { class, key, delay, callback, .. } = self.clone();
+        SubmitQuery { class, key, delay, callback, wait: None }
+    }
 }

@@ -164,17 +164,13 @@ impl Run<'_> {
             let line = BatchLine {
                 payload,
                 payload_base64,
-                class: args.task.class.clone(),
-                key: args.task.key.clone(),
-                delay: args.task.delay,
-                callback: args.task.callback.clone(),
                 idempotency_key: args
                     .task
                     .idempotency_key
                     .as_ref()
                     .map(|key| format!("{key}:{number}")),
                 content_type: args.task.content_type.clone(),
-                traceparent: None,
+                ..args.task.query().into()
             };
             serde_json::to_writer(&mut body, &line)?;
             body.push(b'\n');

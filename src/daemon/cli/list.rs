@@ -5,7 +5,7 @@ use anyhow::Result;
 use super::client::{Client, query};
 use super::options::GlobalOptions;
 use super::term;
-use crate::daemon::wire::{ListQuery, MAX_PAGE, State, Task, TaskPage};
+use crate::daemon::wire::{ListQuery, MAX_PAGE, StateName, Task, TaskPage};
 
 /// List tasks, newest first
 #[derive(clap::Args)]
@@ -20,7 +20,7 @@ pub struct Args {
     named_pool: Option<String>,
     /// Only those in this state
     #[arg(short, long)]
-    state: Option<State>,
+    state: Option<StateName>,
     /// The most to list
     #[arg(short = 'n', long, default_value_t = 50, value_name = "N")]
     limit: usize,
@@ -33,7 +33,7 @@ pub struct Args {
 pub struct Pages(Option<ListQuery>);
 
 impl Pages {
-    pub fn new(pool: Option<String>, state: Option<State>) -> Self {
+    pub fn new(pool: Option<String>, state: Option<StateName>) -> Self {
         Self(Some(ListQuery { pool, state, limit: None, after: None }))
     }
 
@@ -78,4 +78,14 @@ fn row(task: &Task) -> [String; 6] {
         term::age(task.accepted_at),
         console::truncate_str(&error, 80, "…").into(),
     ]
+}
+
+impl clap::ValueEnum for StateName {
+    fn value_variants<'a>() -> &'a [Self] {
+        &Self::ALL
+    }
+
+    fn to_possible_value(&self) -> Option<clap::builder::PossibleValue> {
+        Some(self.as_str().into())
+    }
 }

@@ -13,7 +13,7 @@ use tokio::sync::mpsc;
 use super::client::{Client, Reconnect};
 use super::exit::Exit;
 use super::term;
-use crate::daemon::wire::{MAX_OUTCOME_IDS, Outcome, OutcomesRequest, State, decode_bytes};
+use crate::daemon::wire::{MAX_OUTCOME_IDS, Outcome, OutcomesRequest, StateName, decode_bytes};
 
 /// A task, and the line of input that it came from.
 pub struct Awaited {
@@ -111,7 +111,7 @@ impl Printer {
     async fn add(&self, line: Option<u64>, outcome: Outcome, output: &mut Vec<u8>) -> Result<()> {
         let (tally, remark) = match &outcome.task {
             None => (&self.unknown, Some("is unknown, or no longer retained".into())),
-            Some(task) if task.state == State::Succeeded => (
+            Some(task) if task.state == StateName::Succeeded => (
                 &self.succeeded,
                 task.output_cut.then(|| "had its output cut at max_output".into()),
             ),

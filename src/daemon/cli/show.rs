@@ -36,8 +36,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     if options.json {
         return Ok(term::json(&task)?);
     }
-    let ran =
-        task.started_at.zip(task.ended_at).and_then(|(from, to)| to.0.duration_since(from.0).ok());
+    let ran = task.started_at.zip(task.ended_at).map(|(from, to)| to.since(from));
     let fields = [
         ("id", Some(task.id)),
         ("pool", Some(task.pool)),

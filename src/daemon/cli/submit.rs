@@ -13,7 +13,7 @@ use super::flags::TaskFlags;
 use super::options::GlobalOptions;
 use super::outcomes::Printer;
 use super::{lines, term};
-use crate::daemon::wire::{Pool, SubmitQuery, Task};
+use crate::daemon::wire::{Pool, Task};
 
 /// Submit a task, or one for each line of input
 ///
@@ -47,7 +47,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         let Args { pool, wait, null, task, .. } = args;
         return lines::run(&client, &lines::Args { pool, wait, null, task }, options.json).await;
     }
-    let Args { pool, payload, task: TaskFlags { class, key, delay, callback, .. }, .. } = args;
+    let Args { pool, payload, .. } = args;
     let pool = format!("/v1/pools/{}", segment(&pool));
     let payload = match payload {
         Some(payload) => payload.into_vec(),
@@ -56,7 +56,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         }
         None => read_payload(client.get::<Pool>(&pool).await?.max_payload)?,
     };
-    let query = query(&SubmitQuery { class, key, delay, callback, wait: None });
+    let query = query(&args.task.query());
     let headers = [
         ("idempotency-key", &args.task.idempotency_key),
         ("content-type", &args.task.content_type),

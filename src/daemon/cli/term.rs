@@ -6,6 +6,8 @@ use std::io::{self, IsTerminal, Write};
 
 use serde::Serialize;
 
+use crate::daemon::wire::Timestamp;
+
 /// Whether a terminal would act on the character, or reorder the text around it.
 fn is_active(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -104,8 +106,8 @@ pub fn seconds(seconds: f64) -> String {
     }
 }
 
-pub fn age(moment: crate::daemon::wire::Timestamp) -> String {
-    seconds(moment.0.elapsed().unwrap_or_default().as_secs_f64())
+pub fn age(moment: Timestamp) -> String {
+    seconds(Timestamp::now().since(moment).as_secs_f64())
 }
 
 /// `1 task`, `2 tasks`.

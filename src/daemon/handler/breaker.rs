@@ -74,13 +74,6 @@ impl Breaker {
         *state = State { stopped: state.stopped, ..State::default() };
         state.apply(pool, before, Instant::now());
     }
-
-    /// Lets no more tasks start, whatever the attempts still running go on to show.
-    pub fn stop(&self, pool: &Pool) {
-        let mut state = lock(&self.0);
-        state.stopped = true;
-        pool.cap(Some(0));
-    }
 }
 
 #[derive(Default)]

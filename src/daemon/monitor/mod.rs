@@ -12,7 +12,9 @@ use tokio::time::MissedTickBehavior;
 
 use self::trend::Trend;
 use super::engine::{Engine, PoolView};
-use super::wire::{Draining, History, Hold, Latency, Point, Pool, Recent, Timestamp, Totals};
+use super::wire::{
+    Draining, History, Hold, Latency, Point, Pool, Recent, SharedStatus, Timestamp, Totals,
+};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// Samples that "recent" spans.
@@ -126,7 +128,10 @@ impl Monitor {
             draining: stats.draining.len(),
             old_generations: draining.collect(),
             hold: view.hold.clone().map(|reason| Hold { reason, remaining_seconds }),
-            shared: view.shared(),
+            shared: view.shared.as_ref().map(|shared| SharedStatus {
+                connected: shared.connected,
+                backlog: shared.unfinished,
+            }),
             totals: Totals {
                 accepted: totals.accepted,
                 rejected: totals.rejected.total(),

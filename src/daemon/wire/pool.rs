@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::Timestamp;
+use crate::daemon::task::Timestamp;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Pool {
@@ -37,7 +37,7 @@ pub struct Pool {
     /// Null unless the pool is holding back its starts.
     pub hold: Option<Hold>,
     /// Null unless the backlog is shared. `workers`, `running` and `totals` are this machine's.
-    pub shared: Option<Shared>,
+    pub shared: Option<SharedStatus>,
     pub totals: Totals,
     pub recent: Recent,
     /// What the recent figures say about the pool's size, most urgent first.
@@ -68,7 +68,8 @@ pub struct Hold {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct Shared {
+#[schema(as = Shared)]
+pub struct SharedStatus {
     /// Whether NATS can be reached.
     pub connected: bool,
     /// Unfinished tasks on all machines, when last seen.

@@ -3,6 +3,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::daemon::task::TaskError;
+
 /// Why a request, or one line of a batch, was refused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
@@ -84,16 +86,28 @@ pub struct Problem {
 }
 
 impl Problem {
-    pub fn idempotency_mismatch() -> Self {
-        Self::new(
-            Code::IdempotencyMismatch,
-            "this idempotency key came before with another payload",
-        )
-    }
-
     pub fn new(code: Code, detail: impl Into<String>) -> Self {
         let status = code.status();
         let title = hyper::StatusCode::from_u16(status).ok().and_then(|s| s.canonical_reason());
         Self { title: title.unwrap_or_default().into(), status, code, detail: detail.into() }
+    }
+}
+
+impl From<TaskError> for Problem {
+    fn from(error: TaskError) -> Self {
+        let code = match error {
+            TaskError::UnknownPool(_) | TaskError::RemovedPool(_) => Code::UnknownPool,
+            TaskError::UnknownTask(_) => Code::UnknownTask,
+            TaskError::WrongState(_) => Code::WrongState,
+            TaskError::TooLarge(_) => Code::TooLarge,
+            TaskError::Invalid(_) => Code::InvalidTask,
+            TaskError::IdempotencyMismatch => Code::IdempotencyMismatch,
+            TaskError::BadCursor => Code::BadRequest,
+            TaskError::Full(_) => Code::Full,
+            TaskError::Stopping => Code::Stopping,
+            TaskError::Unavailable(_) => Code::Unavailable,
+            TaskError::Unreadable(_) => Code::Internal,
+        };
+        Self::new(code, error.to_string())
     }
 }

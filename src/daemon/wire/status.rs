@@ -3,7 +3,8 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
-use super::{Pool, Timestamp};
+use super::pool::Pool;
+use crate::daemon::task::Timestamp;
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Status {

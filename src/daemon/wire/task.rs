@@ -1,53 +1,24 @@
-//! Tasks: submitting them, listing them and learning how they ended.
-
-use std::fmt;
+//! Tasks: showing them, listing them and learning how they ended.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Serialize};
-use utoipa::{IntoParams, ToSchema};
+use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
+use utoipa::{IntoParams, PartialSchema, ToSchema};
 
-use super::{Code, Problem, Span, Timestamp};
+use super::time::Span;
+use crate::daemon::task::{self, Options, StateName, TaskState, Timestamp};
 
-/// Where a task stands. The last five are final.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, ToSchema, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub enum State {
-    /// Delayed, or backing off before a retry.
-    Scheduled,
-    /// Waiting for a worker.
-    Queued,
-    Running,
-    Succeeded,
-    Failed,
-    Cancelled,
-    /// Evicted under `drop-oldest`.
-    Dropped,
-    /// Waited longer than `queue_timeout`.
-    Expired,
-}
-
-impl State {
-    pub fn is_final(self) -> bool {
-        !matches!(self, Self::Scheduled | Self::Queued | Self::Running)
-    }
-
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Scheduled => "scheduled",
-            Self::Queued => "queued",
-            Self::Running => "running",
-            Self::Succeeded => "succeeded",
-            Self::Failed => "failed",
-            Self::Cancelled => "cancelled",
-            Self::Dropped => "dropped",
-            Self::Expired => "expired",
-        }
+impl PartialSchema for StateName {
+    fn schema() -> RefOr<Schema> {
+        let names = ObjectBuilder::new().schema_type(Type::String);
+        let names = names.enum_values(Some(Self::ALL.map(Self::as_str)));
+        names.description(Some("Where a task stands. The last five are final.")).into()
     }
 }
 
-impl fmt::Display for State {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(self.as_str())
+impl ToSchema for StateName {
+    fn name() -> std::borrow::Cow<'static, str> {
+        "State".into()
     }
 }
 
@@ -57,7 +28,7 @@ pub struct Task {
     /// Opaque, safe in a URL, and never reused.
     pub id: String,
     pub pool: String,
-    pub state: State,
+    pub state: StateName,
     /// Attempts started so far.
     pub attempts: u32,
     /// Why the last attempt failed, or why the task ended without success.
@@ -84,43 +55,37 @@ pub struct Task {
     pub output_cut: bool,
 }
 
-impl Task {
-    /// A task that has only just been accepted.
-    pub fn queued(id: String, pool: String, accepted_at: Timestamp) -> Self {
-        Self {
-            id,
-            pool,
-            state: State::Queued,
-            attempts: 0,
-            error: None,
-            accepted_at,
+impl From<task::Task> for Task {
+    fn from(task: task::Task) -> Self {
+        let Options { class, key, callback, .. } = task.options;
+        let mut shown = Self {
+            id: task.id.0,
+            pool: task.pool,
+            state: task.state.name(),
+            attempts: task.attempts,
+            error: task.error,
+            accepted_at: task.accepted_at,
             due_at: None,
-            started_at: None,
+            started_at: task.started_at,
             ended_at: None,
-            class: None,
-            key: None,
-            callback: None,
-            stderr: None,
+            class,
+            key,
+            callback,
+            stderr: task.stderr,
             output_cut: false,
+        };
+        match task.state {
+            TaskState::Scheduled(wait) => shown.due_at = Some(wait.due),
+            TaskState::Queued { .. } => {}
+            TaskState::Running { since, .. } => {
+                (shown.attempts, shown.started_at) = (task.attempts + 1, Some(since));
+            }
+            TaskState::Ended { at, output_cut, .. } => {
+                (shown.ended_at, shown.output_cut) = (Some(at), output_cut);
+            }
         }
+        shown
     }
-}
-
-/// The options of a submit.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub struct SubmitQuery {
-    /// One of the pool's `classes`.
-    pub class: Option<String>,
-    /// Tasks with one key obey `per_key`.
-    pub key: Option<String>,
-    /// Start no sooner than this from now.
-    pub delay: Option<Span>,
-    /// Hold the answer up to this long for the task to end.
-    pub wait: Option<Span>,
-    /// One of the pool's `callbacks`.
-    pub callback: Option<String>,
 }
 
 #[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
@@ -130,58 +95,6 @@ pub struct WaitQuery {
     /// Hold the answer up to this long for the task to end, or the pool to empty. A daemon that
     /// is stopping may answer sooner.
     pub wait: Option<Span>,
-}
-
-/// One task of a batch. It has `payload` or `payload_base64`.
-#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct BatchLine {
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub payload: Option<String>,
-    /// For bytes that are not UTF-8.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub payload_base64: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub class: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub key: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub delay: Option<Span>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub callback: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub idempotency_key: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub content_type: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub traceparent: Option<String>,
-}
-
-/// What became of one line of a batch: its `id`, once it is on disk, or its `error` and `code`.
-///
-/// Blank lines get no answer. Once a line is refused for want of room or storage, so is every
-/// later one, so that sending them again keeps their order.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
-pub struct BatchResult {
-    /// The line's number in the request, from 1.
-    pub line: u64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub id: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub error: Option<String>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub code: Option<Code>,
-}
-
-impl BatchResult {
-    pub fn new(line: u64, result: Result<String, Problem>) -> Self {
-        match result {
-            Ok(id) => Self { line, id: Some(id), error: None, code: None },
-            Err(Problem { detail, code, .. }) => {
-                Self { line, id: None, error: Some(detail), code: Some(code) }
-            }
-        }
-    }
 }
 
 /// Asks how many tasks ended. Each is answered in this order, as soon as it has ended.
@@ -211,9 +124,13 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn of(task: Task, output: &[u8]) -> Self {
-        let (output, output_base64) = encode_bytes(output);
-        Self { id: task.id.clone(), task: Some(task), output, output_base64 }
+    pub fn of(task: task::Task, output: Option<&[u8]>) -> Self {
+        let (output, output_base64) = output.map(encode_bytes).unwrap_or_default();
+        Self { id: task.id.to_string(), task: Some(task.into()), output, output_base64 }
+    }
+
+    pub fn unknown(id: task::TaskId) -> Self {
+        Self { id: id.0, task: None, output: None, output_base64: None }
     }
 }
 
@@ -242,7 +159,7 @@ pub fn decode_bytes(
 #[into_params(parameter_in = Query)]
 pub struct ListQuery {
     pub pool: Option<String>,
-    pub state: Option<State>,
+    pub state: Option<StateName>,
     /// The most tasks in the page. Default 100.
     #[param(minimum = 1, maximum = 1000)]
     pub limit: Option<u32>,

@@ -1,46 +1,22 @@
 //! Moments and durations, as the API writes them.
 
 use std::fmt;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::Duration;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
-use utoipa::ToSchema;
+use utoipa::openapi::{KnownFormat, ObjectBuilder, RefOr, Schema, SchemaFormat, Type};
+use utoipa::{PartialSchema, ToSchema};
 
-/// A moment, written in RFC 3339 to the millisecond.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, ToSchema)]
-#[schema(value_type = String, format = DateTime)]
-pub struct Timestamp(pub SystemTime);
+use crate::daemon::task::Timestamp;
 
-impl Timestamp {
-    pub fn now() -> Self {
-        Self(SystemTime::now())
-    }
-
-    /// From milliseconds since the Unix epoch, clamped to the years that RFC 3339 can write.
-    pub fn from_millis(millis: i64) -> Self {
-        const END_OF_9999: i64 = 253_402_300_799_999;
-        Self(UNIX_EPOCH + Duration::from_millis(millis.clamp(0, END_OF_9999) as u64))
+impl PartialSchema for Timestamp {
+    fn schema() -> RefOr<Schema> {
+        let format = SchemaFormat::KnownFormat(KnownFormat::DateTime);
+        ObjectBuilder::new().schema_type(Type::String).format(Some(format)).into()
     }
 }
 
-impl fmt::Display for Timestamp {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        humantime::format_rfc3339_millis(self.0).fmt(f)
-    }
-}
-
-impl Serialize for Timestamp {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(self)
-    }
-}
-
-impl<'de> Deserialize<'de> for Timestamp {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let text = String::deserialize(deserializer)?;
-        humantime::parse_rfc3339(&text).map(Self).map_err(de::Error::custom)
-    }
-}
+impl ToSchema for Timestamp {}
 
 /// A duration of at most a year, written as in pool.toml: `250ms`, `30s`, `1h 30m`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, ToSchema)]

@@ -96,7 +96,9 @@ fn the_backlog_survives_an_outage_downstream() {
     up.store(true, SeqCst);
     // The four failures before it was known to be an outage have cost a retry.
     let pool = daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 46);
-    assert_eq!([&pool["totals"]["retried"], &pool["totals"]["failed"]], [4, 0]);
+    let backing_off = daemon.get("/v1/tasks?state=scheduled").json();
+    assert_eq!(backing_off["tasks"].as_array().unwrap().len(), 4);
+    assert_eq!(pool["totals"]["failed"], 0);
 }
 
 #[test]

@@ -1,0 +1,191 @@
+//! What the engine asks of a backend.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, OnceLock};
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
+
+use crate::config::Settings;
+use crate::daemon::task::{NewTask, Result, StateName, Task, TaskError, TaskId};
+
+/// A store of tasks that hands them to a [`Runner`](super::runner::Runner).
+///
+/// 1. A task is acknowledged, and may start, only once it is stored.
+/// 2. An outcome is shown only once it is stored.
+#[async_trait]
+pub trait Backend: Send + Sync {
+    /// Follows a file whose pools are in effect already, and gives them their stored tasks.
+    async fn apply(&self, settings: &Settings) -> Result<()>;
+
+    /// Returns once each task has its place, in order, or has been refused. Its reply may follow.
+    async fn accept(&self, pool: &str, submissions: Vec<Submission>);
+
+    /// Takes one or more ids from the front, as many as are cheap to read together.
+    async fn find(
+        &self,
+        ids: &mut VecDeque<TaskId>,
+        want: Want,
+    ) -> Result<Vec<(TaskId, Option<Found>)>>;
+
+    /// The unfinished tasks, newest first, then the finished, last to end first.
+    async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page>;
+
+    /// Ends a waiting task, or has a running one stopped. No crash undoes it.
+    async fn cancel(&self, id: &TaskId) -> Result<()>;
+
+    /// Queues a task that ended without success again. `None` if somebody else was first.
+    async fn retry(&self, task: Task) -> Result<Option<Task>>;
+
+    /// Retries the tasks that have failed by now, in that order, until the pool has no room.
+    async fn retry_failed(&self, pool: &str) -> Result<Retried>;
+
+    /// Whether every task of the pool is known to have its outcome stored.
+    async fn is_drained(&self, pool: &str) -> bool;
+
+    /// What the pool on this machine cannot see, if there is or may be any.
+    fn shared_backlog(&self, _pool: &str) -> Option<SharedBacklog> {
+        None
+    }
+
+    /// The pools that the file does not name, each with its count of unfinished tasks.
+    fn orphaned(&self) -> Vec<(String, u64)>;
+
+    /// Stores what is left to store, once nothing runs any more.
+    async fn close(&self);
+}
+
+pub struct Submission {
+    pub task: NewTask,
+    pub reply: Reply,
+}
+
+impl Submission {
+    pub fn refuse_all(submissions: Vec<Self>, why: &TaskError) {
+        submissions.into_iter().for_each(|submission| submission.reply.send(Err(why.clone())));
+    }
+}
+
+/// How much a submitter needs to know.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Detail {
+    Id,
+    Task,
+    TaskAndEnd,
+}
+
+pub enum Accepted {
+    /// The new task's id, or that of the task that had its idempotency key first.
+    Id(TaskId),
+    Task(Box<Found>),
+}
+
+impl Accepted {
+    pub fn into_id(self) -> TaskId {
+        match self {
+            Self::Id(id) => id,
+            Self::Task(found) => found.task.id,
+        }
+    }
+}
+
+/// The way to answer one submit.
+pub struct Reply {
+    detail: Detail,
+    sender: oneshot::Sender<Result<Accepted>>,
+    batch_refusal: Option<Arc<OnceLock<TaskError>>>,
+}
+
+impl Reply {
+    /// Replies that share a `batch_refusal` keep their order: once one is refused for want of room
+    /// or storage, every later one is too.
+    pub fn new(
+        detail: Detail,
+        batch_refusal: Option<Arc<OnceLock<TaskError>>>,
+    ) -> (Self, impl Future<Output = Result<Accepted>> + Send + Unpin + use<>) {
+        let (sender, answer) = oneshot::channel();
+        let answer =
+            futures_util::FutureExt::map(answer, |sent| sent.unwrap_or(Err(TaskError::Stopping)));
+        (Self { detail, sender, batch_refusal }, answer)
+    }
+
+    /// The refusal of an earlier task of the batch, which holds for this one too.
+    pub fn earlier_refusal(&self) -> Result<()> {
+        self.batch_refusal.as_ref().and_then(|first| first.get().cloned()).map_or(Ok(()), Err)
+    }
+
+    pub fn send(self, answer: Result<Accepted>) {
+        if let (Err(error), Some(first)) = (&answer, &self.batch_refusal)
+            && error.is_transient()
+        {
+            first.get_or_init(|| error.clone());
+        }
+        let _ = self.sender.send(answer);
+    }
+
+    /// As much as the submitter wants to know of a task that has just been stored.
+    pub fn accepted(&self, task: &Task, end: impl FnOnce() -> End) -> Accepted {
+        if self.detail == Detail::Id {
+            return Accepted::Id(task.id.clone());
+        }
+        let end = (self.detail == Detail::TaskAndEnd).then(end);
+        Accepted::Task(Box::new(Found { task: task.clone(), output: Bytes::new(), end }))
+    }
+}
+
+/// What to fetch beside a task.
+#[derive(Clone, Copy, Default)]
+pub struct Want {
+    pub output: bool,
+    pub end: bool,
+    /// Whether somebody waits for just this task, which is worth a write of its own.
+    pub urgent: bool,
+}
+
+pub struct Found {
+    pub task: Task,
+    pub output: Bytes,
+    /// Present if it was wanted, and the task has not ended.
+    pub end: Option<End>,
+}
+
+/// Gives a task and its output once its outcome is stored.
+pub type End = BoxFuture<'static, Option<(Task, Bytes)>>;
+
+#[derive(Clone, Default)]
+pub struct Filter {
+    pub pool: Option<String>,
+    pub state: Option<StateName>,
+}
+
+impl Filter {
+    pub fn matches(&self, task: &Task) -> bool {
+        self.state.is_none_or(|state| state == task.state.name())
+    }
+}
+
+#[derive(Default)]
+pub struct Page {
+    pub tasks: Vec<Task>,
+    /// Where the next page starts, unless this is the last.
+    pub next: Option<String>,
+}
+
+#[derive(Default)]
+pub struct Retried {
+    pub retried: u64,
+    /// Tasks still failed, for want of room.
+    pub remaining: u64,
+}
+
+/// A backlog that several machines work on, at the last look.
+pub struct SharedBacklog {
+    pub connected: bool,
+    pub unfinished: u64,
+    /// Those that no machine has taken.
+    pub waiting: u64,
+    /// This machine's submitters that wait for room in it.
+    pub blocked: usize,
+}

@@ -1,0 +1,168 @@
+//! Accepts tasks: reserves their place in the pool, and answers once they are on disk.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicI64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::job;
+use super::keys_in_use::{KeyGuard, KeysInUse};
+use super::local_pool::LocalPool;
+use super::store::{self, Known, LiveRow, Seq, Store};
+use super::writer::{Write, unwritable};
+use crate::daemon::backend::interface::{Accepted, Detail, Reply, Submission};
+use crate::daemon::task::{NewTask, Result, Task, TaskError, TaskId, TaskState, Timestamp, Wait};
+use crate::{Error, Pool, Reservation};
+
+pub struct Acceptor {
+    last_seq: AtomicI64,
+    keys: Arc<KeysInUse>,
+}
+
+impl Acceptor {
+    pub fn new(last_seq: Seq) -> Self {
+        Self { last_seq: last_seq.into(), keys: Arc::default() }
+    }
+
+    pub async fn accept(&self, local: &Arc<LocalPool>, submissions: Vec<Submission>) {
+        let mut run = Vec::with_capacity(submissions.len());
+        for submission in submissions {
+            let key = match submission.task.idempotency(&local.name) {
+                None => None,
+                Some(key) => Some(match self.keys.try_take(key) {
+                    Some(guard) => guard,
+                    // Those before it go first, so that nobody waits for a key while holding one.
+                    None => {
+                        self.accept_run(local, std::mem::take(&mut run)).await;
+                        self.keys.take(key).await
+                    }
+                }),
+            };
+            run.push((submission, key));
+        }
+        self.accept_run(local, run).await;
+    }
+
+    /// Accepts tasks whose keys, if they have any, differ and are looked up together.
+    async fn accept_run(&self, local: &Arc<LocalPool>, run: Vec<(Submission, Option<KeyGuard>)>) {
+        let keys =
+            Vec::from_iter(run.iter().filter_map(|(_, key)| Some(key.as_ref()?.idempotency)));
+        let mut known = Ok(Vec::new().into_iter());
+        if !keys.is_empty() {
+            let read = move |store: &Store| keys.iter().map(|key| store.known(key)).collect();
+            known = local.context.writer.read(read).await.map(Vec::into_iter);
+        }
+        for (Submission { task, reply }, key) in run {
+            let known = known.as_mut().map_err(|error| error.clone());
+            let known = known.map(|all| key.as_ref().and_then(|_| all.next().flatten()));
+            match reply.earlier_refusal().and(known) {
+                Err(error) => reply.send(Err(error)),
+                Ok(Some(known)) => reply.send(repeat(local, known)),
+                Ok(None) => match reserve(local, &task).await {
+                    Ok(place) => self.store(local, task, key, place, reply).await,
+                    Err(error) => reply.send(Err(error)),
+                },
+            }
+        }
+    }
+
+    async fn store(
+        &self,
+        local: &Arc<LocalPool>,
+        new: NewTask,
+        key: Option<KeyGuard>,
+        reservation: Reservation,
+        reply: Reply,
+    ) {
+        let (seq, context) = (self.last_seq.fetch_add(1, Relaxed) + 1, &local.context);
+        let (id, wait) =
+            (TaskId::local(&context.prefix, seq), Wait::new(Timestamp::now(), new.delay));
+        let task = Task::new(id, local.name.clone(), new.options, wait);
+        let (row, local) = (Box::new(LiveRow { task, payload: new.payload }), local.clone());
+        if !reservation.is_caller_run() {
+            return context.writer.request(AcceptWrite {
+                local,
+                seq,
+                row,
+                reservation,
+                key,
+                reply,
+            });
+        }
+        // Under `caller-runs` the submitter gets no answer, and sends no more, until the task ends.
+        let (caller, (reply, stored)) = (reply, Reply::new(Detail::TaskAndEnd, None));
+        context.writer.request(AcceptWrite { local, seq, row, reservation, key, reply });
+        let mut answer = stored.await;
+        if let Ok(Accepted::Task(found)) = &mut answer
+            && let Some(end) = found.end.take()
+            && let Some(end) = context.runner.shutdown().unless_stopped(end).await.flatten()
+        {
+            (found.task, found.output) = end;
+        }
+        caller.send(answer);
+    }
+}
+
+/// The answer to a submit whose key is known.
+fn repeat(local: &LocalPool, known: Known) -> Result<Accepted> {
+    let id = || Accepted::Id(TaskId::local(&local.context.prefix, known.seq));
+    known.same_payload.then(id).ok_or(TaskError::IdempotencyMismatch)
+}
+
+async fn reserve(local: &LocalPool, task: &NewTask) -> Result<Reservation> {
+    let context = &local.context;
+    let names = task.options.callback.clone().map(|callback| (local.name.clone(), callback));
+    let undelivered = names.and_then(|names| context.undelivered.lock().get(&names).copied());
+    context.runner.check(&local.name, task, undelivered.unwrap_or(0))?;
+    let pool = open_pool(local).await?;
+    let reserved = job::describe(&pool, &task.options, task.delay).reserve().await;
+    reserved.map_err(|why| context.runner.refuse(&local.name, &why))
+}
+
+/// The pool, if the journal can give it a task now.
+pub async fn open_pool(local: &LocalPool) -> Result<Pool> {
+    let context = &local.context;
+    let gone = || context.runner.refuse(&local.name, &Error::Closed);
+    let pool = local.pool().ok_or_else(gone)?;
+    context.writer.error().map(unwritable).map_or(Ok(()), Err)?;
+    // A pool that has just returned takes its backlog first.
+    while local.parked.load(Acquire) {
+        context.writer.read(|_| Ok(())).await?;
+    }
+    Ok(pool)
+}
+
+/// A new task on its way to the disk. Dropping it gives back its place.
+struct AcceptWrite {
+    local: Arc<LocalPool>,
+    seq: Seq,
+    row: Box<LiveRow>,
+    reservation: Reservation,
+    key: Option<KeyGuard>,
+    reply: Reply,
+}
+
+impl Write for AcceptWrite {
+    fn apply(&mut self, store: &mut Store) -> store::Result<()> {
+        let LiveRow { task, payload } = &*self.row;
+        if let Some(key) = &self.key {
+            store.add_key(&key.idempotency, self.seq, task.accepted_at)?;
+        }
+        store.add_live(self.seq, task, payload)
+    }
+
+    fn synced(self: Box<Self>) {
+        let Self { local, seq, row, reservation, reply, .. } = *self;
+        let accepted = reply.accepted(&row.task, || local.watch(seq, true));
+        let delayed = matches!(row.task.state, TaskState::Scheduled(_));
+        job::enqueue(&local, seq, reservation, delayed, Some(row));
+        reply.send(Ok(accepted));
+    }
+
+    fn refused(self: Box<Self>, why: TaskError) {
+        self.reply.send(Err(why));
+    }
+
+    fn bytes(&self) -> usize {
+        self.row.payload.len()
+    }
+}

@@ -1,0 +1,147 @@
+//! Cancels and retries tasks.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::try_join_all;
+use tokio::sync::oneshot;
+
+use super::accept::open_pool;
+use super::job;
+use super::local_pool::LocalPool;
+use super::pools::LocalPools;
+use super::store::{self, Seq, Store};
+use super::writer::Write;
+use crate::daemon::backend::interface::Retried;
+use crate::daemon::task::{Ending, Options, Result, Task, TaskError, Timestamp};
+use crate::{Reservation, WhenFull};
+
+/// Failed tasks read at once.
+const CHUNK: usize = 256;
+
+/// A cancel is written down first, so that a crash while the task stops cannot undo it.
+pub async fn cancel(pools: &Arc<LocalPools>, seq: Seq) -> Result<()> {
+    let (reply, synced) = oneshot::channel();
+    pools.context.writer.request(CancelWrite { pools: pools.clone(), seq, pool: None, reply });
+    synced.await.unwrap_or(Err(TaskError::Stopping))
+}
+
+/// Reserves a place for a finished task. The second future gives the task once it is stored as
+/// queued, or nothing if it could not be retried by then.
+pub async fn retry(
+    local: &Arc<LocalPool>,
+    seq: Seq,
+    task: Task,
+) -> Result<impl Future<Output = Result<Option<Task>>> + use<>> {
+    let (pool, (reply, synced)) = (open_pool(local).await?, oneshot::channel());
+    // A class that has left the file must not make its tasks impossible to retry.
+    let class =
+        task.options.class.clone().filter(|class| pool.config().classes.contains_key(class));
+    let options = Options { class, ..task.options.clone() };
+    let reserved = job::describe(&pool, &options, Duration::ZERO).reserve().await;
+    let reservation = reserved.map_err(|why| local.context.runner.refuse(&local.name, &why))?;
+    let task = task.revive(Timestamp::now());
+    local.context.writer.request(RetryWrite {
+        local: local.clone(),
+        seq,
+        task,
+        reservation,
+        reply,
+    });
+    Ok(async { synced.await.unwrap_or(Err(TaskError::Stopping)) })
+}
+
+pub async fn retry_failed(local: &Arc<LocalPool>) -> Result<Retried> {
+    let (pool, writer) = (open_pool(local).await?, &local.context.writer);
+    let last = writer.fresh().read(|store| Ok(store.last_turn())).await?;
+    let (mut after, mut retried, mut more) = (0, 0, true);
+    while more {
+        let name = local.name.clone();
+        let read = writer.read(move |store| {
+            let failed = store.earliest(Some(&name), &[Ending::Failed], after, CHUNK)?;
+            let failed = failed.into_iter().filter(|(turn, _)| *turn <= last);
+            failed.map(|(turn, seq)| Ok((turn, seq, store.finished(seq)?))).collect()
+        });
+        let failed: Vec<_> = read.await?;
+        more = !failed.is_empty();
+        let mut writes = Vec::new();
+        for (turn, seq, task) in failed {
+            after = turn;
+            let Some(task) = task else { continue };
+            // Old failures must not evict the backlog, or hold this request while they run.
+            let (config, stats) = (pool.config(), pool.stats());
+            let makes_room =
+                matches!(config.when_full, WhenFull::DropOldest | WhenFull::CallerRuns);
+            more = !makes_room || stats.queued + stats.running < config.queue + config.workers;
+            if more {
+                match retry(local, seq, task).await {
+                    Ok(synced) => writes.push(synced),
+                    Err(TaskError::Full(_)) => more = false,
+                    Err(error) => return Err(error),
+                }
+            }
+            if !more {
+                break;
+            }
+        }
+        retried += try_join_all(writes).await?.iter().flatten().count() as u64;
+    }
+    let name = local.name.clone();
+    let remaining = writer.read(move |store| store.count_failed(&name, last)).await?;
+    Ok(Retried { retried, remaining })
+}
+
+struct CancelWrite {
+    pools: Arc<LocalPools>,
+    seq: Seq,
+    pool: Option<String>,
+    reply: oneshot::Sender<Result<()>>,
+}
+
+impl Write for CancelWrite {
+    fn apply(&mut self, store: &mut Store) -> store::Result<()> {
+        store.mark_cancelling(self.seq).map(|pool| self.pool = pool)
+    }
+
+    fn synced(self: Box<Self>) {
+        if let Some(pool) = self.pool {
+            self.pools.get(&pool).cancel(self.seq);
+        }
+        let _ = self.reply.send(Ok(()));
+    }
+
+    fn refused(self: Box<Self>, why: TaskError) {
+        let _ = self.reply.send(Err(why));
+    }
+}
+
+struct RetryWrite {
+    local: Arc<LocalPool>,
+    seq: Seq,
+    /// The task as queued again, for as long as that may come true.
+    task: Option<Task>,
+    reservation: Reservation,
+    reply: oneshot::Sender<Result<Option<Task>>>,
+}
+
+impl Write for RetryWrite {
+    fn apply(&mut self, store: &mut Store) -> store::Result<()> {
+        if let Some(task) = &self.task
+            && !store.revive(self.seq, task)?
+        {
+            self.task = None;
+        }
+        Ok(())
+    }
+
+    fn synced(self: Box<Self>) {
+        if self.task.is_some() {
+            job::enqueue(&self.local, self.seq, self.reservation, false, None);
+        }
+        let _ = self.reply.send(Ok(self.task));
+    }
+
+    fn refused(self: Box<Self>, why: TaskError) {
+        let _ = self.reply.send(Err(why));
+    }
+}

@@ -1,0 +1,150 @@
+//! A journalled task, as its pool sees it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio_util::task::task_tracker::TaskTrackerToken;
+
+use super::live_tasks::{Place, Running};
+use super::local_pool::LocalPool;
+use super::running::Slot;
+use super::store::{LiveRow, Seq, Store};
+use crate::daemon::backend::runner::Handout;
+use crate::daemon::task::{Options, Task, TaskState, Timestamp};
+use crate::{Attempt, Error, Job, Pool, Reservation, TaskBuilder, Verdict};
+
+/// The wait after a task could not be read.
+const UNREADABLE: Duration = Duration::from_secs(1);
+
+/// Tells the scheduler about a task.
+pub fn describe<'a>(pool: &'a Pool, options: &'a Options, delay: Duration) -> TaskBuilder<'a> {
+    let task = pool.task().delay(delay);
+    let task = options.class.as_deref().map_or(task, |class| task.class(class));
+    options.key.as_deref().map_or(task, |key| task.key(key))
+}
+
+/// Hands a task whose row is on disk to the pool.
+pub fn enqueue(
+    local: &Arc<LocalPool>,
+    seq: Seq,
+    reservation: Reservation,
+    delayed: bool,
+    row: Option<Box<LiveRow>>,
+) {
+    let mut live = local.live.lock();
+    live.enter(seq, Place::Pool(reservation.ticket()), delayed);
+    if let Some(row) = row.filter(|_| !delayed) {
+        live.offer_row(seq, row);
+    }
+    drop(live);
+    local.context.runner.accepted(&local.name);
+    reservation.submit_job(LocalJob { local: local.clone(), seq, turn: None });
+}
+
+/// All that a queued task costs beyond its place in the pool and among the live tasks.
+struct LocalJob {
+    local: Arc<LocalPool>,
+    seq: Seq,
+    turn: Option<Box<Turn>>,
+}
+
+/// One turn with a worker, until its result has reached the writer.
+struct Turn {
+    row: Option<Box<LiveRow>>,
+    output: Bytes,
+    slot: Option<Slot>,
+    _work: TaskTrackerToken,
+}
+
+impl Job for LocalJob {
+    fn timeout(&self, _configured: Option<Duration>) -> Option<Duration> {
+        None
+    }
+
+    async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
+        let (local, seq, context) = (&self.local, self.seq, &self.local.context);
+        let _work = context.runner.shutdown().work.token();
+        let turn = Box::new(Turn { row: None, output: Bytes::new(), slot: None, _work });
+        let Turn { row, output, slot, .. } = &mut **self.turn.insert(turn);
+        if let Some(pause) = context.writer.pause() {
+            local.hold(pause);
+            return Verdict::Requeue;
+        }
+        let cached = local.live.lock().take_row(seq);
+        let loaded = match cached {
+            Some(row) => Ok(row),
+            // Boxed, to keep the usual attempt's future small.
+            None => Box::pin(local.load(seq)).await,
+        };
+        let LiveRow { task, payload } = match loaded {
+            Ok(loaded) => &mut **row.insert(loaded),
+            Err(error) => {
+                tracing::error!(pool = local.name, "{}: {error}", local.name);
+                local.hold(UNREADABLE);
+                return Verdict::Requeue;
+            }
+        };
+        // The record of the attempt before may still be on its way to the disk.
+        task.attempts = attempt.number() - 1;
+        let mut handout = LocalHandout { local, seq, attempt, slot };
+        let verdict;
+        (verdict, *output) = context.runner.attempt(attempt, task, payload, &mut handout).await;
+        verdict
+    }
+
+    fn retrying(&mut self, _attempts: u32, delay: Duration) {
+        let Some(turn) = self.turn.take() else { return };
+        let (Turn { row, slot, _work, .. }, context, seq) = (*turn, &self.local.context, self.seq);
+        slot.into_iter().for_each(|slot| context.running.erase(slot));
+        let row = row.filter(|row| row.task.state.wait().is_some());
+        if let Some(task) = row.as_ref().map(|row| row.task.clone()) {
+            context.writer.record(move |store: &mut Store| store.update_live(seq, &task), false);
+        }
+        let mut live = self.local.live.lock();
+        live.put_back(seq, !delay.is_zero());
+        row.filter(|_| delay.is_zero()).into_iter().for_each(|row| live.offer_row(seq, row));
+    }
+
+    fn ended(mut self, outcome: Result<(), Error>) {
+        // The end of the runtime cancels every job too, and those tasks must stay in the journal.
+        if matches!(outcome, Err(Error::Cancelled))
+            && !matches!(self.local.live.lock().place(self.seq), Some(Place::Cancelling))
+        {
+            return self.retrying(0, Duration::ZERO);
+        }
+        let (Self { local, seq, turn }, why) = (self, outcome.err().unwrap_or(Error::Failed));
+        let Some(Turn { row: Some(mut row), output, slot, _work }) = turn.map(|turn| *turn) else {
+            return local.abandon(seq, why);
+        };
+        slot.into_iter().for_each(|slot| local.context.running.release(slot));
+        if !row.task.has_ended() {
+            row.task.abandon(&why, Timestamp::now());
+        }
+        local.end(seq, row, output);
+    }
+}
+
+struct LocalHandout<'a> {
+    local: &'a LocalPool,
+    seq: Seq,
+    attempt: &'a Attempt,
+    slot: &'a mut Option<Slot>,
+}
+
+#[async_trait]
+impl Handout for LocalHandout<'_> {
+    async fn started(&mut self, task: &Task) -> bool {
+        let (TaskState::Running { since, .. }, seq) = (task.state, self.seq) else { return false };
+        self.local.live.lock().start(seq, Running { earlier_attempts: task.attempts, since });
+        // A task that kills the daemon comes back by recovery, so only such tasks need watching.
+        let context = &self.local.context;
+        *self.slot = (seq <= context.recovered_up_to).then(|| context.running.take(seq));
+        true
+    }
+
+    async fn cancelled(&mut self) {
+        self.attempt.stopped().await;
+    }
+}

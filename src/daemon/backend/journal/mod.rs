@@ -1,0 +1,165 @@
+//! The backend on this machine's disk: tasks and outcomes in SQLite.
+//!
+//! It pushes: each task has a place in its pool from the moment it is accepted, so the pool's
+//! scheduler is the queue, and the journal is what brings it back after a restart.
+
+mod accept;
+mod context;
+mod control;
+mod delivery;
+mod job;
+mod keys_in_use;
+mod live_tasks;
+mod local_pool;
+mod pools;
+mod query;
+mod running;
+mod store;
+mod writer;
+
+use std::collections::VecDeque;
+use std::fs::File;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+
+use self::accept::Acceptor;
+use self::context::Context;
+use self::pools::LocalPools;
+use self::query::Cursor;
+use self::running::RunningFile;
+use self::store::{Opened, Retention, Store};
+use self::writer::Writer;
+use super::interface::{Backend, Filter, Found, Page, Retried, Submission, Want};
+use super::runner::Runner;
+use crate::config::Settings;
+use crate::daemon::task::{Result, Task, TaskError, TaskId};
+
+pub struct Journal {
+    pools: Arc<LocalPools>,
+    acceptor: Acceptor,
+    _lock: File,
+}
+
+impl Journal {
+    /// Locks the state directory, and opens the journal in it.
+    pub async fn open(settings: &Settings, runner: Arc<dyn Runner>) -> anyhow::Result<Self> {
+        let dir = settings.service.state_dir.clone();
+        let Opened { store, running, lock } =
+            tokio::task::spawn_blocking(move || store::open(&dir)).await??;
+        let (running, suspects) = RunningFile::open(running)?;
+        // A full disk must not keep the daemon from starting.
+        if let Err(error) = store.count_crash(&suspects) {
+            tracing::warn!("cannot record which tasks ran when the daemon died: {error}");
+        }
+        let (prefix, recovered_up_to) = (store.prefix.clone(), store.last_seq()?);
+        let (writer, undelivered) =
+            (Writer::start(store, Retention::of(settings))?, Default::default());
+        let context = Context { writer, runner, prefix, running, recovered_up_to, undelivered };
+        let pools = Arc::new(LocalPools::new(context));
+        Ok(Self { pools, acceptor: Acceptor::new(recovered_up_to), _lock: lock })
+    }
+
+    /// Hands out the tasks and deliveries that an earlier daemon left. Call it once the pools exist.
+    pub async fn recover(&self) -> Result<()> {
+        self.read(|pools, store| {
+            pools.recover(store, None)?;
+            store.each_delivery(|pending| delivery::enqueue(&pools.context, pending))
+        })
+        .await
+    }
+
+    /// Why the journal cannot be written, while it cannot.
+    pub fn error(&self) -> Option<String> {
+        self.writer().error()
+    }
+
+    /// Returns once the journal's thread has committed what it holds.
+    pub async fn ping(&self) {
+        let _ = self.writer().fresh().read(|_| Ok(())).await;
+    }
+
+    fn writer(&self) -> &Writer {
+        &self.pools.context.writer
+    }
+
+    async fn read<T: Send + 'static>(
+        &self,
+        read: impl FnOnce(&LocalPools, &Store) -> store::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let pools = self.pools.clone();
+        self.writer().read(move |store| read(&pools, store)).await
+    }
+
+    fn seq(&self, id: &TaskId) -> Result<store::Seq> {
+        id.as_local(&self.pools.context.prefix)
+            .ok_or_else(|| TaskError::UnknownTask(id.to_string()))
+    }
+}
+
+#[async_trait]
+impl Backend for Journal {
+    async fn apply(&self, settings: &Settings) -> Result<()> {
+        self.writer().retain(Retention::of(settings));
+        self.pools.sweep();
+        let mut returned = self.pools.parked();
+        returned.retain(|local| local.pool().is_some());
+        if returned.is_empty() {
+            return Ok(());
+        }
+        self.read(|pools, store| pools.recover(store, Some(returned))).await
+    }
+
+    async fn accept(&self, pool: &str, submissions: Vec<Submission>) {
+        self.acceptor.accept(&self.pools.get(pool), submissions).await;
+    }
+
+    async fn find(
+        &self,
+        ids: &mut VecDeque<TaskId>,
+        want: Want,
+    ) -> Result<Vec<(TaskId, Option<Found>)>> {
+        if want.urgent {
+            self.writer().fresh();
+        }
+        let (mut rest, found);
+        rest = std::mem::take(ids);
+        let read = move |pools: &LocalPools, store: &Store| {
+            query::find_some(pools, store, &mut rest, want).map(|found| (found, rest))
+        };
+        (found, *ids) = self.read(read).await?;
+        Ok(found)
+    }
+
+    async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
+        let (filter, cursor) = (filter.clone(), Cursor::parse(after).ok_or(TaskError::BadCursor)?);
+        self.writer().fresh();
+        self.read(move |pools, store| query::page(pools, store, &filter, cursor, limit)).await
+    }
+
+    async fn cancel(&self, id: &TaskId) -> Result<()> {
+        control::cancel(&self.pools, self.seq(id)?).await
+    }
+
+    async fn retry(&self, task: Task) -> Result<Option<Task>> {
+        control::retry(&self.pools.get(&task.pool), self.seq(&task.id)?, task).await?.await
+    }
+
+    async fn retry_failed(&self, pool: &str) -> Result<Retried> {
+        control::retry_failed(&self.pools.get(pool)).await
+    }
+
+    async fn is_drained(&self, pool: &str) -> bool {
+        self.ping().await;
+        self.pools.get(pool).live.lock().len() == 0
+    }
+
+    fn orphaned(&self) -> Vec<(String, u64)> {
+        let parked = self.pools.parked().into_iter();
+        parked.map(|local| (local.name.clone(), local.live.lock().len())).collect()
+    }
+
+    async fn close(&self) {
+        self.writer().close().await;
+    }
+}

@@ -1,0 +1,109 @@
+//! The pools that have tasks in the journal, and how they take their backlog.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use parking_lot::Mutex;
+
+use super::context::Context;
+use super::job;
+use super::live_tasks::Place;
+use super::local_pool::LocalPool;
+use super::store::{Result, Store, Unfinished};
+use crate::daemon::task::Timestamp;
+use crate::{Error, Pool};
+
+pub struct LocalPools {
+    pub context: Arc<Context>,
+    by_name: Mutex<BTreeMap<String, Arc<LocalPool>>>,
+}
+
+impl LocalPools {
+    pub fn new(context: Context) -> Self {
+        Self { context: Arc::new(context), by_name: Mutex::default() }
+    }
+
+    /// A pool by name, made if there is none.
+    pub fn get(&self, name: &str) -> Arc<LocalPool> {
+        let mut all = self.by_name.lock();
+        if let Some(local) = all.get(name) {
+            return local.clone();
+        }
+        let local = Arc::new(LocalPool::new(name, self.context.clone()));
+        all.entry(name.into()).or_insert(local).clone()
+    }
+
+    /// Every pool, or only the one named.
+    pub fn all(&self, only: Option<&str>) -> Vec<Arc<LocalPool>> {
+        let all = self.by_name.lock();
+        all.values().filter(|local| only.is_none_or(|name| name == local.name)).cloned().collect()
+    }
+
+    pub fn parked(&self) -> Vec<Arc<LocalPool>> {
+        self.all(None).into_iter().filter(|local| local.parked.load(Acquire)).collect()
+    }
+
+    /// Forgets those that have no task, and that nothing else refers to.
+    pub fn sweep(&self) {
+        let is_used = |local: &Arc<LocalPool>| Arc::strong_count(local) > 1;
+        self.by_name.lock().retain(|_, local| is_used(local) || local.live.lock().len() > 0);
+    }
+
+    /// Hands live tasks to their pools, oldest first, and parks those that have none. With
+    /// `returned`, only the parked tasks of those pools are touched.
+    pub fn recover(&self, store: &Store, returned: Option<Vec<Arc<LocalPool>>>) -> Result<()> {
+        // A pool starts nothing until it has its whole backlog, since the most urgent task may be
+        // the last one read.
+        let begin = |local: Arc<LocalPool>| {
+            let pool = local.pool();
+            let limiter = pool.as_ref().map(|pool| pool.limiter("recovery"));
+            (local, pool, limiter.inspect(|limiter| limiter.cap(Some(0))))
+        };
+        let (at_start, now) = (returned.is_none(), Timestamp::now());
+        let returned = returned.into_iter().flatten();
+        let mut pools =
+            BTreeMap::from_iter(returned.map(|local| (local.name.clone(), begin(local))));
+        let result = store.each_unfinished(|task| {
+            if at_start && !pools.contains_key(task.pool) {
+                pools.insert(task.pool.into(), begin(self.get(task.pool)));
+            }
+            if let Some((local, pool, _)) = pools.get(task.pool)
+                && (at_start || matches!(local.live.lock().place(task.seq), Some(Place::Parked)))
+            {
+                restore(local, pool.as_ref(), &task, now);
+            }
+        });
+        for (name, (local, pool, _limiter)) in pools {
+            let tasks = local.live.lock().len();
+            local.parked.store(pool.is_none(), Release);
+            match pool {
+                _ if tasks == 0 => {}
+                Some(_) => {
+                    tracing::info!(pool = name, "{name}: recovered {tasks} from the journal")
+                }
+                None => tracing::warn!(
+                    pool = name,
+                    "{name}: not in the file; keeping its backlog of {tasks} until it returns"
+                ),
+            }
+        }
+        result
+    }
+}
+
+fn restore(local: &Arc<LocalPool>, pool: Option<&Pool>, task: &Unfinished, now: Timestamp) {
+    let delay = task.wait.left(now);
+    match pool {
+        _ if task.cancelling => {
+            local.context.runner.accepted(&local.name);
+            local.clone().abandon(task.seq, Error::Cancelled);
+        }
+        None => local.live.lock().enter(task.seq, Place::Parked, !delay.is_zero()),
+        Some(pool) => {
+            let described = job::describe(pool, &task.options, delay);
+            let reservation = described.restore(task.attempts, task.wait.overdue(now));
+            job::enqueue(local, task.seq, reservation, !delay.is_zero(), None);
+        }
+    }
+}

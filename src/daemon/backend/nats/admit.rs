@@ -1,0 +1,250 @@
+//! Accepts tasks into a shared backlog, within `queue`.
+//!
+//! Messages are numbered, and the count of those that have stopped waiting only grows. So a message
+//! whose number is at most that count plus `queue` fits, however stale the count. Each message
+//! carries this limit, and one that other daemons' submits push past it is void: its submitter
+//! takes it back, and a daemon that pulls it first drops it. The bound is exact, and needs no lock.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+use futures_util::future::join_all;
+
+use super::backlog::Backlog;
+use super::notes::{KeyOwner, Note};
+use super::record::{HEAD_ROOM, Record, hex};
+use super::streams::{Counts, Stream, consumer_of};
+use crate::daemon::backend::interface::{Accepted, Reply, Submission};
+use crate::daemon::task::{Idempotency, NewTask, Result, Task, TaskError, Timestamp};
+use crate::{Config, Error, WhenFull};
+
+/// The longest wait between two looks at a full backlog.
+const LOOK: Duration = Duration::from_millis(50);
+/// The first wait is this for each place in the queue: too short for the queue to run dry.
+const LOOK_PER_PLACE: Duration = Duration::from_micros(8);
+
+pub struct Admission {
+    backlog: Arc<Backlog>,
+    /// Held by the first of the submitters that wait for room.
+    turn: tokio::sync::Mutex<()>,
+}
+
+/// Places in the backlog, until the messages that fill them have their numbers.
+struct Places<'a> {
+    backlog: &'a Backlog,
+    count: usize,
+    limit: u64,
+    /// The highest of those numbers.
+    last: u64,
+}
+
+impl Drop for Places<'_> {
+    fn drop(&mut self) {
+        let mut capacity = self.backlog.capacity.lock();
+        capacity.in_flight -= self.count as u64;
+        capacity.last = capacity.last.max(self.last);
+    }
+}
+
+struct Blocked<'a>(&'a Backlog);
+
+impl Drop for Blocked<'_> {
+    fn drop(&mut self) {
+        self.0.capacity.lock().blocked -= 1;
+    }
+}
+
+impl Admission {
+    pub fn new(backlog: Arc<Backlog>) -> Self {
+        Self { backlog, turn: Default::default() }
+    }
+
+    /// Stores tasks in order, and answers for each. Once one finds no room, so do the rest.
+    pub async fn accept(&self, submissions: Vec<Submission>) {
+        let backlog = &self.backlog;
+        let ready = async {
+            backlog.provide().await?;
+            Ok(backlog.streams().max_message().await?.saturating_sub(HEAD_ROOM))
+        };
+        let most = &ready.await;
+        let look_up = async |Submission { task, reply }| {
+            let key = NewTask::idempotency(&task, backlog.name());
+            let owner = match key.filter(|_| most.is_ok()) {
+                Some(key) => backlog.notes.key_owner(&hex(key.key)).await,
+                None => Ok(None),
+            };
+            (task, reply, key, owner)
+        };
+        let (mut records, mut replies) = (VecDeque::new(), Vec::new());
+        for (task, reply, key, owner) in join_all(submissions.into_iter().map(look_up)).await {
+            match Reply::earlier_refusal(&reply).and(owner).map(|owner| owner.zip(key)) {
+                Ok(Some((owner, Idempotency { digest, .. }))) => {
+                    reply.send(repeat(owner, &hex(digest)))
+                }
+                result => match result.and(most.clone()).and_then(|most| self.check(&task, most)) {
+                    Err(error) => reply.send(Err(error)),
+                    Ok(()) => {
+                        records.push_back(Record::new(backlog.name(), task, key));
+                        replies.push(reply);
+                    }
+                },
+            }
+        }
+        let confirm = async |(record, reply): (Result<Record>, Reply)| {
+            let answer = async { self.confirm(record?, &reply).await }.await;
+            reply.send(answer);
+        };
+        join_all(self.store_all(records).await.into_iter().zip(replies).map(confirm)).await;
+    }
+
+    fn check(&self, task: &NewTask, most: usize) -> Result<()> {
+        let (backlog, size) = (&self.backlog, task.payload.len());
+        backlog.runner.check(backlog.name(), task, backlog.undelivered.load(Relaxed))?;
+        if size > most {
+            return Err(TaskError::TooLarge(format!(
+                "the payload has {size} bytes, and NATS's max_payload leaves room for {most}"
+            )));
+        }
+        Ok(())
+    }
+
+    async fn confirm(&self, record: Record, reply: &Reply) -> Result<Accepted> {
+        let (backlog, notes) = (&self.backlog, &self.backlog.notes);
+        let Some((owner, (_, digest))) = notes.rival(&record).await?.zip(record.idempotency) else {
+            backlog.runner.accepted(backlog.name());
+            return Ok(reply.accepted(&record.task, || notes.end_of(&record.task.id)));
+        };
+        // Whoever pulls it would drop it too.
+        let _ = backlog.streams().delete(Stream::Tasks, record.message).await;
+        repeat(owner, &digest)
+    }
+
+    /// Queues a task that ended without success again. `None` if somebody else was first.
+    pub async fn retry(&self, Note { seq, mut record }: Note) -> Result<Option<Task>> {
+        let (backlog, notes) = (&self.backlog, &self.backlog.notes);
+        backlog.provide().await?;
+        let Some(task) = record.task.revive(Timestamp::now()) else { return Ok(None) };
+        (record.task, record.after, record.output) = (task, Some(seq), Default::default());
+        let mut record =
+            self.store_all([record].into()).await.pop().expect("one answer for each")?;
+        // A daemon that has pulled the message already has written this note itself.
+        if notes.put(&mut record, seq).await?.is_none() {
+            let note = notes.latest(&record.task.id).await?;
+            if note.is_none_or(|note| note.record.message != record.message) {
+                return Ok(None);
+            }
+        }
+        backlog.runner.accepted(backlog.name());
+        Ok(Some(record.task))
+    }
+
+    async fn store_all(&self, mut records: VecDeque<Record>) -> Vec<Result<Record>> {
+        let backlog = &self.backlog;
+        let (mut answers, mut since) = (Vec::with_capacity(records.len()), Instant::now());
+        while !records.is_empty() {
+            let wanted = backlog.wanted.load_full();
+            let mut places = match self.places(&wanted.pool.config, records.len(), since).await {
+                Ok(places) => places,
+                Err(error) => {
+                    answers.extend(records.drain(..).map(|_| Err(error.clone())));
+                    break;
+                }
+            };
+            let mut sent = Vec::with_capacity(places.count);
+            for mut record in records.drain(..places.count) {
+                record.limit = Some(places.limit);
+                let class = record.task.options.class.as_deref();
+                let consumer = consumer_of(&wanted.pool, class).to_owned();
+                sent.push((backlog.notes.enqueue(&consumer, &mut record).await, record));
+            }
+            let mut void = Vec::new();
+            let numbers = sent
+                .into_iter()
+                .map(|(stored, record)| async { (async { stored?.await }.await, record) });
+            for (number, record) in join_all(numbers).await {
+                places.last = places.last.max(*number.as_ref().unwrap_or(&0));
+                match number {
+                    Ok(number) if number > places.limit => void.push((number, record)),
+                    // Numbers only rise, so this keeps the answers in order.
+                    Err(_) if !void.is_empty() => void.push((0, record)),
+                    Err(error) => answers.push(Err(error)),
+                    Ok(number) => {
+                        answers.extend(record.stored_as(number).map(Ok));
+                        since = Instant::now();
+                    }
+                }
+            }
+            drop(places);
+            let stored = void.iter().filter(|(number, _)| *number > 0);
+            join_all(stored.map(|(number, _)| backlog.streams().delete(Stream::Tasks, *number)))
+                .await;
+            void.into_iter().rev().for_each(|(_, record)| records.push_front(record));
+        }
+        answers
+    }
+
+    /// Finds from 1 to `wanted` places, for a submitter that has been trying `since`.
+    async fn places(&self, config: &Config, wanted: usize, since: Instant) -> Result<Places<'_>> {
+        let backlog = &*self.backlog;
+        let refuse = |why| Err(backlog.runner.refuse(backlog.name(), &why));
+        let waiting = backlog.capacity.lock().blocked;
+        if let Some(places) = (waiting == 0).then(|| self.take(config, wanted)).flatten() {
+            return Ok(places);
+        }
+        let patient = config.when_full == WhenFull::Block && waiting < config.max_waiters;
+        if !patient && config.when_full == WhenFull::Block && waiting > 0 {
+            return refuse(Error::Full);
+        }
+        backlog.capacity.lock().blocked += 1;
+        let _blocked = Blocked(backlog);
+        let (arrived, mut pause) =
+            (Instant::now(), (LOOK_PER_PLACE * config.queue as u32).min(LOOK));
+        let patience = config.submit_timeout.unwrap_or(Duration::MAX);
+        // First come, first served, and one look at NATS serves all who came before it.
+        let _turn = self.turn.lock().await;
+        let recent = if patient { pause.min(patience / 2) } else { Duration::ZERO };
+        let mut stale = backlog.capacity.lock().counted.is_none_or(|at| at + recent < arrived);
+        loop {
+            if let Some(places) = self.take(&backlog.wanted.load().pool.config, wanted) {
+                return Ok(places);
+            }
+            if !stale {
+                let left = patience.saturating_sub(since.elapsed());
+                if backlog.runner.shutdown().stopping.is_cancelled() {
+                    return refuse(Error::Closed);
+                } else if !patient {
+                    return refuse(Error::Full);
+                } else if left.is_zero() {
+                    return refuse(Error::SubmitTimeout);
+                }
+                tokio::time::sleep(pause.min(left)).await;
+                pause = (2 * pause).min(LOOK);
+            }
+            backlog.count().await?;
+            stale = false;
+        }
+    }
+
+    fn take(&self, config: &Config, wanted: usize) -> Option<Places<'_>> {
+        let mut capacity = self.backlog.capacity.lock();
+        let Counts { messages, last, taken, .. } = capacity.counted.map(|_| capacity.counts)?;
+        // Past `max_scheduled`, tasks in backoff take room in the queue.
+        let spared = taken.min(messages).min((config.max_scheduled + config.workers) as u64);
+        let limit = last.saturating_sub(messages) + spared + config.queue as u64;
+        let count = limit.saturating_sub(capacity.last + capacity.in_flight).min(wanted as u64);
+        capacity.in_flight += count;
+        (count > 0).then(|| Places {
+            backlog: &self.backlog,
+            count: count as usize,
+            limit,
+            last: 0,
+        })
+    }
+}
+
+/// The answer to a submit whose key another task has.
+fn repeat(owner: KeyOwner, digest: &str) -> Result<Accepted> {
+    (owner.digest == digest).then_some(Accepted::Id(owner.id)).ok_or(TaskError::IdempotencyMismatch)
+}

@@ -1,0 +1,206 @@
+//! Takes as many shared tasks as this machine can start now, and sees each through one attempt.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_nats::jetstream::AckKind;
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::backlog::Backlog;
+use super::connection::AGAIN;
+use super::deliveries::UNREADABLE;
+use super::job;
+use super::lease::Lease;
+use super::pulled::{PulledTask, SHORT};
+use super::puller::{self, Demand, Puller, Source};
+use super::record::Record;
+use super::streams::Stream;
+use crate::Verdict;
+use crate::daemon::task::{Result, Timestamp};
+
+/// The most tasks that have run and whose outcome NATS has yet to store.
+const MOST_UNREPORTED: usize = 2048;
+/// How often the room is looked at while nothing signals its return, with a `rate` and without.
+const LOOK: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(100));
+
+pub struct Dispatcher {
+    backlog: Arc<Backlog>,
+    held: Mutex<Held>,
+    pub freed: Notify,
+}
+
+/// The messages that this daemon holds.
+#[derive(Default)]
+struct Held {
+    /// By number, each with the signal that its task may have been cancelled.
+    messages: HashMap<u64, Arc<Notify>>,
+    /// Those that have or are about to get a worker, by class.
+    workers: HashMap<Arc<str>, usize>,
+    /// The starts that `rate` has left, and when that was. The pool enforces the rate; this
+    /// keeps the daemon from holding tasks that another machine could start.
+    allowance: Option<(f64, Instant)>,
+    /// Until then, tasks are taken to be short.
+    short_until: Option<Instant>,
+}
+
+/// A worker that is kept for a pulled task.
+struct KeptWorker {
+    dispatcher: Arc<Dispatcher>,
+    class: Arc<str>,
+    /// How long the task ran. One that did not does not count against `rate`.
+    used_for: Option<Duration>,
+}
+
+impl Drop for KeptWorker {
+    fn drop(&mut self) {
+        let mut held = self.dispatcher.held.lock();
+        held.workers.entry(self.class.clone()).and_modify(|workers| *workers -= 1);
+        match self.used_for {
+            None => held.allowance.iter_mut().for_each(|(starts, _)| *starts += 1.0),
+            Some(took) if took < SHORT => held.short_until = Some(Instant::now() + SHORT),
+            Some(_) => {}
+        }
+        drop(held);
+        self.dispatcher.freed.notify_one();
+    }
+}
+
+impl Dispatcher {
+    pub fn start(backlog: &Arc<Backlog>) -> Arc<Self> {
+        let (held, freed) = Default::default();
+        let dispatcher = Arc::new(Self { backlog: backlog.clone(), held, freed });
+        Puller::start(backlog, Stream::Tasks, dispatcher.clone());
+        tokio::spawn(dispatcher.clone().hear_cancels());
+        dispatcher
+    }
+
+    async fn hear_cancels(self: Arc<Self>) {
+        let streams = self.backlog.streams();
+        loop {
+            if let Ok(client) = streams.connection.client().await
+                && let Ok(mut hints) = client.subscribe(streams.cancel_subject()).await
+            {
+                while let Some(hint) = hints.next().await {
+                    let seq = str::from_utf8(&hint.payload).ok().and_then(|text| text.parse().ok());
+                    let nudge = seq.and_then(|seq| self.held.lock().messages.get(&seq).cloned());
+                    nudge.inspect(|nudge| nudge.notify_one());
+                }
+            }
+            tokio::time::sleep(AGAIN).await;
+        }
+    }
+
+    /// Does what a message calls for, and returns the answer to it.
+    async fn serve(
+        &self,
+        lease: &Lease,
+        mut worker: KeptWorker,
+        nudge: Arc<Notify>,
+    ) -> Result<AckKind> {
+        let (backlog, name) = (&self.backlog, self.backlog.name());
+        let Some(record) = Record::decode(lease.message.payload.clone()) else {
+            let seq = lease.seq;
+            tracing::warn!(
+                pool = name,
+                "{name}: leaving message {seq}, which this version cannot read"
+            );
+            return Ok(AckKind::Nak(Some(UNREADABLE)));
+        };
+        let Some(record) = record.stored_as(lease.seq) else { return Ok(AckKind::Ack) };
+        let is_new = lease.deliveries == 1 && record.after.is_none();
+        let mut pulled = PulledTask::new(backlog.clone(), record, nudge);
+        if is_new {
+            pulled.short_until = self.held.lock().short_until;
+        } else {
+            Box::pin(pulled.resume()).await?;
+        }
+        if pulled.is_repeat().await? {
+            return Ok(AckKind::Ack);
+        }
+        let Some(pool) = backlog.runner.pool(name) else { return Ok(AckKind::Nak(None)) };
+        let (now, mut verdict) = (Timestamp::now(), None);
+        let due = pulled.record.task.state.wait().map(|wait| wait.due);
+        if let Some(due) = due.filter(|due| *due > now && pulled.is_wanted()) {
+            return Ok(AckKind::Nak(Some(due.since(now))));
+        }
+        pulled.record.task.expire(&pool.config(), now);
+        if pulled.is_wanted() && !pulled.record.task.has_ended() {
+            backlog.runner.saw_backlog(name, lease.has_followers);
+            let Some(ran) = job::run(backlog, &pool, pulled).await else {
+                return Ok(AckKind::Nak(None));
+            };
+            (pulled, verdict) = ran;
+            worker.used_for = verdict.map(|_| Timestamp::now().since(now));
+        }
+        drop(worker);
+        // One that is put back goes behind the others, so that an outage does not wear out one task.
+        let moves =
+            verdict == Some(Verdict::Requeue) && !backlog.runner.shutdown().stopping.is_cancelled();
+        pulled.report(moves.then_some(&lease.consumer)).await
+    }
+}
+
+impl Demand for Arc<Dispatcher> {
+    fn consumers(&self) -> Arc<Vec<String>> {
+        self.backlog.consumers.load_full()
+    }
+
+    fn room(&self) -> usize {
+        let (backlog, wanted) = (&self.backlog, self.backlog.wanted.load());
+        let pool = backlog.runner.pool(backlog.name());
+        let Some(pool) = pool.filter(|_| backlog.is_active() && !wanted.left) else { return 0 };
+        let (config, stats, mut held) = (&wanted.pool.config, pool.stats(), self.held.lock());
+        let kept: usize = held.workers.values().sum();
+        // The backlog from before `shared` changed goes first, on whichever side it is.
+        let busy = if wanted.pool.shared { kept.max(stats.running + stats.queued) } else { kept };
+        let free = stats.held_for.map_or(stats.limit, |_| 0).saturating_sub(busy);
+        let room =
+            free.min(MOST_UNREPORTED.saturating_sub(held.messages.len().saturating_sub(kept)));
+        held.allowance = config.rate.map(|rate| {
+            let (per_second, burst) =
+                (rate.starts / rate.per.as_secs_f64(), f64::from(config.burst));
+            let now = Instant::now();
+            let (starts, then) = held.allowance.unwrap_or((burst, now));
+            let most = burst + per_second * (2 * LOOK.0).as_secs_f64();
+            ((starts + per_second * (now - then).as_secs_f64()).min(most), now)
+        });
+        held.allowance.map_or(room, |(starts, _)| room.min(starts as usize))
+    }
+
+    fn changed(&self) -> (&Notify, Duration) {
+        let has_rate = self.backlog.wanted.load().pool.config.rate.is_some();
+        (&self.freed, if has_rate { LOOK.0 } else { LOOK.1 })
+    }
+
+    fn choose(&self, open: &[&Source]) -> (usize, usize) {
+        let held = self.held.lock();
+        let running = |class: &str| held.workers.get(class).copied().unwrap_or_default();
+        puller::choose(&self.backlog.wanted.load().pool.config, open, running)
+    }
+
+    fn weight(&self, class: &str) -> u32 {
+        puller::weight(&self.backlog.wanted.load().pool.config, class)
+    }
+
+    fn take(&self, lease: Lease) {
+        let mut held = self.held.lock();
+        // After an absence of NATS, a task that still runs here may be handed out again.
+        if held.messages.contains_key(&lease.seq) {
+            return;
+        }
+        let nudge = held.messages.entry(lease.seq).or_default().clone();
+        *held.workers.entry(lease.consumer.clone()).or_default() += 1;
+        held.allowance.iter_mut().for_each(|(starts, _)| *starts -= 1.0);
+        drop(held);
+        let (dispatcher, class) = (self.clone(), lease.consumer.clone());
+        let worker = KeptWorker { dispatcher: self.clone(), class, used_for: None };
+        self.backlog.runner.shutdown().work.spawn(async move {
+            let answer = lease.keep_during(dispatcher.serve(&lease, worker, nudge)).await;
+            dispatcher.held.lock().messages.remove(&lease.seq);
+            lease.answer(answer.unwrap_or(AckKind::Nak(Some(AGAIN)))).await;
+        });
+    }
+}

@@ -1,0 +1,44 @@
+//! A message that this daemon has taken, and that goes to another after `ack_wait` of silence.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_nats::jetstream::{AckKind, Message};
+
+use super::connection::Connection;
+
+pub struct Lease {
+    pub connection: Arc<Connection>,
+    pub message: Message,
+    pub consumer: Arc<str>,
+    pub seq: u64,
+    /// Times that it has been handed out, this one included.
+    pub deliveries: u64,
+    /// Whether more messages waited behind it.
+    pub has_followers: bool,
+}
+
+impl Lease {
+    pub async fn answer(&self, kind: AckKind) {
+        // If this is lost the message comes again, and its note says what is left to do.
+        if self.connection.is_connected() {
+            let _ = self.message.ack_with(kind).await;
+        }
+    }
+
+    /// Keeps the message from other daemons until `work` has found the answer to it.
+    pub async fn keep_during<T>(&self, work: impl Future<Output = T>) -> T {
+        let renew = async {
+            loop {
+                let period = (self.connection.settings.ack_wait / 5).min(Duration::from_secs(1));
+                tokio::time::sleep(period).await;
+                Box::pin(self.answer(AckKind::Progress)).await;
+            }
+        };
+        tokio::select! {
+            biased;
+            answer = work => answer,
+            never = renew => never,
+        }
+    }
+}

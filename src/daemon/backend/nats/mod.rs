@@ -1,0 +1,192 @@
+//! The backend of shared pools: their backlog is in NATS JetStream, and each daemon pulls from it.
+//!
+//! A task is a message in its pool's backlog, and a series of notes of which the last counts.
+//!
+//! 1. A note is added only if the last is still the one that its writer read, and only a retry
+//!    follows an outcome. So a task has one outcome, however many daemons ran it.
+//! 2. A message is acknowledged or deleted only after its outcome and callback are stored, or a
+//!    note names the message that takes its place.
+//! 3. A message is pulled only for a free worker, and is renewed until it is answered.
+//! 4. A message that comes a second time is checked against its task's note before it runs.
+
+mod admit;
+mod backlog;
+mod connection;
+mod deliveries;
+mod dispatch;
+mod job;
+mod lease;
+mod list;
+mod notes;
+mod pool;
+mod pulled;
+mod puller;
+mod record;
+mod streams;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use futures_util::future::try_join_all;
+use parking_lot::Mutex;
+
+use self::backlog::{Backlog, Wanted};
+use self::connection::Connection;
+use self::list::Position;
+use self::notes::{Note, Notes, is_retained};
+use self::pool::NatsPool;
+use self::streams::Streams;
+use super::interface::{Backend, Filter, Found, Page, Retried, SharedBacklog, Submission, Want};
+use super::runner::Runner;
+use crate::config::{NatsSettings, Settings};
+use crate::daemon::task::{Result, Task, TaskError, TaskId};
+
+/// The most tasks that are read at once.
+const READ_AHEAD: usize = 32;
+
+pub struct Nats {
+    connection: Arc<Connection>,
+    runner: Arc<dyn Runner>,
+    pools: Mutex<BTreeMap<String, Arc<NatsPool>>>,
+    retain: Mutex<Duration>,
+}
+
+impl Nats {
+    /// Starts to connect, and does not wait for NATS.
+    pub fn open(settings: NatsSettings, runner: Arc<dyn Runner>) -> Self {
+        let (pools, retain) = Default::default();
+        Self { connection: Connection::open(settings), runner, pools, retain }
+    }
+
+    fn pool(&self, name: &str) -> Result<Arc<NatsPool>> {
+        self.pools.lock().get(name).cloned().ok_or_else(|| TaskError::UnknownPool(name.into()))
+    }
+
+    fn notes(&self, pool: &str) -> Notes {
+        Notes(Streams { connection: self.connection.clone(), pool: pool.into() })
+    }
+
+    /// The notes of a task's pool, even if this daemon's file does not name that pool.
+    fn notes_of(&self, id: &TaskId) -> Result<Notes> {
+        let shared = id.as_shared().ok_or_else(|| TaskError::UnknownTask(id.to_string()))?;
+        Ok(self.notes(shared.pool))
+    }
+
+    async fn note(&self, id: &TaskId) -> Result<Option<Note>> {
+        let note = self.notes_of(id)?.find(id).await?;
+        Ok(note.filter(|note| is_retained(&note.record.task, *self.retain.lock())))
+    }
+
+    async fn find_one(&self, id: TaskId, want: Want) -> Result<(TaskId, Option<Found>)> {
+        let Some(Note { record, .. }) = self.note(&id).await? else { return Ok((id, None)) };
+        // A copy, since a slice would keep the payload too.
+        let output = if want.output { record.output.to_vec().into() } else { Default::default() };
+        let waits = want.end && !record.task.has_ended();
+        let end = waits.then(|| self.notes(&record.task.pool).end_of(&id));
+        Ok((id, Some(Found { task: record.into_task(), output, end })))
+    }
+}
+
+#[async_trait]
+impl Backend for Nats {
+    async fn apply(&self, settings: &Settings) -> Result<()> {
+        *self.retain.lock() = settings.service.retain;
+        let wanted = |pool, left| Wanted { pool, service: settings.service.clone(), left };
+        let mut pools = self.pools.lock();
+        for (_, pool) in pools.iter().filter(|(name, _)| !settings.pools.contains_key(*name)) {
+            pool.reconfigure(wanted(pool.backlog.wanted.load().pool.clone(), true));
+        }
+        for (name, new) in &settings.pools {
+            let wanted = wanted(new.clone(), false);
+            if let Some(pool) = pools.get(name) {
+                pool.reconfigure(wanted);
+            } else {
+                let backlog = Backlog::new(self.notes(name), self.runner.clone(), wanted);
+                pools.insert(name.clone(), NatsPool::start(backlog));
+            }
+        }
+        Ok(())
+    }
+
+    async fn accept(&self, pool: &str, submissions: Vec<Submission>) {
+        match self.pool(pool) {
+            Ok(pool) => pool.admission.accept(submissions).await,
+            Err(error) => Submission::refuse_all(submissions, &error),
+        }
+    }
+
+    async fn find(
+        &self,
+        ids: &mut VecDeque<TaskId>,
+        want: Want,
+    ) -> Result<Vec<(TaskId, Option<Found>)>> {
+        try_join_all(ids.drain(..ids.len().min(READ_AHEAD)).map(|id| self.find_one(id, want))).await
+    }
+
+    async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
+        let start = after.map_or(Some(("", Position::START)), Position::parse);
+        let ((first, position), mut page) = (start.ok_or(TaskError::BadCursor)?, Page::default());
+        let (pools, only) = (self.pools.lock().clone(), filter.pool.as_ref());
+        for (name, NatsPool { backlog, .. }) in pools.iter().map(|(name, pool)| (name, &**pool)) {
+            // Only a list that asks for a shared pool fails for want of NATS.
+            let needed = after.is_some() || only.is_some() && backlog.wanted.load().pool.shared;
+            let available = backlog.exists() && self.connection.is_connected();
+            if **name < *first || only.is_some_and(|only| only != name) || !(needed || available) {
+                continue;
+            }
+            let position = if name == first { position } else { Position::START };
+            if let Some(next) =
+                list::list(backlog, filter, position, limit, &mut page.tasks).await?
+            {
+                page.next = Some(next.cursor(name));
+                break;
+            }
+        }
+        Ok(page)
+    }
+
+    async fn cancel(&self, id: &TaskId) -> Result<()> {
+        self.notes_of(id)?.cancel(id).await?.inspect(|task| self.runner.ended(task));
+        Ok(())
+    }
+
+    async fn retry(&self, task: Task) -> Result<Option<Task>> {
+        let Some(note) = self.note(&task.id).await? else { return Ok(None) };
+        self.pool(&task.pool)?.admission.retry(note).await
+    }
+
+    async fn retry_failed(&self, pool: &str) -> Result<Retried> {
+        match self.pool(pool).ok().filter(|pool| pool.backlog.exists()) {
+            Some(pool) => list::retry_failed(&pool.backlog, &pool.admission).await,
+            None => Ok(Retried::default()),
+        }
+    }
+
+    async fn is_drained(&self, pool: &str) -> bool {
+        match self.pool(pool).ok().filter(|pool| pool.backlog.is_active()) {
+            Some(pool) => pool.backlog.count().await == Ok(0),
+            None => true,
+        }
+    }
+
+    fn shared_backlog(&self, pool: &str) -> Option<SharedBacklog> {
+        self.pools.lock().get(pool)?.status()
+    }
+
+    /// Other machines may still work on these.
+    fn orphaned(&self) -> Vec<(String, u64)> {
+        let pools = self.pools.lock();
+        let left = pools.iter().filter(|(name, _)| self.runner.pool(name).is_none());
+        left.map(|(name, pool)| (name.clone(), pool.backlog.unfinished())).collect()
+    }
+
+    async fn close(&self) {
+        if self.connection.is_connected()
+            && let Ok(client) = self.connection.client().await
+        {
+            let _ = tokio::time::timeout(Duration::from_secs(1), client.flush()).await;
+        }
+    }
+}

@@ -1,0 +1,188 @@
+//! Reads and writes one pool's tasks in NATS. It keeps nothing in memory, so any daemon can.
+
+use std::time::Duration;
+
+use async_nats::jetstream::message::PublishMessage;
+use bytes::Bytes;
+use futures_util::{FutureExt, StreamExt};
+use serde::{Deserialize, Serialize};
+
+use super::connection::{AGAIN, away};
+use super::record::Record;
+use super::streams::{Stream, Streams};
+use crate::daemon::backend::interface::End;
+use crate::daemon::task::{Result, StateName, Task, TaskError, TaskId, Timestamp};
+
+/// The subject among the notes that lists failed tasks. No task's id is a single token.
+pub const FAILED: &str = "failed";
+/// The shortest and longest wait between two looks at a task that somebody waits for.
+const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(2));
+
+#[derive(Clone)]
+pub struct Notes(pub Streams);
+
+/// A task's latest note, and that note's number. With number 0, the task has only its message.
+pub struct Note {
+    pub seq: u64,
+    pub record: Record,
+}
+
+/// The task that has an idempotency key.
+#[derive(Serialize, Deserialize)]
+pub struct KeyOwner {
+    pub id: TaskId,
+    pub digest: String,
+    pub since: Timestamp,
+}
+
+impl Notes {
+    pub async fn latest(&self, id: &TaskId) -> Result<Option<Note>> {
+        let Some(message) = self.0.last(Stream::Notes, &id.0).await? else { return Ok(None) };
+        let record = Record::decode(message.payload).ok_or_else(unreadable)?;
+        Ok(Some(Note { seq: message.sequence, record }))
+    }
+
+    /// Adds a note, unless another has come since number `last`.
+    pub async fn put(&self, record: &mut Record, last: u64) -> Result<Option<u64>> {
+        let body = record.as_note(self.0.max_message().await?);
+        self.0.connection.swap(self.0.subject(Stream::Notes, &record.task.id.0), last, body).await
+    }
+
+    async fn message(&self, seq: u64) -> Result<Option<Record>> {
+        let message = self.0.get(Stream::Tasks, seq).await?;
+        Ok(message.and_then(|message| Record::decode(message.payload)?.stored_as(seq)))
+    }
+
+    /// Sends a message to the backlog, after any sent before. The second future gives its number.
+    pub async fn enqueue(
+        &self,
+        consumer: &str,
+        record: &mut Record,
+    ) -> Result<impl Future<Output = Result<u64>> + use<>> {
+        let message =
+            PublishMessage::build().payload(record.as_message(self.0.max_message().await?));
+        let stored =
+            self.0.connection.send(self.0.subject(Stream::Tasks, consumer), message).await?;
+        Ok(async { stored.await?.ok_or_else(|| away("it refused the task")) })
+    }
+
+    pub async fn find(&self, id: &TaskId) -> Result<Option<Note>> {
+        let Some(first) = id.as_shared().map(|id| id.message) else { return Ok(None) };
+        if let Some(note) = self.latest(id).await? {
+            return Ok(Some(note));
+        }
+        match self.message(first).await?.filter(|record| record.task.id == *id) {
+            Some(record) => Ok(Some(Note { seq: 0, record })),
+            // A message goes only after a note has come.
+            None => self.latest(id).await,
+        }
+    }
+
+    /// Waits for a task to end, through any absence of NATS.
+    pub fn end_of(&self, id: &TaskId) -> End {
+        let (notes, id) = (self.clone(), id.clone());
+        let wait = async move {
+            loop {
+                match notes.follow(&id).await {
+                    Ok(record) => return Some((record.task, record.output)),
+                    Err(_) => tokio::time::sleep(AGAIN).await,
+                }
+            }
+        };
+        wait.boxed()
+    }
+
+    async fn follow(&self, id: &TaskId) -> Result<Record> {
+        // A note is heard here as it is sent, which may be just before it is stored.
+        let subject = self.0.subject(Stream::Notes, &id.0);
+        let mut hints = self.0.connection.client().await?.subscribe(subject).await.map_err(away)?;
+        let mut pause = LOOK.0;
+        loop {
+            if let Some(note) = self.latest(id).await?.filter(|note| note.record.task.has_ended()) {
+                return Ok(note.record);
+            }
+            let heard = tokio::time::timeout(pause, hints.next()).await.is_ok();
+            pause = if heard { LOOK.0 } else { (4 * pause).min(LOOK.1) };
+        }
+    }
+
+    /// Does what an outcome calls for, before its task's message goes. Repeats are harmless.
+    pub async fn announce(&self, seq: u64, record: &Record) -> Result<()> {
+        let (Self(streams), Task { id, state, options, .. }) = (self, &record.task);
+        let once = |body| PublishMessage::build().payload(body).message_id(format!("{id}.{seq}"));
+        if state.name() == StateName::Failed {
+            let entry = once(format!("{seq} {id}").into());
+            streams.connection.send(streams.subject(Stream::Notes, FAILED), entry).await?.await?;
+        }
+        if let Some(name) = &options.callback {
+            let mut outcome = record.clone();
+            outcome.payload = Bytes::new();
+            let body = once(outcome.as_note(streams.max_message().await?));
+            streams.connection.send(streams.subject(Stream::Callbacks, name), body).await?.await?;
+        }
+        Ok(())
+    }
+
+    /// Ends a waiting task, or tells the daemon that runs it to. Returns it if this call ended it.
+    pub async fn cancel(&self, id: &TaskId) -> Result<Option<Task>> {
+        loop {
+            let Some(Note { mut seq, mut record }) = self.find(id).await? else { return Ok(None) };
+            let (state, is_waiting) =
+                (record.task.state.name(), record.task.state.wait().is_some());
+            if state.is_final() {
+                // An earlier cancel may have been cut short, with the message still there.
+                if state != StateName::Cancelled || self.message(record.message).await?.is_none() {
+                    return Ok(None);
+                }
+            } else {
+                if is_waiting && seq > 0 {
+                    let message = self.message(record.message).await?;
+                    record.payload = message.map(|message| message.payload).unwrap_or_default();
+                }
+                record.task.cancel(Timestamp::now());
+                let Some(written) = self.put(&mut record, seq).await? else { continue };
+                seq = written;
+            }
+            if record.task.has_ended() {
+                self.announce(seq, &record).await?;
+                self.0.delete(Stream::Tasks, record.message).await?;
+            }
+            self.0
+                .connection
+                .hint(self.0.cancel_subject(), record.message.to_string().into())
+                .await;
+            return Ok(is_waiting.then_some(record.task));
+        }
+    }
+
+    pub async fn key_owner(&self, key: &str) -> Result<Option<KeyOwner>> {
+        let message = self.0.last(Stream::Keys, key).await?;
+        message.map(|it| serde_json::from_slice(&it.payload).map_err(|_| unreadable())).transpose()
+    }
+
+    /// Gives a stored task its idempotency key, or returns the other task that has it. Its
+    /// submitter and whoever takes it both ask, so that neither's death lets two tasks run.
+    pub async fn rival(&self, record: &Record) -> Result<Option<KeyOwner>> {
+        let Some((key, digest)) = &record.idempotency else { return Ok(None) };
+        let (id, since) = (record.task.id.clone(), record.task.accepted_at);
+        let own = KeyOwner { id, digest: digest.clone(), since };
+        loop {
+            if let Some(owner) = self.key_owner(key).await? {
+                return Ok(Some(owner).filter(|owner| owner.id != own.id));
+            }
+            let body = serde_json::to_vec(&own).expect("it is plain data").into();
+            if self.0.connection.swap(self.0.subject(Stream::Keys, key), 0, body).await?.is_some() {
+                return Ok(None);
+            }
+        }
+    }
+}
+
+/// NATS keeps notes for at least a day, since unfinished tasks need theirs.
+pub fn is_retained(task: &Task, retain: Duration) -> bool {
+    task.end().is_none_or(|(_, at)| Timestamp::now().since(at) <= retain)
+}
+
+fn unreadable() -> TaskError {
+    TaskError::Unreadable("NATS holds a record that this version of hotpool cannot read".into())
+}

@@ -1,0 +1,195 @@
+//! A task that this daemon has pulled, and the notes that it writes about it.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_nats::jetstream::AckKind;
+use async_trait::async_trait;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use super::backlog::Backlog;
+use super::connection::AGAIN;
+use super::notes::Note;
+use super::record::Record;
+use crate::daemon::backend::runner::Handout;
+use crate::daemon::task::{Result, Task, Timestamp};
+
+/// While tasks take less than this, a start is noted only if its task still runs after this long.
+/// That saves short tasks one write of three.
+pub const SHORT: Duration = Duration::from_millis(100);
+/// How often a running task's note is read, in case word of a cancel was lost.
+const LOOK: Duration = Duration::from_secs(1);
+/// A task that took an idempotency key this much later found it expired, and is no rival.
+const RIVALRY: Duration = Duration::from_secs(3600);
+
+pub struct PulledTask {
+    backlog: Arc<Backlog>,
+    pub record: Record,
+    /// The number of the last note that is known.
+    seen: u64,
+    noted: Noted,
+    /// Until then it may start without a note.
+    pub short_until: Option<Instant>,
+    /// Fires when it may have been cancelled.
+    nudge: Arc<Notify>,
+}
+
+/// What the last note says of this turn of the task.
+enum Noted {
+    Nothing,
+    Running,
+    Cancelling,
+    /// This daemon has stored the outcome.
+    Ended,
+    /// Somebody ended the task, or passed it to another message.
+    Overtaken(Box<Note>),
+}
+
+impl PulledTask {
+    pub fn new(backlog: Arc<Backlog>, record: Record, nudge: Arc<Notify>) -> Self {
+        Self { backlog, record, seen: 0, noted: Noted::Nothing, short_until: None, nudge }
+    }
+
+    /// Learns what became of the task before this delivery of its message.
+    pub async fn resume(&mut self) -> Result<()> {
+        let Some(note) = self.backlog.notes.latest(&self.record.task.id).await? else {
+            return Ok(());
+        };
+        self.seen = note.seq;
+        if self.record.after != Some(note.seq)
+            && let Some(task) = self.read(note)
+        {
+            self.record.task = task;
+            self.record.task.recover(Timestamp::now());
+        }
+        Ok(())
+    }
+
+    /// Whether another task took its idempotency key first, so that it was never accepted.
+    pub async fn is_repeat(&self) -> Result<bool> {
+        if self.seen > 0 || self.record.idempotency.is_none() {
+            return Ok(false);
+        }
+        let rival = Box::pin(self.backlog.notes.rival(&self.record)).await?;
+        Ok(rival.is_some_and(|rival| rival.since < self.record.task.accepted_at + RIVALRY))
+    }
+
+    pub fn is_wanted(&self) -> bool {
+        matches!(self.noted, Noted::Nothing | Noted::Running)
+    }
+
+    /// The note's task, unless the note says that this message has nothing left to do.
+    fn read(&mut self, note: Note) -> Option<Task> {
+        if note.record.message != self.record.message || note.record.task.has_ended() {
+            self.noted = Noted::Overtaken(Box::new(note));
+            return None;
+        }
+        if note.record.task.cancelling {
+            self.noted = Noted::Cancelling;
+        }
+        Some(note.record.task)
+    }
+
+    /// Reads what others have written since.
+    async fn refresh(&mut self) -> Result<()> {
+        let note = self.backlog.notes.latest(&self.record.task.id).await?;
+        self.seen = note.as_ref().map_or(0, |note| note.seq);
+        note.and_then(|note| self.read(note));
+        Ok(())
+    }
+
+    /// Writes the record as a note. False if another came first, which it has then read.
+    async fn put(&mut self) -> Result<bool> {
+        match self.backlog.notes.put(&mut self.record, self.seen).await? {
+            Some(seq) => self.seen = seq,
+            None => return Box::pin(self.refresh()).await.map(|()| false),
+        }
+        Ok(true)
+    }
+
+    async fn note_running(&mut self) -> Result<()> {
+        while matches!(self.noted, Noted::Nothing) {
+            if self.put().await? {
+                self.noted = Noted::Running;
+            }
+        }
+        Ok(())
+    }
+
+    /// Stores the task as it now stands, however long NATS is away, and says what to do with its
+    /// message. With `back_of`, a task that still waits goes to the back of that consumer's line.
+    pub async fn report(&mut self, back_of: Option<&str>) -> Result<AckKind> {
+        loop {
+            let answer = Box::pin(self.try_report(back_of)).await;
+            if answer.is_ok() || self.backlog.runner.shutdown().interrupt.is_cancelled() {
+                return answer;
+            }
+            sleep(AGAIN).await;
+        }
+    }
+
+    async fn try_report(&mut self, back_of: Option<&str>) -> Result<AckKind> {
+        let (seq, record) = loop {
+            match &self.noted {
+                Noted::Ended => break (self.seen, &self.record),
+                Noted::Overtaken(note) => break (note.seq, &note.record),
+                Noted::Cancelling => self.record.task.cancel(Timestamp::now()),
+                Noted::Nothing | Noted::Running => {}
+            }
+            match (self.record.task.state.wait(), back_of) {
+                (Some(_), Some(consumer)) if Box::pin(self.move_to_back(consumer)).await? => {
+                    return Ok(AckKind::Ack);
+                }
+                (Some(wait), None) if self.put().await? => {
+                    let delay = Some(wait.left(Timestamp::now()));
+                    return Ok(AckKind::Nak(delay.filter(|delay| !delay.is_zero())));
+                }
+                (None, _) if self.put().await? => self.noted = Noted::Ended,
+                _ => {}
+            }
+        };
+        if record.task.has_ended() && record.message == self.record.message {
+            Box::pin(self.backlog.notes.announce(seq, record)).await?;
+            // A note that overtook this one is this daemon's own, if the answer to a write was lost.
+            if record.task == self.record.task {
+                self.backlog.runner.ended(&record.task);
+            }
+        }
+        Ok(AckKind::Ack)
+    }
+
+    /// Passes the task to a new message. False if another note came first, which it has then read.
+    async fn move_to_back(&mut self, consumer: &str) -> Result<bool> {
+        let (notes, mut next) = (&self.backlog.notes, self.record.clone());
+        next.after = Some(self.seen);
+        next.message = notes.enqueue(consumer, &mut next).await?.await?;
+        match notes.put(&mut next, self.seen).await? {
+            Some(_) => Ok(true),
+            None => self.refresh().await.map(|()| false),
+        }
+    }
+}
+
+#[async_trait]
+impl Handout for PulledTask {
+    async fn started(&mut self, task: &Task) -> bool {
+        self.record.task.state = task.state;
+        self.short_until.is_some_and(|until| Instant::now() < until)
+            || Box::pin(self.note_running()).await.is_ok() && self.is_wanted()
+    }
+
+    async fn cancelled(&mut self) {
+        let mut pause = SHORT;
+        while self.is_wanted() {
+            if timeout(pause, self.nudge.notified()).await.is_err() {
+                pause = LOOK;
+            }
+            // The task goes on while NATS is away.
+            let _ = match (&self.noted, self.record.task.state.wait()) {
+                (Noted::Nothing, None) => Box::pin(self.note_running()).await,
+                _ => Box::pin(self.refresh()).await,
+            };
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! A shared task as NATS stores it: a line of JSON, then its output, then its payload.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+
+use crate::daemon::backend::format_1;
+use crate::daemon::task::{Idempotency, NewTask, Task, TaskId, TaskState, Timestamp, Wait};
+
+/// The format that this version writes. Records of format 1 do not give their number.
+const FORMAT: u32 = 2;
+/// The most bytes that the JSON and NATS's headers need, once the error and stderr are cut.
+pub const HEAD_ROOM: usize = 16 << 10;
+/// The characters of an error that are kept when room is short.
+const SHORT_ERROR: usize = 512;
+
+/// Both a message in the backlog and a note on what has become of its task.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Record<T = Task> {
+    #[serde(default)]
+    format: u32,
+    pub task: T,
+    /// The message in the backlog that stands for the task. Any other of its messages is stale.
+    #[serde(default)]
+    pub message: u64,
+    /// A message that gets a higher number than this found the backlog full, and is void.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub limit: Option<u64>,
+    /// In a message that takes over from an earlier one: the note that was the last until then.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub after: Option<u64>,
+    /// The hashes of its idempotency key and its payload.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idempotency: Option<(String, String)>,
+    #[serde(default)]
+    output_bytes: usize,
+    #[serde(skip)]
+    pub output: Bytes,
+    #[serde(skip)]
+    pub payload: Bytes,
+}
+
+impl Record {
+    /// A new task. Its id is complete once it is [stored](Self::stored_as).
+    pub fn new(pool: &str, new: NewTask, idempotency: Option<Idempotency>) -> Self {
+        let id = TaskId::unstored(pool, fastrand::u64(..));
+        Self {
+            format: FORMAT,
+            task: Task::new(id, pool.into(), new.options, Wait::new(Timestamp::now(), new.delay)),
+            message: 0,
+            limit: None,
+            after: None,
+            idempotency: idempotency.map(|both| (hex(both.key), hex(both.digest))),
+            output_bytes: 0,
+            output: Bytes::new(),
+            payload: new.payload,
+        }
+    }
+
+    /// Completes a message with its number in the backlog. `None` if that makes it void.
+    pub fn stored_as(mut self, message: u64) -> Option<Self> {
+        if self.after.is_none() {
+            self.task.id = self.task.id.stored_as(message);
+        }
+        self.message = message;
+        self.limit.take().is_none_or(|limit| message <= limit).then_some(self)
+    }
+
+    /// Reads a record of this format or an earlier one.
+    pub fn decode(body: Bytes) -> Option<Self> {
+        let line = &body[..memchr::memchr(b'\n', &body)?];
+        let Record::<&RawValue> {
+            format,
+            task,
+            message,
+            limit,
+            after,
+            idempotency,
+            output_bytes,
+            ..
+        } = serde_json::from_slice(line).ok()?;
+        let task = match format {
+            0 => format_1::task(line)?,
+            FORMAT => serde_json::from_str(task.get()).ok()?,
+            _ => return None,
+        };
+        let mut payload = body.slice(line.len() + 1..);
+        let output = (output_bytes <= payload.len()).then(|| payload.split_to(output_bytes))?;
+        let format = FORMAT;
+        Some(Self {
+            format,
+            task,
+            message,
+            limit,
+            after,
+            idempotency,
+            output_bytes,
+            output,
+            payload,
+        })
+    }
+
+    /// As a message for the backlog.
+    pub fn as_message(&mut self, most: usize) -> Bytes {
+        self.encode(true, most)
+    }
+
+    /// As a note. Only one that can be retried needs the payload, as it has no message any more.
+    pub fn as_note(&mut self, most: usize) -> Bytes {
+        self.encode(self.task.can_be_retried(), most)
+    }
+
+    /// To fit in `most` bytes it cuts the output, and then the stderr and error.
+    fn encode(&mut self, with_payload: bool, most: usize) -> Bytes {
+        // For the headers.
+        let most = most.saturating_sub(256);
+        let payload = if with_payload { self.payload.clone() } else { Bytes::new() };
+        loop {
+            self.output_bytes = self.output.len();
+            let mut body = Vec::with_capacity(384 + self.output.len() + payload.len());
+            serde_json::to_writer(&mut body, self).expect("a record is plain data");
+            let over = (body.len() + 1 + self.output.len() + payload.len()).saturating_sub(most);
+            let Task { state, error, stderr, .. } = &mut self.task;
+            let long = error.as_ref().and_then(|error| error.char_indices().nth(SHORT_ERROR));
+            if over > 0 && !self.output.is_empty() {
+                self.output.truncate(self.output.len().saturating_sub(over));
+                if let TaskState::Ended { output_cut, .. } = state {
+                    *output_cut = true;
+                }
+            } else if over > 0 && (stderr.is_some() || long.is_some()) {
+                *stderr = None;
+                if let Some(((at, _), error)) = long.zip(error.as_mut()) {
+                    error.truncate(at);
+                }
+            } else {
+                body.push(b'\n');
+                body.extend_from_slice(&self.output);
+                body.extend_from_slice(&payload);
+                return body.into();
+            }
+        }
+    }
+
+    /// The task as it stands by this machine's clock.
+    pub fn into_task(mut self) -> Task {
+        if self.task.state.wait().is_some_and(|wait| wait.due <= Timestamp::now()) {
+            self.task.come_due();
+        }
+        self.task
+    }
+}
+
+/// As much of a hash as a subject needs.
+pub fn hex(hash: [u8; 32]) -> String {
+    hash[..20].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Error;
+    use crate::daemon::task::Options;
+
+    #[test]
+    fn the_largest_payload_survives_whatever_its_task_printed() {
+        let (most, payload) = (1 << 20, Bytes::from(vec![b'\n'; (1 << 20) - HEAD_ROOM]));
+        let new =
+            NewTask { payload: payload.clone(), options: Options::largest(), ..NewTask::default() };
+        let mut record = Record::new(&"p".repeat(128), new, None);
+        record.task.abandon(&Error::Failed, Timestamp::now());
+        (record.task.error, record.task.stderr) =
+            (Some("\u{1}".repeat(most)), Some("é".repeat(most)));
+        record.output = payload.clone();
+        let body = record.as_note(most);
+        assert!(body.len() <= most);
+        let read = Record::decode(body).unwrap();
+        assert!(read.payload == payload && read.task == record.task);
+        assert!(matches!(read.task.state, TaskState::Ended { output_cut: true, .. }));
+    }
+
+    #[test]
+    fn a_record_of_a_later_format_is_not_misread() {
+        let body = Record::new("p", NewTask::default(), None).as_message(1 << 20);
+        let later = str::from_utf8(&body).unwrap().replace(r#""format":2"#, r#""format":3"#);
+        assert!(Record::decode(body).is_some() && Record::decode(later.into()).is_none());
+    }
+}

@@ -1,0 +1,96 @@
+//! What a backend asks of the engine.
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio_util::sync::CancellationToken;
+use tokio_util::task::TaskTracker;
+
+use crate::daemon::task::{NewTask, Result, Task, TaskError};
+use crate::{Attempt, Error, Pool, Verdict};
+
+/// Runs the tasks and deliveries that backends hand out, and keeps the counts.
+#[async_trait]
+pub trait Runner: Send + Sync {
+    /// `None` once the pool has left the file and has nothing left to do.
+    fn pool(&self, name: &str) -> Option<Pool>;
+
+    /// Says whether a pool takes this new task, if it has room. `undelivered` counts the outcomes
+    /// that wait for the task's callback.
+    fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()>;
+
+    /// Counts a submit that found no room, and gives the error to answer it with.
+    fn refuse(&self, pool: &str, why: &Error) -> TaskError;
+
+    /// Counts a task that is now stored as unfinished.
+    fn accepted(&self, pool: &str);
+
+    /// Notes whether more of a pool's tasks wait where the pool cannot see them.
+    fn saw_backlog(&self, pool: &str, waiting: bool);
+
+    /// Takes a waiting task that has a worker to its next state, and returns the output. The
+    /// verdict is never `Retry`, since the delay has been chosen.
+    async fn attempt(
+        &self,
+        attempt: &Attempt,
+        task: &mut Task,
+        payload: &Bytes,
+        handout: &mut dyn Handout,
+    ) -> (Verdict, Bytes);
+
+    /// Counts a task whose outcome is now stored.
+    fn ended(&self, task: &Task);
+
+    /// The pool whose limit and hold a callback's deliveries obey. It has no workers until the
+    /// file names the callback.
+    fn outbox(&self, pool: &str, callback: &str) -> Pool;
+
+    /// Tries once to send an outcome. The verdict is never `Retry`.
+    async fn deliver(&self, delivery: Delivery) -> Verdict;
+
+    fn shutdown(&self) -> &Shutdown;
+}
+
+/// The backend's side of one attempt.
+#[async_trait]
+pub trait Handout: Send {
+    /// Notes that the task is running. False if it must not begin after all.
+    async fn started(&mut self, task: &Task) -> bool;
+
+    /// Returns once somebody has cancelled the task.
+    async fn cancelled(&mut self);
+}
+
+/// An outcome for its task's callback.
+pub struct Delivery {
+    /// The same at every try, and different for each end of a task that is retried.
+    pub id: String,
+    pub task: Task,
+    pub output: Bytes,
+    /// Which try this is, from 1.
+    pub number: u32,
+}
+
+/// The stages of a stop, in their order.
+#[derive(Default)]
+pub struct Shutdown {
+    /// Nothing more starts.
+    pub stopping: CancellationToken,
+    /// What a stop waits for: work whose result has yet to reach its backend. Join it before
+    /// reading `stopping`, so that a stop either waits for the work or prevents it.
+    pub work: TaskTracker,
+    /// Running attempts stop, and cost no retry.
+    pub interrupt: CancellationToken,
+    /// Nothing more will end.
+    pub stopped: CancellationToken,
+}
+
+impl Shutdown {
+    /// Waits for something to end, unless the daemon stops first.
+    pub async fn unless_stopped<T>(&self, end: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            end = end => Some(end),
+            () = self.stopped.cancelled() => None,
+        }
+    }
+}

@@ -1,0 +1,39 @@
+//! The daemon's backends, and the one place that chooses between them.
+
+use std::sync::Arc;
+
+use crate::config::{PoolSettings, Settings};
+use crate::daemon::backend::journal::Journal;
+use crate::daemon::backend::nats::Nats;
+use crate::daemon::backend::{Backend, Runner};
+use crate::daemon::task::TaskId;
+
+pub struct Backends {
+    pub journal: Journal,
+    nats: Option<Nats>,
+}
+
+impl Backends {
+    pub async fn open(settings: &Settings, runner: Arc<dyn Runner>) -> anyhow::Result<Self> {
+        let journal = Journal::open(settings, runner.clone()).await?;
+        Ok(Self { journal, nats: settings.nats.clone().map(|nats| Nats::open(nats, runner)) })
+    }
+
+    /// In the order in which their tasks are listed.
+    pub fn all(&self) -> impl Iterator<Item = &dyn Backend> {
+        [&self.journal as _].into_iter().chain(self.nats.as_ref().map(|nats| nats as _))
+    }
+
+    /// Where a pool's new tasks go.
+    pub fn of_pool(&self, settings: &PoolSettings) -> &dyn Backend {
+        self.choose(settings.shared)
+    }
+
+    pub fn of_task(&self, id: &TaskId) -> &dyn Backend {
+        self.choose(self.nats.is_some() && id.as_shared().is_some())
+    }
+
+    fn choose(&self, shared: bool) -> &dyn Backend {
+        self.nats.as_ref().filter(|_| shared).map_or(&self.journal, |nats| nats)
+    }
+}

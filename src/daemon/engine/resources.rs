@@ -1,0 +1,31 @@
+//! What the engine keeps with each pool.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use crate::daemon::handler::{Breaker, Handler};
+use crate::{Limiter, Pool, Totals};
+
+/// What belongs to one generation of a pool.
+pub struct Resources {
+    pub handler: Arc<Handler>,
+    pub lasting: Arc<Lasting>,
+}
+
+/// What each generation passes on to the next.
+#[derive(Default)]
+pub struct Lasting {
+    pub breaker: Breaker,
+    /// Counts tasks as their backend stores them. The pool's own totals cannot, since it sees a
+    /// shared task only for one attempt.
+    pub totals: Mutex<Totals>,
+    stop: OnceLock<Limiter>,
+}
+
+impl Lasting {
+    /// Lets no more of the pool's tasks start.
+    pub fn stop(&self, pool: &Pool) {
+        self.stop.get_or_init(|| pool.limiter("stop")).cap(Some(0));
+    }
+}

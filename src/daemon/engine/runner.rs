@@ -1,0 +1,212 @@
+//! Runs tasks on their pools' handlers, whichever backend hands them out.
+
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use bytes::Bytes;
+use tokio::sync::Semaphore;
+
+use super::outboxes::Outboxes;
+use super::resources::Resources;
+use crate::daemon::backend::{Delivery, Handout, Runner, Shutdown};
+use crate::daemon::flood;
+use crate::daemon::handler::{Outcome, Request};
+use crate::daemon::task::{
+    AttemptReport, Ending, NewTask, Result, Start, Task, TaskError, Timestamp,
+};
+use crate::reload::{Member, PoolSet};
+use crate::{Attempt, DEFAULT_CLASS, Error, Pool, Totals, Verdict};
+
+/// With this many outcomes undelivered, submits that name the callback are refused.
+const MOST_UNDELIVERED: u64 = 100_000;
+
+pub struct TaskRunner {
+    pub pools: PoolSet<Resources>,
+    pub outboxes: Outboxes,
+    pub shutdown: Shutdown,
+    /// Held by a running task that may be what kills the daemon.
+    alone: Semaphore,
+}
+
+impl TaskRunner {
+    pub fn new() -> Self {
+        let (pools, outboxes, shutdown) = Default::default();
+        Self { pools, outboxes, shutdown, alone: Semaphore::new(1) }
+    }
+
+    pub fn member(&self, pool: &str) -> Result<Arc<Member<Resources>>> {
+        self.pools.get(pool).ok_or_else(|| TaskError::UnknownPool(pool.into()))
+    }
+
+    /// The pool, if it takes tasks.
+    pub fn open_member(&self, pool: &str) -> Result<Arc<Member<Resources>>> {
+        let member = self.member(pool)?;
+        if member.pool.is_closed() { Err(self.refuse(pool, &Error::Closed)) } else { Ok(member) }
+    }
+
+    fn count(&self, pool: &str, counter: impl FnOnce(&mut Totals) -> &mut u64) {
+        if let Some(member) = self.pools.get(pool) {
+            *counter(&mut member.resources.lasting.totals.lock()) += 1;
+        }
+    }
+
+    /// Runs the handler once for a task that has started, and returns the report and the output.
+    async fn run_handler(
+        &self,
+        (pool, attempt, resources): (&Pool, &Attempt, &Resources),
+        task: &mut Task,
+        payload: &Bytes,
+        handout: &mut dyn Handout,
+    ) -> (AttemptReport, Bytes) {
+        let request = Request {
+            id: &task.id.0,
+            attempt: task.attempts + 1,
+            payload: payload.clone(),
+            content_type: task.options.content_type.as_deref(),
+            traceparent: task.options.traceparent.as_deref(),
+            timeout: attempt.config().timeout,
+        };
+        let (limit, mut timed_out) = (attempt.config().timeout, false);
+        let stop = async {
+            tokio::select! {
+                biased;
+                () = handout.cancelled() => task.cancelling = true,
+                () = self.shutdown.interrupt.cancelled() => {}
+                () = tokio::time::sleep(limit.unwrap_or(std::time::Duration::MAX)) => timed_out = true,
+            }
+        };
+        let reply = resources.handler.run(request, stop).await;
+        let verdict = match reply.outcome {
+            Outcome::Stopped if !timed_out => Verdict::Requeue,
+            _ => resources.lasting.breaker.settle(pool, &task.id.0, &reply.outcome),
+        };
+        let stderr = (!reply.stderr.bytes.is_empty()).then(|| {
+            let mark = if reply.stderr.cut { "\n[stderr was cut]" } else { "" };
+            String::from_utf8_lossy(&reply.stderr.bytes).into_owned() + mark
+        });
+        let (error, output_cut) = (reply.outcome.error().map(String::from), reply.output.cut);
+        let late = limit.filter(|_| timed_out && reply.outcome == Outcome::Stopped);
+        let error = late
+            .map(|limit| format!("timed out after {}", humantime::format_duration(limit)))
+            .or(error);
+        (AttemptReport { verdict, error, stderr, output_cut }, reply.output.bytes.into())
+    }
+}
+
+#[async_trait]
+impl Runner for TaskRunner {
+    fn pool(&self, name: &str) -> Option<Pool> {
+        self.pools.get(name).map(|member| member.pool.clone())
+    }
+
+    fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()> {
+        let Member { settings, resources, .. } = &*self.open_member(pool)?;
+        task.check(pool, settings)?;
+        let is_known =
+            |class: &str| class == DEFAULT_CLASS || settings.config.classes.contains_key(class);
+        if let Some(class) = task.options.class.as_deref().filter(|class| !is_known(class)) {
+            return Err(self.refuse(pool, &Error::UnknownClass(class.into())));
+        }
+        if let Some(name) =
+            task.options.callback.as_ref().filter(|_| undelivered >= MOST_UNDELIVERED)
+        {
+            let why = format!("callback {name} has {MOST_UNDELIVERED} outcomes undelivered");
+            return Err(TaskError::Full(why));
+        }
+        resources.handler.check_payload(&task.payload).map_err(TaskError::Invalid)
+    }
+
+    fn refuse(&self, pool: &str, why: &Error) -> TaskError {
+        self.count(pool, |Totals { rejected, .. }| match why {
+            Error::Closed => &mut rejected.closed,
+            Error::UnknownClass(_) => &mut rejected.unknown_class,
+            Error::SubmitTimeout => &mut rejected.submit_timeout,
+            _ => &mut rejected.full,
+        });
+        match why {
+            Error::Closed if self.shutdown.stopping.is_cancelled() => TaskError::Stopping,
+            Error::Closed => TaskError::RemovedPool(pool.into()),
+            Error::UnknownClass(_) => TaskError::Invalid(format!("{pool}: {why}")),
+            _ => TaskError::Full(format!("{pool}: {why}")),
+        }
+    }
+
+    fn accepted(&self, pool: &str) {
+        self.count(pool, |totals| &mut totals.accepted);
+    }
+
+    fn saw_backlog(&self, pool: &str, waiting: bool) {
+        if let Some(member) = self.pools.get(pool) {
+            member.resources.lasting.breaker.set_backlog_elsewhere(waiting);
+        }
+    }
+
+    async fn attempt(
+        &self,
+        attempt: &Attempt,
+        task: &mut Task,
+        payload: &Bytes,
+        handout: &mut dyn Handout,
+    ) -> (Verdict, Bytes) {
+        let (Some(pool), Some(resources)) =
+            (self.pool(&task.pool), attempt.resources::<Resources>())
+        else {
+            unreachable!("a pool is in the set, with resources, for as long as it has tasks");
+        };
+        let not_begun = (Verdict::Requeue, Bytes::new());
+        let _alone = match task.before_attempt(Timestamp::now()) {
+            Start::Never => return (Verdict::Failed, Bytes::new()),
+            Start::Now => None,
+            Start::Alone => tokio::select! {
+                turn = self.alone.acquire() => Some(turn),
+                () = handout.cancelled() => return not_begun,
+                () = self.shutdown.stopping.cancelled() => None,
+            },
+        };
+        if self.shutdown.stopping.is_cancelled() {
+            resources.lasting.stop(&pool);
+            return not_begun;
+        }
+        task.start(Timestamp::now());
+        if !handout.started(task).await {
+            task.put_back();
+            return not_begun;
+        }
+        let (report, output) =
+            self.run_handler((&pool, attempt, resources), task, payload, handout).await;
+        let verdict = task.after_attempt(report, &pool.config(), fastrand::f64(), Timestamp::now());
+        if task.has_ended() {
+            return (verdict, output);
+        }
+        resources.lasting.totals.lock().retried += 1;
+        (verdict, Bytes::new())
+    }
+
+    fn ended(&self, task: &Task) {
+        let (Task { id, pool, attempts, .. }, Some((how, _))) = (task, task.end()) else { return };
+        self.count(pool, |totals| match how {
+            Ending::Succeeded => &mut totals.succeeded,
+            Ending::Failed => &mut totals.failed,
+            Ending::Cancelled => &mut totals.cancelled,
+            Ending::Dropped => &mut totals.dropped,
+            Ending::Expired => &mut totals.expired,
+        });
+        // The error is left out, since it may quote the payload.
+        if how == Ending::Failed && flood::admits(pool, "failed tasks") {
+            tracing::warn!(pool, task = id.0, attempts, "{pool}: task {id} failed");
+        }
+    }
+
+    fn outbox(&self, pool: &str, callback: &str) -> Pool {
+        self.outboxes.get(pool, callback)
+    }
+
+    async fn deliver(&self, delivery: Delivery) -> Verdict {
+        let sent = self.shutdown.interrupt.run_until_cancelled(self.outboxes.deliver(delivery));
+        sent.await.unwrap_or(Verdict::Requeue)
+    }
+
+    fn shutdown(&self) -> &Shutdown {
+        &self.shutdown
+    }
+}

@@ -1,0 +1,194 @@
+//! Shows, waits for, lists, cancels and retries accepted tasks.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::{Stream, stream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::time::{sleep, timeout};
+
+use super::backends::Backends;
+use super::runner::TaskRunner;
+use crate::daemon::backend::{Filter, Found, Page, Retried, Want};
+use crate::daemon::task::{Result, Task, TaskError, TaskId};
+
+/// The pause between two looks at a pool that is idle here, but may have tasks left elsewhere.
+const LOOK: Duration = Duration::from_millis(20);
+
+#[derive(Clone)]
+pub struct Tasks {
+    runner: Arc<TaskRunner>,
+    backends: Arc<Backends>,
+    /// A permit for each request that waits.
+    waiters: Arc<Semaphore>,
+}
+
+impl Tasks {
+    pub fn new(runner: Arc<TaskRunner>, backends: Arc<Backends>, most_waiters: usize) -> Self {
+        Self { runner, backends, waiters: Arc::new(Semaphore::new(most_waiters)) }
+    }
+
+    /// The task, once it has ended or `wait` has passed.
+    pub async fn show(&self, id: &TaskId, wait: Option<Duration>) -> Result<Task> {
+        self.fetch(id, wait, false).await.map(|(task, _)| task)
+    }
+
+    pub async fn output(&self, id: &TaskId, wait: Option<Duration>) -> Result<Bytes> {
+        let (task, output) = self.fetch(id, wait, true).await?;
+        let why = || format!("task {id} is {}, so it has no output yet", task.state.name());
+        task.has_ended().then_some(output).ok_or_else(|| TaskError::WrongState(why()))
+    }
+
+    /// Each task and its output in turn, as soon as it has ended. The stream ends early if the
+    /// daemon stops, a backend is away, or it would have to wait when too many requests already do.
+    pub fn outcomes(
+        &self,
+        ids: Vec<TaskId>,
+        output: bool,
+    ) -> impl Stream<Item = (TaskId, Option<(Task, Bytes)>)> + use<> {
+        let (run, found) = (VecDeque::new(), Vec::new().into_iter());
+        let state = (self.clone(), VecDeque::from(ids), run, found);
+        stream::unfold(state, move |(tasks, mut ids, mut run, mut found)| async move {
+            if found.len() == 0 {
+                // A backend is given only ids of its own.
+                let backend = tasks.backends.of_task(run.front().or(ids.front())?);
+                let is_own = |id: &mut _| std::ptr::addr_eq(tasks.backends.of_task(id), backend);
+                run.extend(std::iter::from_fn(|| ids.pop_front_if(is_own)));
+                let want = Want { output, end: true, urgent: false };
+                found = backend.find(&mut run, want).await.ok()?.into_iter();
+            }
+            let (id, ended) = match found.next()? {
+                (id, Some(Found { end: Some(end), .. })) => {
+                    let _waiter = tasks.waiter().ok()?;
+                    (id, Some(tasks.runner.shutdown.unless_stopped(end).await??))
+                }
+                (id, found) => (id, found.map(|found| (found.task, found.output))),
+            };
+            Some(((id, ended), (tasks, ids, run, found)))
+        })
+    }
+
+    /// A page of tasks, backend by backend.
+    pub async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
+        let page = self.page(filter, after, limit).await?;
+        // A pool that the file does not name is known for as long as it has a task.
+        if let Some(pool) = filter.pool.as_ref().filter(|_| page.tasks.is_empty())
+            && let Err(unknown) = self.runner.member(pool)
+            && self.page(&Filter { state: None, ..filter.clone() }, None, 1).await?.tasks.is_empty()
+        {
+            return Err(unknown);
+        }
+        Ok(page)
+    }
+
+    async fn page(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
+        // A cursor is the backend's number, and then its own cursor.
+        let parse = |text| {
+            let (number, own) = str::split_at_checked(text, 1)?;
+            Some((number.parse().ok().filter(|n| *n < self.backends.all().count())?, Some(own)))
+        };
+        let (first, mut after) =
+            after.map_or(Some((0, None)), parse).ok_or(TaskError::BadCursor)?;
+        let mut tasks = Vec::new();
+        for (number, backend) in Vec::from_iter(self.backends.all().enumerate().skip(first)) {
+            let page = backend.list(filter, after.take(), limit - tasks.len()).await?;
+            tasks.extend(page.tasks);
+            if let Some(next) = page.next {
+                return Ok(Page { tasks, next: Some(format!("{number}{next}")) });
+            }
+        }
+        Ok(Page { tasks, next: None })
+    }
+
+    /// Cancels a task for good, and waits up to `wait` for it to stop. One that has ended stays as
+    /// it is.
+    pub async fn cancel(&self, id: &TaskId, wait: Option<Duration>) -> Result<Task> {
+        self.backends.of_task(id).cancel(id).await?;
+        self.show(id, wait).await
+    }
+
+    /// Queues a task that ended without success again, under its id and with all its retries.
+    pub async fn retry(&self, id: &TaskId) -> Result<Task> {
+        let task = self.show(id, None).await?;
+        let wrong = |state: &str| {
+            TaskError::WrongState(format!(
+                "task {id} is {state}; only one that ended without success is retried"
+            ))
+        };
+        if !task.can_be_retried() {
+            return Err(wrong(task.state.name().as_str()));
+        }
+        self.runner.open_member(&task.pool)?;
+        self.backends.of_task(id).retry(task).await?.ok_or_else(|| wrong("being retried already"))
+    }
+
+    pub async fn retry_failed(&self, pool: &str) -> Result<Retried> {
+        self.runner.open_member(pool)?;
+        let mut total = Retried::default();
+        for backend in Vec::from_iter(self.backends.all()) {
+            let Retried { retried, remaining } = backend.retry_failed(pool).await?;
+            total = Retried {
+                retried: total.retried + retried,
+                remaining: total.remaining + remaining,
+            };
+        }
+        Ok(total)
+    }
+
+    /// Waits until the pool is empty, with every outcome stored, or `wait` has passed.
+    pub async fn drained(&self, pool: &str, wait: Duration) -> Result<()> {
+        let (member, _waiter) = (self.runner.member(pool)?, self.waiter()?);
+        let drained = async {
+            loop {
+                member.pool.idle().await;
+                let asked = self.backends.all().map(|backend| backend.is_drained(pool));
+                if !futures_util::future::join_all(Vec::from_iter(asked)).await.contains(&false) {
+                    return;
+                }
+                sleep(LOOK).await;
+            }
+        };
+        let _ = timeout(wait, self.runner.shutdown.unless_stopped(drained)).await;
+        Ok(())
+    }
+
+    pub(super) fn waiter(&self) -> Result<OwnedSemaphorePermit> {
+        let why = "too many requests are waiting for tasks; max_connections sets the limit";
+        self.waiters.clone().try_acquire_owned().map_err(|_| TaskError::Full(why.into()))
+    }
+
+    /// The task and its output once it has ended, or else as it stands after `wait`.
+    pub(super) async fn await_end(
+        &self,
+        found: Found,
+        wait: Duration,
+        output: bool,
+    ) -> (Task, Bytes) {
+        let Some(end) = found.end else { return (found.task, found.output) };
+        if let Ok(Some(Some(end))) = timeout(wait, self.runner.shutdown.unless_stopped(end)).await {
+            return end;
+        }
+        match self.find(&found.task.id, Want { output, end: false, urgent: true }).await {
+            Ok(now) => (now.task, now.output),
+            Err(_) => (found.task, found.output),
+        }
+    }
+
+    async fn fetch(
+        &self,
+        id: &TaskId,
+        wait: Option<Duration>,
+        output: bool,
+    ) -> Result<(Task, Bytes)> {
+        let found = self.find(id, Want { output, end: wait.is_some(), urgent: true }).await?;
+        let _waiter = found.end.as_ref().map(|_| self.waiter()).transpose()?;
+        Ok(self.await_end(found, wait.unwrap_or_default(), output).await)
+    }
+
+    async fn find(&self, id: &TaskId, want: Want) -> Result<Found> {
+        let found = self.backends.of_task(id).find(&mut [id.clone()].into(), want).await?.pop();
+        found.and_then(|(_, found)| found).ok_or_else(|| TaskError::UnknownTask(id.to_string()))
+    }
+}

@@ -1,0 +1,52 @@
+//! A pool as status and metrics show it.
+
+use std::sync::Arc;
+
+use super::apply::handler_of;
+use super::backends::Backends;
+use super::resources::{Lasting, Resources};
+use crate::daemon::backend::SharedBacklog;
+use crate::reload::Member;
+use crate::{Pool, Stats, Totals};
+
+/// A pool, and what the library does not know about it.
+pub struct PoolView {
+    pub pool: Pool,
+    /// `command`, `process` or `url`.
+    pub handler: &'static str,
+    pub max_payload: usize,
+    /// Whether it has left the file, and is finishing its backlog.
+    pub removed: bool,
+    /// Why it holds back its starts, if it does.
+    pub hold: Option<String>,
+    pub shared: Option<SharedBacklog>,
+    lasting: Arc<Lasting>,
+}
+
+impl PoolView {
+    pub(super) fn new(member: &Member<Resources>, backends: &Backends) -> Self {
+        let Member { pool, settings, resources, removed } = member;
+        let journal = backends.journal.error().map(|_| "the journal cannot be written".into());
+        Self {
+            pool: pool.clone(),
+            handler: handler_of(settings).kind.key(),
+            max_payload: settings.max_payload,
+            removed: *removed,
+            hold: journal.or_else(|| resources.lasting.breaker.reason()),
+            shared: backends.all().find_map(|backend| backend.shared_backlog(pool.name())),
+            lasting: resources.lasting.clone(),
+        }
+    }
+
+    /// The pool's figures, with the totals of its stored tasks, and any shared backlog.
+    pub fn stats(&self) -> Stats {
+        let mut stats = self.pool.stats();
+        stats.totals =
+            Totals { caller_runs: stats.totals.caller_runs, ..*self.lasting.totals.lock() };
+        if let Some(shared) = &self.shared {
+            stats.queued += shared.waiting as usize;
+            stats.blocked += shared.blocked;
+        }
+        stats
+    }
+}

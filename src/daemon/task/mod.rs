@@ -1,0 +1,18 @@
+//! What a task is, and how it moves from state to state. Nothing here does I/O or knows of HTTP,
+//! and every transition is told the time.
+
+mod error;
+mod id;
+mod lifecycle;
+mod model;
+mod options;
+mod submit;
+mod time;
+
+pub use error::{Result, TaskError};
+pub use id::TaskId;
+pub use lifecycle::{AttemptReport, Start};
+pub use model::{Ending, StateName, Task, TaskState};
+pub use options::Options;
+pub use submit::{Idempotency, NewTask};
+pub use time::{Timestamp, Wait};

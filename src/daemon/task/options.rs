@@ -1,0 +1,71 @@
+//! What a submitter says about a task, and what stays with it for life.
+
+use serde::{Deserialize, Serialize};
+
+use super::error::{Result, TaskError};
+
+/// The longest name or header value, in bytes.
+pub const MAX_NAME: usize = 256;
+
+/// Both backends store these as JSON under the names of the fields, so a new option needs no
+/// migration, and a field is never renamed.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct Options {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub class: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    /// The callback that is told of the outcome.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub callback: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_type: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<String>,
+}
+
+impl Options {
+    /// Each text that is given, with its name and the most bytes that it may have.
+    fn texts(&self) -> impl Iterator<Item = (&'static str, &String, usize)> {
+        let Self { class, key, callback, content_type, traceparent } = self;
+        let all = [
+            ("class", class, MAX_NAME),
+            ("key", key, MAX_NAME),
+            ("callback", callback, MAX_NAME),
+            ("content type", content_type, MAX_NAME),
+            ("traceparent", traceparent, MAX_NAME),
+        ];
+        all.into_iter().filter_map(|(name, text, limit)| Some((name, text.as_ref()?, limit)))
+    }
+
+    /// The bytes of its texts.
+    pub fn size(&self) -> usize {
+        self.texts().map(|(_, text, _)| text.len()).sum()
+    }
+
+    pub fn check(&self) -> Result<()> {
+        self.texts().try_for_each(|(name, text, limit)| check_size(name, text.len(), limit))
+    }
+}
+
+pub fn check_size(name: &str, size: usize, limit: usize) -> Result<()> {
+    if size <= limit {
+        return Ok(());
+    }
+    Err(TaskError::TooLarge(format!("the {name} has {size} bytes, and the limit is {limit}")))
+}
+
+#[cfg(test)]
+impl Options {
+    /// Options that take as many bytes in JSON as any can.
+    pub fn largest() -> Self {
+        let name = || Some("\u{1}".repeat(MAX_NAME));
+        Self {
+            class: name(),
+            key: name(),
+            callback: name(),
+            content_type: name(),
+            traceparent: name(),
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! Submitting tasks, singly and in batches.
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::problem::{Code, Problem};
+use super::time::Span;
+use crate::daemon::task::{NewTask, Options, TaskId};
+
+/// The options of a submit.
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct SubmitQuery {
+    /// One of the pool's `classes`.
+    pub class: Option<String>,
+    /// Tasks with one key obey `per_key`.
+    pub key: Option<String>,
+    /// Start no sooner than this from now.
+    pub delay: Option<Span>,
+    /// Hold the answer up to this long for the task to end.
+    pub wait: Option<Span>,
+    /// One of the pool's `callbacks`.
+    pub callback: Option<String>,
+}
+
+/// One task of a batch. It has `payload` or `payload_base64`.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct BatchLine {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub payload: Option<String>,
+    /// For bytes that are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub payload_base64: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub class: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay: Option<Span>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub callback: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub idempotency_key: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub content_type: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub traceparent: Option<String>,
+}
+
+impl From<SubmitQuery> for BatchLine {
+    fn from(SubmitQuery { class, key, delay, wait: _, callback }: SubmitQuery) -> Self {
+        Self { class, key, delay, callback, ..Self::default() }
+    }
+}
+
+impl BatchLine {
+    /// The task with these options and the given payload.
+    pub fn into_task(self, payload: Bytes) -> NewTask {
+        let Self { class, key, callback, content_type, traceparent, .. } = self;
+        NewTask {
+            payload,
+            options: Options { class, key, callback, content_type, traceparent },
+            delay: self.delay.map(Into::into).unwrap_or_default(),
+            idempotency_key: self.idempotency_key,
+        }
+    }
+}
+
+/// What became of one line of a batch: its `id`, once it is on disk, or its `error` and `code`.
+///
+/// Blank lines get no answer. Once a line is refused for want of room or storage, so is every
+/// later one, so that sending them again keeps their order.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct BatchResult {
+    /// The line's number in the request, from 1.
+    pub line: u64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub error: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub code: Option<Code>,
+}
+
+impl BatchResult {
+    pub fn new(line: u64, result: Result<TaskId, Problem>) -> Self {
+        match result {
+            Ok(id) => Self { line, id: Some(id.0), error: None, code: None },
+            Err(Problem { detail, code, .. }) => {
+                Self { line, id: None, error: Some(detail), code: Some(code) }
+            }
+        }
+    }
+}
