@@ -18,6 +18,8 @@ keys! {
     pub(super) struct UrlKeys {
         /// An address that gets each payload in a POST.
         pub url: Option<String>,
+        /// For url: an address that is checked with GET in an outage, in place of tasks.
+        health: Option<String>,
         /// For url: headers for every request.
         headers: Option<BTreeMap<String, TextOr<SecretTable>>>,
         /// For url: PEM certificates to trust.
@@ -32,6 +34,8 @@ keys! {
 pub(crate) struct UrlSettings {
     /// An `http` or `https` address with no user name. Its query may be secret.
     pub url: String,
+    /// The same kind of address, which answers a GET with 2xx while the downstream is up.
+    pub health: Option<String>,
     /// Headers for every request. Names are in lower case; names and values are valid in HTTP.
     pub headers: BTreeMap<String, Secret>,
     /// PEM certificates to trust.
@@ -44,6 +48,7 @@ pub(super) fn check(keys: &UrlKeys, url: &str, machine: &Machine) -> Result<UrlS
     Ok(UrlSettings {
         ca_file: ca_file(url, keys.ca_file.as_deref(), machine)?,
         url: address("url", url)?,
+        health: keys.health.as_ref().map(|health| address("health", health)).transpose()?,
         headers: headers(keys, machine).map_err(|fault| fault.under("headers"))?,
         max_hold: keys.max_hold.as_ref().map_or(Duration::from_secs(300), |span| span.0),
     })
@@ -52,7 +57,7 @@ pub(super) fn check(keys: &UrlKeys, url: &str, machine: &Machine) -> Result<UrlS
 pub(super) fn diff(old: &UrlSettings, new: &UrlSettings) -> Vec<Change> {
     compare!(old, new, UrlSettings {
         shown: max_hold;
-        hidden: url, headers, ca_file;
+        hidden: url, health, headers, ca_file;
     })
 }
 

@@ -30,6 +30,15 @@ impl Limiter {
         }
     }
 
+    /// While this is set, each task is taken that far along its class's queue, from 0 for the
+    /// oldest to 1 for the newest, which tells a run of bad tasks from a downstream that is down.
+    /// `per_key` keeps its order. Each start then walks the queue, so use it for few.
+    pub fn probe_at(&self, place: Option<f64>) {
+        if let Some(shared) = self.pool.upgrade() {
+            shared.with(|state, _| state.sched.probe_at(self.id, place));
+        }
+    }
+
     /// Starts no task for this long. It replaces this owner's earlier hold, so zero lifts that.
     pub fn hold(&self, duration: Duration) {
         if let Some(shared) = self.pool.upgrade() {

@@ -16,6 +16,7 @@ struct Owner {
     name: &'static str,
     cap: Option<usize>,
     held_until: Option<Time>,
+    probe_at: Option<f64>,
 }
 
 pub struct Limits {
@@ -25,15 +26,20 @@ pub struct Limits {
 
 impl Limits {
     pub fn new() -> Self {
-        let built_in =
-            Owner { id: OwnerId::BUILT_IN, name: "program", cap: None, held_until: None };
+        let built_in = Owner {
+            id: OwnerId::BUILT_IN,
+            name: "program",
+            cap: None,
+            held_until: None,
+            probe_at: None,
+        };
         Self { owners: vec![built_in], last_id: 0 }
     }
 
     pub fn add(&mut self, name: &'static str) -> OwnerId {
         self.last_id += 1;
         let id = OwnerId(self.last_id);
-        self.owners.push(Owner { id, name, cap: None, held_until: None });
+        self.owners.push(Owner { id, name, cap: None, held_until: None, probe_at: None });
         id
     }
 
@@ -47,6 +53,14 @@ impl Limits {
 
     pub fn set_hold(&mut self, id: OwnerId, until: Option<Time>) {
         self.owner(id).held_until = until;
+    }
+
+    pub fn set_probe_at(&mut self, id: OwnerId, place: Option<f64>) {
+        self.owner(id).probe_at = place;
+    }
+
+    pub fn probe_at(&self) -> Option<f64> {
+        self.owners.iter().find_map(|owner| owner.probe_at)
     }
 
     fn owner(&mut self, id: OwnerId) -> &mut Owner {

@@ -141,6 +141,11 @@ impl<T> Sched<T> {
         self.apply_limits(clock);
     }
 
+    /// Starts tasks from this far along their class's queue, from 0 to 1.
+    pub fn probe_at(&mut self, owner: OwnerId, place: Option<f64>) {
+        self.limits.set_probe_at(owner, place);
+    }
+
     fn apply_limits(&mut self, clock: &mut impl Clock) {
         self.limit = self.config.workers.min(self.limits.cap().map_or(usize::MAX, |(cap, _)| cap));
         self.held_until = self.limits.hold(clock.now()).map(|(until, _)| until);

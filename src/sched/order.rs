@@ -10,6 +10,27 @@ impl<T> Sched<T> {
     /// The waiting task that should take a free worker.
     #[inline]
     pub(super) fn next_to_start(&mut self, clock: &mut impl Clock) -> Option<Id> {
+        let next = self.next_in_order(clock)?;
+        Some(
+            self.limits.probe_at().and_then(|place| self.further_back(next, place)).unwrap_or(next),
+        )
+    }
+
+    /// The task that stands `place` of the way along those queued in `next`'s class that may start.
+    #[cold]
+    fn further_back(&mut self, next: Id, place: f64) -> Option<Id> {
+        let backlog = &mut self.backlog;
+        let queued = &backlog.classes[usize::from(backlog.entries[next].class)].queued;
+        let mut newest_first: Vec<_> =
+            std::iter::successors(queued.tail(), |&id| queued.before(&mut backlog.entries, id))
+                .collect();
+        newest_first.retain(|&id| backlog.key_allows(id));
+        let last = newest_first.len().checked_sub(1)?;
+        Some(newest_first[last - last.min((place * last as f64).round() as usize)])
+    }
+
+    #[inline]
+    fn next_in_order(&mut self, clock: &mut impl Clock) -> Option<Id> {
         self.backlog.skip_capped_keys();
         if let [only] = &self.backlog.classes[..] {
             return self.backlog.candidate(only).map(|candidate| candidate.id);

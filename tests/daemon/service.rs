@@ -155,13 +155,14 @@ fn a_long_stop_answers_on_the_passed_socket_again() {
 }
 
 #[test]
-fn the_limit_on_open_files_is_raised() {
-    let mut daemon = Daemon::new("[pools.p]\nworkers = 1\ncommand = ['sh', '-c', 'ulimit -Sn']");
+fn the_limit_on_open_files_is_raised_for_the_daemon_alone() {
+    let mut daemon = Daemon::new("[pools.p]\nworkers = 1\ncommand = ['sh']");
     let mut serve = daemon.program("sh");
     serve.args(["-c", r#"ulimit -Sn 100; ulimit -Hn 900; exec "$0" serve"#, HOTPOOL]);
     daemon.spawn(serve);
     daemon.wait_ready();
-    assert_eq!(daemon.output(&daemon.submit_with("p", "wait=1m", "")), "900\n");
+    let script = "ulimit -Sn; awk '/open files/ { print $4 }' /proc/$PPID/limits";
+    assert_eq!(daemon.output(&daemon.submit_with("p", "wait=1m", script)), "100\n900\n");
 }
 
 #[test]

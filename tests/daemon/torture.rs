@@ -121,7 +121,7 @@ fn downstream(ledger: Ledger) -> Mock {
         thread::sleep(Duration::from_millis(20));
         ledger.note(format!("end {id} {life}"));
         let bad = payload.starts_with(b"bad");
-        (if bad { StatusCode::REQUEST_TIMEOUT } else { StatusCode::OK }, payload)
+        (if bad { StatusCode::BAD_REQUEST } else { StatusCode::OK }, payload)
     })
 }
 
@@ -234,7 +234,7 @@ fn no_task_is_lost_or_ends_twice_and_the_limit_holds() {
 /// Checks a task's outcome against its runs. Returns its state, and the attempts that it needed.
 fn judge<'a>(told: &Told, task: &'a Value, runs: &[u32]) -> (&'a str, usize) {
     let (state, bad) = (task["state"].as_str().unwrap(), told.payload.starts_with("bad"));
-    let attempts = if bad { 2 } else { 1 };
+    let attempts = if bad && task["pool"] != "url" { 2 } else { 1 };
     let context = format!("{} ran in lives {runs:?}: {task}", told.payload);
     if state == "cancelled" {
         assert!(told.cancelled, "{context}");

@@ -57,8 +57,7 @@ fn a_call_carries_the_task_the_trace_and_the_configured_headers() {
 fn only_statuses_that_may_pass_are_retried_and_a_lone_bad_task_holds_nothing() {
     let mock = obedient();
     let daemon = Daemon::start(&config(&mock.url, &format!("workers = 1\n{QUICK_RETRIES}")));
-    for (status, attempts) in [(302, 1), (400, 1), (404, 1), (408, 4), (429, 4), (500, 4), (503, 4)]
-    {
+    for (status, attempts) in [(302, 1), (400, 1), (404, 1), (500, 4), (503, 4)] {
         let id = daemon.submit("api", status.to_string());
         let task = daemon.wait(&id);
         assert_eq!(task["attempts"], attempts, "{task}");
@@ -127,7 +126,7 @@ fn queue_timeout_ends_tasks_that_keep_going_back_to_the_queue() {
     let daemon = Daemon::start(&config(&url, &settings));
     daemon.post("/v1/pools/api/batch", "{\"payload\":\"\"}\n".repeat(2)).expect(200);
     let pool = daemon.get(&format!("/v1/pools/api?wait={}s", PATIENCE.as_secs())).json();
-    assert!(pool["totals"]["expired"].as_u64() > Some(0) && pool["queued"] == 0, "{pool}");
+    assert_eq!(pool["totals"]["expired"], 2, "{pool}");
 }
 
 #[test]
@@ -188,10 +187,10 @@ fn survives_an_outage<T>(url: &str, cause: &str, recover: impl FnOnce() -> T) {
     let daemon = Daemon::start(&config(url, &settings(0)));
     daemon.post("/v1/pools/api/batch", "{\"payload\":\"x\"}\n".repeat(10_000)).expect(200);
     daemon.reconfigure(&config(url, &settings(16))).expect(200);
-    // Far more failures than one task has attempts.
+    // The first wave, and then some probes.
     let pool = daemon.wait_pool("api", |pool| {
         let reason = pool["hold"]["reason"].as_str().unwrap_or_default();
-        reason.rsplit(' ').nth(1).and_then(|count| count.parse().ok()).is_some_and(|n: u32| n > 35)
+        reason.rsplit(' ').nth(1).and_then(|count| count.parse().ok()).is_some_and(|n: u32| n > 21)
     });
     assert!(pool["hold"]["reason"].as_str().unwrap().contains(cause), "{pool}");
     assert!(pool["running"].as_u64().unwrap() <= 1, "{pool}");

@@ -65,6 +65,7 @@ url = "https://[::1]:8/x?y=z"
 headers = { Authorization = { file = "s", prefix = "Bearer " } }
 ca_file = "ca"
 max_hold = "1m"
+health = "https://b/up"
 "#;
 
 fn pool(keys: &str, dir: &Path) -> Result<PoolSettings, String> {
@@ -300,7 +301,7 @@ fn leaving_out_any_key_of_a_pool_is_a_change_of_that_key() {
         assert_eq!(Vec::from_iter(changes.map(|change| change.key)), [key]);
         compared += 1;
     }
-    assert_eq!(compared, 27);
+    assert_eq!(compared, 28);
 }
 
 #[test]

@@ -10,7 +10,7 @@ use super::client::{Client, segment};
 use super::exit::Exit;
 use super::options::GlobalOptions;
 use super::term;
-use crate::daemon::wire::{Latency, Pool, Status};
+use crate::daemon::wire::{Latency, LimitedBy, Pool, Status};
 
 /// Show what each pool is doing, and what to change
 #[derive(clap::Args)]
@@ -143,11 +143,13 @@ fn row(pool: &Pool) -> [String; 10] {
 fn notes(pool: &Pool) -> Vec<String> {
     let mut notes = Vec::new();
     if let Some(hold) = &pool.hold {
-        let until = hold.remaining_seconds.map(|left| format!("for {} more", term::seconds(left)));
+        let until = hold.remaining_seconds.map(|left| format!(" for {} more", term::seconds(left)));
+        notes.push(format!("HELD{}: {}", until.unwrap_or_default(), hold.reason));
+    } else if let Some(LimitedBy { owner, reason }) = &pool.limited_by {
+        let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         notes.push(format!(
-            "HELD {}: {}",
-            until.as_deref().unwrap_or("while one task probes"),
-            hold.reason
+            "LIMITED to {} of {} workers by the {owner}{reason}",
+            pool.limit, pool.workers
         ));
     }
     if pool.removed && pool.workers == 0 {

@@ -36,6 +36,7 @@ impl Applier {
         restart: &[String],
     ) -> Result<Vec<PoolChange>, Refusal> {
         let TaskRunner { pools, outboxes, shutdown, .. } = &*self.runner;
+        self.context.hide(&new.secret_variables);
         let prepare = pools.plan(new, restart).into_iter().map(|(name, settings)| async move {
             let restart = restart.iter().any(|pool| pool == name);
             let refusal = |error| Refusal { pool: Some(name.into()), cause: format!("{error:#}") };
@@ -58,7 +59,7 @@ impl Applier {
         let changes = pools.commit(new, resources);
         for old in replaced {
             old.resources.handler.retire();
-            old.resources.lasting.breaker.reset(&old.pool);
+            old.resources.lasting.breaker.reset();
         }
         *self.stop_timeout.lock() = new.service.stop_timeout;
         let applied = Vec::from_iter(self.backends.all().map(|backend| backend.apply(new)));

@@ -50,46 +50,43 @@ impl TaskRunner {
         }
     }
 
-    /// Runs the handler once for a task that has started, and returns the report and the output.
+    /// Runs the handler once for a task that has started, and returns the report, the outcome and the output.
     async fn run_handler(
         &self,
         (pool, attempt, resources): (&Pool, &Attempt, &Resources),
         task: &mut Task,
         payload: &Bytes,
         handout: &mut dyn Handout,
-    ) -> (AttemptReport, Bytes) {
+    ) -> (AttemptReport, Outcome, Bytes) {
         let request = Request {
             id: &task.id.0,
             attempt: task.attempts + 1,
             payload: payload.clone(),
-            content_type: task.options.content_type.as_deref(),
-            traceparent: task.options.traceparent.as_deref(),
+            options: &task.options,
             timeout: attempt.config().timeout,
         };
-        let (limit, mut timed_out) = (attempt.config().timeout, false);
         let stop = async {
             tokio::select! {
                 biased;
                 () = handout.cancelled() => task.cancelling = true,
                 () = self.shutdown.interrupt.cancelled() => {}
-                () = tokio::time::sleep(limit.unwrap_or(std::time::Duration::MAX)) => timed_out = true,
             }
         };
         let reply = resources.handler.run(request, stop).await;
         let verdict = match reply.outcome {
-            Outcome::Stopped if !timed_out => Verdict::Requeue,
-            _ => resources.lasting.breaker.settle(pool, &task.id.0, &reply.outcome),
+            Outcome::Stopped => Verdict::Requeue,
+            _ => resources.lasting.breaker.settle(pool, &resources.handler, &task.id.0, &reply),
         };
         let stderr = (!reply.stderr.bytes.is_empty()).then(|| {
             let mark = if reply.stderr.cut { "\n[stderr was cut]" } else { "" };
             String::from_utf8_lossy(&reply.stderr.bytes).into_owned() + mark
         });
         let (error, output_cut) = (reply.outcome.error().map(String::from), reply.output.cut);
-        let late = limit.filter(|_| timed_out && reply.outcome == Outcome::Stopped);
-        let error = late
-            .map(|limit| format!("timed out after {}", humantime::format_duration(limit)))
-            .or(error);
-        (AttemptReport { verdict, error, stderr, output_cut }, reply.output.bytes.into())
+        (
+            AttemptReport { verdict, error, stderr, output_cut },
+            reply.outcome,
+            reply.output.bytes.into(),
+        )
     }
 }
 
@@ -155,7 +152,10 @@ impl Runner for TaskRunner {
         };
         let not_begun = (Verdict::Requeue, Bytes::new());
         let _alone = match task.before_attempt(Timestamp::now()) {
-            Start::Never => return (Verdict::Failed, Bytes::new()),
+            Start::Never => {
+                log_if_failed(task, task.error.as_deref());
+                return (Verdict::Failed, Bytes::new());
+            }
             Start::Now => None,
             Start::Alone => tokio::select! {
                 turn = self.alone.acquire() => Some(turn),
@@ -172,10 +172,11 @@ impl Runner for TaskRunner {
             task.put_back();
             return not_begun;
         }
-        let (report, output) =
+        let (report, outcome, output) =
             self.run_handler((&pool, attempt, resources), task, payload, handout).await;
         let verdict = task.after_attempt(report, &pool.config(), fastrand::f64(), Timestamp::now());
         if task.has_ended() {
+            log_if_failed(task, outcome.cause());
             return (verdict, output);
         }
         resources.lasting.totals.lock().retried += 1;
@@ -183,18 +184,14 @@ impl Runner for TaskRunner {
     }
 
     fn ended(&self, task: &Task) {
-        let (Task { id, pool, attempts, .. }, Some((how, _))) = (task, task.end()) else { return };
-        self.count(pool, |totals| match how {
+        let Some((how, _)) = task.end() else { return };
+        self.count(&task.pool, |totals| match how {
             Ending::Succeeded => &mut totals.succeeded,
             Ending::Failed => &mut totals.failed,
             Ending::Cancelled => &mut totals.cancelled,
             Ending::Dropped => &mut totals.dropped,
             Ending::Expired => &mut totals.expired,
         });
-        // The error is left out, since it may quote the payload.
-        if how == Ending::Failed && flood::admits(pool, "failed tasks") {
-            tracing::warn!(pool, task = id.0, attempts, "{pool}: task {id} failed");
-        }
     }
 
     fn outbox(&self, pool: &str, callback: &str) -> Pool {
@@ -208,5 +205,14 @@ impl Runner for TaskRunner {
 
     fn shutdown(&self) -> &Shutdown {
         &self.shutdown
+    }
+}
+
+/// `cause` must be safe to log, which a task's error is not: it may quote the payload.
+fn log_if_failed(task: &Task, cause: Option<&str>) {
+    let Task { id, pool, attempts, .. } = task;
+    if matches!(task.end(), Some((Ending::Failed, _))) && flood::admits(pool, "failed tasks") {
+        let cause = cause.unwrap_or_default();
+        tracing::warn!(pool, task = id.0, attempts, "{pool}: task {id} failed: {cause}");
     }
 }

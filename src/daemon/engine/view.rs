@@ -6,6 +6,7 @@ use super::apply::handler_of;
 use super::backends::Backends;
 use super::resources::{Lasting, Resources};
 use crate::daemon::backend::SharedBacklog;
+use crate::daemon::handler::Downstream;
 use crate::reload::Member;
 use crate::{Pool, Stats, Totals};
 
@@ -19,6 +20,7 @@ pub struct PoolView {
     pub removed: bool,
     /// Why it holds back its starts, if it does.
     pub hold: Option<String>,
+    pub downstream: Downstream,
     pub shared: Option<SharedBacklog>,
     lasting: Arc<Lasting>,
 }
@@ -27,12 +29,14 @@ impl PoolView {
     pub(super) fn new(member: &Member<Resources>, backends: &Backends) -> Self {
         let Member { pool, settings, resources, removed } = member;
         let journal = backends.journal.error().map(|_| "the journal cannot be written".into());
+        let downstream = resources.lasting.breaker.view();
         Self {
             pool: pool.clone(),
             handler: handler_of(settings).kind.key(),
             max_payload: settings.max_payload,
             removed: *removed,
-            hold: journal.or_else(|| resources.lasting.breaker.reason()),
+            hold: journal.or_else(|| downstream.held.clone()),
+            downstream,
             shared: backends.all().find_map(|backend| backend.shared_backlog(pool.name())),
             lasting: resources.lasting.clone(),
         }

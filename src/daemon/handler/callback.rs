@@ -11,8 +11,8 @@ use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use ring::hmac;
 
-use super::Outcome;
 use super::http::Endpoint;
+use super::outcome::Outcome;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const MAX_HOLD: Duration = Duration::from_secs(3600);
@@ -46,15 +46,14 @@ impl Callback {
         headers.insert("webhook-timestamp", timestamp.into());
         headers.insert("webhook-signature", signature);
 
-        match tokio::time::timeout(TIMEOUT, self.endpoint.post(headers, body, MAX_REPLY)).await {
-            Ok(Ok(response)) => match (response.status, response.hold()) {
+        match self.endpoint.send(|| headers.clone(), Some(body), MAX_REPLY, Some(TIMEOUT)).await {
+            Ok(response) => match (response.status, response.hold()) {
                 (status, _) if status.is_success() => Outcome::Succeeded,
                 (StatusCode::GONE, _) => Outcome::Fatal(response.describe()),
                 (_, Some(pause)) => Outcome::Hold(pause.min(MAX_HOLD), response.describe()),
                 _ => Outcome::Retry(response.describe()),
             },
-            Ok(Err(outcome)) => outcome,
-            Err(_) => Outcome::Unavailable(format!("no reply within {TIMEOUT:?}")),
+            Err(outcome) => outcome,
         }
     }
 }

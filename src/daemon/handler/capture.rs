@@ -10,7 +10,7 @@ use tokio::net::unix::pipe::Receiver;
 pub const MAX_STDERR: usize = 64 * 1024;
 
 /// The least room that a read is given.
-pub const READ_SIZE: usize = 8 * 1024;
+const READ_SIZE: usize = 8 * 1024;
 
 /// What was kept of a stream.
 #[derive(Debug, Default, Clone, PartialEq, Eq)]
@@ -21,6 +21,14 @@ pub struct Captured {
 }
 
 impl Captured {
+    /// Adds as much of `more` as `limit` allows.
+    pub(super) fn append(&mut self, more: &[u8], limit: usize) {
+        let fits = more.len().min(limit.saturating_sub(self.bytes.len()));
+        self.cut |= fits < more.len();
+        reserve_within(&mut self.bytes, fits, limit);
+        self.bytes.extend_from_slice(&more[..fits]);
+    }
+
     pub(super) fn keep_first(&mut self, limit: usize) {
         self.cut |= self.bytes.len() > limit;
         self.bytes.truncate(limit);
@@ -29,6 +37,19 @@ impl Captured {
     pub(super) fn keep_last(&mut self, limit: usize) {
         self.cut |= self.bytes.len() > limit;
         self.bytes.drain(..self.bytes.len().saturating_sub(limit));
+    }
+}
+
+/// Makes room for a read into a buffer of which at most `limit` bytes are kept.
+pub fn reserve_read(buffer: &mut Vec<u8>, limit: usize) {
+    reserve_within(buffer, READ_SIZE, limit.saturating_add(READ_SIZE));
+}
+
+/// Makes room for `more` bytes. A buffer doubles as usual, but not past `limit`.
+fn reserve_within(buffer: &mut Vec<u8>, more: usize, limit: usize) {
+    if buffer.capacity() - buffer.len() < more {
+        let doubled = buffer.capacity().saturating_mul(2).min(limit);
+        buffer.reserve_exact(doubled.saturating_sub(buffer.len()).max(more));
     }
 }
 
@@ -41,29 +62,37 @@ pub fn receiver(end: OwnedFd) -> io::Result<Receiver> {
 /// Appends what is in the pipe at this instant, even if the runtime has yet to notice it.
 pub fn read_pending(pipe: &Receiver, bytes: &mut Vec<u8>) {
     if let Ok(pending @ 1..) = rustix::io::ioctl_fionread(pipe) {
-        bytes.reserve(pending as usize);
+        bytes.reserve_exact(pending as usize);
         let _ = rustix::io::read(pipe, rustix::buffer::spare_capacity(bytes));
     }
 }
 
-/// Reads a pipe for as long as anyone writes to it, and keeps a bounded part.
-pub struct Tap<Trim> {
-    pipe: Option<Receiver>,
-    kept: Captured,
-    trim: Trim,
+/// Which bytes of a stream are kept.
+#[derive(Clone, Copy)]
+pub enum Keep {
+    First(usize),
+    Last(usize),
 }
 
-impl<Trim: Fn(&mut Captured)> Tap<Trim> {
-    pub fn new(pipe: Receiver, trim: Trim) -> Self {
-        Self { pipe: Some(pipe), kept: Captured::default(), trim }
+/// Reads a pipe for as long as anyone writes to it, and keeps a bounded part.
+pub struct Tap {
+    pipe: Option<Receiver>,
+    kept: Captured,
+    keep: Keep,
+}
+
+impl Tap {
+    pub fn new(pipe: Receiver, keep: Keep) -> Self {
+        Self { pipe: Some(pipe), kept: Captured::default(), keep }
     }
 
     /// Never returns: the end of a pipe says nothing about the end of a task.
     pub async fn pump(&mut self) -> std::convert::Infallible {
+        let (Keep::First(limit) | Keep::Last(limit)) = self.keep;
         while let Some(pipe) = &mut self.pipe {
-            self.kept.bytes.reserve(READ_SIZE);
+            reserve_read(&mut self.kept.bytes, limit);
             match pipe.read_buf(&mut self.kept.bytes).await {
-                Ok(1..) => (self.trim)(&mut self.kept),
+                Ok(1..) => self.trim(),
                 Ok(0) | Err(_) => self.pipe = None,
             }
         }
@@ -74,9 +103,16 @@ impl<Trim: Fn(&mut Captured)> Tap<Trim> {
     pub fn finish(mut self) -> Captured {
         if let Some(pipe) = &self.pipe {
             read_pending(pipe, &mut self.kept.bytes);
-            (self.trim)(&mut self.kept);
+            self.trim();
         }
         self.kept.bytes.shrink_to_fit();
         self.kept
+    }
+
+    fn trim(&mut self) {
+        match self.keep {
+            Keep::First(limit) => self.kept.keep_first(limit),
+            Keep::Last(limit) => self.kept.keep_last(limit),
+        }
     }
 }

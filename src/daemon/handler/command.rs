@@ -1,20 +1,25 @@
 //! The `command` handler: one process group for each attempt.
 
-use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::pin::Pin;
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::config::Program;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::capture::{MAX_STDERR, Tap};
-use super::group::{LINGER, Launcher, Started, describe};
-use super::{Context, Outcome, Reply, Request};
+use super::capture::{Keep, MAX_STDERR, Tap};
+use super::child::{Context, LINGER, Launch, Launcher, Started, describe};
+use super::outcome::{Outcome, Reply, Request};
+use super::timer::timed_out;
+use crate::config::Program;
+
+/// The exit statuses that point beyond the task: `EX_UNAVAILABLE` and `EX_TEMPFAIL` of sysexits.h,
+/// and a shell's for a program that it cannot run or cannot find.
+const UNAVAILABLE: [i32; 4] = [69, 75, 126, NOT_FOUND];
+const NOT_FOUND: i32 = 127;
 
 /// The longest single argument that Linux accepts.
 const MAX_ARGUMENT: usize = 128 * 1024 - 1;
@@ -56,7 +61,8 @@ impl Command {
         if let Err(error) = self.check_payload(&request.payload) {
             return Outcome::Fatal(error).into();
         }
-        let Started { mut group, stdout, stderr, .. } = match self.start(request).await {
+        let timeout = request.timeout;
+        let Started { mut group, stdout, stderr } = match self.start(request).await {
             Ok(started) => started,
             Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
                 return Outcome::Fatal(self.launcher.explain(&error)).into();
@@ -67,42 +73,51 @@ impl Command {
             }
         };
 
-        let mut stdout = Tap::new(stdout, |kept| kept.keep_first(self.max_output));
-        let mut stderr = Tap::new(stderr, |kept| kept.keep_last(MAX_STDERR));
+        let mut stdout = Tap::new(stdout, Keep::First(self.max_output));
+        let mut stderr = Tap::new(stderr, Keep::Last(MAX_STDERR));
         let life = async {
-            let (outcome, patience) = tokio::select! {
+            let ended = tokio::select! {
                 biased;
-                status = group.exited() => match status.success() {
-                    true => (Outcome::Succeeded, LINGER),
-                    false => (Outcome::Retry(describe(status)), LINGER),
-                },
-                () = stop => (Outcome::Stopped, Duration::ZERO),
+                status = group.exited() => Ok(status),
+                () = stop => Err(Outcome::Stopped),
+                outcome = timed_out(timeout) => Err(outcome),
             };
-            group.end(patience).await;
-            outcome
+            group.end(if ended.is_ok() { LINGER } else { Duration::ZERO }).await;
+            ended
         };
-        let outcome = tokio::select! {
-            outcome = life => outcome,
+        let ended = tokio::select! {
+            ended = life => ended,
             never = stdout.pump() => match never {},
             never = stderr.pump() => match never {},
         };
-        Reply { outcome, output: stdout.finish(), stderr: stderr.finish() }
+        let (output, stderr) = (stdout.finish(), stderr.finish());
+        let outcome = ended.map_or_else(|stop| stop, |status| self.judge(status, &stderr.bytes));
+        Reply { output, stderr, ..outcome.into() }
+    }
+
+    fn judge(&self, status: ExitStatus, stderr: &[u8]) -> Outcome {
+        if status.code() == Some(NOT_FOUND)
+            && let Some(cause) = self.launcher.explain_missing_interpreter(stderr)
+        {
+            return Outcome::Unstartable(cause);
+        }
+        match status.code() {
+            Some(0) => Outcome::Succeeded,
+            Some(code) if UNAVAILABLE.contains(&code) => Outcome::Unavailable(describe(status)),
+            _ => Outcome::Retry(describe(status)),
+        }
     }
 
     async fn start(&self, request: Request<'_>) -> io::Result<Started> {
-        let (id, attempt, payload) = (request.id.to_owned(), request.attempt, request.payload);
-        let prepare = move |program: &Program, command: &mut std::process::Command| {
+        let Request { id, attempt, payload, .. } = request;
+        let env =
+            vec![("HOTPOOL_TASK_ID", id.to_owned()), ("HOTPOOL_ATTEMPT", attempt.to_string())];
+        let prepare = move || {
             // A file in memory, unlike a pipe, holds the whole payload before the command starts,
             // so a daemon that dies cannot leave a command working on half of one.
             let stdin = File::from(memfd_create("payload", MemfdFlags::CLOEXEC)?);
             stdin.write_all_at(&payload, 0)?;
-            command.stdin(stdin).env("HOTPOOL_TASK_ID", id);
-            command.env("HOTPOOL_ATTEMPT", attempt.to_string());
-            command.args(program.argv[1..].iter().map(|arg| match arg.as_str() {
-                Program::PAYLOAD => OsStr::from_bytes(&payload),
-                arg => arg.as_ref(),
-            }));
-            Ok(())
+            Ok(Launch { stdin: stdin.into(), payload: Some(payload), env })
         };
         self.launcher.start(prepare).await
     }

@@ -1,20 +1,24 @@
 //! The `url` handler: one POST for each attempt.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::config::UrlSettings;
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 
 use super::http::{Endpoint, Response};
-use super::{Outcome, Reply, Request};
+use super::outcome::{Outcome, Reply, Request};
+use crate::config::UrlSettings;
 
 const POOL: HeaderName = HeaderName::from_static("hotpool-pool");
 const TASK_ID: HeaderName = HeaderName::from_static("hotpool-task-id");
 const ATTEMPT: HeaderName = HeaderName::from_static("hotpool-attempt");
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
+const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
+
 pub struct Url {
+    pub health: Option<Arc<Health>>,
     endpoint: Endpoint,
     max_output: usize,
     max_hold: Duration,
@@ -29,7 +33,9 @@ impl Url {
             value.set_sensitive(true);
             endpoint.headers.insert(name.parse::<HeaderName>()?, value);
         }
-        Ok(Self { endpoint, max_output, max_hold: settings.max_hold })
+        let health = settings.health.as_ref().map(|url| Health::new(url, settings, &endpoint));
+        let health = health.transpose()?.map(Arc::new);
+        Ok(Self { health, endpoint, max_output, max_hold: settings.max_hold })
     }
 
     pub async fn run(
@@ -37,11 +43,11 @@ impl Url {
         request: Request<'_>,
         stop: Pin<&mut impl Future<Output = ()>>,
     ) -> Reply {
-        let headers = self.headers(&request);
+        let (headers, body) = (|| self.headers(&request), Some(request.payload.clone()));
         tokio::select! {
             biased;
             () = stop => Outcome::Stopped.into(),
-            sent = self.endpoint.post(headers, request.payload, self.max_output) => match sent {
+            sent = self.endpoint.send(headers, body, self.max_output, request.timeout) => match sent {
                 Ok(response) => {
                     let reply = self.judge(&response).into();
                     Reply { output: response.body, ..reply }
@@ -56,9 +62,11 @@ impl Url {
         let mut headers = self.endpoint.headers.clone();
         headers.extend(value(Some(request.id)).map(|id| (TASK_ID, id)));
         headers.insert(ATTEMPT, request.attempt.into());
-        headers.extend(value(request.traceparent).map(|parent| (TRACEPARENT, parent)));
+        headers.extend(
+            value(request.options.traceparent.as_deref()).map(|parent| (TRACEPARENT, parent)),
+        );
         headers.entry(CONTENT_TYPE).or_insert_with(|| {
-            value(request.content_type)
+            value(request.options.content_type.as_deref())
                 .unwrap_or(const { HeaderValue::from_static("application/octet-stream") })
         });
         headers
@@ -68,12 +76,35 @@ impl Url {
         match (response.status.as_u16(), response.hold()) {
             (200..300, _) => Outcome::Succeeded,
             (_, Some(pause)) => Outcome::Hold(pause.min(self.max_hold), response.describe()),
-            (408 | 429, _) => Outcome::Retry(response.describe()),
+            (408 | 429, _) => Outcome::Refused(response.describe()),
             (500.., _) => Outcome::Unavailable(response.describe()),
             (300..400, _) => {
                 Outcome::Fatal(format!("{}; redirects are not followed", response.describe()))
             }
             _ => Outcome::Fatal(response.describe()),
+        }
+    }
+}
+
+/// An address that says whether the downstream is up, at the cost of no task.
+pub struct Health(Endpoint);
+
+impl Health {
+    fn new(url: &str, settings: &UrlSettings, tasks: &Endpoint) -> anyhow::Result<Self> {
+        let mut endpoint = Endpoint::new(url, settings.ca_file.as_deref())?;
+        // The pool's headers may hold secrets, which are meant for one server.
+        if endpoint.is_same_origin(tasks) {
+            endpoint.headers = tasks.headers.clone();
+        }
+        Ok(Self(endpoint))
+    }
+
+    /// Says what is wrong, unless a GET draws a 2xx.
+    pub async fn check(&self) -> Result<(), String> {
+        match self.0.send(|| self.0.headers.clone(), None, 0, Some(HEALTH_TIMEOUT)).await {
+            Ok(response) if response.status.is_success() => Ok(()),
+            Ok(response) => Err(response.describe()),
+            Err(outcome) => Err(outcome.cause().unwrap_or_default().to_owned()),
         }
     }
 }

@@ -1,21 +1,80 @@
-//! Sizing advice by Little's law: workers needed = tasks a second × seconds a task.
+//! What to do about a pool: first about any trouble, and only then about its size.
 
-use crate::Config;
-
+use super::slowdown::Slowdown;
 use super::trend::Pace;
+use crate::Config;
+use crate::daemon::handler::Downstream;
 use crate::daemon::wire::Pool;
 
-/// What to change, given the mean run time in seconds. A pool that keeps up gets no advice.
-pub fn advise(
-    pool: &Pool,
-    config: &Config,
-    run: Option<f64>,
-    futile_grow: Option<(Pace, Pace)>,
-) -> Vec<String> {
-    let Pool { workers, running, queued, recent, .. } = pool;
-    if *workers == 0 {
+/// What is known of a pool beyond its status. Times are in seconds.
+#[derive(Default)]
+pub struct Findings {
+    /// The mean run time of late, and while the pool was healthy.
+    pub run: Option<f64>,
+    pub usual_run: Option<f64>,
+    pub slowdown: Option<Slowdown>,
+    /// The paces before and after a grow that did not help.
+    pub futile_grow: Option<(Pace, Pace)>,
+    pub downstream: Downstream,
+}
+
+/// What to change. A healthy pool that keeps up gets no advice.
+pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> {
+    if pool.workers == 0 {
         return vec!["workers is 0, so the pool is paused".into()];
     }
+    let mut advice = troubles(pool, findings);
+    // Failures that come back at once, or hang, say nothing of what the load needs.
+    let Pool { recent, .. } = pool;
+    let may_grow = findings.slowdown.is_none()
+        && pool.limited_by.is_none()
+        && recent.timed_out_per_second == 0.0
+        && recent.failed_per_second <= recent.ended_per_second / 2.0;
+    advice.extend(sizing(pool, config, findings, may_grow));
+    advice
+}
+
+fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
+    let Pool { name, recent, .. } = pool;
+    let Findings { slowdown, downstream, .. } = findings;
+    let mut advice = Vec::new();
+    if downstream.held.is_some() {
+        advice.push("the backlog is kept; put right what holds the pool, and it resumes".into());
+    } else if downstream.limited.is_some() && pool.limited_by.is_some() {
+        advice.push("the limit rises by itself as calls succeed; do not grow".into());
+    }
+    advice.extend(slowdown.map(|slowdown| slow(slowdown, &pool.handler)));
+    let window = recent.window_seconds.max(1.0);
+    let lately = |per_second: f64| format!("{:.0} in the last {window:.0} s", per_second * window);
+    if recent.timed_out_per_second > 0.0 {
+        advice.push(format!(
+            "attempts timed out, {}: what they call hangs, or timeout is too short",
+            lately(recent.timed_out_per_second)
+        ));
+    }
+    if recent.failed_per_second > 0.0 {
+        let cause = downstream.last_failure.as_ref().map(|cause| format!(" ({cause})"));
+        advice.push(format!(
+            "tasks failed, {}{}; once that is put right, `hotpool retry --failed {name}`",
+            lately(recent.failed_per_second),
+            cause.unwrap_or_default(),
+        ));
+    }
+    advice
+}
+
+/// The sentence on a slowdown, for the status and the log.
+pub fn slow(Slowdown { usual, now }: Slowdown, handler: &str) -> String {
+    let who =
+        if handler == "url" { "the downstream is" } else { "the tasks or what they call are" };
+    let (factor, usual, now) = (rounded(now / usual), time(usual), time(now));
+    format!("run time rose {factor}-fold, from {usual} to {now}; {who} slow; do not grow")
+}
+
+/// By Little's law, workers needed = tasks a second × seconds a task.
+fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> Vec<String> {
+    let Pool { workers, running, queued, recent, .. } = pool;
+    let Findings { run, usual_run, slowdown, futile_grow, .. } = *findings;
     let mut advice = Vec::from_iter(futile_grow.map(|(before, now)| {
         format!(
             "going from {} to {} workers raised run time ({} to {}) and not throughput ({} to {}); \
@@ -29,22 +88,24 @@ pub fn advise(
         )
     }));
     let pressed = *queued > 0 || pool.blocked > 0 || recent.rejected_per_second > 0.0;
-    // Just after a grow, the recent mean still holds the quicker tasks from before it.
-    let run = futile_grow.map(|(_, now)| now.run()).or(run);
+    // Just after a change, the recent mean still holds the quicker tasks from before it.
+    let run = slowdown.map(|slow| slow.now).or(futile_grow.map(|(_, now)| now.run())).or(run);
     // A hold explains the backlog, and skews the times.
     let Some(run) = run.filter(|_| pressed && pool.hold.is_none()) else { return advice };
 
     let demand = recent.accepted_per_second + recent.rejected_per_second;
-    let needed = (demand * run - 0.005).ceil();
-    let by_workers = *workers as f64 / run;
+    // A run time that is rising is never a reason for more workers.
+    let sized_for = usual_run.filter(|usual| run > 1.25 * usual).unwrap_or(run);
+    let needed = (demand * sized_for - 0.005).ceil();
+    let by_workers = pool.limit.max(1) as f64 / run;
     let by_rate = config.rate.map_or(f64::INFINITY, |rate| rate.starts / rate.per.as_secs_f64());
     if by_rate < by_workers {
         advice.push(format!("rate allows {}, so more workers would not help", rate(by_rate)));
     } else if config.per_key.is_some() && running < workers && *queued > 0 {
         advice.push("the queued tasks wait for per_key, so more workers would not help".into());
         return advice;
-    } else if futile_grow.is_some() {
-        // Little's law would ask for more of what has just failed.
+    } else if futile_grow.is_some() || !may_grow {
+        // Little's law would ask for more of what is doing the harm.
     } else if pool.blocked > 0 && running >= workers {
         // Blocked submitters send only as fast as tasks end, so the demand cannot be seen.
         advice.push(format!(
@@ -53,7 +114,7 @@ pub fn advise(
             rate(by_workers),
         ));
     } else if needed > *workers as f64 {
-        let (demand, run) = (rate(demand), time(run));
+        let (demand, run) = (rate(demand), time(sized_for));
         advice.push(format!("{demand} at {run} need {needed} workers; you have {workers}"));
     }
     if *queued > 0 {
@@ -71,7 +132,7 @@ fn rounded(value: f64) -> f64 {
     if value < 10.0 { (value * 10.0).round() / 10.0 } else { value.round() }
 }
 
-fn time(seconds: f64) -> String {
+pub fn time(seconds: f64) -> String {
     let (value, unit) = match seconds {
         ..0.001 => (seconds * 1e6, "µs"),
         ..1.0 => (seconds * 1e3, "ms"),
@@ -102,11 +163,19 @@ mod tests {
     fn overloaded() -> Pool {
         let recent =
             Recent { accepted_per_second: 40.0, rejected_per_second: 60.0, ..Recent::default() };
-        Pool { workers: 4, running: 4, queue: 400, queued: 400, recent, ..Pool::default() }
+        Pool {
+            workers: 4,
+            limit: 4,
+            running: 4,
+            queue: 400,
+            queued: 400,
+            recent,
+            ..Pool::default()
+        }
     }
 
     fn at_100_ms(pool: &Pool, config: Config) -> Vec<String> {
-        advise(pool, &config, Some(0.1), None)
+        advise(pool, &config, &Findings { run: Some(0.1), ..Findings::default() })
     }
 
     #[test]
@@ -129,6 +198,41 @@ mod tests {
     }
 
     #[test]
+    fn trouble_is_named_and_never_answered_with_more_workers() {
+        let advice = |recent, findings| {
+            let pool = Pool { handler: "url".into(), name: "api".into(), recent, ..overloaded() };
+            advise(&pool, &Config::new(4), &Findings { run: Some(0.1), ..findings })
+        };
+        let recent = || Recent { window_seconds: 10.0, ..overloaded().recent };
+        let slowdown = Some(Slowdown { usual: 0.05, now: 2.5 });
+        let downstream =
+            Downstream { last_failure: Some("HTTP 500".into()), ..Downstream::default() };
+        for (advice, first) in [
+            (
+                advice(recent(), Findings { slowdown, ..Findings::default() }),
+                "run time rose 50-fold, from 50 ms to 2.5 s; the downstream is slow; do not grow",
+            ),
+            (
+                advice(Recent { timed_out_per_second: 0.4, ..recent() }, Findings::default()),
+                "attempts timed out, 4 in the last 10 s",
+            ),
+            (
+                advice(
+                    Recent { failed_per_second: 3.0, ..recent() },
+                    Findings { downstream, ..Findings::default() },
+                ),
+                "tasks failed, 30 in the last 10 s (HTTP 500)",
+            ),
+            (advice(recent(), Findings { usual_run: Some(0.03), ..Findings::default() }), "a full"),
+        ] {
+            assert!(
+                advice[0].starts_with(first) && !advice.concat().contains("need"),
+                "{advice:?}"
+            );
+        }
+    }
+
+    #[test]
     fn more_workers_are_not_advised_where_they_would_not_help() {
         let idling = Pool { running: 1, queued: 60, ..overloaded() };
         assert_eq!(
@@ -142,7 +246,8 @@ mod tests {
 
         let pace =
             |workers| Pace { workers, seconds: 1.0, attempts: 40.0, run_seconds: workers as f64 };
-        let advice = advise(&overloaded(), &Config::new(4), Some(0.1), Some((pace(1), pace(4))));
+        let findings = Findings { futile_grow: Some((pace(1), pace(4))), ..Findings::default() };
+        let advice = advise(&overloaded(), &Config::new(4), &findings);
         assert_eq!(
             advice[0],
             "going from 1 to 4 workers raised run time (25 ms to 100 ms) and not throughput \

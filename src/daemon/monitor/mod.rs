@@ -1,47 +1,114 @@
-//! Watches the pools over time, for recent rates, charts and sizing advice.
+//! Watches the pools over time, for recent rates, charts and advice.
 
 mod advice;
+mod sample;
+mod slowdown;
 mod trend;
 
 use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::{Histogram, Stats};
+use parking_lot::Mutex;
 use tokio::time::MissedTickBehavior;
 
+use self::advice::Findings;
+use self::sample::{PERIOD, Sample, latency};
+use self::slowdown::Baseline;
 use self::trend::Trend;
 use super::engine::{Engine, PoolView};
+use super::handler::Breaker;
 use super::wire::{
-    Draining, History, Hold, Latency, Point, Pool, Recent, SharedStatus, Timestamp, Totals,
+    Draining, History, Hold, LimitedBy, Point, Pool, SharedStatus, Timestamp, Totals,
 };
+use crate::Stats;
 
-const PERIOD: Duration = Duration::from_secs(1);
 /// Samples that "recent" spans.
 const WINDOW: usize = 10;
 /// Points in a pool's history.
 const POINTS: usize = 300;
+/// How long a slowdown lasts before it is logged.
+const LOG_AFTER: Duration = Duration::from_secs(2);
+/// The shortest time between two lines about one kind of trouble in one pool.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
 pub struct Monitor(Mutex<HashMap<String, Track>>);
 
-struct Sample {
-    at: Instant,
-    stats: Stats,
+/// One pool's past.
+struct Track {
+    /// The oldest first, and never empty.
+    samples: Vec<Sample>,
+    points: VecDeque<Point>,
+    trend: Trend,
+    baseline: Baseline,
+    /// When a slowdown was logged, until its end has been.
+    logged_slow: Option<Instant>,
+    /// When refused submits were last logged, and how many there had been by then.
+    logged_refusals: (Option<Instant>, u64),
 }
 
-impl Sample {
-    fn of(view: &PoolView) -> Self {
-        Self { at: Instant::now(), stats: view.stats() }
+impl Track {
+    fn new(first: Sample) -> Self {
+        let (points, trend, baseline, logged_slow) = Default::default();
+        let logged_refusals = (None, first.stats.totals.rejected.total());
+        Self { samples: vec![first], points, trend, baseline, logged_slow, logged_refusals }
+    }
+
+    fn add(&mut self, now: Sample) {
+        let last = &self.samples[self.samples.len() - 1];
+        self.trend.observe(&last.stats, &now.stats, now.at.duration_since(last.at));
+        self.baseline.observe(&self.samples, &now);
+        let Stats { generation, workers, running, queued, .. } = now.stats;
+        let (at, recent) = (Timestamp::now(), now.since(last));
+        if self.points.len() == POINTS {
+            self.points.pop_front();
+        }
+        self.points.push_back(Point { at, generation, workers, running, queued, recent });
+        if self.samples.len() == WINDOW {
+            self.samples.remove(0);
+        }
+        self.samples.push(now);
+    }
+
+    fn log_slowdown(&mut self, view: &PoolView, now: &Sample) {
+        let pool = view.pool.name();
+        match (self.baseline.slowdown(&self.samples, now), self.logged_slow) {
+            (Some(slowdown), None) if self.baseline.slow_for() >= LOG_AFTER => {
+                tracing::warn!(pool, "{pool}: {}", advice::slow(slowdown, view.handler));
+                self.logged_slow = Some(now.at);
+            }
+            // A pool that is held, or has nothing to do, is not known to be quick again.
+            (None, Some(logged)) if now.at - logged >= LOG_INTERVAL && view.hold.is_none() => {
+                if let Some(run) = now.since(&self.samples[self.samples.len() - 1]).run {
+                    tracing::info!(
+                        pool,
+                        "{pool}: run time is now {}",
+                        advice::time(run.mean_seconds)
+                    );
+                    self.logged_slow = None;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn log_refusals(&mut self, pool: &str, now: &Sample) {
+        let ((logged, before), total) = (self.logged_refusals, now.stats.totals.rejected.total());
+        if total > before && logged.is_none_or(|logged| now.at - logged >= LOG_INTERVAL) {
+            let (more, queued) = (total - before, now.stats.queued);
+            tracing::warn!(
+                pool,
+                "{pool}: submits refused: {more}, with {queued} tasks queued; `hotpool status` \
+                 says what to change"
+            );
+            self.logged_refusals = (Some(now.at), total);
+        }
     }
 }
 
-/// One pool's past.
-struct Track {
-    /// Never empty.
-    samples: VecDeque<Sample>,
-    points: VecDeque<Point>,
-    trend: Trend,
+fn sample_of(view: &PoolView) -> Sample {
+    Sample { at: Instant::now(), stats: view.stats(), timeouts: view.downstream.timeouts }
 }
 
 impl Monitor {
@@ -62,47 +129,43 @@ impl Monitor {
         monitor
     }
 
-    fn tracks(&self) -> MutexGuard<'_, HashMap<String, Track>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
     /// Starts following the pools that are new, and forgets those that are gone.
     pub fn follow(&self, pools: &[PoolView]) {
-        let mut tracks = self.tracks();
+        let mut tracks = self.0.lock();
         let mut old = std::mem::take(&mut *tracks);
         tracks.extend(pools.iter().map(|view| {
-            old.remove_entry(view.pool.name()).unwrap_or_else(|| {
-                let (samples, points, trend) =
-                    ([Sample::of(view)].into(), VecDeque::new(), Trend::default());
-                (view.pool.name().into(), Track { samples, points, trend })
-            })
+            let name = view.pool.name();
+            old.remove_entry(name).unwrap_or_else(|| (name.into(), Track::new(sample_of(view))))
         }));
     }
 
     fn sample(&self, view: &PoolView) {
-        let now = Sample::of(view);
-        let mut tracks = self.tracks();
-        let Some(Track { samples, points, trend }) = tracks.get_mut(view.pool.name()) else {
-            return;
-        };
-        let last = &samples[samples.len() - 1];
-        trend.observe(&last.stats, &now.stats, now.at.duration_since(last.at));
-        let Stats { generation, workers, running, queued, .. } = now.stats;
-        let (at, recent) = (Timestamp::now(), recent(last, &now));
-        push_within(points, Point { at, generation, workers, running, queued, recent }, POINTS);
-        push_within(samples, now, WINDOW);
+        let now = sample_of(view);
+        if let Some(track) = self.0.lock().get_mut(view.pool.name()) {
+            track.log_slowdown(view, &now);
+            track.log_refusals(view.pool.name(), &now);
+            track.add(now);
+        }
     }
 
     pub fn history(&self, pool: &str) -> History {
-        let points = self.tracks().get(pool).map(|track| track.points.iter().cloned().collect());
+        let points = self.0.lock().get(pool).map(|track| track.points.iter().cloned().collect());
         History { points: points.unwrap_or_default() }
     }
 
     /// The pool as it is now, with its recent past and what that suggests.
     pub fn describe(&self, view: &PoolView) -> Pool {
-        let (now, config) = (Sample::of(view), view.pool.config());
-        let past = |track: &Track| (recent(&track.samples[0], &now), track.trend.futile_grow());
-        let (recent, futile) = self.tracks().get(view.pool.name()).map(past).unwrap_or_default();
+        let (now, config) = (sample_of(view), view.pool.config());
+        let past = |track: &Track| {
+            let findings = Findings {
+                usual_run: track.baseline.usual(),
+                slowdown: track.baseline.slowdown(&track.samples, &now),
+                futile_grow: track.trend.futile_grow(),
+                ..Findings::default()
+            };
+            (now.since(&track.samples[0]), findings)
+        };
+        let (recent, findings) = self.0.lock().get(view.pool.name()).map(past).unwrap_or_default();
         let Sample { stats, .. } = now;
         let draining = stats.draining.iter().map(|old| Draining {
             generation: old.generation,
@@ -116,6 +179,11 @@ impl Monitor {
             handler: view.handler.into(),
             generation: stats.generation,
             workers: stats.workers,
+            limit: stats.limit,
+            limited_by: stats.limited_by.map(|owner| LimitedBy {
+                owner: owner.into(),
+                reason: view.downstream.limited.clone().filter(|_| owner == Breaker::OWNER),
+            }),
             queue: config.queue,
             when_full: config.when_full.as_str().into(),
             max_payload: view.max_payload,
@@ -148,40 +216,8 @@ impl Monitor {
         };
         // Tasks longer than the window leave none to measure within it.
         let run = pool.recent.run.or_else(|| latency(&stats.run)).map(|run| run.mean_seconds);
-        pool.advice = advice::advise(&pool, &config, run, futile);
+        let findings = Findings { run, downstream: view.downstream.clone(), ..findings };
+        pool.advice = advice::advise(&pool, &config, &findings);
         pool
     }
-}
-
-fn push_within<T>(items: &mut VecDeque<T>, item: T, most: usize) {
-    if items.len() == most {
-        items.pop_front();
-    }
-    items.push_back(item);
-}
-
-fn recent(earlier: &Sample, now: &Sample) -> Recent {
-    let window_seconds = now.at.duration_since(earlier.at).as_secs_f64();
-    // One task in a pool's first millisecond is not a thousand a second.
-    let rate = |count: fn(&crate::Totals) -> u64| {
-        let more = count(&now.stats.totals).saturating_sub(count(&earlier.stats.totals));
-        more as f64 / window_seconds.max(PERIOD.as_secs_f64())
-    };
-    Recent {
-        window_seconds,
-        accepted_per_second: rate(|totals| totals.accepted),
-        rejected_per_second: rate(|totals| totals.rejected.total()),
-        ended_per_second: rate(|totals| totals.ended()),
-        failed_per_second: rate(|totals| totals.failed),
-        wait: latency(&now.stats.wait.since(&earlier.stats.wait)),
-        run: latency(&now.stats.run.since(&earlier.stats.run)),
-    }
-}
-
-fn latency(times: &Histogram) -> Option<Latency> {
-    Some(Latency {
-        mean_seconds: times.mean()?.as_secs_f64(),
-        p50_seconds: times.quantile(0.5)?.as_secs_f64(),
-        p99_seconds: times.quantile(0.99)?.as_secs_f64(),
-    })
 }

@@ -12,7 +12,6 @@ use std::time::Duration;
 use crate::config::{LogFormat, Mode, Settings};
 use crate::reload::{self, Apply, Loaded, PoolChange, Refusal, Reloader};
 use anyhow::Context;
-use rustix::process::{Resource, getrlimit, setrlimit};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::info;
@@ -23,9 +22,6 @@ use super::api::{Api, Token};
 use super::engine::Engine;
 use super::monitor::Monitor;
 
-/// The soft limit on open files, if the hard one allows. Tasks inherit it, and some programs
-/// start slowly under a much higher one.
-const OPEN_FILES: u64 = 65_536;
 /// With systemd's socket, how long requests already on their way get before submits are refused.
 const SETTLE: Duration = Duration::from_millis(250);
 /// With systemd's socket, how long new connections are left queued for the next daemon. If the
@@ -93,7 +89,6 @@ impl Daemon {
         let settings = loaded.settings().clone();
         let service = &settings.service;
         logging::init(if json_logs { LogFormat::Json } else { service.log_format });
-        raise_open_files();
 
         // What is likely to fail comes before the backlog starts. The state directory is touched
         // only after the engine has locked it against a second daemon.
@@ -177,14 +172,5 @@ impl Apply for Hooks {
 
     fn reloaded(&mut self, file: &reload::Status) {
         self.2.ready(&self.0, file);
-    }
-}
-
-fn raise_open_files() {
-    let mut limit = getrlimit(Resource::Nofile);
-    let wanted = limit.maximum.map_or(OPEN_FILES, |hard| hard.min(OPEN_FILES));
-    limit.current = limit.current.map(|soft| soft.max(wanted));
-    if let Err(error) = setrlimit(Resource::Nofile, limit) {
-        tracing::warn!("cannot raise the limit on open files to {wanted}: {error}");
     }
 }

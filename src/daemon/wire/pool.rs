@@ -11,8 +11,13 @@ pub struct Pool {
     /// `command`, `process` or `url`.
     pub handler: String,
     pub generation: u64,
-    /// The limit on `running`.
+    /// The most tasks that the file lets run at once.
     pub workers: usize,
+    /// The limit on `running` that is in force.
+    #[serde(default)]
+    pub limit: usize,
+    /// Null unless `limit` is below `workers`.
+    pub limited_by: Option<LimitedBy>,
     /// The limit on `queued`.
     pub queue: usize,
     /// `block`, `reject`, `drop-oldest` or `caller-runs`.
@@ -40,7 +45,7 @@ pub struct Pool {
     pub shared: Option<SharedStatus>,
     pub totals: Totals,
     pub recent: Recent,
-    /// What the recent figures say about the pool's size, most urgent first.
+    /// What the recent figures say about the pool, most urgent first.
     pub advice: Vec<String>,
 }
 
@@ -61,9 +66,17 @@ pub struct Draining {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct LimitedBy {
+    /// Who set the limit: `downstream`, if its answers did.
+    pub owner: String,
+    /// What they were, such as `HTTP 429 Too Many Requests`.
+    pub reason: Option<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Hold {
     pub reason: String,
-    /// Until the next start; null while one task probes.
+    /// Until the next start; null while a task or the health check probes.
     pub remaining_seconds: Option<f64>,
 }
 
@@ -100,6 +113,9 @@ pub struct Recent {
     /// Tasks that ended, in any state.
     pub ended_per_second: f64,
     pub failed_per_second: f64,
+    /// Attempts that ran past `timeout`.
+    #[serde(default)]
+    pub timed_out_per_second: f64,
     /// The wait for a worker; null if no task started.
     pub wait: Option<Latency>,
     /// An attempt's run time; null if none ended.

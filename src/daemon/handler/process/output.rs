@@ -2,20 +2,20 @@
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 
 use super::protocol::{Line, Lines};
-use crate::daemon::handler::capture::{MAX_STDERR, READ_SIZE, read_pending};
-use crate::daemon::handler::{Captured, lock};
+use crate::daemon::handler::capture::{Captured, MAX_STDERR, read_pending, reserve_read};
 
 /// The bytes of a line that reach the log.
 const MAX_LOGGED: usize = 4096;
 
 /// The buffer that an idle worker may keep.
-pub const IDLE_BUFFER: usize = 64 * 1024;
+pub const IDLE_BUFFER: usize = 16 * 1024;
 
 /// Names one process in the log.
 #[derive(Clone)]
@@ -65,7 +65,7 @@ impl Stdout {
             if let Some(found) = self.find_in_buffer(&pick) {
                 return Some(found);
             }
-            self.lines.buffer.reserve(READ_SIZE);
+            reserve_read(&mut self.lines.buffer, self.lines.limit);
             self.pipe.read_buf(&mut self.lines.buffer).await.ok().filter(|&count| count > 0)?;
         }
     }
@@ -110,7 +110,7 @@ impl Stderr {
     pub async fn pump(&self) -> Infallible {
         while self.pipe.readable().await.is_ok() {
             let read = self.absorb(|buffer| {
-                buffer.reserve(READ_SIZE);
+                reserve_read(buffer, MAX_LOGGED);
                 self.pipe.try_read_buf(buffer)
             });
             match read {
@@ -124,24 +124,24 @@ impl Stderr {
 
     /// Forgets what has been read so far.
     pub fn clear(&self) {
-        lock(&self.seen).1 = Captured::default();
+        self.seen.lock().1 = Captured::default();
     }
 
     /// The end of what was written since the last [`clear`](Self::clear).
     pub fn tail(&self) -> Captured {
         self.absorb(|buffer| read_pending(&self.pipe, buffer));
-        lock(&self.seen).1.clone()
+        self.seen.lock().1.clone()
     }
 
     /// Logs the last words of a process that has ended.
     pub fn finish(&self) {
         self.absorb(|buffer| read_pending(&self.pipe, buffer));
-        lock(&self.seen).0.close();
+        self.seen.lock().0.close();
         self.absorb(|_| ());
     }
 
     fn absorb<T>(&self, read: impl FnOnce(&mut Vec<u8>) -> T) -> T {
-        let (lines, tail) = &mut *lock(&self.seen);
+        let (lines, tail) = &mut *self.seen.lock();
         let known = lines.buffer.len();
         let result = read(&mut lines.buffer);
         tail.bytes.extend_from_slice(&lines.buffer[known..]);

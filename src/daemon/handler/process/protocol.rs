@@ -7,7 +7,8 @@ use base64::engine::general_purpose::STANDARD;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 
-use crate::daemon::handler::{Captured, Outcome, Reply, Request};
+use crate::daemon::handler::capture::Captured;
+use crate::daemon::handler::outcome::{Outcome, Reply, Request};
 
 /// The characters kept of a worker's error.
 const MAX_ERROR: usize = 4096;
@@ -30,7 +31,8 @@ pub fn encode(request: &Request<'_>, line: &mut Vec<u8>) {
         #[serde(skip_serializing_if = "Option::is_none")]
         traceparent: Option<&'a str>,
     }
-    let Request { id, attempt, traceparent, .. } = *request;
+    let Request { id, attempt, options, .. } = *request;
+    let traceparent = options.traceparent.as_deref();
     let payload = str::from_utf8(&request.payload).ok();
     let payload_base64 = payload.is_none().then(|| STANDARD.encode(&request.payload));
     let task = Task { id, attempt, payload, payload_base64, traceparent };
@@ -48,7 +50,7 @@ pub struct Lines {
     searched: usize,
     /// Whether its head has been given out already, as too long.
     skipping: bool,
-    limit: usize,
+    pub limit: usize,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -173,10 +175,11 @@ impl Answer<'_> {
         };
         let mut output = Captured { bytes, cut: false };
         output.keep_first(max_output);
+        output.bytes.shrink_to_fit();
         let outcome = self.error.map_or(Outcome::Succeeded, |error| {
             let error = text(error).unwrap_or_else(|| error.get().to_owned());
             let error = error.chars().take(MAX_ERROR).collect();
-            if self.retry == Some(false) { Outcome::Fatal(error) } else { Outcome::Retry(error) }
+            Outcome::Reported { error, retry: self.retry != Some(false) }
         });
         Ok(Reply { output, ..outcome.into() })
     }
@@ -215,9 +218,12 @@ mod tests {
         assert_eq!(reply(r#"{"id":"t1","output":[1, 2],"error":null}"#), done("[1, 2]"));
         assert_eq!(reply(r#"{"id":"t1","output_base64":"aGk="}"#), done("hi"));
         assert_eq!(reply(r#"{"id":"t1","output":"0123456789"}"#), done("01234567"));
-        assert_eq!(reply(r#"{"id":"t1","error":"no"}"#).0, Outcome::Retry("no".into()));
+        assert_eq!(
+            reply(r#"{"id":"t1","error":"no"}"#).0,
+            Outcome::Reported { error: "no".into(), retry: true }
+        );
         let refusal = r#"{"id":"t1","error":"no","retry":false}"#;
-        assert_eq!(reply(refusal).0, Outcome::Fatal("no".into()));
+        assert_eq!(reply(refusal).0, Outcome::Reported { error: "no".into(), retry: false });
         assert!(matches!(reply(r#"{"id":"t1","output":"\udc80"}"#).0, Outcome::Fatal(_)));
     }
 
@@ -290,8 +296,7 @@ mod tests {
             payload in prop_oneof![any::<String>().prop_map(Vec::from), any::<Vec<u8>>()],
         ) {
             let (id, attempt, payload) = ("t1", 1, bytes::Bytes::from(payload));
-            let request =
-                Request { id, attempt, payload, content_type: None, traceparent: None, timeout: None };
+            let request = Request { id, attempt, payload, options: &Default::default(), timeout: None };
             let mut line = Vec::new();
             encode(&request, &mut line);
             prop_assert_eq!(line.iter().position(|&byte| byte == b'\n'), Some(line.len() - 1));

@@ -1,25 +1,32 @@
-//! One worker process, in two halves: the [`Worker`] that tasks talk to, and the [`Life`] that its
-//! supervisor watches.
+//! One worker process, in two halves: the [`Worker`] that tasks talk to, and the [`Watch`] that its
+//! supervisor keeps.
 
-use std::pin::Pin;
-use std::process::{Command, ExitStatus, Stdio};
+use std::pin::{Pin, pin};
+use std::process::ExitStatus;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::config::Program;
 use tokio::io::AsyncWriteExt;
 use tokio::net::unix::pipe::Sender;
 use tokio::sync::oneshot;
 
-use super::Crew;
 use super::output::{IDLE_BUFFER, Log, Stderr, Stdout, printable};
 use super::protocol::{self, Line, Said};
 use crate::daemon::flood;
-use crate::daemon::handler::group::{Group, LINGER, describe};
-use crate::daemon::handler::{Outcome, Reply, Request};
+use crate::daemon::handler::child::{Group, LINGER, Launch, Launcher, describe};
+use crate::daemon::handler::outcome::{Outcome, Reply, Request};
+use crate::daemon::handler::timer::{awake_for, timed_out};
 
 /// The bytes of stderr shown with a process that failed to start.
 const MAX_SHOWN: usize = 2048;
+
+/// What every worker of a pool is started with.
+pub struct WorkerSpec {
+    pub pool: Arc<str>,
+    pub launcher: Arc<Launcher>,
+    pub max_output: usize,
+    pub ready_timeout: Duration,
+}
 
 /// Dropping a worker ends its process group without waiting for it to exit by itself.
 pub struct Worker {
@@ -43,7 +50,7 @@ struct Dismissal {
     served: u64,
 }
 
-pub struct Life {
+pub struct Watch {
     group: Group,
     stderr: Arc<Stderr>,
     dismissed: oneshot::Receiver<Dismissal>,
@@ -68,28 +75,25 @@ impl std::fmt::Display for StartError {
 }
 
 /// Starts a process and waits for it to report ready.
-pub async fn start(crew: &Crew) -> Result<(Box<Worker>, Life), StartError> {
-    let launcher = &crew.launcher;
+pub async fn start(spec: &WorkerSpec) -> Result<(Box<Worker>, Watch), StartError> {
+    let launcher = &spec.launcher;
     let cannot = |error| StartError { cause: launcher.explain(&error), stderr: String::new() };
-    let prepare = |program: &Program, command: &mut Command| {
-        command.args(&program.argv[1..]).stdin(Stdio::piped());
-        Ok(())
-    };
-    let started = launcher.start(prepare).await.map_err(cannot)?;
-    let stdin = started.stdin.expect("stdin is piped");
+    let (its_stdin, stdin) = std::io::pipe().map_err(cannot)?;
+    let launch = Launch { stdin: its_stdin.into(), payload: None, env: Vec::new() };
+    let started = launcher.start(|| Ok(launch)).await.map_err(cannot)?;
     let stdin = Sender::from_owned_fd(stdin.into()).map_err(cannot)?;
     let mut group = started.group;
-    let log = Log { pool: crew.pool.clone(), pid: group.id() };
-    let mut stdout = Stdout::new(started.stdout, protocol::max_line(crew.max_output), log.clone());
+    let log = Log { pool: spec.pool.clone(), pid: group.id() };
+    let mut stdout = Stdout::new(started.stdout, protocol::max_line(spec.max_output), log.clone());
     let stderr = Arc::new(Stderr::new(started.stderr, log));
 
     let ready = |line: Line<'_>| line.is_ready().then_some(());
     let failure = tokio::select! {
         Some(()) = stdout.find(ready) => None,
         status = group.exited() => Some(format!("{} before it reported ready", describe(status))),
-        () = tokio::time::sleep(crew.ready_timeout) => Some(format!(
+        () = awake_for(spec.ready_timeout) => Some(format!(
             "did not print {{\"ready\":true}} within {:?} (does it flush its output?)",
-            crew.ready_timeout
+            spec.ready_timeout
         )),
         never = stderr.pump() => match never {},
     };
@@ -105,8 +109,8 @@ pub async fn start(crew: &Crew) -> Result<(Box<Worker>, Life), StartError> {
 
     let ((dismiss, dismissed), (tell, gone)) = (oneshot::channel(), oneshot::channel());
     let (pid, line) = (group.id(), Vec::new());
-    let life = Life { group, stderr: stderr.clone(), dismissed, gone: tell };
-    Ok((Box::new(Worker { pid, served: 0, stdin, stdout, stderr, line, dismiss, gone }), life))
+    let watch = Watch { group, stderr: stderr.clone(), dismissed, gone: tell };
+    Ok((Box::new(Worker { pid, served: 0, stdin, stdout, stderr, line, dismiss, gone }), watch))
 }
 
 impl Worker {
@@ -119,8 +123,6 @@ impl Worker {
         mut stop: Pin<&mut impl Future<Output = ()>>,
     ) -> (Reply, Option<Box<Self>>) {
         self.stderr.clear();
-        self.line.clear();
-        self.line.shrink_to(IDLE_BUFFER);
         protocol::encode(request, &mut self.line);
         let pick = |line: Line<'_>| match line.read(request.id, max_output) {
             Said::Reply(reply) => Some(Ok(reply)),
@@ -131,6 +133,7 @@ impl Worker {
         // Output is read while the task is written, or a chatty worker and a large payload
         // would wait for each other.
         let (mut unsent, mut status) = (&self.line[..], None);
+        let mut timeout = pin!(timed_out(request.timeout));
         let answer = loop {
             tokio::select! {
                 biased;
@@ -144,12 +147,15 @@ impl Worker {
                     status = Some(ended.unwrap_or_default());
                     break None;
                 }
+                outcome = &mut timeout => break Some(Err(outcome)),
             }
         };
         let unsent = unsent.len();
         match answer {
             Some(Ok(mut reply)) if unsent == 0 => {
                 self.served += 1;
+                self.line.clear();
+                self.line.shrink_to(IDLE_BUFFER);
                 if reply.outcome != Outcome::Succeeded {
                     reply.stderr = self.stderr.tail();
                 }
@@ -191,10 +197,10 @@ impl Worker {
     }
 }
 
-impl Life {
+impl Watch {
     /// Returns once the process has exited or been dismissed, and its group is gone. Says whether
-    /// it ever answered a task.
-    pub async fn watch(self, crew: &Crew) -> bool {
+    /// it ever answered a task. `withdraw` dismisses a dead worker, unless a task holds it.
+    pub async fn until_gone(self, pool: &str, withdraw: impl Fn(i32)) -> bool {
         let Self { mut group, stderr, mut dismissed, gone } = self;
         let life = async {
             tokio::select! {
@@ -213,14 +219,14 @@ impl Life {
                     served > 0
                 }
                 status = group.exited() => {
-                    let (pool, pid) = (&*crew.pool, group.id());
+                    let pid = group.id();
                     if flood::admits(pool, "workers that ended") {
                         tracing::warn!(pool, pid, "{pool}: a worker {}", describe(status));
                     }
-                    crew.withdraw(pid);
+                    withdraw(pid);
                     let _ = gone.send(group.end(LINGER).await);
                     // Only a task that holds the worker can still be about to dismiss it.
-                    crew.withdraw(pid);
+                    withdraw(pid);
                     let dismissal = tokio::time::timeout(LINGER, dismissed).await;
                     let Ok(Ok(Dismissal { mut stdout, served, .. })) = dismissal else { return true };
                     stdout.find_last(|_| None::<()>);

@@ -9,18 +9,18 @@
 //! The file is never synced: no process outlives a crash of the machine.
 
 use std::collections::HashMap;
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io;
 use std::ops::RangeInclusive;
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::Path;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, Signal, kill_process_group};
 use rustix::time::{ClockId, clock_gettime};
-
-use super::lock;
 
 /// The variable that marks a process as started by one run of the daemon.
 pub const MARK: &str = "HOTPOOL_RUN";
@@ -53,7 +53,7 @@ pub struct Entry(Arc<Record>, u64);
 
 impl Drop for Entry {
     fn drop(&mut self) {
-        lock(&self.0.lines).free.push(self.1);
+        self.0.lines.lock().free.push(self.1);
     }
 }
 
@@ -67,7 +67,7 @@ impl Record {
             end(old.groups()).await;
         }
 
-        let me = Process::read("self").ok_or_else(|| io::Error::other("cannot read /proc/self"))?;
+        let me = Process::myself().ok_or_else(|| io::Error::other("cannot read /proc/self"))?;
         let mark = format!("{:016x}", fastrand::u64(..));
         let lines = Mutex::new(Lines { used: HEADER_LINES, free: Vec::new() });
         let record = Self { file, mark, lines };
@@ -88,7 +88,7 @@ impl Record {
     /// Notes a group whose leader started between the time `before` and now.
     pub fn add(self: &Arc<Self>, leader: Pid, before: u64, grace: Duration) -> Entry {
         let line = {
-            let mut lines = lock(&self.lines);
+            let mut lines = self.lines.lock();
             lines.free.pop().unwrap_or_else(|| {
                 lines.used += 1;
                 lines.used - 1
@@ -114,14 +114,13 @@ pub fn now() -> u64 {
 
 /// Names the scope in which process ids and start times mean anything.
 fn machine() -> io::Result<String> {
-    let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id")?;
+    let boot = procfs::sys::kernel::random::boot_id().map_err(io::Error::other)?;
     Ok(format!("{} {}", boot.trim(), fs::read_link("/proc/self/ns/pid")?.display()))
 }
 
 /// What an earlier daemon recorded.
 struct OldRun {
     session: i32,
-    /// As it appears in an environment: `NAME=value`.
     mark: String,
     leaders: Vec<(i32, RangeInclusive<u64>, Duration)>,
 }
@@ -136,7 +135,9 @@ impl OldRun {
         lines.next().filter(|line| line.trim_end() == machine)?;
         let [id, started, session, mark] = fields(lines.next()?)?;
         // A copy of a live daemon's state must not end that daemon's tasks.
-        if Process::read(id).is_some_and(|daemon| started.parse() == Ok(daemon.started)) {
+        if Process::with_id(id.parse().ok()?)
+            .is_some_and(|daemon| started.parse() == Ok(daemon.started))
+        {
             return None;
         }
         let leaders = lines.filter_map(|line| {
@@ -144,7 +145,7 @@ impl OldRun {
             let started = from.parse().ok()?..=to.parse().ok()?;
             Some((id.parse().ok()?, started, Duration::from_millis(grace.parse().ok()?)))
         });
-        let (session, mark) = (session.parse().ok()?, format!("{MARK}={mark}"));
+        let (session, mark) = (session.parse().ok()?, mark.to_owned());
         Some(Self { session, mark, leaders: leaders.collect() })
     }
 
@@ -157,7 +158,7 @@ impl OldRun {
             let grace = recorded.clone().map(|leader| leader.2).max().unwrap_or(DEFAULT_GRACE);
             let leads =
                 recorded.any(|(id, at, _)| *id == process.id && at.contains(&process.started));
-            if process.group > 1 && (leads || process.has_variable(&self.mark)) {
+            if process.group > 1 && (leads || process.has_mark(&self.mark)) {
                 groups.insert(process.group, grace);
             }
         }
@@ -208,32 +209,28 @@ struct Process {
 
 impl Process {
     fn all() -> impl Iterator<Item = Self> {
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        let names = entries.filter_map(|entry| entry.file_name().into_string().ok());
-        names.filter(|name| name.parse::<u32>().is_ok()).filter_map(|name| Self::read(&name))
+        procfs::process::all_processes().into_iter().flatten().filter_map(Self::read)
     }
 
-    fn read(id: &str) -> Option<Self> {
-        let stat = fs::read(format!("/proc/{id}/stat")).ok()?;
-        let stat = String::from_utf8_lossy(&stat);
-        // The name, in brackets, can hold anything. The fields after it start with the third.
-        let (head, rest) = stat.rsplit_once(')')?;
-        let field = |number: usize| rest.split_whitespace().nth(number - 3);
+    fn myself() -> Option<Self> {
+        Self::read(procfs::process::Process::myself())
+    }
+
+    fn with_id(id: i32) -> Option<Self> {
+        Self::read(procfs::process::Process::new(id))
+    }
+
+    fn read(process: procfs::ProcResult<procfs::process::Process>) -> Option<Self> {
+        let stat = process.ok()?.stat().ok()?;
         // A process whose first thread has ended shows as a zombie while the others run.
-        if matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1") {
-            return None;
-        }
-        Some(Self {
-            id: head.split_once(' ')?.0.parse().ok()?,
-            group: field(5)?.parse().ok()?,
-            session: field(6)?.parse().ok()?,
-            started: field(22)?.parse().ok()?,
-        })
+        let has_ended = matches!(stat.state, 'Z' | 'X') && stat.num_threads <= 1;
+        let (id, group, session, started) = (stat.pid, stat.pgrp, stat.session, stat.starttime);
+        (!has_ended).then_some(Self { id, group, session, started })
     }
 
-    fn has_variable(&self, assignment: &str) -> bool {
-        fs::read(format!("/proc/{}/environ", self.id))
-            .is_ok_and(|all| all.split(|&byte| byte == 0).any(|one| one == assignment.as_bytes()))
+    fn has_mark(&self, mark: &str) -> bool {
+        let env = procfs::process::Process::new(self.id).and_then(|process| process.environ());
+        env.is_ok_and(|env| env.get(OsStr::new(MARK)).is_some_and(|value| value == mark))
     }
 }
 
@@ -255,7 +252,7 @@ mod tests {
         io::Write::write_all(cat.stdin.as_mut().unwrap(), b"x").unwrap();
         io::Read::read_exact(cat.stdout.as_mut().unwrap(), &mut [0]).unwrap();
 
-        let me = Process::read("self").unwrap();
+        let me = Process::myself().unwrap();
         let found = |machine: &str, daemon_started: u64, mark: &str, from: u64, to: u64| {
             let daemon = format!("{} {daemon_started} {} {mark}", me.id, me.session);
             let text = format!("{machine}\n{daemon}\n\0\0torn\n{id} {from} {to} 1000\n");

@@ -5,14 +5,12 @@
 
 use std::collections::{BTreeSet, HashMap};
 use std::io;
-use std::process::{Child, Command};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
+use parking_lot::Mutex;
 use rustix::process::{Pid, WaitOptions, WaitStatus};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
-
-use super::lock;
 
 #[derive(Default)]
 pub struct Reaper(Mutex<Children>);
@@ -47,7 +45,7 @@ impl Reaper {
     }
 
     fn reap_one(&self) -> bool {
-        let mut children = lock(&self.0);
+        let mut children = self.0.lock();
         let Ok(Some((pid, status))) = rustix::process::wait(WaitOptions::NOHANG) else {
             return false;
         };
@@ -60,31 +58,29 @@ impl Reaper {
         true
     }
 
-    /// Starts a child, blocking until it has called exec. Its status comes through the channel,
-    /// never through the `Child`.
+    /// Starts a child, whose status will come through the channel.
     pub fn spawn(
         &self,
-        command: &mut Command,
-    ) -> io::Result<(Child, oneshot::Receiver<WaitStatus>)> {
+        start: impl FnOnce() -> io::Result<Pid>,
+    ) -> io::Result<(Pid, oneshot::Receiver<WaitStatus>)> {
         let number = {
-            let mut children = lock(&self.0);
+            let mut children = self.0.lock();
             children.spawns += 1;
             let number = children.spawns;
             children.spawning.insert(number);
             number
         };
-        let spawned = command.spawn();
+        let spawned = start();
 
-        let mut children = lock(&self.0);
+        let mut children = self.0.lock();
         children.spawning.remove(&number);
-        let spawned = spawned.map(|child| {
-            let pid = Pid::from_child(&child);
+        let spawned = spawned.map(|pid| {
             let (waiter, exit) = oneshot::channel();
             match children.unclaimed.iter().find(|exit| exit.0 == pid && exit.2 >= number) {
                 Some(&(_, status, _)) => drop(waiter.send(status)),
                 None => drop(children.waiting.insert(pid, waiter)),
             }
-            (child, exit)
+            (pid, exit)
         });
         let oldest = children.spawning.first().copied().unwrap_or(u64::MAX);
         children.unclaimed.retain(|exit| exit.2 >= oldest);

@@ -9,19 +9,21 @@ use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use super::inherited::Inherited;
 use super::leftovers::Record;
 use super::reaper::Reaper;
 
-/// The daemon's custody of its child processes.
+/// What starts, records and reaps the daemon's child processes.
 #[derive(Clone)]
 pub struct Context {
+    pub(super) inherited: Arc<Inherited>,
     pub(super) reaper: Arc<Reaper>,
     pub(super) record: Arc<Record>,
     /// Its blocking threads start the processes.
     pub(super) spawner: &'static Runtime,
     /// The tasks that look after worker processes.
-    pub(super) supervisors: TaskTracker,
-    pub(super) closing: CancellationToken,
+    pub supervisors: TaskTracker,
+    pub closing: CancellationToken,
     pub(super) hurried: CancellationToken,
 }
 
@@ -29,13 +31,13 @@ impl Context {
     /// Ends whatever the last daemon on `state_dir` left running. The caller holds the state's
     /// lock. From here on every child of this process is reaped here, and nowhere else.
     pub async fn open(state_dir: &Path) -> anyhow::Result<Self> {
-        // Our own descriptors close on exec already. This covers those that we were started with.
-        close_fds::set_fds_cloexec_threadsafe(3, &[]);
+        let inherited = Arc::new(Inherited::tune_daemon());
         let path = state_dir.join("groups");
         let record = Record::take_over(&path)
             .await
             .with_context(|| format!("cannot record running tasks in {}", path.display()))?;
         Ok(Self {
+            inherited,
             reaper: Reaper::start().context("cannot watch for child processes")?,
             record: Arc::new(record),
             spawner: spawner().await.context("cannot start a thread")?,
@@ -43,6 +45,12 @@ impl Context {
             closing: CancellationToken::new(),
             hurried: CancellationToken::new(),
         })
+    }
+
+    /// From now on, no process inherits these variables. A pool that names one in its `env` is
+    /// given it there. A variable stays hidden even if the file stops using it as a secret.
+    pub fn hide<'a>(&self, secret_variables: impl IntoIterator<Item = &'a String>) {
+        secret_variables.into_iter().for_each(|name| self.inherited.hide(name));
     }
 
     /// From now on, a process that is being ended is killed with no grace.

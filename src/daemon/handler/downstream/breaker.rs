@@ -1,0 +1,279 @@
+//! Applies the policy to a pool, checks its `health` address, and says what is going on.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::task::JoinHandle;
+
+use super::policy::{Call, Limits, Policy, Signal};
+use crate::daemon::handler::dispatch::Handler;
+use crate::daemon::handler::outcome::{Outcome, Reply};
+use crate::daemon::handler::url::Health;
+use crate::{Limiter, Pool, Verdict};
+
+/// The shortest time between two warnings about trouble that comes and goes.
+const LOG_INTERVAL: Duration = Duration::from_secs(10);
+
+/// The pause between two checks of a `health` address that fails.
+const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+
+/// One pool's view of its downstream. It outlives generations.
+#[derive(Default)]
+pub struct Breaker(Arc<Mutex<Driver>>);
+
+/// What a breaker knows, for the status.
+#[derive(Debug, Clone, Default)]
+pub struct Downstream {
+    /// Why the pool is held, if it is.
+    pub held: Option<String>,
+    /// Why its limit is below `workers`, if it is.
+    pub limited: Option<String>,
+    /// How far along the backlog the next task should be taken, from 0 to 1.
+    #[allow(dead_code)]
+    pub probe_at: Option<f64>,
+    /// The attempts that have timed out since the daemon started.
+    pub timeouts: u64,
+    /// The cause of the latest attempt that failed.
+    pub last_failure: Option<String>,
+}
+
+impl Breaker {
+    /// The name under which a breaker limits its pool.
+    pub const OWNER: &str = "downstream";
+
+    /// Gives the verdict on an attempt of task `id`, and limits or releases the pool to match.
+    pub fn settle(&self, pool: &Pool, handler: &Handler, id: &str, reply: &Reply) -> Verdict {
+        let (signal, verdict) = match reply.outcome {
+            Outcome::Succeeded => (Signal::Answered, Verdict::Succeeded),
+            Outcome::Fatal(_) | Outcome::Reported { retry: false, .. } => {
+                (Signal::Answered, Verdict::Failed)
+            }
+            Outcome::Retry(_) | Outcome::Reported { .. } => (Signal::Answered, Verdict::Retry),
+            Outcome::Unavailable(_) | Outcome::TimedOut(_) => (Signal::Failed, Verdict::Retry),
+            Outcome::Refused(_) => (Signal::Refused(None), Verdict::Retry),
+            Outcome::Hold(pause, _) => (Signal::Refused(Some(pause)), Verdict::Retry),
+            Outcome::Unreachable(_) => (Signal::Unreachable, Verdict::Retry),
+            Outcome::Unstartable(_) => (Signal::Unstartable, Verdict::Retry),
+            Outcome::Starved(pause, _) => (Signal::Starved(pause), Verdict::Retry),
+            Outcome::Unstarted | Outcome::Retired => return Verdict::Requeue,
+            Outcome::Stopped => return Verdict::Retry,
+        };
+        let (config, mut driver) = (pool.config(), self.0.lock());
+        driver.timeouts += u64::from(matches!(reply.outcome, Outcome::TimedOut(_)));
+        // Reading the pool's figures takes its lock, which an answer has no need of.
+        let (running, waiting) = match signal {
+            Signal::Answered => (0, 0),
+            _ => {
+                let stats = pool.stats();
+                (stats.running, stats.queued + stats.scheduled)
+            }
+        };
+        let call = Call {
+            task: driver.hasher.hash_one(id),
+            began: reply.began,
+            signal,
+            repeatable: config.retries > 0,
+            workers: config.workers,
+            running,
+            alone: running <= 1 && waiting == 0 && !driver.backlog_elsewhere,
+        };
+        let now = Instant::now();
+        let excused = match Some(reply.began) < driver.reset_at {
+            // The handler has been replaced, and the new one answers for itself.
+            true => !matches!(signal, Signal::Answered | Signal::Failed),
+            false => driver.observe(&call, &reply.outcome, now),
+        };
+        if let Some(cause) = reply.outcome.cause().filter(|_| !excused) {
+            driver.last_failure = Some(cause.to_owned());
+        }
+        if !driver.policy.is_probing() {
+            driver.health = None;
+        } else if let Some(health) = handler.health().filter(|_| driver.health.is_none()) {
+            let task = tokio::spawn(await_health(Arc::downgrade(&self.0), health.clone()));
+            driver.health = Some(HealthWatch { task, failure: None });
+        }
+        driver.apply(pool, now);
+        if excused { Verdict::Requeue } else { verdict }
+    }
+
+    /// Says whether tasks wait in a shared backlog, where the pool cannot see them.
+    pub fn set_backlog_elsewhere(&self, waiting: bool) {
+        self.0.lock().backlog_elsewhere = waiting;
+    }
+
+    pub fn view(&self) -> Downstream {
+        let driver = self.0.lock();
+        Downstream {
+            held: driver.held(Instant::now()),
+            limited: driver.applied.cap.map(|_| driver.cause.clone()),
+            probe_at: driver.applied.probe_at,
+            timeouts: driver.timeouts,
+            last_failure: driver.last_failure.clone(),
+        }
+    }
+
+    /// Forgets what was learnt about a handler that has been replaced, and lifts its limits.
+    pub fn reset(&self) {
+        let mut driver = self.0.lock();
+        let (timeouts, logged) = (driver.timeouts, driver.logged);
+        *driver = Driver { timeouts, logged, reset_at: Some(Instant::now()), ..Driver::default() };
+    }
+}
+
+#[derive(Default)]
+struct Driver {
+    policy: Policy,
+    hasher: RandomState,
+    /// It exists only while there is something to limit.
+    limiter: Option<Limiter>,
+    applied: Limits,
+    /// While it exists, no task probes.
+    health: Option<HealthWatch>,
+    /// What the last bad call showed, and how many have come since the pool was last at ease.
+    cause: String,
+    bad_calls: u64,
+    timeouts: u64,
+    last_failure: Option<String>,
+    backlog_elsewhere: bool,
+    reset_at: Option<Instant>,
+    logged: Trouble,
+    warned_at: Option<Instant>,
+    /// Whether that warning was of a hold.
+    has_logged_hold: bool,
+}
+
+#[derive(Default, Clone, Copy, PartialEq, PartialOrd)]
+enum Trouble {
+    #[default]
+    None,
+    Limited,
+    Held,
+}
+
+struct HealthWatch {
+    task: JoinHandle<()>,
+    failure: Option<String>,
+}
+
+impl Drop for HealthWatch {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
+}
+
+impl Driver {
+    fn observe(&mut self, call: &Call, outcome: &Outcome, now: Instant) -> bool {
+        if call.signal == Signal::Answered {
+            self.bad_calls *= u64::from(self.policy.is_probing());
+        } else {
+            let asked = if matches!(outcome, Outcome::Hold(..)) { " with Retry-After" } else { "" };
+            self.cause = format!("{}{asked}", outcome.cause().unwrap_or_default());
+            self.bad_calls += 1;
+        }
+        self.policy.settle(call, now)
+    }
+
+    fn held(&self, now: Instant) -> Option<String> {
+        let Self { cause, bad_calls, .. } = self;
+        match &self.health {
+            _ if self.policy.is_asked_to_pause(now) => Some(cause.clone()),
+            Some(HealthWatch { failure: Some(failure), .. }) => {
+                Some(format!("{cause}; waiting for the health check, which gives: {failure}"))
+            }
+            _ => self.policy.is_probing().then(|| {
+                format!("{cause}; probing with one task at a time after {bad_calls} failures")
+            }),
+        }
+    }
+
+    fn apply(&mut self, pool: &Pool, now: Instant) {
+        let mut limits = self.policy.limits();
+        limits.paused_until.take_if(|until| *until <= now);
+        if limits == Limits::default() {
+            (self.limiter, self.applied) = (None, limits);
+        } else {
+            self.limiter.get_or_insert_with(|| pool.limiter(Breaker::OWNER));
+            self.limit(now);
+        }
+        self.log(pool.name(), now);
+    }
+
+    fn limit(&mut self, now: Instant) {
+        let mut limits = self.policy.limits();
+        if self.health.is_some() {
+            limits.cap = Some(0);
+        }
+        let Some(limiter) = &self.limiter else { return };
+        // Each call may start tasks, so the cap, which may rise, comes last.
+        if limits.probe_at != self.applied.probe_at {
+            limiter.probe_at(limits.probe_at);
+        }
+        if limits.paused_until != self.applied.paused_until {
+            limiter.hold(limits.paused_until.map_or(Duration::ZERO, |until| until - now));
+        }
+        if limits.cap != self.applied.cap {
+            limiter.cap(limits.cap);
+        }
+        self.applied = limits;
+    }
+
+    fn log(&mut self, pool: &str, now: Instant) {
+        let held = self.held(now);
+        let trouble = match (&held, self.applied.cap) {
+            (Some(_), _) => Trouble::Held,
+            (None, Some(_)) => Trouble::Limited,
+            (None, None) => Trouble::None,
+        };
+        // The step from a limit to a hold is news however soon it comes.
+        let quiet = self.warned_at.is_none_or(|warned| now - warned > LOG_INTERVAL);
+        let is_news = quiet || self.logged == Trouble::Limited && !self.has_logged_hold;
+        if trouble == self.logged || trouble > self.logged && !is_news {
+            return;
+        }
+        if trouble > self.logged {
+            (self.warned_at, self.has_logged_hold) = (Some(now), trouble == Trouble::Held);
+        }
+        let (cause, cap) = (&self.cause, self.applied.cap.unwrap_or_default());
+        match (std::mem::replace(&mut self.logged, trouble), trouble) {
+            (_, Trouble::Held) => tracing::warn!(
+                pool,
+                "{pool}: held: {}; the backlog is kept, and the pool resumes by itself once that \
+                 is put right",
+                held.unwrap_or_default()
+            ),
+            (Trouble::None, Trouble::Limited) => tracing::warn!(
+                pool,
+                "{pool}: limit lowered to {cap}: {cause}; it rises again as calls succeed, so do \
+                 not grow"
+            ),
+            (_, Trouble::Limited) => {
+                tracing::info!(pool, "{pool}: no longer held; the limit rises as calls succeed");
+            }
+            (Trouble::Held, Trouble::None) => tracing::info!(pool, "{pool}: no longer held"),
+            (_, Trouble::None) => tracing::info!(pool, "{pool}: recovered; all workers may run"),
+        }
+    }
+}
+
+/// Keeps tasks from probing until the `health` address answers.
+async fn await_health(driver: Weak<Mutex<Driver>>, health: Arc<Health>) {
+    loop {
+        let checked = health.check().await;
+        if let Some(driver) = driver.upgrade() {
+            let mut driver = driver.lock();
+            let Some(watch) = &mut driver.health else { return };
+            let Err(failure) = checked else {
+                // An address that passed all along says nothing of the failures, so the probes
+                // keep their pace.
+                if driver.health.take().is_some_and(|watch| watch.failure.is_some()) {
+                    driver.policy.health_returned();
+                }
+                return driver.limit(Instant::now());
+            };
+            watch.failure = Some(failure);
+        }
+        tokio::time::sleep(HEALTH_INTERVAL).await;
+    }
+}

@@ -1,0 +1,9 @@
+//! What a pool does about a downstream in trouble.
+
+mod breaker;
+mod excuses;
+mod policy;
+#[cfg(test)]
+mod simulation;
+
+pub use breaker::{Breaker, Downstream};

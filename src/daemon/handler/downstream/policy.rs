@@ -1,0 +1,403 @@
+//! The rules for a downstream in trouble. They do no I/O, and are told the time.
+//!
+//! docs/handlers.md states the same rules under the same numbers.
+//!
+//! 1. A call that was not taken costs its task nothing. The limit drops to the calls that are still
+//!    running; with none, the pool pauses.
+//! 2. A call that failed costs its task an attempt. Five failures among fewer than 20 answers halve
+//!    the limit for a while.
+//! 3. Five failures in a row, or five pauses, hold the pool. It probes with one task at a time.
+//! 4. A probe that is answered ends the hold. The limit starts at 1, and each answer adds one.
+//! 5. If failures go on at a quarter of the limit, or between probes that succeed, load is not
+//!    their cause: the limit is lifted, and rules 2 and 3 wait for four times as many.
+//! 6. A task that is refused again and again while others succeed spends its attempts.
+
+use std::time::{Duration, Instant};
+
+use super::excuses::Excuses;
+
+/// The bad calls that rules 2 and 3 wait for, and the most that rule 5 makes of that.
+const THRESHOLD: usize = 5;
+const MAX_THRESHOLD: usize = 80;
+/// Rule 2 counts failures until this many calls have been answered.
+const WINDOW: usize = 20;
+/// This many answers in a row show that failures have stopped.
+const CLEAN_STREAK: usize = 100;
+/// The least time for which rule 5 raises the threshold.
+const TOLERANCE: Duration = Duration::from_secs(30);
+
+/// The pause of rule 1 doubles with each refusal and halves with each answer, within these.
+const MIN_PAUSE: Duration = Duration::from_millis(20);
+const MAX_PAUSE: Duration = Duration::from_secs(2);
+/// For this long after a refusal, the limit grows by one a round instead of doubling.
+const CAUTION: Duration = Duration::from_secs(1);
+
+/// The milliseconds from one failed probe to the next; the last repeats. With `retries = 0` each
+/// costs a task, and these make 66 in the first hour.
+const PROBE_GAPS: [u64; 8] = [250, 1000, 2000, 4000, 8000, 16_000, 32_000, 59_000];
+/// Where a probe costs no task, the rest after this many take turns from the backlog's head.
+const SPREAD_PROBES: usize = 32;
+/// The longest gap where a probe costs no task.
+const MAX_FREE_GAP: Duration = Duration::from_secs(5);
+
+/// A halved limit stays for the first of these, and four times as long after each relapse.
+const MIN_STAY: Duration = Duration::from_secs(1);
+const MAX_STAY: Duration = Duration::from_secs(60);
+/// Trouble that comes this soon after the last is a relapse.
+const RELAPSE: Duration = Duration::from_secs(120);
+
+/// The pause between tries of a command that cannot be started.
+const RESTART_PAUSE: Duration = Duration::from_millis(500);
+
+/// What one call showed.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Signal {
+    /// The downstream dealt with the task, whether or not the task succeeded.
+    Answered,
+    /// It did not take the task, and may have asked for a pause.
+    Refused(Option<Duration>),
+    /// It could not be reached.
+    Unreachable,
+    /// It failed or hung, and may have acted on the task.
+    Failed,
+    /// The command could not be started.
+    Unstartable,
+    /// This machine can start nothing for a while.
+    Starved(Duration),
+}
+
+/// A call that has ended, and the pool at that moment.
+#[derive(Debug, Clone, Copy)]
+pub struct Call {
+    pub task: u64,
+    pub began: Instant,
+    pub signal: Signal,
+    /// Whether the task may be sent again after the downstream may have acted on it.
+    pub repeatable: bool,
+    pub workers: usize,
+    /// The tasks that are running, this one included.
+    pub running: usize,
+    /// Whether the pool has no other task.
+    pub alone: bool,
+}
+
+/// What the pool may do.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Limits {
+    pub cap: Option<usize>,
+    pub paused_until: Option<Instant>,
+    /// How far along the backlog the next task is taken, from 0 to 1, if not from its head.
+    pub probe_at: Option<f64>,
+}
+
+#[derive(Default)]
+pub struct Policy {
+    cap: Option<usize>,
+    hold: Option<Hold>,
+    ceiling: Option<Ceiling>,
+    /// The end of a pause that the rules chose, and of one that was asked for.
+    resume_at: Option<Instant>,
+    asked_until: Option<Instant>,
+    excuses: Excuses,
+
+    /// The pause of rule 1, and how many have come in a row.
+    pause: Duration,
+    pauses: usize,
+    last_refusal: Option<Instant>,
+    /// The answers since the limit last grew cautiously.
+    credit: usize,
+
+    /// The tasks that have failed since the last answer. One task's retries are no outage.
+    failed_in_a_row: Vec<u64>,
+    answered_in_a_row: usize,
+    /// Rule 2's count, of the calls that began since `window_began`.
+    failures: usize,
+    answers: usize,
+    window_began: Option<Instant>,
+    /// How often rule 5 has raised the threshold, and when it last did.
+    false_alarms: u32,
+    last_false_alarm: Option<Instant>,
+
+    last_trouble: Option<Instant>,
+    stay: Duration,
+    /// Whether no call has been answered since the probe that ended the last hold.
+    only_probe_answered: bool,
+    recovered_at: Option<Instant>,
+    /// Where in the backlog the last probe came from, and whether tasks are still taken there.
+    probe_at: Option<f64>,
+    keep_place: bool,
+    probes_placed: u32,
+
+    /// Whether the downstream has ever replied, and the last tasks that were failed until it had.
+    has_replied: bool,
+    unsent: Vec<u64>,
+}
+
+struct Hold {
+    since: Instant,
+    /// The calls that were running when it began.
+    width: usize,
+    by_failures: bool,
+    failed_probes: usize,
+}
+
+/// A limit that holds for a while, since a higher one brought failures.
+#[derive(Clone, Copy)]
+struct Ceiling {
+    limit: usize,
+    since: Instant,
+    /// The halvings in a row that came although many calls were answered.
+    mild_cuts: u32,
+}
+
+impl Policy {
+    /// Takes in a call, and says whether its task goes back to the queue at no cost.
+    pub fn settle(&mut self, call: &Call, now: Instant) -> bool {
+        self.has_replied |=
+            matches!(call.signal, Signal::Answered | Signal::Refused(_) | Signal::Failed);
+        match call.signal {
+            Signal::Answered => {
+                self.answered(call, now);
+                false
+            }
+            Signal::Failed => {
+                self.failed(call, now);
+                self.hold.is_some() && call.repeatable && self.excuses.excuse_failure(call.task)
+            }
+            Signal::Refused(pause) => {
+                pause.into_iter().for_each(|pause| self.ask_pause(pause, now));
+                self.not_taken(call, now);
+                self.excuses.excuse_refusal(call.task, now)
+            }
+            Signal::Unreachable | Signal::Unstartable if self.looks_misconfigured(call) => false,
+            Signal::Unreachable => {
+                self.not_taken(call, now);
+                true
+            }
+            // A start fails at once, so it needs no probe, which a long task would drag out.
+            Signal::Unstartable => {
+                self.ask_pause(RESTART_PAUSE, now);
+                true
+            }
+            Signal::Starved(pause) => {
+                self.ask_pause(pause, now);
+                true
+            }
+        }
+    }
+
+    /// Takes in that the `health` address has come back, which makes the next probe due.
+    pub fn health_returned(&mut self) {
+        self.resume_at = None;
+    }
+
+    pub fn limits(&self) -> Limits {
+        let probe_at = self.probe_at.filter(|_| self.hold.is_some() || self.keep_place);
+        Limits { cap: self.cap, paused_until: self.resume_at.max(self.asked_until), probe_at }
+    }
+
+    /// Whether the pool is held by rule 3.
+    pub fn is_probing(&self) -> bool {
+        self.hold.is_some()
+    }
+
+    /// Whether a pause that was asked for still lasts.
+    pub fn is_asked_to_pause(&self, now: Instant) -> bool {
+        self.asked_until.is_some_and(|until| until > now)
+    }
+
+    /// Whoever tries a wrong address or program with a single task should get an error, so the
+    /// first four such tasks spend their attempts.
+    fn looks_misconfigured(&mut self, call: &Call) -> bool {
+        if self.has_replied || !call.alone || self.hold.is_some() {
+            return false;
+        }
+        if !self.unsent.contains(&call.task) && self.unsent.len() < THRESHOLD - 1 {
+            self.unsent.push(call.task);
+        }
+        self.unsent.contains(&call.task)
+    }
+
+    fn ask_pause(&mut self, pause: Duration, now: Instant) {
+        self.asked_until = self.asked_until.max(Some(now + pause.max(MIN_PAUSE)));
+    }
+
+    fn answered(&mut self, call: &Call, now: Instant) {
+        self.excuses.answered(call.task, call.began, now);
+        // A call from before the hold says nothing about the downstream as it is now.
+        if self.hold.as_ref().is_some_and(|hold| call.began < hold.since) {
+            return;
+        }
+        (self.pause, self.pauses) = (self.pause / 2, 0);
+        self.failed_in_a_row.clear();
+        if let Some(hold) = self.hold.take() {
+            return self.recover(&hold, now);
+        }
+        self.only_probe_answered = false;
+        self.answered_in_a_row += 1;
+        self.answers += usize::from(Some(call.began) >= self.window_began);
+        let clean = self.answered_in_a_row >= CLEAN_STREAK;
+        self.keep_place &= !clean;
+        if clean && self.last_false_alarm.is_some_and(|last| now - last >= TOLERANCE) {
+            self.false_alarms = 0;
+        }
+        // Under a ceiling, the question is whether failures have stopped altogether.
+        if clean || self.answers >= WINDOW && self.ceiling.is_none() {
+            (self.failures, self.answers) = (0, 0);
+        }
+        self.grow(call, now);
+    }
+
+    /// Rule 4.
+    fn grow(&mut self, call: &Call, now: Instant) {
+        let Some(cap) = self.cap else { return };
+        let took = now - call.began;
+        let stay = self.stay.max(5 * took);
+        self.ceiling.take_if(|ceiling| now - ceiling.since >= stay);
+        let cautious = self.last_refusal.is_some_and(|at| now - at < CAUTION.max(2 * took));
+        self.credit += 1;
+        if self.ceiling.is_none_or(|ceiling| cap < ceiling.limit)
+            && (!cautious || self.credit >= cap.max(10))
+        {
+            (self.cap, self.credit) = (Some(cap + 1), 0);
+        }
+        if self.cap >= Some(call.workers) {
+            (self.cap, self.ceiling) = (None, None);
+        }
+    }
+
+    /// Rule 1.
+    fn not_taken(&mut self, call: &Call, now: Instant) {
+        (self.last_refusal, self.answered_in_a_row) = (Some(now), 0);
+        if self.keep_place && self.hold.is_none() {
+            // As the backlog shrinks, one share of it moves up into the bad tasks ahead.
+            self.probe_at = self.probe_at.map(|place| place + 0.03).filter(|place| *place < 1.0);
+        }
+        let others = call.running.saturating_sub(1);
+        self.cap = Some(self.cap.map_or(others, |cap| cap.min(others)).max(1));
+        let is_probe = self.hold.as_ref().is_some_and(|hold| call.began >= hold.since);
+        if !is_probe && (others > 0 || self.hold.is_some()) {
+            return;
+        }
+        self.pause = (self.pause * 2).clamp(MIN_PAUSE, MAX_PAUSE);
+        self.resume_at = Some(now + self.pause);
+        self.pauses += 1;
+        if is_probe {
+            self.move_probe(false);
+        } else if self.pauses >= THRESHOLD {
+            self.begin_hold(call, false, now);
+        }
+    }
+
+    /// Rules 2 and 3.
+    fn failed(&mut self, call: &Call, now: Instant) {
+        if let Some(hold) = &mut self.hold {
+            if call.began >= hold.since {
+                hold.failed_probes += 1;
+                let gap = PROBE_GAPS[hold.failed_probes.min(PROBE_GAPS.len() - 1)];
+                let longest = if call.repeatable { MAX_FREE_GAP } else { Duration::MAX };
+                self.resume_at = Some(call.began + Duration::from_millis(gap).min(longest));
+                match (call.repeatable, hold.failed_probes) {
+                    (true, SPREAD_PROBES..) => self.probe_at = None,
+                    // With retries, the newest task is the one that has just been put back.
+                    (repeatable, probes) => self.move_probe(!repeatable && probes % 4 == 0),
+                }
+            }
+            return;
+        }
+        if Some(call.began) < self.recovered_at || self.failed_in_a_row.contains(&call.task) {
+            return;
+        }
+        (self.answered_in_a_row, self.keep_place) = (0, false);
+        self.failed_in_a_row.push(call.task);
+        self.failures += usize::from(Some(call.began) >= self.window_began);
+        if self.failed_in_a_row.len() >= self.threshold() {
+            self.resume_at = Some(now + Duration::from_millis(PROBE_GAPS[0]));
+            self.begin_hold(call, true, now);
+        } else if self.failures >= self.threshold() {
+            let mild = self.failures <= 2 * self.answers;
+            let mild_cuts = if mild { self.ceiling.map_or(0, |old| old.mild_cuts) + 1 } else { 0 };
+            if mild_cuts > 2 || self.cap == Some(1) {
+                self.false_alarm(now);
+            } else {
+                self.halve(self.width(call), mild_cuts, now);
+                self.cap = self.ceiling.map(|ceiling| ceiling.limit);
+            }
+        }
+    }
+
+    fn threshold(&self) -> usize {
+        (THRESHOLD << (2 * self.false_alarms)).min(MAX_THRESHOLD)
+    }
+
+    fn width(&self, call: &Call) -> usize {
+        // A call from before the limit was lowered met the load that there was then.
+        let cap = self.cap.filter(|_| Some(call.began) >= self.window_began);
+        cap.map_or(call.running, |cap| cap.min(call.running))
+    }
+
+    fn is_relapse(&self, now: Instant) -> bool {
+        self.last_trouble.is_some_and(|last| now - last < RELAPSE)
+    }
+
+    fn halve(&mut self, width: usize, mild_cuts: u32, now: Instant) {
+        let stay = if self.is_relapse(now) { 4 * self.stay } else { MIN_STAY };
+        (self.stay, self.last_trouble) = (stay.clamp(MIN_STAY, MAX_STAY), Some(now));
+        self.ceiling = Some(Ceiling { limit: (width / 2).max(1), since: now, mild_cuts });
+        self.begin_window(now);
+    }
+
+    /// Rule 5.
+    fn false_alarm(&mut self, now: Instant) {
+        self.false_alarms += u32::from(self.threshold() < MAX_THRESHOLD);
+        self.last_false_alarm = Some(now);
+        (self.ceiling, self.last_trouble) = (None, None);
+        self.begin_window(now);
+    }
+
+    fn begin_window(&mut self, now: Instant) {
+        (self.failures, self.answers, self.window_began) = (0, 0, Some(now));
+    }
+
+    fn begin_hold(&mut self, call: &Call, by_failures: bool, now: Instant) {
+        let width = self.width(call);
+        self.hold = Some(Hold { since: now, width, by_failures, failed_probes: 0 });
+        self.cap = Some(1);
+        // The head of the backlog may be a run of bad tasks, so probes come from elsewhere: from
+        // where the last one was answered if the head is still bad, and otherwise the newest.
+        if !self.only_probe_answered {
+            self.move_probe(by_failures);
+        }
+    }
+
+    /// Steps of the golden ratio spread any number of probes evenly.
+    fn move_probe(&mut self, newest: bool) {
+        self.probes_placed = self.probes_placed.wrapping_add(u32::from(!newest));
+        let spread = (f64::from(self.probes_placed) * 0.618_034).fract();
+        self.probe_at = Some(if newest { 1.0 } else { spread });
+    }
+
+    /// Rule 4, as a probe is answered.
+    fn recover(&mut self, hold: &Hold, now: Instant) {
+        let head_is_bad = std::mem::replace(&mut self.only_probe_answered, true);
+        (self.resume_at, self.recovered_at) = (None, Some(now));
+        self.begin_window(now);
+        if hold.failed_probes > 1 {
+            self.false_alarms = 0;
+        }
+        if !hold.by_failures {
+            // Refused tasks stay in the backlog, so the only way past them is round them.
+            self.keep_place = head_is_bad;
+        } else if head_is_bad && hold.failed_probes == 0 {
+            self.false_alarm(now);
+            // Tasks that all fail bring no answers to raise the limit.
+            self.cap = None;
+        } else if hold.width > 1 && self.is_relapse(hold.since) {
+            self.last_trouble = Some(now);
+            let mild_cuts = self.ceiling.filter(|_| hold.failed_probes <= 1);
+            self.halve(hold.width, mild_cuts.map_or(0, |old| old.mild_cuts), now);
+        } else {
+            (self.ceiling, self.stay, self.last_trouble) = (None, MIN_STAY, Some(now));
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! A TCP connection that can tell, once it has broken, whether the peer read what was last sent.
+
+use std::io::{self, ErrorKind, IoSlice};
+use std::os::fd::AsRawFd;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::net::TcpStream;
+
+/// How soon after a request a reset must come, beyond a round trip, to be taken for a server that
+/// was closing the connection as idle. A later one may be a proxy that gave up on the request.
+const PROMPT: Duration = Duration::from_millis(100);
+
+/// One copy carries the bytes, and another is kept to ask about them.
+#[derive(Clone)]
+pub struct Socket(Arc<Inner>);
+
+struct Inner {
+    state: Mutex<Traffic>,
+    /// How long it took to connect, which is at least a round trip.
+    round_trip: Duration,
+}
+
+struct Traffic {
+    stream: TcpStream,
+    /// The bytes of the present request that have been written, and when the first were.
+    written: usize,
+    first_write: Option<Instant>,
+    /// Whether the peer has reset the connection.
+    reset: bool,
+}
+
+impl Socket {
+    pub fn new(stream: TcpStream, round_trip: Duration) -> Self {
+        let state = Mutex::new(Traffic { stream, written: 0, first_write: None, reset: false });
+        Self(Arc::new(Inner { state, round_trip }))
+    }
+
+    pub fn begin_request(&self) {
+        let mut traffic = self.0.state.lock();
+        (traffic.written, traffic.first_write) = (0, None);
+    }
+
+    /// Whether the peer closed the connection without reading the request.
+    ///
+    /// A peer's orderly close acknowledges all that it had received, so a request that is still
+    /// unacknowledged came too late. A peer that closes with bytes unread sends a reset instead.
+    /// So does one that aborts on purpose, so a reset counts only where closing as idle explains
+    /// it: promptly, and on a connection that was `reused`.
+    pub async fn left_unread(&self, reused: bool) -> bool {
+        let (written, first_write) = {
+            let traffic = self.0.state.lock();
+            (traffic.written, traffic.first_write)
+        };
+        let Some(first_write) = first_write else { return true };
+        let deadline = first_write + PROMPT + self.0.round_trip;
+        loop {
+            let prompt = Instant::now() < deadline;
+            let (reset, unacknowledged) = self.0.state.lock().inspect();
+            if unacknowledged >= written && (prompt || !reset) {
+                return true;
+            }
+            if reset || !prompt || !reused {
+                return reset && prompt && reused;
+            }
+            // A server may shut its side first, and close with the request unread a moment later.
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+}
+
+impl Traffic {
+    /// Whether the connection has been reset, and the bytes that the peer has not acknowledged.
+    fn inspect(&mut self) -> (bool, usize) {
+        let mut unacknowledged: libc::c_int = 0;
+        // SAFETY: The descriptor is open, and this request writes one int. On a socket, TIOCOUTQ
+        // is SIOCOUTQ.
+        #[expect(unsafe_code)]
+        unsafe {
+            libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged)
+        };
+        if let Ok(Some(error)) = self.stream.take_error() {
+            self.note(&error);
+        }
+        (self.reset, unacknowledged as usize)
+    }
+
+    fn note(&mut self, error: &io::Error) {
+        self.reset |= matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let mut traffic = self.0.state.lock();
+        let read = ready!(Pin::new(&mut traffic.stream).poll_read(cx, buffer));
+        Poll::Ready(read.inspect_err(|error| traffic.note(error)))
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(bytes)])
+    }
+
+    fn poll_write_vectored(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let mut traffic = self.0.state.lock();
+        let written = ready!(Pin::new(&mut traffic.stream).poll_write_vectored(cx, slices));
+        let written = written.inspect_err(|error| traffic.note(error))?;
+        traffic.written += written;
+        traffic.first_write.get_or_insert_with(Instant::now);
+        Poll::Ready(Ok(written))
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        true
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// The connection closes when it is dropped. A FIN before that would count as a byte unread.
+    fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+}
