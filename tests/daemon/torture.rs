@@ -129,8 +129,10 @@ fn downstream(ledger: Ledger) -> Mock {
 /// keep their handlers.
 fn config(workers: [usize; 3], named: u64, url: &str, random: &mut Rng) -> String {
     let handlers = [
-        format!("command = ['./command', '{{payload}}']\nenv.VERSION = '{named}'"),
-        format!("process = ['./process']\nenv.VERSION = '{named}'"),
+        format!(
+            "command = ['./command', '{{payload}}']\nenv = {{ VERSION = '{named}', LIFE.env = 'LIFE' }}"
+        ),
+        format!("process = ['./process']\nenv = {{ VERSION = '{named}', LIFE.env = 'LIFE' }}"),
         format!("url = '{url}'\nheaders = {{ version = '{named}', life.env = 'LIFE' }}"),
     ];
     let mut text = format!("[service]\nstop_timeout = '{}ms'\n", random.choice([1, 5000]).unwrap());
