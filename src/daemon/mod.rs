@@ -2,6 +2,7 @@
 
 pub mod api;
 pub mod backend;
+pub mod budget;
 pub mod cli;
 pub mod engine;
 pub mod flood;

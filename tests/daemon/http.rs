@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 
 use serde_json::json;
 
-use crate::harness::{Client, Daemon, PATIENCE, read_reply, wait_until};
+use crate::harness::{Client, Daemon, GATED, PATIENCE, read_reply, wait_until};
 
 const CONFIG: &str = "
 [service]
@@ -213,4 +213,53 @@ fn head_is_answered_like_get_and_a_wrong_method_is_told_the_right_ones() {
     assert!(head.body.is_empty());
     let refused = daemon.request("PUT", "/v1/tasks/a", &[], "").expect(405);
     assert_eq!(refused.headers["allow"], "GET, HEAD, DELETE");
+}
+
+#[test]
+fn a_batch_of_known_length_is_whole_for_a_proxy_that_stops_sending_at_the_answer() {
+    let daemon = Daemon::start("[pools.p]\nworkers = 0\nqueue = 2000\ncommand = ['cat']");
+    let body = format!("{{\"payload\":\"{}\"}}\n", "x".repeat(400)).repeat(2000);
+    let mut stream = daemon.connect();
+    let head = "POST /v1/pools/p/batch HTTP/1.0\r\ncontent-length:";
+    write!(stream, "{head} {}\r\n\r\n", body.len()).unwrap();
+    for part in body.as_bytes().chunks(64 * 1024) {
+        let flags = rustix::net::RecvFlags::PEEK | rustix::net::RecvFlags::DONTWAIT;
+        assert!(rustix::net::recv(&stream, &mut [0], flags).is_err(), "the answer has begun");
+        stream.write_all(part).unwrap();
+    }
+    assert_eq!(read_reply(&mut stream).matches("\"id\"").count(), 2000);
+}
+
+#[test]
+fn wait_bounds_the_wait_for_room_and_for_a_key_and_for_a_task_that_the_caller_runs() {
+    let caller = "[pools.own]\nworkers = 1\nqueue = 0\nwhen_full = 'caller-runs'";
+    let daemon = Daemon::start(&format!("{CONFIG}{caller}\n{GATED}"));
+    // With `submit_timeout` at an hour, only `wait` can end these.
+    for wait in ["0s", "20ms"] {
+        daemon.post(&format!("/v1/pools/full/tasks?wait={wait}"), "a").expect(429);
+    }
+    assert_eq!(daemon.pool("full")["totals"]["rejected"], 2);
+    let mut first = daemon.connect();
+    first.write_all(b"POST /v1/pools/full/tasks HTTP/1.0\r\nidempotency-key: k\r\n\r\n").unwrap();
+    daemon.wait_pool("full", |pool| pool["blocked"] == 1);
+    let key = [("idempotency-key", "k")];
+    daemon.request("POST", "/v1/pools/full/tasks?wait=20ms", &key, "").expect(429);
+
+    daemon.submit("own", "a");
+    daemon.post("/v1/pools/own/tasks?wait=20ms", "b").expect(202);
+    daemon.submit_with("echo", "wait=0s", "a");
+}
+
+#[test]
+fn an_output_says_how_its_task_ended_and_whether_it_is_whole() {
+    let pool = "[pools.p]\nworkers = 1\nmax_output = 4\ncommand = ['sh', '-c', 'grep .']";
+    let daemon = Daemon::start(pool);
+    for (payload, state, cut) in
+        [("a", "succeeded", "false"), ("abcde", "succeeded", "true"), ("", "failed", "false")]
+    {
+        let output =
+            daemon.get(&format!("/v1/tasks/{}/output?wait=1m", daemon.submit("p", payload)));
+        assert_eq!(output.headers["hotpool-state"], state);
+        assert_eq!(output.headers["hotpool-output-cut"], cut);
+    }
 }

@@ -3,6 +3,7 @@
 
 mod access;
 mod api;
+mod budget;
 mod callbacks;
 mod cli;
 mod clock;

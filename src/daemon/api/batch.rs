@@ -1,22 +1,33 @@
 //! Many tasks in one request, a line each, read and answered as a stream.
 
 use std::pin::pin;
+use std::sync::Arc;
 
-use bytes::{Buf, Bytes};
-use futures_util::{StreamExt, stream};
-use tokio::sync::mpsc;
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, Stream, StreamExt, stream};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
+use super::connection::Client;
 use super::context::Daemon;
+use super::lines::{Line, Lines};
 use super::reply::{self, Answer};
-use super::request::{self, Name, Request, bad, next_chunk, within};
-use crate::daemon::task::NewTask;
-use crate::daemon::wire::{BatchLine, BatchResult, Code, Problem, decode_bytes};
+use super::request::{self, Name, Request, bad};
+use super::unread;
+use super::upload::Upload;
+use crate::daemon::budget::{BLOCK, Budget, Charge, Payload, Priority};
+use crate::daemon::engine::Batch;
+use crate::daemon::task::{NewTask, TaskError, TaskId};
+use crate::daemon::wire::{BatchLine, BatchResult, Problem, decode_bytes};
 
-/// Answers kept for a client that sends its whole batch before it reads any.
-const MAX_UNREAD: usize = 100_000;
-
-/// A line's number, and its task.
-type Line = (u64, Result<NewTask, Problem>);
+/// The most lines that have been read and not yet answered.
+const WINDOW: usize = 2048;
+/// The most lines that are handed to the engine together, and about the most bytes of payload.
+const CHUNK: (usize, usize) = (256, 1 << 20);
+/// A chunk's first lines, up to this many, count as the one small task of their connection.
+const URGENT_LINES: usize = 8;
+/// About what a line costs until it is answered, beyond its payload.
+const LINE_BYTES: usize = 1024;
 
 /// Submit a task a line
 #[utoipa::path(
@@ -25,121 +36,211 @@ type Line = (u64, Result<NewTask, Problem>);
     responses((status = 200, body = BatchResult, content_type = "application/x-ndjson", description = "A line for each line that is not blank, in order.")),
 )]
 pub async fn submit_batch(api: Daemon, Name(pool): Name, request: Request) -> Answer {
-    let mut reader = Reader::new(api.engine.intake.max_payload(&pool)?);
+    // JSON may spend six bytes on one, and the other fields need room.
+    let longest = api.engine.intake.max_payload(&pool)?.saturating_mul(6).saturating_add(16 * 1024);
     request.no_query("a batch's options are fields of each line")?;
-    let Request { mut body, client, .. } = request;
-    let patience = client.timeout();
-    // Reading sends `100 Continue`, which cannot follow the answer's own status.
-    reader.feed(within(patience, next_chunk(&mut body)).await?);
-    let lines = stream::unfold(Some((reader, body)), move |state| async move {
-        let (mut reader, mut body) = state?;
-        loop {
-            if let Some(line) = reader.next() {
-                return Some((line, Some((reader, body))));
-            }
-            if reader.ended {
-                return None;
-            }
-            match within(patience, next_chunk(&mut body)).await {
-                Ok(chunk) => reader.feed(chunk),
-                Err(problem) => return Some(((reader.number + 1, Err(problem)), None)),
-            }
-        }
-    });
-    let results =
-        api.engine.intake.batch(&pool, lines).map(|(line, id)| BatchResult::new(line, id));
-    let (answers, mut unread) = mpsc::channel(MAX_UNREAD);
-    let sender = client.clone();
-    let forward = async move {
-        let mut results = pin!(results.take_until(answers.closed()));
-        while let Some(result) = results.next().await {
-            let _ = answers.send(result).await;
-            sender.mark_active();
-        }
+    let Request { body, client, .. } = request;
+    let reader = Reader {
+        budget: api.engine.budget,
+        upload: Some(Upload::start(body, api.spool(), client.timeout()).await?),
+        lines: Lines::new(api.engine.budget, longest),
+        batch: api.engine.intake.batch(pool),
+        refusal: None,
     };
-    tokio::spawn(forward);
-    Ok(reply::lines(client, stream::poll_fn(move |cx| unread.poll_recv(cx))))
+    let (chunks, submitted) = mpsc::unbounded_channel();
+    let (submit, spool) = (reader.submit_all(client.clone(), chunks), api.spool());
+    Ok(reply::lines(client, |blocks| async {
+        let mut submit = pin!(submit.fuse());
+        let mut send = pin!(unread::send(answers(submitted), spool, blocks));
+        loop {
+            tokio::select! {
+                biased;
+                () = &mut submit => {}
+                sent = &mut send => break sent,
+            }
+        }
+    }))
 }
 
-/// Cuts chunks into lines, and holds at most one line of the longest length.
+/// Gives a task's id once it is stored.
+type Stored = BoxFuture<'static, Result<TaskId, TaskError>>;
+
+/// Lines that go to the engine together.
+struct Chunk {
+    answers: Vec<(u64, Result<Stored, Problem>)>,
+    payload_bytes: usize,
+    /// Covers [`LINE_BYTES`] for each line, unless there was no memory for even the first.
+    charge: Charge,
+    is_charged: bool,
+}
+
+impl Chunk {
+    fn new(budget: &'static Budget) -> Self {
+        Self { answers: Vec::new(), payload_bytes: 0, charge: budget.no_charge(), is_charged: true }
+    }
+
+    fn priority(&self) -> Priority {
+        let is_small = self.answers.len() < URGENT_LINES && self.payload_bytes < BLOCK;
+        if is_small { Priority::Urgent } else { Priority::Task }
+    }
+
+    /// Whether it takes one more line. It always takes one.
+    fn make_room(&mut self) -> bool {
+        let fits = self.answers.len() < CHUNK.0 && self.payload_bytes < CHUNK.1 && self.is_charged;
+        let charged = fits && self.charge.try_grow(LINE_BYTES, self.priority());
+        if self.answers.is_empty() {
+            self.is_charged = charged;
+        }
+        charged || self.answers.is_empty()
+    }
+
+    /// The lines of the window that it takes. Few chunks without a charge fit in there.
+    fn places(&self) -> u32 {
+        (if self.is_charged { self.answers.len() } else { WINDOW / URGENT_LINES }) as u32
+    }
+}
+
+/// Turns a body into chunks.
 struct Reader {
-    longest: usize,
-    chunk: Bytes,
-    /// The start of a line that began in an earlier chunk.
-    partial: Vec<u8>,
-    /// Within a line that has been refused for its length.
-    skipping: bool,
-    /// Lines that have ended.
-    number: u64,
-    ended: bool,
+    budget: &'static Budget,
+    /// `None` once it has ended.
+    upload: Option<Upload>,
+    lines: Lines,
+    batch: Batch,
+    /// The first refusal for want of room or storage, which holds for every later line.
+    refusal: Option<Problem>,
 }
 
 impl Reader {
-    fn new(max_payload: usize) -> Self {
-        // JSON may spend six bytes on one, and the other fields need room.
-        let longest = max_payload.saturating_mul(6).saturating_add(16 * 1024);
-        let (chunk, partial) = Default::default();
-        Self { longest, chunk, partial, skipping: false, number: 0, ended: false }
+    async fn submit_all(
+        mut self,
+        client: Arc<Client>,
+        chunks: mpsc::UnboundedSender<(Chunk, OwnedSemaphorePermit)>,
+    ) {
+        let window = Arc::new(Semaphore::new(WINDOW));
+        while let Some(chunk) = self.chunk().await {
+            let places = window.clone().acquire_many_owned(chunk.places()).await;
+            let _ = chunks.send((chunk, places.expect("it is never closed")));
+            client.excuse_silence(self.batch.submit()).await;
+            self.refusal = self.refusal.take().or_else(|| self.batch.refusal().map(Problem::from));
+        }
     }
 
-    /// Takes the next chunk, or `None` at the end, once the lines of the last are used up.
-    fn feed(&mut self, chunk: Option<Bytes>) {
-        self.ended = chunk.is_none();
-        self.chunk = chunk.unwrap_or(Bytes::from_static(b"\n"));
-    }
-}
-
-impl Iterator for Reader {
-    type Item = Line;
-
-    fn next(&mut self) -> Option<Line> {
-        while !self.chunk.is_empty() {
-            let number = self.number + 1;
-            let end = memchr::memchr(b'\n', &self.chunk);
-            let piece = &self.chunk[..end.unwrap_or(self.chunk.len())];
-            let task = if self.skipping {
-                None
-            } else if self.partial.len() + piece.len() > self.longest {
-                self.skipping = true;
-                let detail = format!("the line is over {} bytes long", self.longest);
-                Some(Err(Problem::new(Code::TooLarge, detail)))
-            } else if end.is_some() && self.partial.is_empty() {
-                parse(piece)
-            } else {
-                self.partial.extend_from_slice(piece);
-                end.and_then(|_| parse(&self.partial))
-            };
-            self.chunk.advance(end.map_or(self.chunk.len(), |end| end + 1));
-            if end.is_some() {
-                (self.number, self.skipping, self.partial) = (number, false, Vec::new());
+    /// The next line, and those after it that are at hand and that there is memory for.
+    async fn chunk(&mut self) -> Option<Chunk> {
+        let mut chunk = Chunk::new(self.budget);
+        while chunk.make_room()
+            && let Some((number, task)) =
+                self.task(chunk.answers.is_empty(), chunk.priority()).await
+        {
+            if let Err(problem) = &task
+                && problem.code.is_transient()
+            {
+                self.refusal.get_or_insert_with(|| problem.clone());
             }
+            chunk.payload_bytes += match task.as_ref().map(|task| &task.payload) {
+                Ok(Payload::Held(bytes)) => bytes.len(),
+                // This ends the chunk, so that a backend never loads two at once.
+                Ok(Payload::Spooled(_)) => CHUNK.1,
+                Err(_) => 0,
+            };
+            chunk.answers.push((number, task.map(|task| self.batch.add(task))));
+        }
+        Some(chunk).filter(|chunk| !chunk.answers.is_empty())
+    }
+
+    /// The next line that is not blank. `None` at the end, or if that is not at hand and it may not
+    /// wait.
+    async fn task(
+        &mut self,
+        may_wait: bool,
+        priority: Priority,
+    ) -> Option<(u64, Result<NewTask, Problem>)> {
+        loop {
+            let Some((number, line)) = self.lines.next().await else {
+                let upload =
+                    self.upload.as_mut().filter(|upload| may_wait || upload.is_at_hand())?;
+                let read = upload.next().await;
+                self.upload.take_if(|_| !matches!(read, Ok(Some(_))));
+                match read {
+                    Ok(chunk) => self.lines.feed(chunk.unwrap_or(Bytes::from_static(b"\n"))),
+                    Err(problem) => return Some((self.lines.number, Err(problem))),
+                }
+                continue;
+            };
+            let task = match (line, &self.refusal) {
+                (Ok(Line::Short(text)), _) if request::trimmed(&text).is_empty() => None,
+                (_, Some(refusal)) => Some(Err(refusal.clone())),
+                (Ok(line), None) => parse(self.budget, line, priority).await.transpose(),
+                (Err(problem), None) => Some(Err(problem)),
+            };
             if let Some(task) = task {
                 return Some((number, task));
             }
         }
-        None
     }
 }
 
 /// `None` for a blank line.
-fn parse(line: &[u8]) -> Option<Result<NewTask, Problem>> {
-    let line = Some(request::trimmed(line)).filter(|line| !line.is_empty())?;
-    let object = request::object(line, r#"{"payload":"…"}"#).map_err(|mut problem| {
-        if line.contains(&b'\r') {
-            problem.detail += "; a line must end in LF or CRLF, not in CR alone";
-        }
-        problem
-    });
-    Some(object.and_then(task))
+async fn parse(
+    budget: &'static Budget,
+    line: Line,
+    priority: Priority,
+) -> Result<Option<NewTask>, Problem> {
+    let (text, _permit) = match line {
+        Line::Short(text) => (text, None),
+        // The line, the parser's copy of a string with escapes, and the payload.
+        Line::Long(spool) => spool.load(3).await.map(|(text, permit)| (text.into(), permit))?,
+    };
+    let Some((line, payload)) = fields(&text)? else { return Ok(None) };
+    drop(text);
+    Ok(Some(line.into_task(Payload::new(budget, payload, priority).await?)))
 }
 
-fn task(mut line: BatchLine) -> Result<NewTask, Problem> {
+fn fields(text: &[u8]) -> Result<Option<(BatchLine, Vec<u8>)>, Problem> {
+    let text = request::trimmed(text);
+    if text.is_empty() {
+        return Ok(None);
+    }
+    let parsed = request::object(text, r#"{"payload":"…"}"#);
+    let mut line: BatchLine = parsed.map_err(|mut problem| {
+        if text.contains(&b'\r') {
+            problem.detail += "; a line must end in LF or CRLF, not in CR alone";
+        } else if text.starts_with(b"[") {
+            problem.detail += "; a batch is one object a line, not an array";
+        }
+        problem
+    })?;
     if line.payload.is_some() == line.payload_base64.is_some() {
         return Err(bad("expected one of `payload` and `payload_base64`"));
     }
     let payload = decode_bytes(line.payload.take(), line.payload_base64.take())
         .map_err(|_| bad("`payload_base64` is not standard base64 with padding"))?;
-    Ok(line.into_task(payload.into()))
+    Ok(Some((line, payload)))
+}
+
+/// Each line's answer in turn. A chunk keeps its charge and its places until its last is given.
+fn answers(
+    mut chunks: mpsc::UnboundedReceiver<(Chunk, OwnedSemaphorePermit)>,
+) -> impl Stream<Item = BatchResult> {
+    let lines = stream::poll_fn(move |cx| chunks.poll_recv(cx)).flat_map(|(chunk, places)| {
+        let kept = (chunk.charge, places);
+        stream::iter(chunk.answers).inspect(move |_| {
+            let _ = &kept;
+        })
+    });
+    let results = lines.then(async |(number, answer)| {
+        (number, async { answer?.await.map_err(Problem::from) }.await)
+    });
+    let mut refusal = None;
+    results.map(move |(number, result)| {
+        // A bad line may have been read before an earlier one was refused.
+        let result = result.map_err(|problem| match problem.code.is_transient() {
+            true => Problem::clone(refusal.get_or_insert(problem)),
+            false => refusal.clone().unwrap_or(problem),
+        });
+        BatchResult::new(number, result)
+    })
 }
 
 #[cfg(test)]
@@ -148,23 +249,28 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::daemon::wire::encode_bytes;
+    use crate::daemon::wire::{Code, encode_bytes};
 
     type Read = Vec<(u64, Result<Vec<u8>, Code>)>;
 
     fn read(input: &[u8], chunk: usize) -> Read {
-        let mut reader = Reader::new(0);
-        let mut lines = Vec::new();
-        for chunk in input.chunks(chunk).map(Bytes::copy_from_slice).map(Some).chain([None]) {
-            reader.feed(chunk);
-            lines.extend(&mut reader);
-            assert!(reader.partial.len() <= reader.longest);
-        }
-        let plain = |task: Result<NewTask, Problem>| match task {
-            Ok(task) => Ok(task.payload.to_vec()),
-            Err(problem) => Err(problem.code),
-        };
-        lines.into_iter().map(|(number, task)| (number, plain(task))).collect()
+        let budget = Budget::new(std::env::temp_dir());
+        let (mut lines, mut all) = (Lines::new(budget, 16 * 1024), Vec::new());
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(async {
+            for chunk in input.chunks(chunk).chain([&b"\n"[..]]) {
+                lines.feed(Bytes::copy_from_slice(chunk));
+                while let Some((number, line)) = lines.next().await {
+                    match async { parse(budget, line?, Priority::Task).await }.await {
+                        Ok(None) => {}
+                        Ok(Some(task)) => {
+                            all.push((number, Ok(task.payload.load().await.unwrap().into())));
+                        }
+                        Err(problem) => all.push((number, Err(problem.code))),
+                    }
+                }
+            }
+        });
+        all
     }
 
     /// A line's text, and what it must be read as.
@@ -197,8 +303,9 @@ mod tests {
     }
 
     #[test]
-    fn lines_that_end_in_cr_alone_are_refused_with_the_reason() {
-        let problem = parse(b"{\"payload\":\"a\"}\r{\"payload\":\"b\"}\r").unwrap().err().unwrap();
+    fn a_file_that_is_not_one_object_a_line_is_refused_with_the_reason() {
+        assert!(fields(br#"[{"payload":"a"}]"#).unwrap_err().detail.contains("not an array"));
+        let problem = fields(b"{\"payload\":\"a\"}\r{\"payload\":\"b\"}\r").unwrap_err();
         assert!(problem.detail.contains("not in CR alone"), "{problem}");
     }
 

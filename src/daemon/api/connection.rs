@@ -61,8 +61,12 @@ impl Connections {
     ) -> (Arc<Client>, OwnedSemaphorePermit) {
         let place = self.places.clone().acquire_owned().await.expect("it is never closed");
         self.open.fetch_add(1, Relaxed);
-        let (connections, (seat, turn, active, probe_wanted)) = (self.clone(), Default::default());
-        (Arc::new(Client { transport, connections, seat, turn, active, probe_wanted }), place)
+        let (connections, (seat, turn, active, excused, probe_wanted)) =
+            (self.clone(), Default::default());
+        (
+            Arc::new(Client { transport, connections, seat, turn, active, excused, probe_wanted }),
+            place,
+        )
     }
 
     /// Ends a connection, after reading what is left of `unread` if its place can be spared.
@@ -119,6 +123,7 @@ pub(super) struct Client {
     turn: Mutex<Turn>,
     /// Something happened since the last tick.
     active: AtomicBool,
+    excused: AtomicBool,
     /// Asks a streamed answer for a space, which shows whether the client is still there.
     pub probe_wanted: Notify,
 }
@@ -159,6 +164,14 @@ impl Client {
         self.active.store(true, Relaxed);
     }
 
+    /// Does work that keeps a client from sending, and so from getting to its answers.
+    pub async fn excuse_silence(&self, work: impl Future<Output = ()>) {
+        self.excused.store(true, Relaxed);
+        work.await;
+        self.excused.store(false, Relaxed);
+        self.mark_active();
+    }
+
     /// Ends once the client has kept the daemon waiting too long: between requests, within a
     /// request's headers, or by not reading an answer.
     pub async fn timed_out(&self) {
@@ -166,7 +179,10 @@ impl Client {
         let mut silence = Duration::ZERO;
         while silence < connections.client_timeout {
             sleep(TICK).await;
-            if self.active.swap(false, Relaxed) || self.turn() != Turn::Client {
+            if self.active.swap(false, Relaxed)
+                || self.excused.load(Relaxed)
+                || self.turn() != Turn::Client
+            {
                 silence = Duration::ZERO;
                 continue;
             }

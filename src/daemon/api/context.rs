@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use prometheus_client::registry::Registry;
 
+use crate::daemon::budget::{Priority, Spool};
 use crate::daemon::engine::Engine;
 use crate::daemon::monitor::Monitor;
 use crate::daemon::wire::Timestamp;
@@ -18,6 +19,18 @@ pub struct Context {
     /// The TCP address that was really bound.
     pub listen: Option<SocketAddr>,
     pub started_at: Timestamp,
+}
+
+impl Context {
+    /// For a body or an answer, which moves at its client's pace.
+    pub fn spool(&self) -> Spool {
+        Spool::new(self.engine.budget, Priority::Client)
+    }
+
+    /// The same for the operator, who must be heard when memory is short and the disk hangs.
+    pub fn vital_spool(&self) -> Spool {
+        Spool::new(self.engine.budget, Priority::Urgent)
+    }
 }
 
 /// How a route's function takes the context.

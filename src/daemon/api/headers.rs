@@ -15,6 +15,11 @@ pub fn first(headers: &HeaderMap, name: &str) -> Result<Option<String>, Problem>
     Ok(values(headers, name)?.first().map(|text| (*text).into()))
 }
 
+/// A list, which may be spread over several headers.
+pub fn tracestate(headers: &HeaderMap) -> Option<String> {
+    values(headers, "tracestate").ok().filter(|all| !all.is_empty()).map(|all| all.join(","))
+}
+
 /// The spec wants the key in quotes, and most clients send it bare. Both are the same key.
 pub fn idempotency_key(headers: &HeaderMap) -> Result<Option<String>, Problem> {
     // Every string of RFC 9651 is also one of JSON, with the same meaning.

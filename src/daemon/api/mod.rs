@@ -6,14 +6,18 @@ mod connection;
 mod context;
 mod dashboard;
 mod headers;
+mod lines;
 mod openapi;
 mod operate;
+mod outcomes;
 mod reply;
 mod request;
 mod routes;
 mod server;
 mod socket;
 mod tasks;
+mod unread;
+mod upload;
 
 pub use access::Token;
 pub use connection::Transport;

@@ -3,12 +3,14 @@
 use crate::config::ConfigError;
 use crate::metrics::{PoolMetrics, ReloadMetrics};
 use crate::reload::{Reloader, Report, Trigger};
+use bytes::Bytes;
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::registry::Registry;
 
 use super::context::{Context, Daemon};
-use super::reply::{self, Answer, Response};
-use super::request::{self, MAX_BODY, Name, Request, bad};
+use super::reply::{self, Answer};
+use super::request::{self, Name, Request, bad};
+use crate::daemon::budget::{BLOCK, Charge, Priority};
 use crate::daemon::engine::Engine;
 use crate::daemon::wire::{
     Change, Check, Code, ConfigStatus, Health, History, Orphaned, Pool, Problem, Reload,
@@ -27,7 +29,7 @@ pub async fn pool(api: Daemon, Name(name): Name, request: Request) -> Answer {
         api.engine.tasks.drained(&name, wait.into()).await?;
     }
     // A removed pool is forgotten as it empties.
-    Ok(reply::ok(&api.monitor.describe(&api.engine.pool(&name).unwrap_or(before))))
+    reply::json(api.spool(), api.monitor.describe(&api.engine.pool(&name).unwrap_or(before))).await
 }
 
 /// Get a pool's last five minutes
@@ -37,7 +39,7 @@ pub async fn pool(api: Daemon, Name(name): Name, request: Request) -> Answer {
 )]
 pub async fn history(api: Daemon, Name(name): Name) -> Answer {
     api.engine.pool(&name)?;
-    Ok(reply::ok(&api.monitor.history(&name)))
+    reply::json(api.vital_spool(), api.monitor.history(&name)).await
 }
 
 /// Show every pool, and the state of the file
@@ -45,12 +47,12 @@ pub async fn history(api: Daemon, Name(name): Name) -> Answer {
     get, path = "/v1/status", tag = "operate",
     responses((status = 200, body = Status, description = "The daemon as it is now.")),
 )]
-pub async fn status(api: Daemon) -> Response {
+pub async fn status(api: Daemon) -> Answer {
     let file = api.reloader.status();
     let reloads = file.history.iter().map(|r| record(r.at.into(), r.trigger, &r.result));
     let pools = api.engine.pools().into_iter().map(|view| api.monitor.describe(&view));
     let token_file = api.reloader.settings().service.token_path();
-    reply::ok(&Status {
+    let status = Status {
         version: env!("CARGO_PKG_VERSION").into(),
         pid: std::process::id(),
         started_at: api.started_at,
@@ -66,7 +68,8 @@ pub async fn status(api: Daemon) -> Response {
         },
         pools: pools.map(|pool| (pool.name.clone(), pool)).collect(),
         orphaned: api.engine.orphaned().map(|(pool, tasks)| Orphaned { pool, tasks }).collect(),
-    })
+    };
+    reply::json(api.vital_spool(), status).await
 }
 
 /// Read the file now, and wait for the swap
@@ -74,16 +77,16 @@ pub async fn status(api: Daemon) -> Response {
     post, path = "/v1/reload", tag = "operate", request_body = Option<ReloadRequest>,
     responses((status = 200, body = Reload, description = "What changed.")),
 )]
-pub async fn reload(api: Daemon, request: Request) -> Answer {
+pub async fn reload(api: Daemon, mut request: Request) -> Answer {
     const EXAMPLE: &str = r#"{"restart":["POOL"]}"#;
     request.no_query("`restart` is a field of the body")?;
-    let body = request.bytes(MAX_BODY, "the limit").await?;
+    let (body, _charge) = vital_body(&api, &mut request).await?;
     let asked: ReloadRequest = match request::trimmed(&body) {
         b"" | b"null" => ReloadRequest::default(),
         body => request::object(body, EXAMPLE)?,
     };
     let report = api.reloader.reload(asked.restart).await.map_err(|error| refused(&api, error))?;
-    Ok(reply::ok(&record(Timestamp::now(), Trigger::Request, &Ok(report))))
+    reply::json(api.vital_spool(), record(Timestamp::now(), Trigger::Request, &Ok(report))).await
 }
 
 /// Say what a file would change, and change nothing
@@ -92,11 +95,11 @@ pub async fn reload(api: Daemon, request: Request) -> Answer {
     request_body(content = String, content_type = "text/plain", description = "The text of a pool.toml."),
     responses((status = 200, body = Check, description = "The file is good.")),
 )]
-pub async fn check(api: Daemon, request: Request) -> Answer {
-    let text = String::from_utf8(request.bytes(MAX_BODY, "the limit").await?.into())
-        .map_err(|_| bad("the file is not UTF-8"))?;
+pub async fn check(api: Daemon, mut request: Request) -> Answer {
+    let (body, _charge) = vital_body(&api, &mut request).await?;
+    let text = String::from_utf8(body).map_err(|_| bad("the file is not UTF-8"))?;
     let report = api.reloader.preview(text).await.map_err(|error| refused(&api, error))?;
-    Ok(reply::ok(&Check { changes: changes(&report) }))
+    reply::json(api.vital_spool(), Check { changes: changes(&report) }).await
 }
 
 /// Get the metrics
@@ -108,7 +111,8 @@ pub async fn metrics(api: Daemon) -> Answer {
     let mut text = String::new();
     prometheus_text::encode(&mut text, &api.metrics)
         .map_err(|_| Problem::new(Code::Internal, "the metrics could not be written"))?;
-    Ok(reply::of_type("text/plain; version=0.0.4; charset=utf-8", text))
+    reply::spooled(api.vital_spool(), "text/plain; version=0.0.4; charset=utf-8", Bytes::from(text))
+        .await
 }
 
 /// Ask whether the daemon takes tasks
@@ -122,7 +126,7 @@ pub async fn health(api: Daemon) -> Answer {
         // The cause may name a path, and this answer needs no token.
         return Err(Problem::new(Code::Unavailable, "the journal cannot be written"));
     }
-    Ok(reply::ok(&Health { status: "ok".into() }))
+    reply::json(api.vital_spool(), Health { status: "ok".into() }).await
 }
 
 pub fn registry(engine: &Engine, reloader: &Reloader) -> Registry {
@@ -132,6 +136,19 @@ pub fn registry(engine: &Engine, reloader: &Reloader) -> Registry {
     registry.register_collector(Box::new(PoolMetrics::with_stats(pools)));
     registry.register_collector(Box::new(ReloadMetrics::new(move || reloader.status())));
     registry
+}
+
+/// A body that may have to wait for a slow reload, and so can have no permit.
+async fn vital_body(
+    api: &Context,
+    request: &mut Request,
+) -> Result<(Vec<u8>, Option<Charge>), Problem> {
+    let body = request.other_body(api.vital_spool()).await?;
+    let charge = api.engine.budget.try_charge(body.len(), Priority::Urgent);
+    if charge.is_none() && body.len() > BLOCK {
+        return Err(Problem::new(Code::Overloaded, "too many large requests are under way"));
+    }
+    Ok((body.to_vec().await?, charge))
 }
 
 fn still_running(api: &Context) -> Result<(), Problem> {

@@ -13,10 +13,11 @@ use serde::de::DeserializeOwned;
 
 use super::connection::Client;
 use super::headers;
+use crate::daemon::budget::Spool;
 use crate::daemon::wire::{Code, Problem};
 
 /// The largest body that is not a payload or a batch.
-pub const MAX_BODY: usize = 1024 * 1024;
+const MAX_BODY: usize = 1024 * 1024;
 
 /// The pool's name or the task's id in a route's path.
 pub struct Name(pub String);
@@ -67,28 +68,33 @@ impl Request {
     }
 
     /// The whole body. `limit_name` tells a client that sends too much which limit it met.
-    pub async fn bytes(mut self, limit: usize, limit_name: &str) -> Result<Bytes, Problem> {
+    pub async fn body(
+        &mut self,
+        mut spool: Spool,
+        limit: usize,
+        limit_name: &str,
+    ) -> Result<Spool, Problem> {
         let too_large = || {
             Problem::new(Code::TooLarge, format!("the body is over {limit_name}, {limit} bytes"))
         };
         if self.body.size_hint().lower() > limit as u64 {
             return Err(too_large());
         }
-        let patience = self.client.timeout();
         let read = async {
-            let mut bytes = Vec::new();
             while let Some(chunk) = next_chunk(&mut self.body).await? {
-                if bytes.len() + chunk.len() > limit {
+                if spool.len() + chunk.len() > limit {
                     return Err(too_large());
                 }
-                if bytes.is_empty() && self.body.is_end_stream() {
-                    return Ok(chunk);
-                }
-                bytes.extend_from_slice(&chunk);
+                spool.push(chunk).await?;
             }
-            Ok(bytes.into())
+            Ok(spool)
         };
-        within(patience, read).await
+        within(self.client.timeout(), read).await
+    }
+
+    /// A body that is not a payload or a batch.
+    pub async fn other_body(&mut self, spool: Spool) -> Result<Spool, Problem> {
+        self.body(spool, MAX_BODY, "the limit").await
     }
 }
 

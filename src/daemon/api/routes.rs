@@ -11,9 +11,9 @@ use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouterExt};
 use utoipa_axum::routes;
 
 use super::connection::Client;
-use super::context::Context;
+use super::context::{Context, Daemon};
 use super::reply::{self, Response};
-use super::{batch, dashboard, openapi, operate, tasks};
+use super::{batch, dashboard, openapi, operate, outcomes, tasks};
 use crate::daemon::wire::{Code, Problem};
 
 /// Whether a path needs no token, and so tells nothing about pools or tasks. Every other path is
@@ -40,7 +40,7 @@ pub fn router(context: Context) -> Router {
         routes!(tasks::retry),
         routes!(tasks::retry_failed),
         routes!(tasks::list),
-        routes!(tasks::outcomes),
+        routes!(outcomes::outcomes),
         routes!(operate::pool),
     ];
     let seated = seated.map(|route| route.map(|route| route.route_layer(map_request(take_seat))));
@@ -50,7 +50,10 @@ pub fn router(context: Context) -> Router {
         router = router.route(file.path, get(async || file.response()));
     }
     router
-        .route("/openapi.json", get(async move || reply::ok(&openapi::spec(paths))))
+        .route(
+            "/openapi.json",
+            get(move |api: Daemon| reply::json(api.spool(), openapi::spec(paths))),
+        )
         .fallback(not_found)
         .with_state(context.into())
 }

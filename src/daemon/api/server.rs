@@ -29,6 +29,7 @@ use crate::daemon::monitor::Monitor;
 use crate::daemon::wire::Timestamp;
 use crate::reload::Reloader;
 
+/// This is also the size of hyper's buffers, which would otherwise grow to 400 KiB each.
 const MAX_HEADER_BYTES: usize = 32 * 1024;
 /// The silence after which TCP asks whether a client's machine is still there, and asks again.
 const KEEPALIVE: Duration = Duration::from_secs(10);
@@ -71,6 +72,7 @@ impl Api {
                 .header_read_timeout(None)
                 .half_close(true)
                 .max_header_size(MAX_HEADER_BYTES)
+                .max_buf_size(MAX_HEADER_BYTES)
                 .serve_connection(TokioIo::new(Socket::new(&mut stream, &client)), service);
             let ended_well = tokio::select! {
                 biased;

@@ -1,18 +1,18 @@
-//! The routes about single tasks and their outcomes.
+//! The routes about single tasks.
 
-use futures_util::StreamExt;
 use hyper::StatusCode;
-use hyper::header::{HeaderValue, X_CONTENT_TYPE_OPTIONS};
+use hyper::header::HeaderValue;
+use tokio::time::Instant;
 
-use super::context::Daemon;
+use super::context::{Context, Daemon};
 use super::headers;
-use super::reply::{self, Answer, Response};
-use super::request::{self, MAX_BODY, Name, Request};
+use super::reply::{self, Answer};
+use super::request::{self, Name, Request};
 use crate::daemon::backend::{Filter, Page};
-use crate::daemon::task::TaskId;
+use crate::daemon::budget::Payload;
+use crate::daemon::task::{self, TaskId};
 use crate::daemon::wire::{
-    BatchLine, Code, DEFAULT_PAGE, ListQuery, MAX_OUTCOME_IDS, MAX_PAGE, Outcome, OutcomesRequest,
-    Problem, Retried, SubmitQuery, Task, TaskPage, WaitQuery,
+    BatchLine, DEFAULT_PAGE, ListQuery, MAX_PAGE, Retried, SubmitQuery, Task, TaskPage, WaitQuery,
 };
 
 /// Any bytes.
@@ -21,8 +21,11 @@ use crate::daemon::wire::{
 struct Octets(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
 
 /// 200 for a task that has ended, else 202.
-fn progress(task: Task) -> Response {
-    reply::json(if task.state.is_final() { StatusCode::OK } else { StatusCode::ACCEPTED }, &task)
+async fn progress(api: &Context, task: task::Task) -> Answer {
+    let status = if task.has_ended() { StatusCode::OK } else { StatusCode::ACCEPTED };
+    let mut response = reply::json(api.spool(), Task::from(task)).await?;
+    *response.status_mut() = status;
+    Ok(response)
 }
 
 /// Submit a task
@@ -31,7 +34,7 @@ fn progress(task: Task) -> Response {
     params(
         ("pool" = String, Path),
         SubmitQuery,
-        ("Idempotency-Key" = Option<String>, Header, nullable = false, description = "The same key and payload give the same task."),
+        ("Idempotency-Key" = Option<String>, Header, nullable = false, description = "The same key, bare or in quotes, and the same payload give the same task."),
     ),
     request_body(content = Option<Octets>, content_type = "application/octet-stream", description = "The payload, of any type."),
     responses(
@@ -39,18 +42,21 @@ fn progress(task: Task) -> Response {
         (status = 202, body = Task, description = "The task is on disk."),
     ),
 )]
-pub async fn submit(api: Daemon, Name(pool): Name, request: Request) -> Answer {
+pub async fn submit(api: Daemon, Name(pool): Name, mut request: Request) -> Answer {
     let limit = api.engine.intake.max_payload(&pool)?;
     let query: SubmitQuery = request.query()?;
-    let wait = query.wait.map(Into::into);
+    let deadline = query.wait.map(|wait| Instant::now() + wait.0);
     let options = BatchLine {
         idempotency_key: headers::idempotency_key(&request.head.headers)?,
         content_type: headers::first(&request.head.headers, "content-type")?,
         traceparent: headers::first(&request.head.headers, "traceparent")?,
+        tracestate: headers::tracestate(&request.head.headers),
         ..query.into()
     };
-    let task = options.into_task(request.bytes(limit, "the pool's max_payload").await?);
-    Ok(progress(api.engine.intake.submit(&pool, task, wait).await?.into()))
+    let body = request.body(api.spool(), limit, "the pool's max_payload").await?;
+    drop(request);
+    let task = options.into_task(Payload::of_body(body).await?);
+    progress(&api, api.engine.intake.submit(&pool, task, deadline).await?).await
 }
 
 /// Show a task, or wait for it
@@ -61,19 +67,28 @@ pub async fn submit(api: Daemon, Name(pool): Name, request: Request) -> Answer {
 pub async fn show(api: Daemon, Name(id): Name, request: Request) -> Answer {
     let query: WaitQuery = request.query()?;
     let task = api.engine.tasks.show(&TaskId(id), query.wait.map(Into::into)).await?;
-    Ok(reply::ok(&Task::from(task)))
+    reply::json(api.spool(), Task::from(task)).await
 }
 
 /// Get a task's output
 #[utoipa::path(
     get, path = "/v1/tasks/{id}/output", tag = "tasks", params(("id" = String, Path), WaitQuery),
-    responses((status = 200, body = Octets, content_type = "application/octet-stream", description = "The output, byte for byte.")),
+    responses((status = 200, body = Octets, content_type = "application/octet-stream", description = "The output, byte for byte.", headers(
+        ("Hotpool-State" = String, description = "How the task ended."),
+        ("Hotpool-Output-Cut" = bool, description = "Whether the output was cut at `max_output`."),
+    ))),
 )]
 pub async fn output(api: Daemon, Name(id): Name, request: Request) -> Answer {
     let query: WaitQuery = request.query()?;
-    let output = api.engine.tasks.output(&TaskId(id), query.wait.map(Into::into)).await?;
-    let mut response = reply::of_type("application/octet-stream", output);
-    response.headers_mut().insert(X_CONTENT_TYPE_OPTIONS, HeaderValue::from_static("nosniff"));
+    let (task, output, _permit) =
+        api.engine.tasks.output(&TaskId(id), query.wait.map(Into::into)).await?;
+    let mut response = reply::spooled(api.spool(), "application/octet-stream", output).await?;
+    let Task { state, output_cut, .. } = task.into();
+    let mut set =
+        |name, value| response.headers_mut().insert(name, HeaderValue::from_static(value));
+    set("x-content-type-options", "nosniff");
+    set("hotpool-state", state.as_str());
+    set("hotpool-output-cut", if output_cut { "true" } else { "false" });
     Ok(response)
 }
 
@@ -87,7 +102,7 @@ pub async fn output(api: Daemon, Name(id): Name, request: Request) -> Answer {
 )]
 pub async fn cancel(api: Daemon, Name(id): Name, request: Request) -> Answer {
     let query: WaitQuery = request.query()?;
-    Ok(progress(api.engine.tasks.cancel(&TaskId(id), query.wait.map(Into::into)).await?.into()))
+    progress(&api, api.engine.tasks.cancel(&TaskId(id), query.wait.map(Into::into)).await?).await
 }
 
 /// Run again a task that ended without success
@@ -97,7 +112,7 @@ pub async fn cancel(api: Daemon, Name(id): Name, request: Request) -> Answer {
 )]
 pub async fn retry(api: Daemon, Name(id): Name, request: Request) -> Answer {
     request.no_query("it has no options")?;
-    Ok(progress(api.engine.tasks.retry(&TaskId(id)).await?.into()))
+    progress(&api, api.engine.tasks.retry(&TaskId(id)).await?).await
 }
 
 /// Run a pool's failed tasks again
@@ -108,7 +123,7 @@ pub async fn retry(api: Daemon, Name(id): Name, request: Request) -> Answer {
 pub async fn retry_failed(api: Daemon, Name(pool): Name, request: Request) -> Answer {
     request.no_query("it retries every failed task of the pool")?;
     let done = api.engine.tasks.retry_failed(&pool).await?;
-    Ok(reply::ok(&Retried { retried: done.retried, remaining: done.remaining }))
+    reply::json(api.spool(), Retried { retried: done.retried, remaining: done.remaining }).await
 }
 
 /// List tasks
@@ -122,30 +137,8 @@ pub async fn list(api: Daemon, request: Request) -> Answer {
     if !(1..=MAX_PAGE).contains(&limit) {
         return Err(request::bad(format!("limit is {limit}, expected 1 to {MAX_PAGE}")));
     }
-    let Page { tasks, next } =
+    let (Page { tasks, next }, _permit) =
         api.engine.tasks.list(&Filter { pool, state }, after.as_deref(), limit as usize).await?;
-    Ok(reply::ok(&TaskPage { tasks: tasks.into_iter().map(Task::from).collect(), next }))
-}
-
-/// Wait for many tasks
-#[utoipa::path(
-    post, path = "/v1/outcomes", tag = "tasks", request_body = OutcomesRequest,
-    responses((status = 200, body = Outcome, content_type = "application/x-ndjson", description = "A line for each id, in order.")),
-)]
-pub async fn outcomes(api: Daemon, request: Request) -> Answer {
-    request.no_query("its options are fields of the body")?;
-    let client = request.client.clone();
-    let body = request.bytes(MAX_BODY, "the limit").await?;
-    let asked: OutcomesRequest = request::object(&body, r#"{"ids":["…"]}"#)?;
-    if asked.ids.len() > MAX_OUTCOME_IDS {
-        let detail = format!("ask for at most {MAX_OUTCOME_IDS} ids at a time");
-        return Err(Problem::new(Code::TooLarge, detail));
-    }
-    let ended =
-        api.engine.tasks.outcomes(asked.ids.into_iter().map(TaskId).collect(), asked.output);
-    let outcomes = ended.map(move |(id, ended)| match ended {
-        Some((task, output)) => Outcome::of(task, asked.output.then_some(&output)),
-        None => Outcome::unknown(id),
-    });
-    Ok(reply::lines(client, outcomes))
+    let page = TaskPage { tasks: tasks.into_iter().map(Task::from).collect(), next };
+    reply::json(api.spool(), page).await
 }

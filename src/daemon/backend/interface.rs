@@ -7,9 +7,13 @@ use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
 
 use crate::config::Settings;
-use crate::daemon::task::{NewTask, Result, StateName, Task, TaskError, TaskId};
+use crate::daemon::task::{Idempotency, NewTask, Result, StateName, Task, TaskError, TaskId};
+
+/// About the most bytes that one `find` or `list` brings back, before its last task.
+pub const READ_BYTES: usize = 2 << 20;
 
 /// A store of tasks that hands them to a [`Runner`](super::runner::Runner).
 ///
@@ -21,6 +25,7 @@ pub trait Backend: Send + Sync {
     async fn apply(&self, settings: &Settings) -> Result<()>;
 
     /// Returns once each task has its place, in order, or has been refused. Its reply may follow.
+    /// A payload stays loaded only once its task has a place, and only the last may be spooled.
     async fn accept(&self, pool: &str, submissions: Vec<Submission>);
 
     /// Takes one or more ids from the front, as many as are cheap to read together.
@@ -60,9 +65,29 @@ pub trait Backend: Send + Sync {
 pub struct Submission {
     pub task: NewTask,
     pub reply: Reply,
+    pub deadline: Deadline,
+}
+
+/// When a submitter stops waiting, if it has said so.
+#[derive(Clone, Copy, Default)]
+pub struct Deadline(pub Option<Instant>);
+
+impl Deadline {
+    /// `None` if it passes first. What is ready at once is never too late.
+    pub async fn bound<T>(self, wait: impl Future<Output = T>) -> Option<T> {
+        match self.0 {
+            Some(deadline) => timeout_at(deadline, wait).await.ok(),
+            None => Some(wait.await),
+        }
+    }
 }
 
 impl Submission {
+    pub async fn idempotency(&self, pool: &str) -> Result<Option<Idempotency>> {
+        let Some(key) = &self.task.idempotency_key else { return Ok(None) };
+        Ok(Some(Idempotency::new(pool, key, &self.task.payload.load().await?)))
+    }
+
     pub fn refuse_all(submissions: Vec<Self>, why: &TaskError) {
         submissions.into_iter().for_each(|submission| submission.reply.send(Err(why.clone())));
     }

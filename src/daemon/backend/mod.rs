@@ -7,6 +7,7 @@ pub mod nats;
 mod runner;
 
 pub use interface::{
-    Accepted, Backend, Detail, Filter, Found, Page, Reply, Retried, SharedBacklog, Submission, Want,
+    Accepted, Backend, Deadline, Detail, End, Filter, Found, Page, READ_BYTES, Reply, Retried,
+    SharedBacklog, Submission, Want,
 };
 pub use runner::{Delivery, Handout, Runner, Shutdown};

@@ -16,7 +16,7 @@ pub trait Runner: Send + Sync {
 
     /// Says whether a pool takes this new task, if it has room. `undelivered` counts the outcomes
     /// that wait for the task's callback.
-    fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()>;
+    async fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()>;
 
     /// Counts a submit that found no room, and gives the error to answer it with.
     fn refuse(&self, pool: &str, why: &Error) -> TaskError;

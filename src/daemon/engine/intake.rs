@@ -1,24 +1,16 @@
-//! Takes new tasks, singly or as a stream, to their pool's backend.
+//! Takes new tasks, singly or in batches, to their pool's backend.
 
-use std::pin::pin;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use futures_util::{FutureExt, Stream, StreamExt, stream};
-use tokio::sync::{Semaphore, mpsc};
-use tokio_util::task::AbortOnDropHandle;
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::time::Instant;
 
 use super::backends::Backends;
 use super::runner::TaskRunner;
 use super::tasks::Tasks;
-use crate::daemon::backend::{Accepted, Detail, Reply, Submission};
+use crate::daemon::backend::{Accepted, Deadline, Detail, Reply, Submission};
 use crate::daemon::task::{NewTask, Result, Task, TaskError, TaskId};
-
-/// The most lines of a batch that are on their way to the backend and not yet answered, and about
-/// the most bytes of payload among them.
-const WINDOW: (usize, usize) = (2048, 4 << 20);
-/// The same for the lines that are handed to the backend together.
-const CHUNK: (usize, usize) = (512, 1 << 20);
 
 #[derive(Clone)]
 pub struct Intake {
@@ -36,15 +28,23 @@ impl Intake {
         self.runner.member(pool).map(|member| member.settings.max_payload)
     }
 
-    /// Accepts a task, and waits up to `wait` for its end. Dropping the future cancels nothing.
-    pub async fn submit(&self, pool: &str, task: NewTask, wait: Option<Duration>) -> Result<Task> {
-        let waiter = wait.map(|_| self.tasks.waiter()).transpose()?;
-        let detail = if wait.is_some() { Detail::TaskAndEnd } else { Detail::Task };
+    /// Accepts a task, and waits for its end if there is a `deadline`, which also bounds the
+    /// wait for room. Dropping the future cancels no accepted task.
+    pub async fn submit(
+        &self,
+        pool: &str,
+        task: NewTask,
+        deadline: Option<Instant>,
+    ) -> Result<Task> {
+        let waiter = deadline.map(|_| self.tasks.waiter()).transpose()?;
+        let detail = if deadline.is_some() { Detail::TaskAndEnd } else { Detail::Task };
         let (reply, answer) = Reply::new(detail, None);
-        self.accept(pool, vec![Submission { task, reply }]).await;
-        match answer.await? {
+        self.accept(pool, vec![Submission { task, reply, deadline: Deadline(deadline) }]).await;
+        let accepted = answer.await?;
+        let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        match accepted {
             Accepted::Task(found) => {
-                Ok(self.tasks.await_end(*found, wait.unwrap_or_default(), false).await.0)
+                Ok(self.tasks.await_end(*found, wait.unwrap_or_default()).await)
             }
             Accepted::Id(first) => {
                 drop(waiter);
@@ -58,51 +58,8 @@ impl Intake {
         }
     }
 
-    /// Answers each numbered line once its task is stored. After a line is refused for want of
-    /// room or storage, so is every later one, so that sending them again keeps their order.
-    pub fn batch<S, E>(
-        &self,
-        pool: &str,
-        lines: S,
-    ) -> impl Stream<Item = (u64, Result<TaskId, E>)> + use<S, E>
-    where
-        S: Stream<Item = (u64, Result<NewTask, E>)> + Send + 'static,
-        E: From<TaskError> + Send + 'static,
-    {
-        let (intake, pool, (answers, receiver)) =
-            (self.clone(), pool.to_owned(), mpsc::channel(WINDOW.0));
-        // A task of its own, so that lines are taken while earlier ones wait to be stored.
-        let feeder = tokio::spawn(async move {
-            let (mut lines, room) = (pin!(lines.fuse()), Arc::new(Semaphore::new(WINDOW.1)));
-            let refusal = Arc::new(OnceLock::new());
-            while let Some(first) = lines.next().await {
-                let (mut chunk, mut bytes, mut next) = (Vec::new(), 0, Some(first));
-                while let Some(line) = next {
-                    bytes += line.1.as_ref().map_or(0, |task| task.payload.len());
-                    chunk.push(line);
-                    let more = chunk.len() < CHUNK.0 && bytes < CHUNK.1;
-                    next = more.then(|| lines.next().now_or_never()).flatten().flatten();
-                }
-                let room = room.clone().acquire_many_owned(bytes.min(WINDOW.1) as u32).await;
-                let (room, mut submissions) = (Arc::new(room), Vec::with_capacity(chunk.len()));
-                for (number, line) in chunk {
-                    let answer = line.map(|task| {
-                        let (reply, answer) = Reply::new(Detail::Id, Some(refusal.clone()));
-                        submissions.push(Submission { task, reply });
-                        answer
-                    });
-                    if answers.send((number, answer, room.clone())).await.is_err() {
-                        return;
-                    }
-                }
-                intake.accept(&pool, submissions).await;
-            }
-        });
-        stream::unfold((receiver, AbortOnDropHandle::new(feeder)), |mut state| async move {
-            let (number, answer, _room) = state.0.recv().await?;
-            let id = async { Ok(answer?.await?.into_id()) }.await;
-            Some(((number, id), state))
-        })
+    pub fn batch(&self, pool: String) -> Batch {
+        Batch { intake: self.clone(), pool, refusal: Arc::default(), added: Vec::new() }
     }
 
     async fn accept(&self, pool: &str, submissions: Vec<Submission>) {
@@ -110,5 +67,35 @@ impl Intake {
             Ok(member) => self.backends.of_pool(&member.settings).accept(pool, submissions).await,
             Err(error) => Submission::refuse_all(submissions, &error),
         }
+    }
+}
+
+/// Tasks for one pool, in order. After one is refused for want of room or storage, so is every
+/// later one, so that sending them again keeps their order.
+pub struct Batch {
+    intake: Intake,
+    pool: String,
+    refusal: Arc<OnceLock<TaskError>>,
+    added: Vec<Submission>,
+}
+
+impl Batch {
+    /// Adds a task to those for the next [`Self::submit`]. The future gives its id once it is stored.
+    pub fn add(&mut self, task: NewTask) -> BoxFuture<'static, Result<TaskId>> {
+        let (reply, answer) = Reply::new(Detail::Id, Some(self.refusal.clone()));
+        self.added.push(Submission { task, reply, deadline: Deadline(None) });
+        answer.map(|answer| answer.map(Accepted::into_id)).boxed()
+    }
+
+    /// Returns once each task that was added has its place in the pool, or has been refused.
+    pub async fn submit(&mut self) {
+        if !self.added.is_empty() {
+            self.intake.accept(&self.pool, std::mem::take(&mut self.added)).await;
+        }
+    }
+
+    /// The refusal that every further task would get.
+    pub fn refusal(&self) -> Option<TaskError> {
+        self.refusal.get().cloned()
     }
 }

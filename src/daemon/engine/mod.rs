@@ -4,6 +4,8 @@ mod apply;
 mod backends;
 mod intake;
 mod outboxes;
+mod outcomes;
+mod reads;
 mod resources;
 mod runner;
 mod tasks;
@@ -14,11 +16,14 @@ use std::sync::Arc;
 
 use self::apply::Applier;
 use self::backends::Backends;
+pub use self::intake::Batch;
 use self::intake::Intake;
+pub use self::outcomes::Outcomes;
 use self::runner::TaskRunner;
 use self::tasks::Tasks;
 pub use self::view::PoolView;
 use super::backend::Shutdown;
+use super::budget::Budget;
 use super::handler::Context;
 use super::task::TaskError;
 use crate::config::Settings;
@@ -29,6 +34,7 @@ use crate::reload::{Apply, PoolChange, Refusal};
 pub struct Engine {
     pub intake: Intake,
     pub tasks: Tasks,
+    pub budget: &'static Budget,
     runner: Arc<TaskRunner>,
     backends: Arc<Backends>,
     applier: Arc<Applier>,
@@ -50,9 +56,10 @@ impl Engine {
         }
         backends.journal.recover().await?;
         let most_waiters = (service.max_connections * 3).div_ceil(4);
-        let tasks = Tasks::new(runner.clone(), backends.clone(), most_waiters);
+        let budget = Budget::new(service.state_dir.clone());
+        let tasks = Tasks::new(runner.clone(), backends.clone(), budget, most_waiters);
         let intake = Intake::new(runner.clone(), backends.clone(), tasks.clone());
-        Ok(Self { intake, tasks, runner, backends, applier })
+        Ok(Self { intake, tasks, budget, runner, backends, applier })
     }
 
     pub fn pool(&self, name: &str) -> Result<PoolView, TaskError> {

@@ -96,7 +96,7 @@ impl Runner for TaskRunner {
         self.pools.get(name).map(|member| member.pool.clone())
     }
 
-    fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()> {
+    async fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()> {
         let Member { settings, resources, .. } = &*self.open_member(pool)?;
         task.check(pool, settings)?;
         let is_known =
@@ -110,7 +110,7 @@ impl Runner for TaskRunner {
             let why = format!("callback {name} has {MOST_UNDELIVERED} outcomes undelivered");
             return Err(TaskError::Full(why));
         }
-        resources.handler.check_payload(&task.payload).map_err(TaskError::Invalid)
+        resources.handler.check_payload(&task.payload.load().await?).map_err(TaskError::Invalid)
     }
 
     fn refuse(&self, pool: &str, why: &Error) -> TaskError {

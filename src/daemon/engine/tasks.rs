@@ -1,17 +1,17 @@
 //! Shows, waits for, lists, cancels and retries accepted tasks.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::{Stream, stream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use super::backends::Backends;
+use super::reads::{Read, Reads};
 use super::runner::TaskRunner;
-use crate::daemon::backend::{Filter, Found, Page, Retried, Want};
+use crate::daemon::backend::{End, Filter, Found, Page, Retried, Want};
+use crate::daemon::budget::{Budget, Permit};
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
 
 /// The pause between two looks at a pool that is idle here, but may have tasks left elsewhere.
@@ -20,58 +20,82 @@ const LOOK: Duration = Duration::from_millis(20);
 #[derive(Clone)]
 pub struct Tasks {
     runner: Arc<TaskRunner>,
-    backends: Arc<Backends>,
+    pub(super) backends: Arc<Backends>,
+    pub(super) reads: Arc<Reads>,
     /// A permit for each request that waits.
     waiters: Arc<Semaphore>,
 }
 
 impl Tasks {
-    pub fn new(runner: Arc<TaskRunner>, backends: Arc<Backends>, most_waiters: usize) -> Self {
-        Self { runner, backends, waiters: Arc::new(Semaphore::new(most_waiters)) }
+    pub fn new(
+        runner: Arc<TaskRunner>,
+        backends: Arc<Backends>,
+        budget: &'static Budget,
+        most_waiters: usize,
+    ) -> Self {
+        let reads = Arc::new(Reads::new(budget, runner.clone()));
+        Self { runner, backends, reads, waiters: Arc::new(Semaphore::new(most_waiters)) }
     }
 
     /// The task, once it has ended or `wait` has passed.
     pub async fn show(&self, id: &TaskId, wait: Option<Duration>) -> Result<Task> {
-        self.fetch(id, wait, false).await.map(|(task, _)| task)
+        let found =
+            self.find(id, Want { output: false, end: wait.is_some(), urgent: true }).await?;
+        let _waiter = found.end.as_ref().map(|_| self.waiter()).transpose()?;
+        Ok(self.await_end(found, wait.unwrap_or_default()).await)
     }
 
-    pub async fn output(&self, id: &TaskId, wait: Option<Duration>) -> Result<Bytes> {
-        let (task, output) = self.fetch(id, wait, true).await?;
-        let why = || format!("task {id} is {}, so it has no output yet", task.state.name());
-        task.has_ended().then_some(output).ok_or_else(|| TaskError::WrongState(why()))
-    }
-
-    /// Each task and its output in turn, as soon as it has ended. The stream ends early if the
-    /// daemon stops, a backend is away, or it would have to wait when too many requests already do.
-    pub fn outcomes(
+    /// A task that has ended, its output, and a permit for that.
+    pub async fn output(
         &self,
-        ids: Vec<TaskId>,
-        output: bool,
-    ) -> impl Stream<Item = (TaskId, Option<(Task, Bytes)>)> + use<> {
-        let (run, found) = (VecDeque::new(), Vec::new().into_iter());
-        let state = (self.clone(), VecDeque::from(ids), run, found);
-        stream::unfold(state, move |(tasks, mut ids, mut run, mut found)| async move {
-            if found.len() == 0 {
-                // A backend is given only ids of its own.
-                let backend = tasks.backends.of_task(run.front().or(ids.front())?);
-                let is_own = |id: &mut _| std::ptr::addr_eq(tasks.backends.of_task(id), backend);
-                run.extend(std::iter::from_fn(|| ids.pop_front_if(is_own)));
-                let want = Want { output, end: true, urgent: false };
-                found = backend.find(&mut run, want).await.ok()?.into_iter();
+        id: &TaskId,
+        wait: Option<Duration>,
+    ) -> Result<(Task, Bytes, Permit)> {
+        let read = |end| {
+            let find = self.find(id, Want { output: true, end, urgent: true });
+            self.reads.run(Read::Output, id.as_shared().is_some(), find)
+        };
+        let (found, mut permit) = read(wait.is_some()).await;
+        let mut found = found?;
+        if let Some((end, wait)) = found.end.take().zip(wait) {
+            drop(permit);
+            let _waiter = self.waiter()?;
+            if let Ok(Some((task, output))) = timeout(wait, self.end(end)).await
+                && let Some(permit) = self.reads.try_keep(&output)
+            {
+                return Ok((task, output, permit));
             }
-            let (id, ended) = match found.next()? {
-                (id, Some(Found { end: Some(end), .. })) => {
-                    let _waiter = tasks.waiter().ok()?;
-                    (id, Some(tasks.runner.shutdown.unless_stopped(end).await??))
-                }
-                (id, found) => (id, found.map(|found| (found.task, found.output))),
-            };
-            Some(((id, ended), (tasks, ids, run, found)))
-        })
+            let again;
+            (again, permit) = read(false).await;
+            found = again?;
+        }
+        let Found { task, output, .. } = found;
+        if !task.has_ended() {
+            let why = format!("task {id} is {}, so it has no output yet", task.state.name());
+            return Err(TaskError::WrongState(why));
+        }
+        Ok((task, output, permit))
     }
 
-    /// A page of tasks, backend by backend.
-    pub async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
+    /// A page of tasks, and a permit for it.
+    pub async fn list(
+        &self,
+        filter: &Filter,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<(Page, Permit)> {
+        let page = self.page_of_known_pool(filter, after, limit);
+        let (page, permit) =
+            self.reads.run(Read::Page, self.backends.all().count() > 1, page).await;
+        Ok((page?, permit))
+    }
+
+    async fn page_of_known_pool(
+        &self,
+        filter: &Filter,
+        after: Option<&str>,
+        limit: usize,
+    ) -> Result<Page> {
         let page = self.page(filter, after, limit).await?;
         // A pool that the file does not name is known for as long as it has a task.
         if let Some(pool) = filter.pool.as_ref().filter(|_| page.tasks.is_empty())
@@ -83,6 +107,7 @@ impl Tasks {
         Ok(page)
     }
 
+    /// A page of tasks, backend by backend.
     async fn page(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
         // A cursor is the backend's number, and then its own cursor.
         let parse = |text| {
@@ -159,32 +184,19 @@ impl Tasks {
         self.waiters.clone().try_acquire_owned().map_err(|_| TaskError::Full(why.into()))
     }
 
-    /// The task and its output once it has ended, or else as it stands after `wait`.
-    pub(super) async fn await_end(
-        &self,
-        found: Found,
-        wait: Duration,
-        output: bool,
-    ) -> (Task, Bytes) {
-        let Some(end) = found.end else { return (found.task, found.output) };
-        if let Ok(Some(Some(end))) = timeout(wait, self.runner.shutdown.unless_stopped(end)).await {
-            return end;
+    /// The task once it has ended, or else as it stands after `wait`.
+    pub(super) async fn await_end(&self, found: Found, wait: Duration) -> Task {
+        let Some(end) = found.end else { return found.task };
+        if let Ok(Some((task, _))) = timeout(wait, self.end(end)).await {
+            return task;
         }
-        match self.find(&found.task.id, Want { output, end: false, urgent: true }).await {
-            Ok(now) => (now.task, now.output),
-            Err(_) => (found.task, found.output),
-        }
+        let now = self.find(&found.task.id, Want { output: false, end: false, urgent: true }).await;
+        now.map_or(found.task, |now| now.task)
     }
 
-    async fn fetch(
-        &self,
-        id: &TaskId,
-        wait: Option<Duration>,
-        output: bool,
-    ) -> Result<(Task, Bytes)> {
-        let found = self.find(id, Want { output, end: wait.is_some(), urgent: true }).await?;
-        let _waiter = found.end.as_ref().map(|_| self.waiter()).transpose()?;
-        Ok(self.await_end(found, wait.unwrap_or_default(), output).await)
+    /// `None` if the daemon stops first.
+    pub(super) async fn end(&self, end: End) -> Option<(Task, Bytes)> {
+        self.runner.shutdown.unless_stopped(end).await.flatten()
     }
 
     async fn find(&self, id: &TaskId, want: Want) -> Result<Found> {

@@ -8,11 +8,13 @@ mod model;
 mod options;
 mod submit;
 mod time;
+mod tracestate;
 
 pub use error::{Result, TaskError};
 pub use id::TaskId;
 pub use lifecycle::{AttemptReport, Start};
 pub use model::{Ending, StateName, Task, TaskState};
-pub use options::Options;
+pub use options::{MAX_NAME, Options};
 pub use submit::{Idempotency, NewTask};
 pub use time::{Timestamp, Wait};
+pub use tracestate::fit_tracestate;

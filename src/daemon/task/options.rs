@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 use super::error::{Result, TaskError};
+use super::tracestate::MAX_TRACESTATE;
 
 /// The longest name or header value, in bytes.
 pub const MAX_NAME: usize = 256;
@@ -22,18 +23,21 @@ pub struct Options {
     pub content_type: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tracestate: Option<String>,
 }
 
 impl Options {
     /// Each text that is given, with its name and the most bytes that it may have.
     fn texts(&self) -> impl Iterator<Item = (&'static str, &String, usize)> {
-        let Self { class, key, callback, content_type, traceparent } = self;
+        let Self { class, key, callback, content_type, traceparent, tracestate } = self;
         let all = [
             ("class", class, MAX_NAME),
             ("key", key, MAX_NAME),
             ("callback", callback, MAX_NAME),
             ("content type", content_type, MAX_NAME),
             ("traceparent", traceparent, MAX_NAME),
+            ("tracestate", tracestate, MAX_TRACESTATE),
         ];
         all.into_iter().filter_map(|(name, text, limit)| Some((name, text.as_ref()?, limit)))
     }
@@ -66,6 +70,7 @@ impl Options {
             callback: name(),
             content_type: name(),
             traceparent: name(),
+            tracestate: Some("\"".repeat(MAX_TRACESTATE)),
         }
     }
 }

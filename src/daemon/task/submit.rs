@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use bytes::Bytes;
 use sha2::{Digest, Sha256};
 
 use super::error::{Result, TaskError};
 use super::options::{MAX_NAME, Options, check_size};
 use crate::config::PoolSettings;
+use crate::daemon::budget::Payload;
 
 #[derive(Debug, Default)]
 pub struct NewTask {
-    pub payload: Bytes,
+    pub payload: Payload,
     pub options: Options,
     pub delay: Duration,
     pub idempotency_key: Option<String>,
@@ -35,12 +35,6 @@ impl NewTask {
             _ => Ok(()),
         }
     }
-
-    pub fn idempotency(&self, pool: &str) -> Option<Idempotency> {
-        let key = self.idempotency_key.as_ref()?;
-        let key = Sha256::new().chain_update(pool).chain_update("/").chain_update(key).finalize();
-        Some(Idempotency { key: key.into(), digest: Sha256::digest(&self.payload).into() })
-    }
 }
 
 /// A submit's key, within its pool, and its payload, both hashed.
@@ -55,4 +49,9 @@ impl Idempotency {
     pub const SHORTEST_MEMORY: Duration = Duration::from_secs(24 * 3600);
     /// Past this many keys, the oldest are forgotten early.
     pub const MOST_KEYS: i64 = 5_000_000;
+
+    pub fn new(pool: &str, key: &str, payload: &[u8]) -> Self {
+        let key = Sha256::new().chain_update(pool).chain_update("/").chain_update(key).finalize();
+        Self { key: key.into(), digest: Sha256::digest(payload).into() }
+    }
 }

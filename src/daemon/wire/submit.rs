@@ -1,12 +1,12 @@
 //! Submitting tasks, singly and in batches.
 
-use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::problem::{Code, Problem};
 use super::time::Span;
-use crate::daemon::task::{NewTask, Options, TaskId};
+use crate::daemon::budget::Payload;
+use crate::daemon::task::{NewTask, Options, TaskId, fit_tracestate};
 
 /// The options of a submit.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
@@ -19,7 +19,7 @@ pub struct SubmitQuery {
     pub key: Option<String>,
     /// Start no sooner than this from now.
     pub delay: Option<Span>,
-    /// Hold the answer up to this long for the task to end.
+    /// Hold the answer up to this long in all, for room in the pool and for the task to end.
     pub wait: Option<Span>,
     /// One of the pool's `callbacks`.
     pub callback: Option<String>,
@@ -48,6 +48,9 @@ pub struct BatchLine {
     pub content_type: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub traceparent: Option<String>,
+    /// Kept only beside a `traceparent`, and cut to 512 bytes by whole entries.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tracestate: Option<String>,
 }
 
 impl From<SubmitQuery> for BatchLine {
@@ -58,11 +61,13 @@ impl From<SubmitQuery> for BatchLine {
 
 impl BatchLine {
     /// The task with these options and the given payload.
-    pub fn into_task(self, payload: Bytes) -> NewTask {
+    pub fn into_task(self, payload: Payload) -> NewTask {
         let Self { class, key, callback, content_type, traceparent, .. } = self;
+        let tracestate =
+            traceparent.as_ref().and(self.tracestate.as_deref()).and_then(fit_tracestate);
         NewTask {
             payload,
-            options: Options { class, key, callback, content_type, traceparent },
+            options: Options { class, key, callback, content_type, traceparent, tracestate },
             delay: self.delay.map(Into::into).unwrap_or_default(),
             idempotency_key: self.idempotency_key,
         }

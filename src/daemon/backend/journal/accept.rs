@@ -4,13 +4,15 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
+use bytes::Bytes;
+
 use super::job;
 use super::keys_in_use::{KeyGuard, KeysInUse};
 use super::local_pool::LocalPool;
 use super::store::{self, Known, LiveRow, Seq, Store};
 use super::writer::{Write, unwritable};
 use crate::daemon::backend::interface::{Accepted, Detail, Reply, Submission};
-use crate::daemon::task::{NewTask, Result, Task, TaskError, TaskId, TaskState, Timestamp, Wait};
+use crate::daemon::task::{Result, Task, TaskError, TaskId, TaskState, Timestamp, Wait};
 use crate::{Error, Pool, Reservation};
 
 pub struct Acceptor {
@@ -26,20 +28,31 @@ impl Acceptor {
     pub async fn accept(&self, local: &Arc<LocalPool>, submissions: Vec<Submission>) {
         let mut run = Vec::with_capacity(submissions.len());
         for submission in submissions {
-            let key = match submission.task.idempotency(&local.name) {
-                None => None,
-                Some(key) => Some(match self.keys.try_take(key) {
-                    Some(guard) => guard,
-                    // Those before it go first, so that nobody waits for a key while holding one.
-                    None => {
-                        self.accept_run(local, std::mem::take(&mut run)).await;
-                        self.keys.take(key).await
-                    }
-                }),
-            };
-            run.push((submission, key));
+            match self.take_key(local, &submission, &mut run).await {
+                Ok(key) => run.push((submission, key)),
+                Err(error) => {
+                    self.accept_run(local, std::mem::take(&mut run)).await;
+                    submission.reply.send(Err(error));
+                }
+            }
         }
         self.accept_run(local, run).await;
+    }
+
+    async fn take_key(
+        &self,
+        local: &Arc<LocalPool>,
+        submission: &Submission,
+        earlier: &mut Vec<(Submission, Option<KeyGuard>)>,
+    ) -> Result<Option<KeyGuard>> {
+        let Some(key) = submission.idempotency(&local.name).await? else { return Ok(None) };
+        if let Some(guard) = self.keys.try_take(key) {
+            return Ok(Some(guard));
+        }
+        // Those before it go first, so that nobody waits for a key while holding one.
+        self.accept_run(local, std::mem::take(earlier)).await;
+        let late = || TaskError::Full("an earlier submit with this key is still waiting".into());
+        submission.deadline.bound(self.keys.take(key)).await.map(Some).ok_or_else(late)
     }
 
     /// Accepts tasks whose keys, if they have any, differ and are looked up together.
@@ -51,15 +64,15 @@ impl Acceptor {
             let read = move |store: &Store| keys.iter().map(|key| store.known(key)).collect();
             known = local.context.writer.read(read).await.map(Vec::into_iter);
         }
-        for (Submission { task, reply }, key) in run {
+        for (submission, key) in run {
             let known = known.as_mut().map_err(|error| error.clone());
             let known = known.map(|all| key.as_ref().and_then(|_| all.next().flatten()));
-            match reply.earlier_refusal().and(known) {
-                Err(error) => reply.send(Err(error)),
-                Ok(Some(known)) => reply.send(repeat(local, known)),
-                Ok(None) => match reserve(local, &task).await {
-                    Ok(place) => self.store(local, task, key, place, reply).await,
-                    Err(error) => reply.send(Err(error)),
+            match submission.reply.earlier_refusal().and(known) {
+                Err(error) => submission.reply.send(Err(error)),
+                Ok(Some(known)) => submission.reply.send(repeat(local, known)),
+                Ok(None) => match reserve(local, &submission).await {
+                    Ok(reserved) => self.store(local, submission, key, reserved).await,
+                    Err(error) => submission.reply.send(Err(error)),
                 },
             }
         }
@@ -68,16 +81,16 @@ impl Acceptor {
     async fn store(
         &self,
         local: &Arc<LocalPool>,
-        new: NewTask,
+        Submission { task: new, reply, deadline }: Submission,
         key: Option<KeyGuard>,
-        reservation: Reservation,
-        reply: Reply,
+        (reservation, payload): (Reservation, Bytes),
     ) {
         let (seq, context) = (self.last_seq.fetch_add(1, Relaxed) + 1, &local.context);
         let (id, wait) =
             (TaskId::local(&context.prefix, seq), Wait::new(Timestamp::now(), new.delay));
         let task = Task::new(id, local.name.clone(), new.options, wait);
-        let (row, local) = (Box::new(LiveRow { task, payload: new.payload }), local.clone());
+        let (row, local) = (Box::new(LiveRow { task, payload }), local.clone());
+        drop(new.payload);
         if !reservation.is_caller_run() {
             return context.writer.request(AcceptWrite {
                 local,
@@ -94,9 +107,10 @@ impl Acceptor {
         let mut answer = stored.await;
         if let Ok(Accepted::Task(found)) = &mut answer
             && let Some(end) = found.end.take()
-            && let Some(end) = context.runner.shutdown().unless_stopped(end).await.flatten()
+            && let Some(Some(Some((task, _)))) =
+                deadline.bound(context.runner.shutdown().unless_stopped(end)).await
         {
-            (found.task, found.output) = end;
+            found.task = task;
         }
         caller.send(answer);
     }
@@ -108,14 +122,17 @@ fn repeat(local: &LocalPool, known: Known) -> Result<Accepted> {
     known.same_payload.then(id).ok_or(TaskError::IdempotencyMismatch)
 }
 
-async fn reserve(local: &LocalPool, task: &NewTask) -> Result<Reservation> {
-    let context = &local.context;
+/// A place for the task, and then its payload.
+async fn reserve(local: &LocalPool, submission: &Submission) -> Result<(Reservation, Bytes)> {
+    let (context, task) = (&local.context, &submission.task);
     let names = task.options.callback.clone().map(|callback| (local.name.clone(), callback));
     let undelivered = names.and_then(|names| context.undelivered.lock().get(&names).copied());
-    context.runner.check(&local.name, task, undelivered.unwrap_or(0))?;
+    context.runner.check(&local.name, task, undelivered.unwrap_or(0)).await?;
     let pool = open_pool(local).await?;
-    let reserved = job::describe(&pool, &task.options, task.delay).reserve().await;
-    reserved.map_err(|why| context.runner.refuse(&local.name, &why))
+    let reserved = job::describe(&pool, &task.options, task.delay).reserve();
+    let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
+    let reservation = reserved.map_err(|why| context.runner.refuse(&local.name, &why))?;
+    Ok((reservation, task.payload.load().await?))
 }
 
 /// The pool, if the journal can give it a task now.

@@ -130,7 +130,7 @@ impl LiveTasks {
     pub fn offer_row(&mut self, seq: Seq, mut row: Box<LiveRow>) {
         self.take_row(seq);
         if self.cached_bytes + row.size() <= CACHE_BYTES {
-            // A slice would keep the whole of a connection's buffer alive.
+            // The submitter's own bytes count against the budget for requests until they are freed.
             row.payload = Bytes::copy_from_slice(&row.payload);
             self.keep_row(seq, row);
         }

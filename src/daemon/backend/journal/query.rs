@@ -6,11 +6,9 @@ use bytes::Bytes;
 
 use super::pools::LocalPools;
 use super::store::{ENDINGS, Result, Seq, Store};
-use crate::daemon::backend::interface::{Filter, Found, Page, Want};
+use crate::daemon::backend::interface::{Filter, Found, Page, READ_BYTES, Want};
 use crate::daemon::task::{StateName, TaskId};
 
-/// About the most bytes that one read takes from the journal, so that commits do not wait long.
-const READ_BYTES: usize = 2 << 20;
 /// What a task counts for in a read, beyond its texts and output.
 const TASK_BYTES: usize = 1024;
 

@@ -16,8 +16,9 @@ use super::backlog::Backlog;
 use super::notes::{KeyOwner, Note};
 use super::record::{HEAD_ROOM, Record, hex};
 use super::streams::{Counts, Stream, consumer_of};
-use crate::daemon::backend::interface::{Accepted, Reply, Submission};
-use crate::daemon::task::{Idempotency, NewTask, Result, Task, TaskError, Timestamp};
+use crate::daemon::backend::interface::{Accepted, Deadline, Reply, Submission};
+use crate::daemon::budget::Payload;
+use crate::daemon::task::{NewTask, Result, Task, TaskError, Timestamp};
 use crate::{Config, Error, WhenFull};
 
 /// The longest wait between two looks at a full backlog.
@@ -69,24 +70,26 @@ impl Admission {
             Ok(backlog.streams().max_message().await?.saturating_sub(HEAD_ROOM))
         };
         let most = &ready.await;
-        let look_up = async |Submission { task, reply }| {
-            let key = NewTask::idempotency(&task, backlog.name());
+        let look_up = async |submission: &Submission| {
+            let key = submission.idempotency(backlog.name()).await?;
             let owner = match key.filter(|_| most.is_ok()) {
-                Some(key) => backlog.notes.key_owner(&hex(key.key)).await,
-                None => Ok(None),
+                Some(key) => backlog.notes.key_owner(&hex(key.key)).await?,
+                None => None,
             };
-            (task, reply, key, owner)
+            Ok((key, owner))
         };
+        let keys = join_all(submissions.iter().map(look_up)).await;
+        let deadline = submissions.first().map(|first| first.deadline).unwrap_or_default();
         let (mut records, mut replies) = (VecDeque::new(), Vec::new());
-        for (task, reply, key, owner) in join_all(submissions.into_iter().map(look_up)).await {
-            match Reply::earlier_refusal(&reply).and(owner).map(|owner| owner.zip(key)) {
-                Ok(Some((owner, Idempotency { digest, .. }))) => {
-                    reply.send(repeat(owner, &hex(digest)))
-                }
-                result => match result.and(most.clone()).and_then(|most| self.check(&task, most)) {
+        for (Submission { mut task, reply, .. }, key) in submissions.into_iter().zip(keys) {
+            match reply.earlier_refusal().and(key) {
+                Err(error) => reply.send(Err(error)),
+                Ok((Some(key), Some(owner))) => reply.send(repeat(owner, &hex(key.digest))),
+                Ok((key, _)) => match self.check(&task, most).await {
                     Err(error) => reply.send(Err(error)),
                     Ok(()) => {
-                        records.push_back(Record::new(backlog.name(), task, key));
+                        let payload = std::mem::take(&mut task.payload);
+                        records.push_back((Record::new(backlog.name(), task, key), payload));
                         replies.push(reply);
                     }
                 },
@@ -96,12 +99,13 @@ impl Admission {
             let answer = async { self.confirm(record?, &reply).await }.await;
             reply.send(answer);
         };
-        join_all(self.store_all(records).await.into_iter().zip(replies).map(confirm)).await;
+        join_all(self.store_all(records, deadline).await.into_iter().zip(replies).map(confirm))
+            .await;
     }
 
-    fn check(&self, task: &NewTask, most: usize) -> Result<()> {
-        let (backlog, size) = (&self.backlog, task.payload.len());
-        backlog.runner.check(backlog.name(), task, backlog.undelivered.load(Relaxed))?;
+    async fn check(&self, task: &NewTask, most: &Result<usize>) -> Result<()> {
+        let (backlog, size, most) = (&self.backlog, task.payload.len(), most.clone()?);
+        backlog.runner.check(backlog.name(), task, backlog.undelivered.load(Relaxed)).await?;
         if size > most {
             return Err(TaskError::TooLarge(format!(
                 "the payload has {size} bytes, and NATS's max_payload leaves room for {most}"
@@ -127,8 +131,9 @@ impl Admission {
         backlog.provide().await?;
         let Some(task) = record.task.revive(Timestamp::now()) else { return Ok(None) };
         (record.task, record.after, record.output) = (task, Some(seq), Default::default());
-        let mut record =
-            self.store_all([record].into()).await.pop().expect("one answer for each")?;
+        let payload = Payload::Held(record.payload.clone());
+        let mut stored = self.store_all([(record, payload)].into(), Deadline(None)).await;
+        let mut record = stored.pop().expect("one answer for each")?;
         // A daemon that has pulled the message already has written this note itself.
         if notes.put(&mut record, seq).await?.is_none() {
             let note = notes.latest(&record.task.id).await?;
@@ -140,24 +145,33 @@ impl Admission {
         Ok(Some(record.task))
     }
 
-    async fn store_all(&self, mut records: VecDeque<Record>) -> Vec<Result<Record>> {
+    async fn store_all(
+        &self,
+        mut records: VecDeque<(Record, Payload)>,
+        deadline: Deadline,
+    ) -> Vec<Result<Record>> {
         let backlog = &self.backlog;
         let (mut answers, mut since) = (Vec::with_capacity(records.len()), Instant::now());
         while !records.is_empty() {
             let wanted = backlog.wanted.load_full();
-            let mut places = match self.places(&wanted.pool.config, records.len(), since).await {
-                Ok(places) => places,
-                Err(error) => {
-                    answers.extend(records.drain(..).map(|_| Err(error.clone())));
-                    break;
-                }
-            };
+            let mut places =
+                match self.places(&wanted.pool.config, records.len(), since, deadline).await {
+                    Ok(places) => places,
+                    Err(error) => {
+                        answers.extend(records.drain(..).map(|_| Err(error.clone())));
+                        break;
+                    }
+                };
             let mut sent = Vec::with_capacity(places.count);
-            for mut record in records.drain(..places.count) {
+            for (mut record, payload) in records.drain(..places.count) {
                 record.limit = Some(places.limit);
                 let class = record.task.options.class.as_deref();
                 let consumer = consumer_of(&wanted.pool, class).to_owned();
-                sent.push((backlog.notes.enqueue(&consumer, &mut record).await, record));
+                let stored = async {
+                    record.payload = payload.load().await?;
+                    backlog.notes.enqueue(&consumer, &mut record).await
+                };
+                sent.push((stored.await, (record, payload)));
             }
             let mut void = Vec::new();
             let numbers = sent
@@ -171,7 +185,7 @@ impl Admission {
                     Err(_) if !void.is_empty() => void.push((0, record)),
                     Err(error) => answers.push(Err(error)),
                     Ok(number) => {
-                        answers.extend(record.stored_as(number).map(Ok));
+                        answers.extend(record.0.stored_as(number).map(Ok));
                         since = Instant::now();
                     }
                 }
@@ -180,13 +194,23 @@ impl Admission {
             let stored = void.iter().filter(|(number, _)| *number > 0);
             join_all(stored.map(|(number, _)| backlog.streams().delete(Stream::Tasks, *number)))
                 .await;
-            void.into_iter().rev().for_each(|(_, record)| records.push_front(record));
+            for (_, (mut record, payload)) in void.into_iter().rev() {
+                // It may have to wait for room again.
+                record.payload = Default::default();
+                records.push_front((record, payload));
+            }
         }
         answers
     }
 
     /// Finds from 1 to `wanted` places, for a submitter that has been trying `since`.
-    async fn places(&self, config: &Config, wanted: usize, since: Instant) -> Result<Places<'_>> {
+    async fn places(
+        &self,
+        config: &Config,
+        wanted: usize,
+        since: Instant,
+        deadline: Deadline,
+    ) -> Result<Places<'_>> {
         let backlog = &*self.backlog;
         let refuse = |why| Err(backlog.runner.refuse(backlog.name(), &why));
         let waiting = backlog.capacity.lock().blocked;
@@ -201,9 +225,14 @@ impl Admission {
         let _blocked = Blocked(backlog);
         let (arrived, mut pause) =
             (Instant::now(), (LOOK_PER_PLACE * config.queue as u32).min(LOOK));
-        let patience = config.submit_timeout.unwrap_or(Duration::MAX);
+        let asked = deadline.0.map(|deadline| deadline.into_std().saturating_duration_since(since));
+        let patience =
+            config.submit_timeout.into_iter().chain(asked).min().unwrap_or(Duration::MAX);
         // First come, first served, and one look at NATS serves all who came before it.
-        let _turn = self.turn.lock().await;
+        let after_a_look = Deadline(deadline.0.map(|deadline| deadline + LOOK));
+        let Some(_turn) = after_a_look.bound(self.turn.lock()).await else {
+            return refuse(Error::SubmitTimeout);
+        };
         let recent = if patient { pause.min(patience / 2) } else { Duration::ZERO };
         let mut stale = backlog.capacity.lock().counted.is_none_or(|at| at + recent < arrived);
         loop {

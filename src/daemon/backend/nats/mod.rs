@@ -38,7 +38,9 @@ use self::list::Position;
 use self::notes::{Note, Notes, is_retained};
 use self::pool::NatsPool;
 use self::streams::Streams;
-use super::interface::{Backend, Filter, Found, Page, Retried, SharedBacklog, Submission, Want};
+use super::interface::{
+    Backend, Filter, Found, Page, READ_BYTES, Retried, SharedBacklog, Submission, Want,
+};
 use super::runner::Runner;
 use crate::config::{NatsSettings, Settings};
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
@@ -122,7 +124,18 @@ impl Backend for Nats {
         ids: &mut VecDeque<TaskId>,
         want: Want,
     ) -> Result<Vec<(TaskId, Option<Found>)>> {
-        try_join_all(ids.drain(..ids.len().min(READ_AHEAD)).map(|id| self.find_one(id, want))).await
+        // A record's size is known only once it is read, so the first few stand for the rest.
+        let mut read = |count: usize| {
+            try_join_all(ids.drain(..ids.len().min(count)).map(|id| self.find_one(id, want)))
+        };
+        let mut all = read(2).await?;
+        if all.iter().flat_map(|(_, found)| found).all(|found| found.end.is_none()) {
+            let size = |found: &Found| found.task.size() + found.output.len();
+            let largest = all.iter().flat_map(|(_, found)| found).map(size).max();
+            let fit = (READ_BYTES / largest.unwrap_or(0).max(1)).saturating_sub(2);
+            all.extend(read(fit.min(READ_AHEAD)).await?);
+        }
+        Ok(all)
     }
 
     async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {

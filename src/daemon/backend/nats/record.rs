@@ -42,6 +42,7 @@ pub struct Record<T = Task> {
 
 impl Record {
     /// A new task. Its id is complete once it is [stored](Self::stored_as).
+    /// Its payload is left out until it has a place in the backlog.
     pub fn new(pool: &str, new: NewTask, idempotency: Option<Idempotency>) -> Self {
         let id = TaskId::unstored(pool, fastrand::u64(..));
         Self {
@@ -53,7 +54,7 @@ impl Record {
             idempotency: idempotency.map(|both| (hex(both.key), hex(both.digest))),
             output_bytes: 0,
             output: Bytes::new(),
-            payload: new.payload,
+            payload: Bytes::new(),
         }
     }
 
@@ -164,13 +165,12 @@ mod tests {
     #[test]
     fn the_largest_payload_survives_whatever_its_task_printed() {
         let (most, payload) = (1 << 20, Bytes::from(vec![b'\n'; (1 << 20) - HEAD_ROOM]));
-        let new =
-            NewTask { payload: payload.clone(), options: Options::largest(), ..NewTask::default() };
+        let new = NewTask { options: Options::largest(), ..NewTask::default() };
         let mut record = Record::new(&"p".repeat(128), new, None);
         record.task.abandon(&Error::Failed, Timestamp::now());
         (record.task.error, record.task.stderr) =
             (Some("\u{1}".repeat(most)), Some("é".repeat(most)));
-        record.output = payload.clone();
+        (record.payload, record.output) = (payload.clone(), payload.clone());
         let body = record.as_note(most);
         assert!(body.len() <= most);
         let read = Record::decode(body).unwrap();

@@ -1,0 +1,82 @@
+//! A new task's payload, which may have to wait for room in its pool.
+
+use bytes::Bytes;
+
+use super::memory::{Budget, Priority, SpillError};
+use super::spool::{BLOCK, Spool};
+
+#[derive(Debug)]
+pub enum Payload {
+    /// In memory, which stays charged until the last copy of the `Bytes` is dropped.
+    Held(Bytes),
+    /// There was no memory to hold it in.
+    Spooled(Box<Spool>),
+}
+
+impl Payload {
+    pub async fn new(
+        budget: &'static Budget,
+        bytes: Vec<u8>,
+        priority: Priority,
+    ) -> Result<Self, SpillError> {
+        // Only small ones are urgent, so that the memory that is kept for those lasts for all.
+        let priority = if bytes.len() <= BLOCK { priority } else { Priority::Task };
+        if let Some(charge) = budget.try_charge(bytes.capacity(), priority) {
+            return Ok(Self::Held(counted(bytes, charge)));
+        }
+        let mut spool = Box::new(Spool::new(budget, Priority::Client));
+        spool.push(Bytes::from(bytes)).await?;
+        Ok(Self::Spooled(spool))
+    }
+
+    /// The whole of a request's body.
+    pub async fn of_body(mut body: Spool) -> Result<Self, SpillError> {
+        if let Some(bytes) = body.take_small() {
+            return Self::new(body.budget, bytes, Priority::Urgent).await;
+        }
+        Ok(match body.budget.try_charge(body.len(), Priority::Task) {
+            Some(charge) => Self::Held(counted(body.to_vec().await?, charge)),
+            None => Self::Spooled(body.into()),
+        })
+    }
+
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Held(bytes) => bytes.len(),
+            Self::Spooled(spool) => spool.len(),
+        }
+    }
+
+    /// The bytes, which may carry a permit. So drop them before waiting for room or loading more.
+    pub async fn load(&self) -> Result<Bytes, SpillError> {
+        let spool = match self {
+            Self::Held(bytes) => return Ok(bytes.clone()),
+            Self::Spooled(spool) => spool,
+        };
+        let load = async {
+            let permit = spool.budget.permit(spool.len()).await;
+            Ok(counted(spool.to_vec().await?, permit))
+        };
+        Box::pin(load).await
+    }
+}
+
+impl Default for Payload {
+    fn default() -> Self {
+        Self::Held(Bytes::new())
+    }
+}
+
+/// Bytes that give back their charge or permit as they are freed.
+fn counted(bytes: Vec<u8>, count: impl Send + 'static) -> Bytes {
+    struct Counted<T> {
+        bytes: Vec<u8>,
+        _count: T,
+    }
+    impl<T> AsRef<[u8]> for Counted<T> {
+        fn as_ref(&self) -> &[u8] {
+            &self.bytes
+        }
+    }
+    Bytes::from_owner(Counted { bytes, _count: count })
+}
