@@ -16,7 +16,7 @@ keys! {
         url: String,
         /// The key that signs each delivery, as Standard Webhooks specifies.
         secret: SecretTable,
-        /// Further deliveries after one that fails. Default 10.
+        /// Further deliveries after one that fails. By default they go on for 3 days.
         retries: Option<Tries>,
         /// PEM certificates to trust.
         ca_file: Option<String>,
@@ -30,8 +30,8 @@ pub(crate) struct CallbackSettings {
     pub url: String,
     /// The signing secret as given: `whsec_` and base64, or else the key's own bytes.
     pub secret: Secret,
-    /// Further deliveries after one that fails.
-    pub retries: u32,
+    /// Further deliveries after one that fails. With none given, they go on for 3 days.
+    pub retries: Option<u32>,
     /// PEM certificates to trust.
     pub ca_file: Option<PathBuf>,
 }
@@ -40,7 +40,7 @@ pub(super) fn check(table: &CallbackTable, machine: &Machine) -> Result<Callback
     Ok(CallbackSettings {
         url: address("url", &table.url)?,
         secret: machine.secret("secret", &table.secret)?,
-        retries: table.retries.as_ref().map_or(10, |count| count.0 as u32),
+        retries: table.retries.as_ref().map(|count| count.0 as u32),
         ca_file: ca_file(&table.url, table.ca_file.as_deref(), machine)?,
     })
 }

@@ -65,6 +65,29 @@ fn a_slow_receiver_holds_no_worker_and_a_failed_delivery_is_repeated() {
 }
 
 #[test]
+fn a_delivery_that_was_given_up_is_listed_and_can_be_sent_again() {
+    let hook = Hook::start();
+    let mut daemon = hook.daemon("", 0);
+    let id = daemon.submit_with("p", "callback=hook", "hello");
+    let first = hook.next();
+    assert!(daemon.cli(&["status"]).ok().contains("1 outcome ("));
+    assert!(daemon.get("/metrics").text().contains("worker_pool_undelivered{pool=\"p\"} 1"));
+    hook.answer(500);
+    daemon.wait_pool("p", |pool| pool["callbacks"]["given_up"] == 1);
+    assert!(daemon.cli(&["status"]).ok().contains("callback hook IS FAILING"));
+
+    daemon.restart();
+    let listed = daemon.cli(&["undelivered", "p"]).ok();
+    assert!(listed.contains(&id) && listed.contains("500"), "{listed}");
+    assert!(hook.deliveries.try_recv().is_err());
+    daemon.cli(&["undelivered", "p", "--retry"]).ok();
+    assert_eq!(hook.next(), first);
+    hook.answer(200);
+    daemon.wait_pool("p", |pool| pool["callbacks"]["undelivered"] == 0);
+    assert_eq!(daemon.cli(&["undelivered", "p", "--json"]).ok(), "");
+}
+
+#[test]
 fn a_delivery_outlives_a_kill_and_its_task_and_is_made_once_answered() {
     let hook = Hook::start();
     let mut daemon = hook.daemon("retain = '1s'", 0);

@@ -7,6 +7,7 @@ mod context;
 mod dashboard;
 mod headers;
 mod lines;
+mod metrics;
 mod openapi;
 mod operate;
 mod outcomes;
@@ -16,6 +17,7 @@ mod routes;
 mod server;
 mod socket;
 mod tasks;
+mod undelivered;
 mod unread;
 mod upload;
 

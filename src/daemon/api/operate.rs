@@ -1,17 +1,14 @@
 //! The routes for whoever operates the daemon: status, reloads, metrics and health.
 
 use crate::config::ConfigError;
-use crate::metrics::{PoolMetrics, ReloadMetrics};
-use crate::reload::{Reloader, Report, Trigger};
+use crate::reload::{Report, Trigger};
 use bytes::Bytes;
 use prometheus_client::encoding::prometheus_text;
-use prometheus_client::registry::Registry;
 
 use super::context::{Context, Daemon};
 use super::reply::{self, Answer};
 use super::request::{self, Name, Request, bad};
 use crate::daemon::budget::{BLOCK, Charge, Priority};
-use crate::daemon::engine::Engine;
 use crate::daemon::wire::{
     Change, Check, Code, ConfigStatus, Health, History, Orphaned, Pool, Problem, Reload,
     ReloadRequest, Status, Timestamp, WaitQuery,
@@ -127,15 +124,6 @@ pub async fn health(api: Daemon) -> Answer {
         return Err(Problem::new(Code::Unavailable, "the journal cannot be written"));
     }
     reply::json(api.vital_spool(), Health { status: "ok".into() }).await
-}
-
-pub fn registry(engine: &Engine, reloader: &Reloader) -> Registry {
-    let (engine, reloader) = (engine.clone(), reloader.clone());
-    let pools = move || engine.pools().into_iter().map(|view| (view.stats(), view.pool)).collect();
-    let mut registry = Registry::default();
-    registry.register_collector(Box::new(PoolMetrics::with_stats(pools)));
-    registry.register_collector(Box::new(ReloadMetrics::new(move || reloader.status())));
-    registry
 }
 
 /// A body that may have to wait for a slow reload, and so can have no permit.

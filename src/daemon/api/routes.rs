@@ -13,7 +13,7 @@ use utoipa_axum::routes;
 use super::connection::Client;
 use super::context::{Context, Daemon};
 use super::reply::{self, Response};
-use super::{batch, dashboard, openapi, operate, outcomes, tasks};
+use super::{batch, dashboard, openapi, operate, outcomes, tasks, undelivered};
 use crate::daemon::wire::{Code, Problem};
 
 /// Whether a path needs no token, and so tells nothing about pools or tasks. Every other path is
@@ -41,6 +41,8 @@ pub fn router(context: Context) -> Router {
         routes!(tasks::retry_failed),
         routes!(tasks::list),
         routes!(outcomes::outcomes),
+        routes!(undelivered::list_undelivered),
+        routes!(undelivered::resend_undelivered),
         routes!(operate::pool),
     ];
     let seated = seated.map(|route| route.map(|route| route.route_layer(map_request(take_seat))));

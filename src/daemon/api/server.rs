@@ -23,7 +23,7 @@ use super::connection::{Client, Connections, Transport, Turn};
 use super::context::Context;
 use super::reply::{Answer, Response};
 use super::socket::Socket;
-use super::{operate, routes};
+use super::{metrics, routes};
 use crate::daemon::engine::Engine;
 use crate::daemon::monitor::Monitor;
 use crate::daemon::wire::Timestamp;
@@ -51,7 +51,7 @@ impl Api {
     ) -> Arc<Self> {
         let service = &reloader.settings().service;
         let connections = Connections::new(service.max_connections, service.client_timeout);
-        let (metrics, started_at) = (operate::registry(&engine, &reloader), Timestamp::now());
+        let (metrics, started_at) = (metrics::registry(&engine, &reloader), Timestamp::now());
         let context = Context { engine, reloader, monitor, metrics, listen, started_at };
         Arc::new(Self { router: routes::router(context), token, connections })
     }

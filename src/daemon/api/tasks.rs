@@ -7,12 +7,12 @@ use tokio::time::Instant;
 use super::context::{Context, Daemon};
 use super::headers;
 use super::reply::{self, Answer};
-use super::request::{self, Name, Request};
+use super::request::{Name, Request};
 use crate::daemon::backend::{Filter, Page};
 use crate::daemon::budget::Payload;
 use crate::daemon::task::{self, TaskId};
 use crate::daemon::wire::{
-    BatchLine, DEFAULT_PAGE, ListQuery, MAX_PAGE, Retried, SubmitQuery, Task, TaskPage, WaitQuery,
+    BatchLine, ListQuery, Retried, SubmitQuery, Task, TaskPage, WaitQuery, page_limit,
 };
 
 /// Any bytes.
@@ -133,12 +133,11 @@ pub async fn retry_failed(api: Daemon, Name(pool): Name, request: Request) -> An
 )]
 pub async fn list(api: Daemon, request: Request) -> Answer {
     let ListQuery { pool, state, limit, after } = request.query()?;
-    let limit = limit.unwrap_or(DEFAULT_PAGE);
-    if !(1..=MAX_PAGE).contains(&limit) {
-        return Err(request::bad(format!("limit is {limit}, expected 1 to {MAX_PAGE}")));
-    }
-    let (Page { tasks, next }, _permit) =
-        api.engine.tasks.list(&Filter { pool, state }, after.as_deref(), limit as usize).await?;
+    let (Page { tasks, next }, _permit) = api
+        .engine
+        .tasks
+        .list(&Filter { pool, state }, after.as_deref(), page_limit(limit)?)
+        .await?;
     let page = TaskPage { tasks: tasks.into_iter().map(Task::from).collect(), next };
     reply::json(api.spool(), page).await
 }

@@ -6,11 +6,14 @@ use std::sync::{Arc, OnceLock};
 use async_trait::async_trait;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use crate::config::Settings;
-use crate::daemon::task::{Idempotency, NewTask, Result, StateName, Task, TaskError, TaskId};
+use crate::daemon::task::{
+    Idempotency, NewTask, Result, StateName, Task, TaskError, TaskId, Timestamp,
+};
 
 /// About the most bytes that one `find` or `list` brings back, before its last task.
 pub const READ_BYTES: usize = 2 << 20;
@@ -54,6 +57,15 @@ pub trait Backend: Send + Sync {
     fn shared_backlog(&self, _pool: &str) -> Option<SharedBacklog> {
         None
     }
+
+    /// The outcomes that wait for the pool's callbacks.
+    fn undelivered(&self, pool: &str) -> Undelivered;
+
+    /// The deliveries that were given up, each with its position, from after a position.
+    async fn given_up(&self, pool: &str, after: u64, limit: usize) -> Result<Vec<(u64, GivenUp)>>;
+
+    /// Has one of those wait for its callback again. False if somebody else was first.
+    async fn resend(&self, pool: &str, position: u64) -> Result<bool>;
 
     /// The pools that the file does not name, each with its count of unfinished tasks.
     fn orphaned(&self) -> Vec<(String, u64)>;
@@ -213,4 +225,29 @@ pub struct SharedBacklog {
     pub waiting: u64,
     /// This machine's submitters that wait for room in it.
     pub blocked: usize,
+}
+
+#[derive(Clone, Copy, Default)]
+pub struct Undelivered {
+    pub count: u64,
+    pub bytes: u64,
+}
+
+impl std::iter::Sum for Undelivered {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |a, b| Self {
+            count: a.count + b.count,
+            bytes: a.bytes + b.bytes,
+        })
+    }
+}
+
+/// An outcome that its callback never took. NATS stores it under these names.
+#[derive(Serialize, Deserialize)]
+pub struct GivenUp {
+    pub task: TaskId,
+    pub callback: String,
+    /// Why the last try failed.
+    pub error: String,
+    pub at: Timestamp,
 }

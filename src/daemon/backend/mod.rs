@@ -7,7 +7,7 @@ pub mod nats;
 mod runner;
 
 pub use interface::{
-    Accepted, Backend, Deadline, Detail, End, Filter, Found, Page, READ_BYTES, Reply, Retried,
-    SharedBacklog, Submission, Want,
+    Accepted, Backend, Deadline, Detail, End, Filter, Found, GivenUp, Page, READ_BYTES, Reply,
+    Retried, SharedBacklog, Submission, Undelivered, Want,
 };
-pub use runner::{Delivery, Handout, Runner, Shutdown};
+pub use runner::{Delivered, Delivery, Handout, Runner, Shutdown};

@@ -1,11 +1,13 @@
 //! What a backend asks of the engine.
 
+use std::time::Duration;
+
 use async_trait::async_trait;
 use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::daemon::task::{NewTask, Result, Task, TaskError};
+use crate::daemon::task::{NewTask, Result, Task, TaskError, Timestamp};
 use crate::{Attempt, Error, Pool, Verdict};
 
 /// Runs the tasks and deliveries that backends hand out, and keeps the counts.
@@ -44,8 +46,8 @@ pub trait Runner: Send + Sync {
     /// file names the callback.
     fn outbox(&self, pool: &str, callback: &str) -> Pool;
 
-    /// Tries once to send an outcome. The verdict is never `Retry`.
-    async fn deliver(&self, delivery: Delivery) -> Verdict;
+    /// Tries once to send an outcome.
+    async fn deliver(&self, delivery: Delivery) -> Delivered;
 
     fn shutdown(&self) -> &Shutdown;
 }
@@ -68,6 +70,17 @@ pub struct Delivery {
     pub output: Bytes,
     /// Which try this is, from 1.
     pub number: u32,
+    pub first_try: Timestamp,
+}
+
+/// What came of a try.
+pub enum Delivered {
+    Done,
+    Again(Duration),
+    /// It does not count.
+    Interrupted,
+    /// With the cause of the last failure.
+    GivenUp(String),
 }
 
 /// The stages of a stop, in their order.

@@ -20,6 +20,7 @@ mod show;
 mod status;
 mod submit;
 mod term;
+mod undelivered;
 mod wait;
 
 use std::process::ExitCode;
@@ -63,6 +64,7 @@ enum Verb {
     Wait(wait::Args),
     Cancel(cancel::Args),
     Retry(retry::Args),
+    Undelivered(undelivered::Args),
     Reload(reload::Args),
     Set(set::Args),
     /// Print a link that signs in to the dashboard
@@ -94,6 +96,7 @@ fn run(verb: Verb, options: &GlobalOptions) -> anyhow::Result<()> {
             Verb::Wait(args) => wait::run(args, options).await,
             Verb::Cancel(args) => cancel::run(args, options).await,
             Verb::Retry(args) => retry::run(args, options).await,
+            Verb::Undelivered(args) => undelivered::run(args, options).await,
             Verb::Reload(args) => reload::run(args, options).await,
             Verb::Set(args) => set::run(args, options).await,
             Verb::Dashboard => dashboard::run(options).await,

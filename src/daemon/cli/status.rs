@@ -169,6 +169,18 @@ fn notes(pool: &Pool) -> Vec<String> {
             old.generation
         )
     }));
+    let callbacks = &pool.callbacks;
+    let failing = callbacks.failing.iter();
+    notes.extend(failing.map(|(name, cause)| format!("callback {name} IS FAILING: {cause}")));
+    if callbacks.undelivered > 0 {
+        let outcomes = term::count(callbacks.undelivered, "outcome");
+        let size = indicatif::HumanBytes(callbacks.undelivered_bytes);
+        notes.push(format!("{outcomes} ({size}) not yet delivered to a callback"));
+    }
+    if callbacks.given_up > 0 {
+        let (outcomes, name) = (term::count(callbacks.given_up, "outcome"), &pool.name);
+        notes.push(format!("gave up on delivering {outcomes}; see `hotpool undelivered {name}`"));
+    }
     if let Some(shared) = &pool.shared {
         let away = if shared.connected { "" } else { "; NATS CANNOT BE REACHED" };
         let backlog = term::count(shared.backlog, "task");

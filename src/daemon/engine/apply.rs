@@ -25,7 +25,7 @@ pub struct Applier {
 struct Prepared<'a> {
     name: &'a str,
     handler: Arc<Handler>,
-    callbacks: Vec<(&'a str, Callback, u32)>,
+    callbacks: Vec<(&'a str, Callback, Option<u32>)>,
 }
 
 impl Applier {

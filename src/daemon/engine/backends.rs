@@ -6,7 +6,10 @@ use crate::config::{PoolSettings, Settings};
 use crate::daemon::backend::journal::Journal;
 use crate::daemon::backend::nats::Nats;
 use crate::daemon::backend::{Backend, Runner};
-use crate::daemon::task::TaskId;
+use crate::daemon::task::{Result, TaskError, TaskId};
+
+/// A backend that a list has yet to go through: its number, itself, and its own cursor, if any.
+type Leg<'a> = (usize, &'a dyn Backend, Option<&'a str>);
 
 pub struct Backends {
     pub journal: Journal,
@@ -22,6 +25,25 @@ impl Backends {
     /// In the order in which their tasks are listed.
     pub fn all(&self) -> impl Iterator<Item = &dyn Backend> {
         [&self.journal as _].into_iter().chain(self.nats.as_ref().map(|nats| nats as _))
+    }
+
+    /// What is left of a list after a cursor.
+    pub fn resume<'a>(&'a self, after: Option<&'a str>) -> Result<Vec<Leg<'a>>> {
+        let parse = |text: &'a str| {
+            let (number, own) = text.split_at_checked(1)?;
+            Some((number.parse().ok().filter(|number| *number < self.all().count())?, Some(own)))
+        };
+        let (first, mut own) = after.map_or(Some((0, None)), parse).ok_or(TaskError::BadCursor)?;
+        Ok(self
+            .all()
+            .enumerate()
+            .skip(first)
+            .map(|(n, backend)| (n, backend, own.take()))
+            .collect())
+    }
+
+    pub fn cursor(backend: usize, own: impl std::fmt::Display) -> String {
+        format!("{backend}{own}")
     }
 
     /// Where a pool's new tasks go.

@@ -9,6 +9,7 @@ mod reads;
 mod resources;
 mod runner;
 mod tasks;
+mod undelivered;
 mod view;
 
 use std::pin::pin;
@@ -21,6 +22,7 @@ use self::intake::Intake;
 pub use self::outcomes::Outcomes;
 use self::runner::TaskRunner;
 use self::tasks::Tasks;
+use self::undelivered::GivenUpDeliveries;
 pub use self::view::PoolView;
 use super::backend::Shutdown;
 use super::budget::Budget;
@@ -34,6 +36,7 @@ use crate::reload::{Apply, PoolChange, Refusal};
 pub struct Engine {
     pub intake: Intake,
     pub tasks: Tasks,
+    pub given_up: GivenUpDeliveries,
     pub budget: &'static Budget,
     runner: Arc<TaskRunner>,
     backends: Arc<Backends>,
@@ -59,16 +62,22 @@ impl Engine {
         let budget = Budget::new(service.state_dir.clone());
         let tasks = Tasks::new(runner.clone(), backends.clone(), budget, most_waiters);
         let intake = Intake::new(runner.clone(), backends.clone(), tasks.clone());
-        Ok(Self { intake, tasks, budget, runner, backends, applier })
+        let given_up = GivenUpDeliveries { runner: runner.clone(), backends: backends.clone() };
+        Ok(Self { intake, tasks, given_up, budget, runner, backends, applier })
     }
 
     pub fn pool(&self, name: &str) -> Result<PoolView, TaskError> {
-        self.runner.member(name).map(|member| PoolView::new(&member, &self.backends))
+        self.runner
+            .member(name)
+            .map(|member| PoolView::new(&member, &self.backends, &self.runner.outboxes))
     }
 
     pub fn pools(&self) -> Vec<PoolView> {
         let members = self.runner.pools.members();
-        members.values().map(|member| PoolView::new(member, &self.backends)).collect()
+        members
+            .values()
+            .map(|member| PoolView::new(member, &self.backends, &self.runner.outboxes))
+            .collect()
     }
 
     /// The pools that have unfinished tasks and that the file does not name, with their counts.

@@ -2,75 +2,135 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::daemon::backend::Delivery;
+use crate::daemon::backend::{Delivered, Delivery};
 use crate::daemon::handler::{Callback, Outcome};
-use crate::daemon::wire;
-use crate::{Config, Pool, Verdict};
+use crate::daemon::task::{Timestamp, next_delivery};
+use crate::daemon::{flood, wire};
+use crate::{Config, Pool};
 
 /// Deliveries to one callback at once.
 const WORKERS: usize = 16;
-/// The shortest and longest wait before a delivery is tried again.
-const BACKOFF: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(3600));
+/// The characters of an error that are kept.
+const LONGEST_ERROR: usize = 200;
 
 /// By pool and callback. One that leaves the file keeps its last address.
 #[derive(Default)]
-pub struct Outboxes(Mutex<BTreeMap<(String, String), Pool>>);
+pub struct Outboxes(Mutex<BTreeMap<(String, String), Arc<Outbox>>>);
+
+pub struct Outbox {
+    pub pool: Pool,
+    health: Mutex<OutboxHealth>,
+}
+
+#[derive(Default)]
+struct OutboxHealth {
+    /// Why the last delivery failed, if it did.
+    failing: Option<String>,
+    given_up: u64,
+}
+
+/// How a pool's callbacks are doing.
+#[derive(Default)]
+pub struct CallbackHealth {
+    /// Those whose last delivery failed, and why.
+    pub failing: BTreeMap<String, String>,
+    /// Deliveries given up since the daemon started.
+    pub given_up: u64,
+}
+
+/// The resources of an outbox that the file names.
+struct Address {
+    callback: Callback,
+    retries: Option<u32>,
+}
 
 impl Outboxes {
     /// Gives a callback its address, for the deliveries that wait and those to come.
-    pub fn aim(&self, pool: &str, name: &str, callback: Callback, retries: u32) {
-        let config = Config::new(WORKERS).retries(retries).backoff(BACKOFF.0, BACKOFF.1);
-        let outbox = self.get_or(pool, name, || ());
-        outbox.reconfigure_with(config, Arc::new(callback)).expect("the settings are valid");
+    pub fn aim(&self, pool: &str, name: &str, callback: Callback, retries: Option<u32>) {
+        let (outbox, address) = (self.get_or(pool, name, || ()), Address { callback, retries });
+        let swap = outbox.pool.reconfigure_with(Config::new(WORKERS), Arc::new(address));
+        swap.expect("the settings are valid");
     }
 
-    pub fn get(&self, pool: &str, name: &str) -> Pool {
+    pub fn get(&self, pool: &str, name: &str) -> Arc<Outbox> {
         self.get_or(pool, name, || {
             tracing::warn!(pool, "{pool}: keeping outcomes until the file names callback {name}")
         })
     }
 
     /// An outbox, made with no workers if there is none.
-    fn get_or(&self, pool: &str, name: &str, if_new: impl FnOnce()) -> Pool {
+    fn get_or(&self, pool: &str, name: &str, if_new: impl FnOnce()) -> Arc<Outbox> {
         let make = || {
             if_new();
-            let outbox = Pool::builder(Config::new(0)).name(format!("{pool}.callbacks.{name}"));
-            outbox.build().expect("the settings are valid, and this is the runtime")
+            let builder = Pool::builder(Config::new(0)).name(format!("{pool}.callbacks.{name}"));
+            let pool = builder.build().expect("the settings are valid, and this is the runtime");
+            Arc::new(Outbox { pool, health: Mutex::default() })
         };
         self.0.lock().entry((pool.into(), name.into())).or_insert_with(make).clone()
+    }
+
+    pub fn health(&self, pool: &str) -> CallbackHealth {
+        let (all, mut total) = (self.0.lock(), CallbackHealth::default());
+        let own =
+            all.range((pool.to_owned(), String::new())..).take_while(|(key, _)| key.0 == pool);
+        for ((_, name), outbox) in own {
+            let health = outbox.health.lock();
+            total.failing.extend(health.failing.clone().map(|cause| (name.clone(), cause)));
+            total.given_up += health.given_up;
+        }
+        total
     }
 
     /// Starts no more deliveries.
     pub fn stop(&self) {
         let outboxes = self.0.lock().clone();
-        outboxes.values().for_each(|outbox| outbox.cap(Some(0)));
+        outboxes.values().for_each(|outbox| outbox.pool.cap(Some(0)));
     }
 
-    pub async fn deliver(&self, Delivery { id, task, output, number }: Delivery) -> Verdict {
+    pub async fn deliver(&self, delivery: Delivery) -> Delivered {
+        let Delivery { id, task, output, number, first_try } = delivery;
         let (pool, name) = (task.pool.clone(), task.options.callback.clone().unwrap_or_default());
         let (outbox, task_id) = (self.get(&pool, &name), task.id.clone());
-        let Some(callback) = outbox.resources::<Callback>() else { return Verdict::Requeue };
+        let Some(address) = outbox.pool.resources::<Address>() else {
+            return Delivered::Interrupted;
+        };
         let body = serde_json::to_vec(&wire::Outcome::of(task, Some(&output)));
         drop(output);
-        let outcome = callback.send(&id, body.expect("an outcome is plain data").into()).await;
+        let outcome =
+            address.callback.send(&id, body.expect("an outcome is plain data").into()).await;
         if let Outcome::Hold(pause, _) = outcome {
-            outbox.hold(pause);
+            outbox.pool.hold(pause);
         }
-        match (&outcome, outbox.config().retry_delay(number, fastrand::f64())) {
-            (Outcome::Succeeded, _) => Verdict::Succeeded,
-            (Outcome::Fatal(_), _) | (_, None) => {
-                let cause = outcome.error().unwrap_or_default();
-                tracing::warn!(
+        let cause = outcome.error().map(|error| format!("{error:.LONGEST_ERROR$}"));
+        let was_failing =
+            std::mem::replace(&mut outbox.health.lock().failing, cause.clone()).is_some();
+        if was_failing != cause.is_some() && flood::admits(&pool, "changes in a callback's health")
+        {
+            match &cause {
+                None => tracing::info!(pool, "{pool}: callback {name} works again"),
+                Some(cause) => tracing::warn!(
                     pool,
-                    "{pool}: gave up on callback {name} for task {task_id}: {cause}"
-                );
-                Verdict::Failed
+                    "{pool}: callback {name} is failing: {cause}; its outcomes are kept"
+                ),
             }
-            (_, Some(delay)) => Verdict::RetryAfter(delay),
         }
+        let Some(cause) = cause else { return Delivered::Done };
+        let age = Timestamp::now().since(first_try);
+        let again = next_delivery(number, age, address.retries, fastrand::f64());
+        if let Some(delay) = again.filter(|_| !matches!(outcome, Outcome::Fatal(_))) {
+            return Delivered::Again(delay);
+        }
+        outbox.health.lock().given_up += 1;
+        if flood::admits(&pool, "deliveries given up") {
+            tracing::warn!(
+                pool,
+                "{pool}: gave up on callback {name} for task {task_id}: {cause}; \
+                 `hotpool undelivered {pool} --retry` sends it again"
+            );
+        }
+        Delivered::GivenUp(cause)
     }
 }

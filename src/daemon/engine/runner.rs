@@ -8,7 +8,7 @@ use tokio::sync::Semaphore;
 
 use super::outboxes::Outboxes;
 use super::resources::Resources;
-use crate::daemon::backend::{Delivery, Handout, Runner, Shutdown};
+use crate::daemon::backend::{Delivered, Delivery, Handout, Runner, Shutdown};
 use crate::daemon::flood;
 use crate::daemon::handler::{Outcome, Request};
 use crate::daemon::task::{
@@ -195,12 +195,12 @@ impl Runner for TaskRunner {
     }
 
     fn outbox(&self, pool: &str, callback: &str) -> Pool {
-        self.outboxes.get(pool, callback)
+        self.outboxes.get(pool, callback).pool.clone()
     }
 
-    async fn deliver(&self, delivery: Delivery) -> Verdict {
+    async fn deliver(&self, delivery: Delivery) -> Delivered {
         let sent = self.shutdown.interrupt.run_until_cancelled(self.outboxes.deliver(delivery));
-        sent.await.unwrap_or(Verdict::Requeue)
+        sent.await.unwrap_or(Delivered::Interrupted)
     }
 
     fn shutdown(&self) -> &Shutdown {

@@ -109,19 +109,12 @@ impl Tasks {
 
     /// A page of tasks, backend by backend.
     async fn page(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
-        // A cursor is the backend's number, and then its own cursor.
-        let parse = |text| {
-            let (number, own) = str::split_at_checked(text, 1)?;
-            Some((number.parse().ok().filter(|n| *n < self.backends.all().count())?, Some(own)))
-        };
-        let (first, mut after) =
-            after.map_or(Some((0, None)), parse).ok_or(TaskError::BadCursor)?;
         let mut tasks = Vec::new();
-        for (number, backend) in Vec::from_iter(self.backends.all().enumerate().skip(first)) {
-            let page = backend.list(filter, after.take(), limit - tasks.len()).await?;
+        for (number, backend, after) in self.backends.resume(after)? {
+            let page = backend.list(filter, after, limit - tasks.len()).await?;
             tasks.extend(page.tasks);
             if let Some(next) = page.next {
-                return Ok(Page { tasks, next: Some(format!("{number}{next}")) });
+                return Ok(Page { tasks, next: Some(Backends::cursor(number, next)) });
             }
         }
         Ok(Page { tasks, next: None })

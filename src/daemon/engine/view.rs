@@ -4,8 +4,9 @@ use std::sync::Arc;
 
 use super::apply::handler_of;
 use super::backends::Backends;
+use super::outboxes::{CallbackHealth, Outboxes};
 use super::resources::{Lasting, Resources};
-use crate::daemon::backend::SharedBacklog;
+use crate::daemon::backend::{SharedBacklog, Undelivered};
 use crate::daemon::handler::Downstream;
 use crate::reload::Member;
 use crate::{Pool, Stats, Totals};
@@ -22,11 +23,17 @@ pub struct PoolView {
     pub hold: Option<String>,
     pub downstream: Downstream,
     pub shared: Option<SharedBacklog>,
+    pub undelivered: Undelivered,
+    pub callbacks: CallbackHealth,
     lasting: Arc<Lasting>,
 }
 
 impl PoolView {
-    pub(super) fn new(member: &Member<Resources>, backends: &Backends) -> Self {
+    pub(super) fn new(
+        member: &Member<Resources>,
+        backends: &Backends,
+        outboxes: &Outboxes,
+    ) -> Self {
         let Member { pool, settings, resources, removed } = member;
         let journal = backends.journal.error().map(|_| "the journal cannot be written".into());
         let downstream = resources.lasting.breaker.view();
@@ -38,6 +45,8 @@ impl PoolView {
             hold: journal.or_else(|| downstream.held.clone()),
             downstream,
             shared: backends.all().find_map(|backend| backend.shared_backlog(pool.name())),
+            undelivered: backends.all().map(|backend| backend.undelivered(pool.name())).sum(),
+            callbacks: outboxes.health(pool.name()),
             lasting: resources.lasting.clone(),
         }
     }

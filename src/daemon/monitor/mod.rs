@@ -19,7 +19,8 @@ use self::trend::Trend;
 use super::engine::{Engine, PoolView};
 use super::handler::Breaker;
 use super::wire::{
-    Draining, History, Hold, LimitedBy, Point, Pool, SharedStatus, Timestamp, Totals,
+    CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, SharedStatus, Timestamp,
+    Totals,
 };
 use crate::Stats;
 
@@ -200,6 +201,12 @@ impl Monitor {
                 connected: shared.connected,
                 backlog: shared.unfinished,
             }),
+            callbacks: CallbackStatus {
+                undelivered: view.undelivered.count,
+                undelivered_bytes: view.undelivered.bytes,
+                given_up: view.callbacks.given_up,
+                failing: view.callbacks.failing.clone(),
+            },
             totals: Totals {
                 accepted: totals.accepted,
                 rejected: totals.rejected.total(),

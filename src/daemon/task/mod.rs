@@ -1,6 +1,7 @@
 //! What a task is, and how it moves from state to state. Nothing here does I/O or knows of HTTP,
 //! and every transition is told the time.
 
+mod delivery;
 mod error;
 mod id;
 mod lifecycle;
@@ -10,6 +11,7 @@ mod submit;
 mod time;
 mod tracestate;
 
+pub use delivery::next_delivery;
 pub use error::{Result, TaskError};
 pub use id::TaskId;
 pub use lifecycle::{AttemptReport, Start};

@@ -1,6 +1,7 @@
 //! What the HTTP API and callbacks say. These types convert from the task model, and are never
 //! stored. Every error is a [`Problem`].
 
+mod callback;
 mod pool;
 mod problem;
 mod status;
@@ -8,6 +9,7 @@ mod submit;
 mod task;
 mod time;
 
+pub use callback::*;
 pub use pool::*;
 pub use problem::*;
 pub use status::*;
@@ -21,5 +23,14 @@ pub use super::task::{StateName, Timestamp};
 pub const MAX_OUTCOME_IDS: usize = 10_000;
 /// The most tasks in one [`TaskPage`].
 pub const MAX_PAGE: u32 = 1000;
-/// The tasks in a [`TaskPage`] whose query gives no `limit`.
-pub const DEFAULT_PAGE: u32 = 100;
+
+/// How many a page holds, given the `limit` of its query.
+pub fn page_limit(limit: Option<u32>) -> Result<usize, Problem> {
+    match limit.unwrap_or(100) {
+        limit @ 1..=MAX_PAGE => Ok(limit as usize),
+        limit => Err(Problem::new(
+            Code::BadRequest,
+            format!("limit is {limit}, expected 1 to {MAX_PAGE}"),
+        )),
+    }
+}

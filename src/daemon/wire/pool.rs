@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use super::callback::CallbackStatus;
 use crate::daemon::task::Timestamp;
 
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -43,6 +44,7 @@ pub struct Pool {
     pub hold: Option<Hold>,
     /// Null unless the backlog is shared. `workers`, `running` and `totals` are this machine's.
     pub shared: Option<SharedStatus>,
+    pub callbacks: CallbackStatus,
     pub totals: Totals,
     pub recent: Recent,
     /// What the recent figures say about the pool, most urgent first.

@@ -127,7 +127,7 @@ async fn reserve(local: &LocalPool, submission: &Submission) -> Result<(Reservat
     let (context, task) = (&local.context, &submission.task);
     let names = task.options.callback.clone().map(|callback| (local.name.clone(), callback));
     let undelivered = names.and_then(|names| context.undelivered.lock().get(&names).copied());
-    context.runner.check(&local.name, task, undelivered.unwrap_or(0)).await?;
+    context.runner.check(&local.name, task, undelivered.unwrap_or_default().count).await?;
     let pool = open_pool(local).await?;
     let reserved = job::describe(&pool, &task.options, task.delay).reserve();
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));

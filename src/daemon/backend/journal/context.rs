@@ -1,6 +1,6 @@
 //! What all of the journal's pools have in common.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -8,6 +8,7 @@ use parking_lot::Mutex;
 use super::running::RunningFile;
 use super::store::Seq;
 use super::writer::Writer;
+use crate::daemon::backend::interface::Undelivered;
 use crate::daemon::backend::runner::Runner;
 
 pub struct Context {
@@ -19,5 +20,5 @@ pub struct Context {
     /// Tasks up to this one were accepted by an earlier daemon.
     pub recovered_up_to: Seq,
     /// The outcomes that wait, by pool and callback.
-    pub undelivered: Mutex<HashMap<(String, String), u64>>,
+    pub undelivered: Mutex<BTreeMap<(String, String), Undelivered>>,
 }

@@ -3,12 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::context::Context;
-use super::store::{PendingDelivery, Store};
-use crate::daemon::backend::runner::Delivery;
-use crate::daemon::task::{Timestamp, Wait};
+use super::store::{self, PendingDelivery, Store};
+use super::writer::Write;
+use crate::daemon::backend::runner::{Delivered, Delivery};
+use crate::daemon::task::{Result, TaskError, Timestamp, Wait};
 use crate::{Attempt, Error, Job, Verdict};
 
 /// The wait after a delivery could not be read.
@@ -16,12 +18,22 @@ const UNREADABLE: Duration = Duration::from_secs(1);
 
 /// Starts on a delivery that is on disk.
 pub fn enqueue(context: &Arc<Context>, pending: PendingDelivery) {
-    let PendingDelivery { turn, pool, callback, attempts, wait } = pending;
+    let PendingDelivery { turn, pool, callback, attempts, size, wait } = pending;
     let (outbox, names) = (context.runner.outbox(&pool, &callback), (pool, callback));
-    *context.undelivered.lock().entry(names.clone()).or_default() += 1;
+    let mut all = context.undelivered.lock();
+    let waiting = all.entry(names.clone()).or_default();
+    (waiting.count, waiting.bytes) = (waiting.count + 1, waiting.bytes + u64::from(size));
+    drop(all);
     let task = outbox.task().delay(wait.left(Timestamp::now()));
-    let job = DeliveryJob { context: context.clone(), names, turn, work: None };
+    let job = DeliveryJob { context: context.clone(), names, turn, size, cause: None, work: None };
     task.restore(attempts, Duration::ZERO).submit_job(job);
+}
+
+/// Starts again on a delivery that was given up. False if it no longer stands so.
+pub async fn resend(context: &Arc<Context>, turn: i64) -> Result<bool> {
+    let (reply, synced) = oneshot::channel();
+    context.writer.request(ResendWrite { context: context.clone(), turn, pending: None, reply });
+    synced.await.unwrap_or(Err(TaskError::Stopping))
 }
 
 struct DeliveryJob {
@@ -29,6 +41,9 @@ struct DeliveryJob {
     /// The pool and the callback.
     names: (String, String),
     turn: i64,
+    size: u32,
+    /// Why it was given up.
+    cause: Option<String>,
     /// Held from the start of a try until its result has reached the writer.
     work: Option<TaskTrackerToken>,
 }
@@ -37,15 +52,19 @@ impl Job for DeliveryJob {
     async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
         let (Context { writer, runner, .. }, turn) = (&*self.context, self.turn);
         self.work = Some(runner.shutdown().work.token());
-        match writer.read(move |store| store.delivery(turn)).await {
-            Ok(Some((task, output))) => {
-                let (id, number) = (format!("{}-{turn}", task.id), attempt.number());
-                runner.deliver(Delivery { id, task, output, number }).await
-            }
-            Ok(None) => Verdict::Succeeded,
-            Err(_) => {
-                runner.outbox(&self.names.0, &self.names.1).hold(UNREADABLE);
-                Verdict::Requeue
+        let Ok(found) = writer.read(move |store| store.delivery(turn)).await else {
+            runner.outbox(&self.names.0, &self.names.1).hold(UNREADABLE);
+            return Verdict::Requeue;
+        };
+        let Some((task, output, first_try)) = found else { return Verdict::Succeeded };
+        let (id, number) = (format!("{}-{turn}", task.id), attempt.number());
+        match runner.deliver(Delivery { id, task, output, number, first_try }).await {
+            Delivered::Done => Verdict::Succeeded,
+            Delivered::Again(delay) => Verdict::RetryAfter(delay),
+            Delivered::Interrupted => Verdict::Requeue,
+            Delivered::GivenUp(cause) => {
+                self.cause = Some(cause);
+                Verdict::Failed
             }
         }
     }
@@ -58,11 +77,42 @@ impl Job for DeliveryJob {
     }
 
     fn ended(self, outcome: Result<(), Error>) {
-        // Only the end of the runtime cancels a delivery, which then stays in the journal.
-        if !matches!(outcome, Err(Error::Cancelled)) {
-            let (context, turn) = (&self.context, self.turn);
-            context.undelivered.lock().entry(self.names).and_modify(|count| *count -= 1);
-            context.writer.record(move |store: &mut Store| store.forget_delivery(turn), false);
-        }
+        let Self { context, names, turn, size, cause, work: _work } = self;
+        let cause = match outcome {
+            Ok(()) => None,
+            // Only the end of the runtime cancels a delivery, which then stays in the journal.
+            Err(Error::Cancelled) => return,
+            Err(why) => Some(cause.unwrap_or_else(|| why.to_string())),
+        };
+        context.undelivered.lock().entry(names).and_modify(|waiting| {
+            (waiting.count, waiting.bytes) = (waiting.count - 1, waiting.bytes - u64::from(size));
+        });
+        let write = move |store: &mut Store| match &cause {
+            None => store.forget_delivery(turn),
+            Some(cause) => store.give_up_delivery(turn, cause, Timestamp::now()),
+        };
+        context.writer.record(write, false);
+    }
+}
+
+struct ResendWrite {
+    context: Arc<Context>,
+    turn: i64,
+    pending: Option<PendingDelivery>,
+    reply: oneshot::Sender<Result<bool>>,
+}
+
+impl Write for ResendWrite {
+    fn apply(&mut self, store: &mut Store) -> store::Result<()> {
+        store.resend(self.turn, Timestamp::now()).map(|pending| self.pending = pending)
+    }
+
+    fn synced(self: Box<Self>) {
+        let resent = self.pending.map(|pending| enqueue(&self.context, pending));
+        let _ = self.reply.send(Ok(resent.is_some()));
+    }
+
+    fn refused(self: Box<Self>, why: TaskError) {
+        let _ = self.reply.send(Err(why));
     }
 }

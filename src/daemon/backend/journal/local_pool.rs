@@ -185,8 +185,9 @@ impl Write for EndWrite {
         let turn = store.finish(self.seq, task, payload, output)?;
         let Some(callback) = task.options.callback.clone() else { return Ok(()) };
         let (pool, wait) = (task.pool.clone(), Wait::new(Timestamp::now(), Duration::ZERO));
-        let pending = PendingDelivery { turn, pool, callback, attempts: 0, wait };
-        store.add_delivery(self.delivery.insert(pending), task, output)
+        let size = (task.size() + output.len()) as u32;
+        let pending = PendingDelivery { turn, pool, callback, attempts: 0, size, wait };
+        store.add_delivery(self.delivery.insert(pending), self.seq, task, None)
     }
 
     fn synced(self: Box<Self>) {

@@ -30,7 +30,9 @@ use self::query::Cursor;
 use self::running::RunningFile;
 use self::store::{Opened, Retention, Store};
 use self::writer::Writer;
-use super::interface::{Backend, Filter, Found, Page, Retried, Submission, Want};
+use super::interface::{
+    Backend, Filter, Found, GivenUp, Page, Retried, Submission, Undelivered, Want,
+};
 use super::runner::Runner;
 use crate::config::Settings;
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
@@ -152,6 +154,22 @@ impl Backend for Journal {
     async fn is_drained(&self, pool: &str) -> bool {
         self.ping().await;
         self.pools.get(pool).live.lock().len() == 0
+    }
+
+    fn undelivered(&self, pool: &str) -> Undelivered {
+        let all = self.pools.context.undelivered.lock();
+        let own =
+            all.range((pool.to_owned(), String::new())..).take_while(|(key, _)| key.0 == pool);
+        own.map(|(_, waiting)| *waiting).sum()
+    }
+
+    async fn given_up(&self, pool: &str, after: u64, limit: usize) -> Result<Vec<(u64, GivenUp)>> {
+        let (pool, after) = (pool.to_owned(), after.try_into().unwrap_or(i64::MAX));
+        self.writer().fresh().read(move |store| store.given_up(&pool, after, limit)).await
+    }
+
+    async fn resend(&self, _pool: &str, position: u64) -> Result<bool> {
+        delivery::resend(&self.pools.context, position as i64).await
     }
 
     fn orphaned(&self) -> Vec<(String, u64)> {

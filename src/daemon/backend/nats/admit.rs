@@ -7,7 +7,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use futures_util::future::join_all;
@@ -105,7 +104,7 @@ impl Admission {
 
     async fn check(&self, task: &NewTask, most: &Result<usize>) -> Result<()> {
         let (backlog, size, most) = (&self.backlog, task.payload.len(), most.clone()?);
-        backlog.runner.check(backlog.name(), task, backlog.undelivered.load(Relaxed)).await?;
+        backlog.runner.check(backlog.name(), task, backlog.undelivered().count).await?;
         if size > most {
             return Err(TaskError::TooLarge(format!(
                 "the payload has {size} bytes, and NATS's max_payload leaves room for {most}"

@@ -1,8 +1,6 @@
 //! One pool's backlog as this daemon knows it: its settings, its streams, and its latest counts.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use arc_swap::{ArcSwap, ArcSwapOption};
@@ -12,6 +10,7 @@ use super::connection::{PATIENCE, away};
 use super::notes::Notes;
 use super::streams::{Counts, Stream, Streams};
 use crate::config::{PoolSettings, ServiceSettings};
+use crate::daemon::backend::interface::Undelivered;
 use crate::daemon::backend::runner::Runner;
 use crate::daemon::task::Result;
 
@@ -44,7 +43,7 @@ pub struct Backlog {
     pub consumers: ArcSwap<Vec<String>>,
     pub capacity: Mutex<Capacity>,
     /// The outcomes that waited for the pool's callbacks at the last look.
-    pub undelivered: AtomicU64,
+    undelivered: Mutex<Undelivered>,
     /// The settings that the streams were last made to fit, and over which connection, since NATS
     /// may come back without its data.
     provided: ArcSwapOption<(Arc<Wanted>, u64)>,
@@ -69,6 +68,10 @@ impl Backlog {
     /// The unfinished tasks on all machines, at the last look.
     pub fn unfinished(&self) -> u64 {
         self.capacity.lock().counts.messages
+    }
+
+    pub fn undelivered(&self) -> Undelivered {
+        *self.undelivered.lock()
     }
 
     /// Whether it has tasks or is to get some. A pool that is no longer shared finishes its backlog.
@@ -99,7 +102,7 @@ impl Backlog {
         self.count().await?;
         if !wanted.pool.callbacks.is_empty() {
             let counts = self.streams().count(Stream::Callbacks, &[]).await?;
-            self.undelivered.store(counts.messages, Relaxed);
+            *self.undelivered.lock() = Undelivered { count: counts.messages, bytes: counts.bytes };
         }
         Ok(())
     }

@@ -8,14 +8,16 @@ use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 
 use super::backlog::Backlog;
+use super::given_up;
 use super::lease::Lease;
 use super::puller::{Demand, Puller};
 use super::record::Record;
 use super::streams::Stream;
-use crate::Verdict;
-use crate::daemon::backend::runner::Delivery;
+use crate::daemon::backend::interface::GivenUp;
+use crate::daemon::backend::runner::{Delivered, Delivery};
+use crate::daemon::task::Timestamp;
 
-/// The wait before a message that this version cannot read is offered again.
+/// The wait before a message that this version cannot read, or cannot set aside, is offered again.
 pub const UNREADABLE: Duration = Duration::from_secs(60);
 
 pub struct Deliveries {
@@ -34,18 +36,27 @@ impl Deliveries {
     }
 
     async fn send(&self, lease: &Lease) -> AckKind {
-        let Some(Record { task, output, message, .. }) =
-            Record::decode(lease.message.payload.clone())
-        else {
+        let Some(record) = Record::decode(lease.message.payload.clone()) else {
             return AckKind::Nak(Some(UNREADABLE));
         };
-        // A dot would be ambiguous in what is signed.
-        let id = format!("{}-{message}", task.id.0.replace('.', "-"));
-        let number = lease.deliveries.try_into().unwrap_or(u32::MAX);
-        match self.backlog.runner.deliver(Delivery { id, task, output, number }).await {
-            Verdict::RetryAfter(delay) => AckKind::Nak(Some(delay)),
-            Verdict::Requeue => AckKind::Nak(None),
-            _ => AckKind::Ack,
+        let delivery = Delivery {
+            // A dot would be ambiguous in what is signed.
+            id: format!("{}-{}", record.task.id.0.replace('.', "-"), record.message),
+            task: record.task.clone(),
+            output: record.output.clone(),
+            number: lease.deliveries.try_into().unwrap_or(u32::MAX),
+            first_try: lease.published,
+        };
+        match self.backlog.runner.deliver(delivery).await {
+            Delivered::Done => AckKind::Ack,
+            Delivered::Again(delay) => AckKind::Nak(Some(delay)),
+            Delivered::Interrupted => AckKind::Nak(None),
+            Delivered::GivenUp(error) => {
+                let (task, callback) = (record.task.id.clone(), self.name[0].clone());
+                let what = GivenUp { task, callback, error, at: Timestamp::now() };
+                let kept = given_up::keep(self.backlog.streams(), &what, record).await;
+                kept.map_or(AckKind::Nak(Some(UNREADABLE)), |()| AckKind::Ack)
+            }
         }
     }
 }

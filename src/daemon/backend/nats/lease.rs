@@ -6,6 +6,7 @@ use std::time::Duration;
 use async_nats::jetstream::{AckKind, Message};
 
 use super::connection::Connection;
+use crate::daemon::task::Timestamp;
 
 pub struct Lease {
     pub connection: Arc<Connection>,
@@ -14,6 +15,7 @@ pub struct Lease {
     pub seq: u64,
     /// Times that it has been handed out, this one included.
     pub deliveries: u64,
+    pub published: Timestamp,
     /// Whether more messages waited behind it.
     pub has_followers: bool,
 }

@@ -14,6 +14,7 @@ mod backlog;
 mod connection;
 mod deliveries;
 mod dispatch;
+mod given_up;
 mod job;
 mod lease;
 mod list;
@@ -39,7 +40,8 @@ use self::notes::{Note, Notes, is_retained};
 use self::pool::NatsPool;
 use self::streams::Streams;
 use super::interface::{
-    Backend, Filter, Found, Page, READ_BYTES, Retried, SharedBacklog, Submission, Want,
+    Backend, Filter, Found, GivenUp, Page, READ_BYTES, Retried, SharedBacklog, Submission,
+    Undelivered, Want,
 };
 use super::runner::Runner;
 use crate::config::{NatsSettings, Settings};
@@ -186,6 +188,21 @@ impl Backend for Nats {
 
     fn shared_backlog(&self, pool: &str) -> Option<SharedBacklog> {
         self.pools.lock().get(pool)?.status()
+    }
+
+    fn undelivered(&self, pool: &str) -> Undelivered {
+        self.pool(pool).map(|pool| pool.backlog.undelivered()).unwrap_or_default()
+    }
+
+    async fn given_up(&self, pool: &str, after: u64, limit: usize) -> Result<Vec<(u64, GivenUp)>> {
+        match self.pool(pool).ok().filter(|pool| pool.backlog.exists()) {
+            Some(pool) => given_up::list(pool.backlog.streams(), after, limit).await,
+            None => Ok(Vec::new()),
+        }
+    }
+
+    async fn resend(&self, pool: &str, position: u64) -> Result<bool> {
+        given_up::resend(self.pool(pool)?.backlog.streams(), position).await
     }
 
     /// Other machines may still work on these.

@@ -64,7 +64,7 @@ impl NatsPool {
             if backlog.is_active() {
                 dispatcher.get_or_insert_with(|| Dispatcher::start(backlog)).freed.notify_one();
             }
-            if backlog.is_active() || backlog.undelivered.load(Relaxed) > 0 {
+            if backlog.is_active() || backlog.undelivered().count > 0 {
                 let names = wanted.pool.callbacks.keys();
                 for name in names.filter(|name| callbacks.insert(name.to_string())) {
                     Deliveries::start(backlog, name.clone());

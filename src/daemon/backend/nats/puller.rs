@@ -234,6 +234,7 @@ impl Puller {
         let Ok(info) = message.info() else { return };
         let (seq, deliveries, has_followers) =
             (info.stream_sequence, info.delivered as u64, info.pending > 0);
+        let published = SystemTime::from(info.published).into();
         // A class earns no credit while it is empty.
         let open = self.sources.iter().filter(|source| source.watch.is_none());
         let least = open.map(|source| source.served).min_by(f64::total_cmp).unwrap_or_default();
@@ -256,6 +257,7 @@ impl Puller {
             consumer: source.name.clone(),
             seq,
             deliveries,
+            published,
             has_followers,
         };
         if expected || demand.room() > 0 {

@@ -27,7 +27,8 @@ const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
 pub enum Stream {
     /// A message for each unfinished task, with a subject and a consumer for each class.
     Tasks,
-    /// Notes on tasks, with a subject for each task, and one more that lists the failed.
+    /// Notes on tasks, with a subject for each task, one that lists the failed, and one for
+    /// deliveries that were given up.
     Notes,
     /// Which task has each idempotency key.
     Keys,
@@ -50,6 +51,7 @@ impl Stream {
 #[derive(Clone, Copy, Default)]
 pub struct Counts {
     pub messages: u64,
+    pub bytes: u64,
     pub last: u64,
     /// Messages that a daemon has taken: they run, are delayed or back off.
     pub taken: u64,
@@ -191,8 +193,12 @@ impl Streams {
         let Some(stream::Info { state, .. }) = self.info(stream).await? else {
             return Ok(Counts::default());
         };
-        let mut counts =
-            Counts { messages: state.messages, last: state.last_sequence, ..Counts::default() };
+        let mut counts = Counts {
+            messages: state.messages,
+            bytes: state.bytes,
+            last: state.last_sequence,
+            ..Counts::default()
+        };
         let infos = try_join_all(consumers.iter().map(|name| self.consumer(stream, name))).await?;
         for info in infos.iter().flatten() {
             counts.taken += info.num_ack_pending as u64;

@@ -58,10 +58,13 @@ impl Store {
 
     /// Deletes a finished task, unless it ended after `ended_by`.
     pub(super) fn forget(&mut self, seq: Seq, ended_by: Option<Timestamp>) -> Result<bool> {
-        let sql = "SELECT ending > 0, size FROM finished
-            WHERE seq = ? AND ended <= ifnull(?, ended)";
-        let found = self.first(sql, (seq, ended_by), |row| <(bool, i64)>::try_from(row))?;
-        let Some((unsuccessful, size)) = found else { return Ok(false) };
+        let sql =
+            "SELECT ending > 0, size, (SELECT turn FROM deliveries WHERE turn = finished.turn)
+            FROM finished WHERE seq = ? AND ended <= ifnull(?, ended)";
+        let found =
+            self.first(sql, (seq, ended_by), |row| <(bool, i64, Option<i64>)>::try_from(row))?;
+        let Some((unsuccessful, size, delivery)) = found else { return Ok(false) };
+        delivery.map(|turn| self.detach_delivery(turn)).transpose()?;
         self.tally.bytes[usize::from(unsuccessful)] -= size;
         self.run("DELETE FROM finished WHERE seq = ?", [seq])
     }

@@ -54,11 +54,12 @@ pub fn from_format_1(old: &Connection, new: &mut Store) -> Result<()> {
 
     each(
         old,
-        "SELECT turn, pool, name, attempts, since, since + delay, body FROM callbacks",
+        "SELECT turn, pool, name, attempts, length(body), since, since + delay, seq, body
+        FROM callbacks",
         |row| {
             let (task, output) =
-                outcome(row.get_ref(6)?.as_blob()?).ok_or(FromSqlError::InvalidType)?;
-            new.add_delivery(&deliveries::pending(row)?, &task, &output)
+                outcome(row.get_ref(8)?.as_blob()?).ok_or(FromSqlError::InvalidType)?;
+            new.add_delivery(&deliveries::pending(row)?, row.get(7)?, &task, Some(&output))
         },
     )
 }

@@ -29,6 +29,7 @@ impl Store {
         let over = self.retained_bytes() > retention.bytes;
         let target = if over { retention.bytes - retention.bytes / 32 } else { u64::MAX };
         let (mut more, mut highest) = (self.prune_keys(retention.age, now, most)?, 0);
+        more |= self.prune_given_up(now - retention.age, most)?;
         for (kind, endings) in [&ENDINGS[..1], &ENDINGS[1..]].into_iter().enumerate() {
             // Most calls delete nothing, so the first look is a short one.
             for limit in [1, most] {

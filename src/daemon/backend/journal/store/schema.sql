@@ -52,17 +52,24 @@ CREATE TABLE keys (
     at     INTEGER NOT NULL
 ) STRICT;
 
--- Outcomes not yet delivered. Each has its own copy, so retention cannot take it away.
+-- Outcomes that wait for their callback, and those that were given up.
 CREATE TABLE deliveries (
-    turn     INTEGER PRIMARY KEY,
-    pool     TEXT NOT NULL,
-    callback TEXT NOT NULL,
-    attempts INTEGER NOT NULL,
-    since    INTEGER NOT NULL,
-    due      INTEGER NOT NULL,
-    task     TEXT NOT NULL,       -- as JSON
-    output   BLOB NOT NULL
+    turn      INTEGER PRIMARY KEY,
+    seq       INTEGER NOT NULL,
+    pool      TEXT NOT NULL,
+    callback  TEXT NOT NULL,
+    attempts  INTEGER NOT NULL,
+    size      INTEGER NOT NULL,
+    first_try INTEGER NOT NULL,
+    since     INTEGER NOT NULL,
+    due       INTEGER NOT NULL,
+    given_up  INTEGER,
+    error     TEXT,               -- why it was given up
+    task      TEXT NOT NULL,      -- as JSON
+    output    BLOB                -- null for as long as `finished` has it
 ) STRICT;
+CREATE INDEX given_up_in_turn ON deliveries (pool, turn) WHERE given_up NOT NULL;
+CREATE INDEX given_up_by_age ON deliveries (given_up) WHERE given_up NOT NULL;
 
 -- Written and deleted again, to learn whether a full disk has room.
 CREATE TABLE probe (filler BLOB) STRICT;

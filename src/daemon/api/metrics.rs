@@ -1,0 +1,65 @@
+//! The metrics: the library's, and those that only the daemon has.
+
+use std::fmt;
+
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::{DescriptorEncoder, NoLabelSet};
+use prometheus_client::metrics::MetricType;
+use prometheus_client::registry::Registry;
+
+use crate::daemon::engine::{Engine, PoolView};
+use crate::metrics::{PoolMetrics, ReloadMetrics};
+use crate::reload::Reloader;
+
+pub fn registry(engine: &Engine, reloader: &Reloader) -> Registry {
+    let (mut registry, own) = (Registry::default(), DaemonMetrics(engine.clone()));
+    let (engine, reloader) = (engine.clone(), reloader.clone());
+    let pools = move || engine.pools().into_iter().map(|view| (view.stats(), view.pool)).collect();
+    registry.register_collector(Box::new(PoolMetrics::with_stats(pools)));
+    registry.register_collector(Box::new(own));
+    registry.register_collector(Box::new(ReloadMetrics::new(move || reloader.status())));
+    registry
+}
+
+/// A metric's name, its help, its type, and its value for a pool.
+type Metric = (&'static str, &'static str, MetricType, fn(&PoolView) -> u64);
+
+const BY_POOL: [Metric; 3] = [
+    ("worker_pool_undelivered", "Outcomes that wait for a callback.", MetricType::Gauge, |view| {
+        view.undelivered.count
+    }),
+    ("worker_pool_undelivered_bytes", "The size of those outcomes.", MetricType::Gauge, |view| {
+        view.undelivered.bytes
+    }),
+    ("worker_pool_given_up", "Deliveries to a callback given up.", MetricType::Counter, |view| {
+        view.callbacks.given_up
+    }),
+];
+
+struct DaemonMetrics(Engine);
+
+impl Collector for DaemonMetrics {
+    fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
+        let pools = self.0.pools();
+        for (name, help, kind, value) in BY_POOL {
+            let mut family = encoder.encode_descriptor(name, help, None, kind)?;
+            for view in &pools {
+                let labels = [("pool", view.pool.name())];
+                let (mut metric, value) = (family.encode_family(&labels)?, value(view));
+                match kind {
+                    MetricType::Counter => {
+                        metric.encode_counter::<NoLabelSet, _, u64>(&value, None)
+                    }
+                    _ => metric.encode_gauge(&value),
+                }?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for DaemonMetrics {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("DaemonMetrics").finish_non_exhaustive()
+    }
+}
