@@ -4,15 +4,17 @@
 //! cargo run --release --example incident [REQUESTS_PER_SECOND]
 //! ```
 //!
-//! A service makes ten downstream calls for each request. The downstream slows from 50 ms to 5 s,
-//! and later recovers. The service is a child process that dies at a memory limit.
+//! A service makes ten downstream calls for each request. The downstream slows from 50 ms to
+//! 2.5 s, hangs, answers 429 and then 503, and recovers. The service is a child process that dies
+//! at a memory limit. With hotpool, the pool sets only `workers`, `queue` and `url`, and nobody
+//! touches it: the log's lines are all that whoever is on call would see.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
+use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
 use std::time::Duration;
 use std::{env, fs};
 
@@ -20,9 +22,11 @@ use anyhow::{Context, Result, ensure};
 use axum::extract::State;
 use bytes::Bytes;
 use http_body_util::{BodyExt, Full};
+use hyper::StatusCode;
 use hyper_util::client::legacy::Client;
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioExecutor;
+use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit, setrlimit};
 use serde::{Deserialize, Serialize};
 use tokio::process::Command;
@@ -32,11 +36,26 @@ use tokio::time::{Instant, interval, sleep, sleep_until};
 const CALLS_PER_REQUEST: u64 = 10;
 const MEMORY_LIMIT_MIB: u64 = 100;
 
-// The timeline, in seconds.
-const SLOWS: u64 = 2;
-const RETUNED: u64 = 6;
-const RECOVERS: u64 = 10;
-const ENDS: u64 = 18;
+/// How long the service takes requests.
+const SECONDS: u64 = 20;
+
+/// What the downstream does from each second on.
+const TIMELINE: [(u64, Phase); 6] = [
+    (0, HEALTHY),
+    (3, Phase::Takes(Duration::from_millis(2500))),
+    (8, Phase::Hangs),
+    (11, Phase::Answers(StatusCode::TOO_MANY_REQUESTS)),
+    (14, Phase::Answers(StatusCode::SERVICE_UNAVAILABLE)),
+    (17, HEALTHY),
+];
+const HEALTHY: Phase = Phase::Takes(Duration::from_millis(50));
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Phase {
+    Takes(Duration),
+    Hangs,
+    Answers(StatusCode),
+}
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -66,7 +85,7 @@ async fn main() -> Result<()> {
     for ((label, without), (_, with)) in without.rows().into_iter().zip(with.rows()) {
         println!("{label:30}{without:>10}{with:>10}");
     }
-    ensure!(with.lost() == 0, "hotpool lost tasks");
+    ensure!(with.lost() == 0 && with.repeated == 0, "hotpool lost or repeated tasks");
     Ok(())
 }
 
@@ -76,7 +95,9 @@ struct Figures {
     accepted: u64,
     refused: u64,
     memory_mib: u64,
+    failed: u64,
     answered: u64,
+    repeated: u64,
     concurrency: u64,
 }
 
@@ -85,12 +106,14 @@ impl Figures {
         self.accepted.saturating_sub(self.answered)
     }
 
-    fn rows(&self) -> [(&str, u64); 5] {
+    fn rows(&self) -> [(&str, u64); 7] {
         [
             ("peak downstream concurrency", self.concurrency),
             ("peak memory, MiB", self.memory_mib),
             ("tasks accepted", self.accepted),
             ("tasks refused", self.refused),
+            ("tasks failed, then retried", self.failed),
+            ("tasks acted on twice", self.repeated),
             ("tasks lost", self.lost()),
         ]
     }
@@ -98,7 +121,7 @@ impl Figures {
 
 async fn without_hotpool(rate: u64) -> Result<Figures> {
     let (downstream, url) = Downstream::start().await?;
-    let figures = replay(rate, &downstream, &[&url], || Ok(())).await?;
+    let figures = replay(rate, &downstream, &[&url]).await?;
     Ok(downstream.complete(figures))
 }
 
@@ -107,20 +130,18 @@ async fn with_hotpool(rate: u64, binary: &Path) -> Result<Figures> {
     let dir = tempfile::tempdir()?;
     let file = dir.path().join("pool.toml");
     let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
-    let save = |workers: u64| {
-        let pool = format!("workers = {workers}\nqueue = {}\nwhen_full = 'reject'", workers * 5);
-        let service = format!("state_dir = 'state'\nlisten = '{address}'");
-        fs::write(&file, format!("[service]\n{service}\n[pools.calls]\n{pool}\nurl = '{url}'\n"))
-    };
     let hotpool = |args: &[&str]| {
         let mut command = Command::new(binary);
-        command.args(args).arg("--config").arg(&file).env("HOTPOOL_LOG", "warn");
+        command.args(args).arg("--config").arg(&file);
         command.stdout(Stdio::null()).kill_on_drop(true);
         command
     };
 
     // By Little's law, ten calls of 50 ms for each request keep `rate / 2` workers busy.
-    save(rate)?;
+    let pool =
+        format!("workers = {rate}\nqueue = {}\nurl = '{url}'", rate * CALLS_PER_REQUEST * SECONDS);
+    let service = format!("state_dir = 'state'\nlisten = '{address}'");
+    fs::write(&file, format!("[service]\n{service}\n[pools.calls]\n{pool}\n"))?;
     let mut daemon = hotpool(&["serve"]).spawn()?;
     let token = loop {
         sleep(Duration::from_millis(50)).await;
@@ -130,28 +151,21 @@ async fn with_hotpool(rate: u64, binary: &Path) -> Result<Figures> {
             _ => {}
         }
     };
-    let retune = || {
-        println!("       pool.toml is edited: workers {rate} -> {}", rate * 2);
-        save(rate * 2)
-    };
     let batch = format!("http://{address}/v1/pools/calls/batch");
-    let mut figures = replay(rate, &downstream, &[&batch, token.trim()], retune).await?;
-    ensure!(
-        hotpool(&["wait", "--pool", "calls"]).status().await?.success(),
-        "no end to the backlog"
-    );
+    let mut figures = replay(rate, &downstream, &[&batch, token.trim()]).await?;
+    // This wait fails if any task has, and the next must not.
+    hotpool(&["wait", "--pool", "calls"]).stderr(Stdio::null()).status().await?;
+    figures.failed = figures.accepted.saturating_sub(downstream.acted.lock().len() as u64);
+    for step in [["retry", "--failed", "calls"], ["wait", "--pool", "calls"]] {
+        ensure!(hotpool(&step).status().await?.success(), "hotpool {} failed", step.join(" "));
+    }
     figures.memory_mib += peak_memory_mib(daemon.id().context("the daemon died")?)?;
     daemon.kill().await?;
     Ok(downstream.complete(figures))
 }
 
 /// Runs the service through the timeline.
-async fn replay(
-    rate: u64,
-    downstream: &Downstream,
-    target: &[&str],
-    retune: impl Fn() -> std::io::Result<()>,
-) -> Result<Figures> {
+async fn replay(rate: u64, downstream: &Downstream, target: &[&str]) -> Result<Figures> {
     let mut service = Command::new(env::current_exe()?);
     service.args(["service", &rate.to_string()]).args(target).stdout(Stdio::piped());
     let mut report = std::pin::pin!(service.kill_on_drop(true).spawn()?.wait_with_output());
@@ -163,27 +177,25 @@ async fn replay(
             () = sleep_until(start + Duration::from_secs(second)) => {}
         }
         println!("{second:3} s  {:5} calls at the downstream", downstream.now.load(Relaxed));
-        match second {
-            SLOWS => downstream.answer_in(5000),
-            RETUNED => retune()?,
-            RECOVERS => downstream.answer_in(50),
-            _ => {}
+        if let Some((_, phase)) = TIMELINE.iter().find(|(from, _)| *from == second) {
+            println!("       the downstream now: {phase:?}");
+            *downstream.phase.lock() = *phase;
         }
     }
 }
 
-#[derive(Default)]
 struct Downstream {
-    delay_ms: AtomicU64,
+    phase: Mutex<Phase>,
     now: AtomicU64,
     peak: AtomicU64,
-    /// The calls that were answered while their caller was still there.
-    answered: Mutex<HashSet<Bytes>>,
+    /// How often each call was acted on while its caller was still there.
+    acted: Mutex<HashMap<Bytes, u32>>,
 }
 
 impl Downstream {
     async fn start() -> Result<(Arc<Self>, String)> {
-        let this = Arc::new(Self { delay_ms: 50.into(), ..Self::default() });
+        let (now, peak, acted) = Default::default();
+        let this = Arc::new(Self { phase: Mutex::new(HEALTHY), now, peak, acted });
         let socket = tokio::net::TcpSocket::new_v4()?;
         socket.bind(([127, 0, 0, 1], 0).into())?;
         let url = format!("http://{}/", socket.local_addr()?);
@@ -192,21 +204,29 @@ impl Downstream {
         Ok((this, url))
     }
 
-    async fn answer(State(this): State<Arc<Self>>, call: Bytes) {
+    async fn answer(State(this): State<Arc<Self>>, call: Bytes) -> StatusCode {
         this.peak.fetch_max(this.now.fetch_add(1, Relaxed) + 1, Relaxed);
-        sleep(Duration::from_millis(this.delay_ms.load(Relaxed))).await;
+        let status = loop {
+            let phase = *this.phase.lock();
+            match phase {
+                Phase::Hangs => sleep(Duration::from_millis(100)).await,
+                Phase::Answers(status) => break status,
+                Phase::Takes(time) => {
+                    sleep(time).await;
+                    *this.acted.lock().entry(Bytes::copy_from_slice(&call)).or_default() += 1;
+                    break StatusCode::OK;
+                }
+            }
+        };
         this.now.fetch_sub(1, Relaxed);
-        this.answered.lock().unwrap().insert(Bytes::copy_from_slice(&call));
-    }
-
-    fn answer_in(&self, milliseconds: u64) {
-        println!("       the downstream now takes {milliseconds} ms");
-        self.delay_ms.store(milliseconds, Relaxed);
+        status
     }
 
     fn complete(&self, figures: Figures) -> Figures {
-        let answered = self.answered.lock().unwrap().len() as u64;
-        Figures { answered, concurrency: self.peak.load(Relaxed), ..figures }
+        let acted = self.acted.lock();
+        let repeated = acted.values().filter(|times| **times > 1).count() as u64;
+        let (answered, concurrency) = (acted.len() as u64, self.peak.load(Relaxed));
+        Figures { answered, repeated, concurrency, ..figures }
     }
 }
 
@@ -224,7 +244,7 @@ async fn service(rate: u64, url: &str, token: Option<&String>) -> Result<()> {
 
     let (mut figures, mut in_flight) = (Figures::default(), JoinSet::new());
     let mut requests = interval(Duration::from_secs(1).div_f64(rate as f64));
-    for request in 0..rate * ENDS {
+    for request in 0..rate * SECONDS {
         requests.tick().await;
         let calls = (0..CALLS_PER_REQUEST).map(|call| format!("{request}.{call}"));
         if token.is_some() {
@@ -254,9 +274,8 @@ async fn service(rate: u64, url: &str, token: Option<&String>) -> Result<()> {
 }
 
 fn peak_memory_mib(pid: u32) -> Result<u64> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status"))?;
-    let peak = status.split_once("VmHWM:").and_then(|(_, rest)| rest.split_whitespace().next());
-    Ok(peak.context("no VmHWM")?.parse::<u64>()? / 1024)
+    let status = procfs::process::Process::new(pid as i32)?.status()?;
+    Ok(status.vmhwm.context("the process has ended")? / 1024)
 }
 
 /// Builds the daemon in this example's profile, since `cargo run --example` does not.

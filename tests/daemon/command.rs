@@ -54,6 +54,65 @@ fn a_command_gets_its_task_its_env_and_its_dir_and_nothing_of_the_daemons() {
 }
 
 #[test]
+fn a_secret_from_the_environment_reaches_only_the_pool_that_names_it() {
+    let named =
+        "[pools.named]\nworkers = 1\ncommand = ['sh']\nenv.KEY.env = 'TOKEN'\nenv.P.env = 'PATH'";
+    let mut daemon = Daemon::new(&format!("{SHELL}{named}"));
+    let mut serve = daemon.command(&["serve"]);
+    serve.env("TOKEN", "hush").env("LATER", "shh");
+    daemon.spawn(serve);
+    daemon.wait_ready();
+    let script = "echo $TOKEN,$KEY,$LATER,$(env | grep -c ^PATH=)";
+    assert_eq!(output_of(&daemon, "named", script), ",hush,shh,1\n");
+    assert_eq!(output_of(&daemon, "sh", script), ",,shh,1\n");
+    daemon.reconfigure(&format!("{SHELL}{named}\nenv.LATER.env = 'LATER'")).expect(200);
+    assert_eq!(output_of(&daemon, "named", script), ",hush,shh,1\n");
+    assert_eq!(output_of(&daemon, "sh", script), ",,,1\n");
+}
+
+#[test]
+fn a_command_has_huge_pages_and_ignores_and_blocks_no_signal() {
+    let grep = "['grep', '-E', '^(THP_enabled|SigBlk|SigIgn)', '/proc/self/status']";
+    let mut daemon = Daemon::new(&format!("[pools.p]\nworkers = 1\ncommand = {grep}"));
+    let mut serve = daemon.program("sh");
+    serve.args(["-c", "trap '' QUIT USR1; exec \"$0\" serve", HOTPOOL]);
+    daemon.spawn(serve);
+    daemon.wait_ready();
+    let ours = std::fs::read_to_string("/proc/self/status").unwrap();
+    let huge_pages = ours.lines().find(|line| line.starts_with("THP_enabled")).unwrap();
+    let none = "0".repeat(16);
+    assert_eq!(
+        output_of(&daemon, "p", ""),
+        format!("{huge_pages}\nSigBlk:\t{none}\nSigIgn:\t{none}\n")
+    );
+}
+
+#[test]
+#[ignore = "needs script"]
+fn a_task_that_reads_the_daemons_terminal_fails_at_once() {
+    let mut daemon = Daemon::new(SHELL);
+    let mut serve = daemon.program("script");
+    serve.args(["-qec", &format!("exec '{HOTPOOL}' serve"), "/dev/null"]);
+    serve.stdin(std::process::Stdio::piped());
+    daemon.spawn(serve);
+    daemon.wait_ready();
+    assert_ne!(output_of(&daemon, "sh", "cut -d' ' -f7 /proc/$PPID/stat"), "0\n", "no terminal");
+    let task = daemon.wait(&daemon.submit("sh", "cat /dev/tty"));
+    assert!(task["stderr"].as_str().unwrap().contains("No such device"), "{task}");
+}
+
+#[test]
+fn a_cancel_ends_a_child_that_timeout_put_in_a_group_of_its_own() {
+    let daemon = Daemon::start(SHELL);
+    let script = r#"timeout 300 sh -c 'trap "" TERM; echo $$ > stubborn; exec sleep 300'; true"#;
+    let id = daemon.submit("sh", script);
+    let stubborn = pid_in(&daemon, "stubborn");
+    daemon.delete(&format!("/v1/tasks/{id}"));
+    daemon.wait(&id);
+    assert!(!exists(stubborn));
+}
+
+#[test]
 fn a_payload_is_one_argument_and_never_an_option() {
     let daemon = Daemon::start(
         "[pools.plain]\nworkers = 1\ncommand = ['printf', '[%s]', '{payload}']\n\

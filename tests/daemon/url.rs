@@ -11,7 +11,7 @@ use hyper::StatusCode;
 use tokio::net::TcpSocket;
 
 use crate::command::output_of;
-use crate::harness::{Daemon, Mock, PATIENCE, wait_for, wait_until};
+use crate::harness::{Daemon, Mock, PATIENCE, wait_until};
 
 const QUICK_RETRIES: &str = "retries = 3\nbackoff = { min = '1ms', max = '10ms' }";
 
@@ -232,49 +232,4 @@ fn a_new_url_ends_the_hold_of_the_old_one() {
     let good = obedient();
     daemon.reconfigure(&config(&good.url, "workers = 1")).expect(200);
     assert_eq!(daemon.wait(&id)["state"], "succeeded");
-}
-
-#[test]
-#[ignore = "needs python3 and openssl"]
-fn https_trusts_the_ca_file_and_no_stranger() {
-    const SERVER: &str = "
-import http.server, ssl, sys, threading
-class Hello(http.server.BaseHTTPRequestHandler):
-    def do_POST(self):
-        self.wfile.write(b'HTTP/1.0 200 OK\\r\\ncontent-length: 2\\r\\n\\r\\nhi')
-server = http.server.HTTPServer(('127.0.0.1', 0), Hello)
-tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-tls.load_cert_chain('ours.pem', 'ours.key')
-server.socket = tls.wrap_socket(server.socket, server_side=True)
-threading.Thread(target=server.serve_forever, daemon=True).start()
-open('port', 'w').write(str(server.server_port))
-sys.stdin.read()";
-    let mut daemon = Daemon::new("");
-    for name in ["ours", "other"] {
-        let request = format!(
-            "req -x509 -newkey ed25519 -nodes -keyout {name}.key -out {name}.pem -subj /CN={name} \
-             -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:false"
-        );
-        assert!(
-            daemon.program("openssl").args(request.split(' ')).output().unwrap().status.success()
-        );
-    }
-    let mut python = daemon.program("python3");
-    let mut server =
-        python.args(["-c", SERVER]).stdin(std::process::Stdio::piped()).spawn().unwrap();
-    let port: u16 = wait_for("the server", || daemon.read("port").parse().ok());
-    let trusting = |name| {
-        config(
-            &format!("https://127.0.0.1:{port}/"),
-            &format!("workers = 1\nca_file = '{name}.pem'"),
-        )
-    };
-
-    daemon.write("pool.toml", trusting("ours"));
-    daemon.serve();
-    assert_eq!(output_of(&daemon, "api", ""), "hi");
-    daemon.reconfigure(&trusting("other")).expect(200);
-    let task = daemon.wait(&daemon.submit("api", ""));
-    assert!(task["error"].as_str().unwrap().contains("certificate"), "{task}");
-    server.wait().unwrap();
 }

@@ -43,6 +43,7 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
     } else if downstream.limited.is_some() && pool.limited_by.is_some() {
         advice.push("the limit rises by itself as calls succeed; do not grow".into());
     }
+    let slowdown = slowdown.filter(|_| downstream.held.is_none());
     advice.extend(slowdown.map(|slowdown| slow(slowdown, &pool.handler)));
     let window = recent.window_seconds.max(1.0);
     let lately = |per_second: f64| format!("{:.0} in the last {window:.0} s", per_second * window);

@@ -75,8 +75,11 @@ extern "C" fn child(handover: *mut c_void) -> c_int {
     // descriptors, the folder, the limits and the signal handlers.
     unsafe {
         let Handover { spawn, argv, env, errno } = &*handover.cast::<Handover<'_>>();
-        for signal in 1..=libc::SIGRTMAX() {
-            libc::signal(signal, libc::SIG_DFL);
+        // All zeros is the default action. The C library's wrapper would skip its own signals.
+        let (default, set_size) = ([0_u64; 8], (libc::SIGRTMAX() as usize).div_ceil(8));
+        for signal in 1..=libc::c_long::from(libc::SIGRTMAX()) {
+            let old = ptr::null_mut::<c_void>();
+            libc::syscall(libc::SYS_rt_sigaction, signal, default.as_ptr(), old, set_size);
         }
         // A background group that reads its terminal is stopped for ever. With none, it fails.
         let terminal = libc::open(c"/dev/tty".as_ptr(), libc::O_RDONLY | libc::O_NONBLOCK);
