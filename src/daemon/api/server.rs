@@ -29,7 +29,7 @@ use crate::daemon::monitor::Monitor;
 use crate::daemon::wire::Timestamp;
 use crate::reload::Reloader;
 
-/// This is also the size of hyper's buffers, which would otherwise grow to 400 KiB each.
+/// It also bounds what hyper queues for a client that does not read, which is otherwise 400 KiB.
 const MAX_HEADER_BYTES: usize = 32 * 1024;
 /// The silence after which TCP asks whether a client's machine is still there, and asks again.
 const KEEPALIVE: Duration = Duration::from_secs(10);

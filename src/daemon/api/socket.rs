@@ -10,13 +10,15 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf};
 use tokio::time::{Instant, Interval, MissedTickBehavior, interval_at};
 
 use super::connection::{Client, Transport, Turn};
 
 /// How every answer begins.
 const STATUS_START: &[u8] = b"HTTP/1.";
+/// hyper doubles its buffer whenever a read fills it, so reads stay just short of 16 KiB.
+const MAX_READ: u64 = 16_000;
 /// How often a waiting client whose input has ended is checked.
 const CHECK: Duration = Duration::from_millis(100);
 
@@ -87,12 +89,10 @@ impl<S: AsyncRead + Unpin> AsyncRead for Socket<'_, S> {
         cx: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        let Some(byte) = self.peeked.take() else {
-            return Pin::new(&mut *self.stream).poll_read(cx, buffer);
-        };
-        buffer.put_slice(&[byte]);
-        let _ = Pin::new(&mut *self.stream).poll_read(cx, buffer)?;
-        Poll::Ready(Ok(()))
+        let peeked = self.peeked.take();
+        buffer.put_slice(peeked.as_slice());
+        let read = Pin::new(&mut (&mut *self.stream).take(MAX_READ)).poll_read(cx, buffer)?;
+        if peeked.is_some() { Poll::Ready(Ok(())) } else { read.map(Ok) }
     }
 }
 
