@@ -6,7 +6,7 @@ use std::os::fd::OwnedFd;
 
 use serde_json::json;
 
-use crate::harness::{Client, Daemon, GATED, PATIENCE, read_reply, wait_until};
+use crate::harness::{Client, Daemon, GATED, Mock, PATIENCE, read_reply, wait_until};
 
 const CONFIG: &str = "
 [service]
@@ -262,4 +262,26 @@ fn an_output_says_how_its_task_ended_and_whether_it_is_whole() {
         assert_eq!(output.headers["hotpool-state"], state);
         assert_eq!(output.headers["hotpool-output-cut"], cut);
     }
+}
+
+#[test]
+fn tracestate_reaches_the_downstream_beside_its_traceparent_and_never_fails_a_task() {
+    let mock = Mock::start(|headers, _| {
+        headers.get("tracestate").map_or("none", |state| state.to_str().unwrap()).to_owned()
+    });
+    let daemon = Daemon::start(&format!("[pools.p]\nworkers = 1\nurl = '{}'", mock.url));
+    let parent = ("traceparent", "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01");
+    let long = format!("a=1,b={},c=3", "x".repeat(600));
+    for (headers, passed_on) in [
+        (&[parent, ("tracestate", "a=1, b=2"), ("tracestate", "c=3")][..], "a=1,b=2,c=3"),
+        (&[parent, ("tracestate", &long)], "a=1,c=3"),
+        (&[("tracestate", "a=1")], "none"),
+    ] {
+        let task = daemon.request("POST", "/v1/pools/p/tasks?wait=1m", headers, "a").expect(200);
+        assert_eq!(daemon.output(task.json()["id"].as_str().unwrap()), passed_on);
+    }
+    let line = json!({"payload": "a", "traceparent": parent.1, "tracestate": "a=1"});
+    let id = daemon.post("/v1/pools/p/batch", line.to_string()).json()["id"].take();
+    daemon.wait(id.as_str().unwrap());
+    assert_eq!(daemon.output(id.as_str().unwrap()), "a=1");
 }

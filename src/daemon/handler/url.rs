@@ -14,6 +14,7 @@ const POOL: HeaderName = HeaderName::from_static("hotpool-pool");
 const TASK_ID: HeaderName = HeaderName::from_static("hotpool-task-id");
 const ATTEMPT: HeaderName = HeaderName::from_static("hotpool-attempt");
 const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+const TRACESTATE: HeaderName = HeaderName::from_static("tracestate");
 
 const HEALTH_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -62,11 +63,11 @@ impl Url {
         let mut headers = self.endpoint.headers.clone();
         headers.extend(value(Some(request.id)).map(|id| (TASK_ID, id)));
         headers.insert(ATTEMPT, request.attempt.into());
-        headers.extend(
-            value(request.options.traceparent.as_deref()).map(|parent| (TRACEPARENT, parent)),
-        );
+        let options = request.options;
+        headers.extend(value(options.traceparent.as_deref()).map(|parent| (TRACEPARENT, parent)));
+        headers.extend(value(options.tracestate.as_deref()).map(|state| (TRACESTATE, state)));
         headers.entry(CONTENT_TYPE).or_insert_with(|| {
-            value(request.options.content_type.as_deref())
+            value(options.content_type.as_deref())
                 .unwrap_or(const { HeaderValue::from_static("application/octet-stream") })
         });
         headers

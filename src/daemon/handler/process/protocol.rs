@@ -30,12 +30,14 @@ pub fn encode(request: &Request<'_>, line: &mut Vec<u8>) {
         payload_base64: Option<String>,
         #[serde(skip_serializing_if = "Option::is_none")]
         traceparent: Option<&'a str>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        tracestate: Option<&'a str>,
     }
     let Request { id, attempt, options, .. } = *request;
-    let traceparent = options.traceparent.as_deref();
+    let (traceparent, tracestate) = (options.traceparent.as_deref(), options.tracestate.as_deref());
     let payload = str::from_utf8(&request.payload).ok();
     let payload_base64 = payload.is_none().then(|| STANDARD.encode(&request.payload));
-    let task = Task { id, attempt, payload, payload_base64, traceparent };
+    let task = Task { id, attempt, payload, payload_base64, traceparent, tracestate };
     serde_json::to_writer(&mut *line, &task).expect("strings and numbers always serialise");
     line.push(b'\n');
 }
