@@ -133,3 +133,31 @@ impl Content for Refused {
         self.lines.clone().try_for_each(|line| self.answer(line).write_to(writer))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use futures_util::stream;
+
+    use super::*;
+    use crate::daemon::budget::{Budget, Priority};
+    use crate::daemon::task::TaskId;
+    use crate::daemon::wire::Problem;
+
+    #[tokio::test]
+    async fn no_answer_is_lost_or_moved_when_neither_memory_nor_disk_can_keep_it() {
+        let budget = Budget::new("/nonexistent".into());
+        let mut taken = budget.no_charge();
+        while taken.try_grow(BLOCK, Priority::Client) {}
+        let answer = |line: u64| match line / 500 % 3 {
+            0 => BatchResult::new(line, Ok(TaskId(line.to_string()))),
+            run => BatchResult::new(line, Err(Problem::new(Code::BadRequest, run.to_string()))),
+        };
+        let answers = (1..5000).filter(|line| line % 700 != 0).map(answer);
+        let expected = Vec::from_iter(answers.clone().flat_map(|answer| Json(answer).to_vec()));
+
+        let (client, mut blocks) = tokio::sync::mpsc::channel(1);
+        let sent = send(stream::iter(answers), Spool::new(budget, Priority::Client), client);
+        let (sent, read) = tokio::join!(sent, stream::poll_fn(|cx| blocks.poll_recv(cx)).concat());
+        assert!(sent.is_some() && read == expected);
+    }
+}

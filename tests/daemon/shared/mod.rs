@@ -1,5 +1,6 @@
 //! Pools whose backlog is in NATS.
 
+mod budget;
 mod faults;
 mod nats;
 mod order;
