@@ -5,6 +5,7 @@ mod access;
 mod api;
 mod budget;
 mod callbacks;
+mod callers;
 mod cli;
 mod clock;
 mod command;

@@ -28,14 +28,13 @@ fn a_sighup_during_start_up_kills_nothing() {
 }
 
 #[test]
-fn a_stopping_daemon_refuses_submits_answers_reads_and_hurries_on_a_second_signal() {
+fn a_stopping_daemon_refuses_reloads_answers_reads_and_hurries_on_a_second_signal() {
     let mut daemon = Daemon::start(&format!("[pools.p]\nworkers = 1\n{GATED}"));
     let id = daemon.submit("p", "a");
     daemon.wait_started(1);
     daemon.signal(Signal::INT);
     wait_until("the stop to begin", || daemon.status()["stopping"] == true);
-    assert_eq!(daemon.post("/v1/pools/p/tasks", "b").expect(503).json()["code"], "stopping");
-    daemon.post("/v1/reload", "").expect(503);
+    assert_eq!(daemon.post("/v1/reload", "").expect(503).json()["code"], "stopping");
     daemon.get("/healthz").expect(503);
     assert_eq!(daemon.task(&id)["state"], "running");
 

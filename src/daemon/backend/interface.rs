@@ -148,6 +148,10 @@ impl Reply {
         (Self { detail, sender, batch_refusal }, answer)
     }
 
+    pub fn is_batch(&self) -> bool {
+        self.batch_refusal.is_some()
+    }
+
     /// The refusal of an earlier task of the batch, which holds for this one too.
     pub fn earlier_refusal(&self) -> Result<()> {
         self.batch_refusal.as_ref().and_then(|first| first.get().cloned()).map_or(Ok(()), Err)

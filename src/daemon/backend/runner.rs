@@ -8,7 +8,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use crate::daemon::task::{NewTask, Result, Task, TaskError, Timestamp};
-use crate::{Attempt, Error, Pool, Verdict};
+use crate::{Attempt, Config, Error, Pool, Verdict, WhenFull};
 
 /// Runs the tasks and deliveries that backends hand out, and keeps the counts.
 #[async_trait]
@@ -28,6 +28,10 @@ pub trait Runner: Send + Sync {
 
     /// Notes whether more of a pool's tasks wait where the pool cannot see them.
     fn saw_backlog(&self, pool: &str, waiting: bool);
+
+    /// Whether the pool's next start should be its newest task. A held pool asks for that, to tell
+    /// an outage from a run of bad tasks at the head of its backlog.
+    fn wants_newest(&self, pool: &str) -> bool;
 
     /// Takes a waiting task that has a worker to its next state, and returns the output. The
     /// verdict is never `Retry`, since the delay has been chosen.
@@ -98,6 +102,14 @@ pub struct Shutdown {
 }
 
 impl Shutdown {
+    /// The tasks that a pool takes beyond `queue` during a stop, when no wait for room can end.
+    /// Batches get half, so that one cannot shut out the follow-ups of the running tasks.
+    pub fn extra_room(&self, config: &Config, is_batch: bool) -> usize {
+        let would_wait = matches!(config.when_full, WhenFull::Block | WhenFull::CallerRuns);
+        let room = config.max_waiters.max(config.workers) / (1 + usize::from(is_batch));
+        if would_wait && self.stopping.is_cancelled() { room } else { 0 }
+    }
+
     /// Waits for something to end, unless the daemon stops first.
     pub async fn unless_stopped<T>(&self, end: impl Future<Output = T>) -> Option<T> {
         tokio::select! {

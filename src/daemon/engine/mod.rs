@@ -99,14 +99,14 @@ impl Engine {
         self.runner.shutdown.stopping.is_cancelled()
     }
 
-    /// Stops accepting and starting, and lets running tasks finish until `stop_timeout` or `hurry`.
-    /// Those that it then interrupts run again after the next start, at no cost in retries.
+    /// Starts no more tasks, and lets running ones finish until `stop_timeout` or `hurry`. Those
+    /// that it then interrupts run again after the next start, at no cost in retries. Submits are
+    /// stored until the end, since a running task may need to hand on its work.
     pub async fn stop(&self, hurry: impl Future<Output = ()>) {
         let (Shutdown { stopping, work, interrupt, stopped }, context) =
             (&self.runner.shutdown, &self.applier.context);
         stopping.cancel();
         for member in self.runner.pools.members().values() {
-            member.pool.close();
             member.resources.lasting.stop(&member.pool);
         }
         self.runner.outboxes.stop();
@@ -134,6 +134,7 @@ impl Engine {
             () = settled => {}
             () = escalate => {}
         }
+        self.runner.pools.members().values().for_each(|member| member.pool.close());
         for backend in Vec::from_iter(self.backends.all()) {
             backend.close().await;
         }

@@ -138,6 +138,11 @@ impl Runner for TaskRunner {
         }
     }
 
+    fn wants_newest(&self, pool: &str) -> bool {
+        let view = self.pools.get(pool).map(|member| member.resources.lasting.breaker.view());
+        view.is_some_and(|view| view.held.is_some() && view.probe_at == Some(1.0))
+    }
+
     async fn attempt(
         &self,
         attempt: &Attempt,

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::Duration;
 
 use bytes::Bytes;
 
@@ -13,7 +14,7 @@ use super::store::{self, Known, LiveRow, Seq, Store};
 use super::writer::{Write, unwritable};
 use crate::daemon::backend::interface::{Accepted, Detail, Reply, Submission};
 use crate::daemon::task::{Result, Task, TaskError, TaskId, TaskState, Timestamp, Wait};
-use crate::{Error, Pool, Reservation};
+use crate::{Error, Pool, Reservation, Ticket};
 
 pub struct Acceptor {
     last_seq: AtomicI64,
@@ -102,6 +103,7 @@ impl Acceptor {
             });
         }
         // Under `caller-runs` the submitter gets no answer, and sends no more, until the task ends.
+        let _waiting = Caller(local.clone(), reservation.ticket());
         let (caller, (reply, stored)) = (reply, Reply::new(Detail::TaskAndEnd, None));
         context.writer.request(AcceptWrite { local, seq, row, reservation, key, reply });
         let mut answer = stored.await;
@@ -129,10 +131,51 @@ async fn reserve(local: &LocalPool, submission: &Submission) -> Result<(Reservat
     let undelivered = names.and_then(|names| context.undelivered.lock().get(&names).copied());
     context.runner.check(&local.name, task, undelivered.unwrap_or_default().count).await?;
     let pool = open_pool(local).await?;
-    let reserved = job::describe(&pool, &task.options, task.delay).reserve();
+    let reserved = find_place(local, &pool, submission);
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
     let reservation = reserved.map_err(|why| context.runner.refuse(&local.name, &why))?;
     Ok((reservation, task.payload.load().await?))
+}
+
+async fn find_place(
+    local: &LocalPool,
+    pool: &Pool,
+    Submission { task, reply, .. }: &Submission,
+) -> Result<Reservation, Error> {
+    let shutdown = local.context.runner.shutdown();
+    let described = job::describe(pool, &task.options, task.delay);
+    // `caller-runs` slows a caller down by keeping it waiting, which fails with one that leaves.
+    let usual = if has_unattended(local, pool) { described.wait_for_room() } else { described };
+    if let Some(reserved) = shutdown.stopping.run_until_cancelled(usual.reserve()).await {
+        return reserved;
+    }
+    described.try_reserve().or_else(|why| {
+        let (config, stats) = (pool.config(), pool.stats());
+        let extra = shutdown.extra_room(&config, reply.is_batch());
+        match why {
+            Error::Full if extra == 0 || !task.delay.is_zero() => Err(why),
+            Error::Full if stats.queued < config.queue + extra => {
+                Ok(described.restore(0, Duration::ZERO))
+            }
+            _ => Err(Error::Closed),
+        }
+    })
+}
+
+/// Whether a task runs outside the limit although its caller has gone.
+fn has_unattended(local: &LocalPool, pool: &Pool) -> bool {
+    let mut unattended = local.unattended.lock();
+    unattended.retain(|ticket| pool.state(*ticket).is_some());
+    !unattended.is_empty()
+}
+
+/// Notes a task that runs outside the limit once its caller has stopped waiting for it.
+struct Caller(Arc<LocalPool>, Ticket);
+
+impl Drop for Caller {
+    fn drop(&mut self) {
+        self.0.unattended.lock().push(self.1);
+    }
 }
 
 /// The pool, if the journal can give it a task now.

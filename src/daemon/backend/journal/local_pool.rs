@@ -18,7 +18,7 @@ use super::store::{self, LiveRow, PendingDelivery, Seq, Store};
 use super::writer::Write;
 use crate::daemon::backend::interface::End;
 use crate::daemon::task::{Result, Task, TaskError, Timestamp, Wait};
-use crate::{Error, Limiter, Pool};
+use crate::{Error, Limiter, Pool, Ticket};
 
 /// The most rows, and about the most bytes, read ahead at once.
 const READ_AHEAD: (usize, usize) = (512, 512 << 10);
@@ -29,6 +29,8 @@ pub struct LocalPool {
     pub live: Mutex<LiveTasks>,
     /// Whether the journal has a backlog for this pool that no pool has taken.
     pub parked: AtomicBool,
+    /// Tasks under `caller-runs` whose callers no longer wait for them. Some may have ended.
+    pub unattended: Mutex<Vec<Ticket>>,
     /// Held to read ahead, so that workers that miss together cause one read.
     reading: tokio::sync::Mutex<()>,
     /// The owner of the latest hold for the journal's sake.
@@ -37,8 +39,8 @@ pub struct LocalPool {
 
 impl LocalPool {
     pub fn new(name: &str, context: Arc<Context>) -> Self {
-        let (live, parked, reading, holding) = Default::default();
-        Self { name: name.into(), context, live, parked, reading, holding }
+        let (live, parked, unattended, reading, holding) = Default::default();
+        Self { name: name.into(), context, live, parked, unattended, reading, holding }
     }
 
     pub fn pool(&self) -> Option<Pool> {

@@ -48,6 +48,12 @@ impl Drop for Places<'_> {
     }
 }
 
+#[derive(Clone, Copy, Default)]
+struct Submitter {
+    deadline: Deadline,
+    is_batch: bool,
+}
+
 struct Blocked<'a>(&'a Backlog);
 
 impl Drop for Blocked<'_> {
@@ -98,7 +104,8 @@ impl Admission {
             let answer = async { self.confirm(record?, &reply).await }.await;
             reply.send(answer);
         };
-        join_all(self.store_all(records, deadline).await.into_iter().zip(replies).map(confirm))
+        let submitter = Submitter { deadline, is_batch: replies.iter().any(Reply::is_batch) };
+        join_all(self.store_all(records, submitter).await.into_iter().zip(replies).map(confirm))
             .await;
     }
 
@@ -131,7 +138,7 @@ impl Admission {
         let Some(task) = record.task.revive(Timestamp::now()) else { return Ok(None) };
         (record.task, record.after, record.output) = (task, Some(seq), Default::default());
         let payload = Payload::Held(record.payload.clone());
-        let mut stored = self.store_all([(record, payload)].into(), Deadline(None)).await;
+        let mut stored = self.store_all([(record, payload)].into(), Submitter::default()).await;
         let mut record = stored.pop().expect("one answer for each")?;
         // A daemon that has pulled the message already has written this note itself.
         if notes.put(&mut record, seq).await?.is_none() {
@@ -147,14 +154,14 @@ impl Admission {
     async fn store_all(
         &self,
         mut records: VecDeque<(Record, Payload)>,
-        deadline: Deadline,
+        submitter: Submitter,
     ) -> Vec<Result<Record>> {
         let backlog = &self.backlog;
         let (mut answers, mut since) = (Vec::with_capacity(records.len()), Instant::now());
         while !records.is_empty() {
             let wanted = backlog.wanted.load_full();
             let mut places =
-                match self.places(&wanted.pool.config, records.len(), since, deadline).await {
+                match self.places(&wanted.pool.config, records.len(), since, submitter).await {
                     Ok(places) => places,
                     Err(error) => {
                         answers.extend(records.drain(..).map(|_| Err(error.clone())));
@@ -208,12 +215,13 @@ impl Admission {
         config: &Config,
         wanted: usize,
         since: Instant,
-        deadline: Deadline,
+        Submitter { deadline, is_batch }: Submitter,
     ) -> Result<Places<'_>> {
         let backlog = &*self.backlog;
         let refuse = |why| Err(backlog.runner.refuse(backlog.name(), &why));
         let waiting = backlog.capacity.lock().blocked;
-        if let Some(places) = (waiting == 0).then(|| self.take(config, wanted)).flatten() {
+        if let Some(places) = (waiting == 0).then(|| self.take(config, wanted, is_batch)).flatten()
+        {
             return Ok(places);
         }
         let patient = config.when_full == WhenFull::Block && waiting < config.max_waiters;
@@ -235,7 +243,7 @@ impl Admission {
         let recent = if patient { pause.min(patience / 2) } else { Duration::ZERO };
         let mut stale = backlog.capacity.lock().counted.is_none_or(|at| at + recent < arrived);
         loop {
-            if let Some(places) = self.take(&backlog.wanted.load().pool.config, wanted) {
+            if let Some(places) = self.take(&backlog.wanted.load().pool.config, wanted, is_batch) {
                 return Ok(places);
             }
             if !stale {
@@ -255,12 +263,13 @@ impl Admission {
         }
     }
 
-    fn take(&self, config: &Config, wanted: usize) -> Option<Places<'_>> {
+    fn take(&self, config: &Config, wanted: usize, is_batch: bool) -> Option<Places<'_>> {
+        let queue = config.queue + self.backlog.runner.shutdown().extra_room(config, is_batch);
         let mut capacity = self.backlog.capacity.lock();
         let Counts { messages, last, taken, .. } = capacity.counted.map(|_| capacity.counts)?;
         // Past `max_scheduled`, tasks in backoff take room in the queue.
         let spared = taken.min(messages).min((config.max_scheduled + config.workers) as u64);
-        let limit = last.saturating_sub(messages) + spared + config.queue as u64;
+        let limit = last.saturating_sub(messages) + spared + queue as u64;
         let count = limit.saturating_sub(capacity.last + capacity.in_flight).min(wanted as u64);
         capacity.in_flight += count;
         (count > 0).then(|| Places {

@@ -23,6 +23,8 @@ use crate::daemon::task::{Result, Timestamp};
 
 /// The most tasks that have run and whose outcome NATS has yet to store.
 const MOST_UNREPORTED: usize = 2048;
+/// The most tasks and bytes that are passed over for one probe.
+const MOST_PASSED: (u64, usize) = (4096, 64 << 20);
 /// How often the room is looked at while nothing signals its return, with a `rate` and without.
 const LOOK: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(100));
 
@@ -42,6 +44,8 @@ struct Held {
     /// The starts that `rate` has left, and when that was. The pool enforces the rate; this
     /// keeps the daemon from holding tasks that another machine could start.
     allowance: Option<(f64, Instant)>,
+    /// The tasks and bytes still to be passed over on the way to the newest task.
+    to_pass: Option<(u64, usize)>,
     /// Until then, tasks are taken to be short.
     short_until: Option<Instant>,
 }
@@ -93,6 +97,18 @@ impl Dispatcher {
         }
     }
 
+    /// Whether a task goes to the back without a turn, on the way to the newest. NATS hands out only
+    /// the oldest, and moving all the others past the newest keeps their order.
+    fn passes_over(&self, lease: &Lease) -> bool {
+        let wants_newest = self.backlog.runner.wants_newest(self.backlog.name());
+        let mut held = self.held.lock();
+        let (tasks, bytes) =
+            held.to_pass.unwrap_or((lease.followers.min(MOST_PASSED.0), MOST_PASSED.1));
+        let left = tasks.checked_sub(1).zip(bytes.checked_sub(lease.message.payload.len()));
+        held.to_pass = left.filter(|_| wants_newest);
+        held.to_pass.is_some()
+    }
+
     /// Does what a message calls for, and returns the answer to it.
     async fn serve(
         &self,
@@ -128,7 +144,11 @@ impl Dispatcher {
         }
         pulled.record.task.expire(&pool.config(), now);
         if pulled.is_wanted() && !pulled.record.task.has_ended() {
-            backlog.runner.saw_backlog(name, lease.has_followers);
+            if self.passes_over(lease) {
+                drop(worker);
+                return pulled.report(Some(&lease.consumer)).await;
+            }
+            backlog.runner.saw_backlog(name, lease.followers > 0);
             let Some(ran) = job::run(backlog, &pool, pulled).await else {
                 return Ok(AckKind::Nak(None));
             };

@@ -16,8 +16,8 @@ pub struct Lease {
     /// Times that it has been handed out, this one included.
     pub deliveries: u64,
     pub published: Timestamp,
-    /// Whether more messages waited behind it.
-    pub has_followers: bool,
+    /// The messages that waited behind it.
+    pub followers: u64,
 }
 
 impl Lease {

@@ -232,8 +232,8 @@ impl Puller {
         let Ok(context) = connection.jetstream().await else { return };
         let message = jetstream::Message { message, context: context.clone() };
         let Ok(info) = message.info() else { return };
-        let (seq, deliveries, has_followers) =
-            (info.stream_sequence, info.delivered as u64, info.pending > 0);
+        let (seq, deliveries, followers) =
+            (info.stream_sequence, info.delivered as u64, info.pending);
         let published = SystemTime::from(info.published).into();
         // A class earns no credit while it is empty.
         let open = self.sources.iter().filter(|source| source.watch.is_none());
@@ -258,7 +258,7 @@ impl Puller {
             seq,
             deliveries,
             published,
-            has_followers,
+            followers,
         };
         if expected || demand.room() > 0 {
             demand.take(lease);
