@@ -19,7 +19,7 @@ use super::puller::{self, Demand, Puller, Source};
 use super::record::Record;
 use super::streams::Stream;
 use crate::Verdict;
-use crate::daemon::task::{Result, Timestamp};
+use crate::daemon::task::{Result, TaskState, Timestamp};
 
 /// The most tasks that have run and whose outcome NATS has yet to store.
 const MOST_UNREPORTED: usize = 2048;
@@ -138,9 +138,12 @@ impl Dispatcher {
         }
         let Some(pool) = backlog.runner.pool(name) else { return Ok(AckKind::Nak(None)) };
         let (now, mut verdict) = (Timestamp::now(), None);
-        let due = pulled.record.task.state.wait().map(|wait| wait.due);
-        if let Some(due) = due.filter(|due| *due > now && pulled.is_wanted()) {
-            return Ok(AckKind::Nak(Some(due.since(now))));
+        // A queued task has no due time: its submitter's clock may be ahead of this one.
+        if let TaskState::Scheduled(wait) = pulled.record.task.state
+            && wait.due > now
+            && pulled.is_wanted()
+        {
+            return Ok(AckKind::Nak(Some(wait.due.since(now))));
         }
         pulled.record.task.expire(&pool.config(), now);
         if pulled.is_wanted() && !pulled.record.task.has_ended() {
