@@ -3,6 +3,7 @@
 mod format_1;
 mod interface;
 pub mod journal;
+mod keys_in_use;
 pub mod nats;
 mod runner;
 

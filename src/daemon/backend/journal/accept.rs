@@ -1,5 +1,6 @@
 //! Accepts tasks: reserves their place in the pool, and answers once they are on disk.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
@@ -8,11 +9,11 @@ use std::time::Duration;
 use bytes::Bytes;
 
 use super::job;
-use super::keys_in_use::{KeyGuard, KeysInUse};
 use super::local_pool::LocalPool;
 use super::store::{self, Known, LiveRow, Seq, Store};
 use super::writer::{Write, unwritable};
 use crate::daemon::backend::interface::{Accepted, Detail, Reply, Submission};
+use crate::daemon::backend::keys_in_use::{KeyGuard, KeysInUse, Run};
 use crate::daemon::task::{Result, Task, TaskError, TaskId, TaskState, Timestamp, Wait};
 use crate::{Error, Pool, Reservation, Ticket};
 
@@ -27,37 +28,14 @@ impl Acceptor {
     }
 
     pub async fn accept(&self, local: &Arc<LocalPool>, submissions: Vec<Submission>) {
-        let mut run = Vec::with_capacity(submissions.len());
-        for submission in submissions {
-            match self.take_key(local, &submission, &mut run).await {
-                Ok(key) => run.push((submission, key)),
-                Err(error) => {
-                    self.accept_run(local, std::mem::take(&mut run)).await;
-                    submission.reply.send(Err(error));
-                }
-            }
+        let mut left = VecDeque::from(submissions);
+        while !left.is_empty() {
+            self.accept_run(local, self.keys.next_run(&local.name, &mut left).await).await;
         }
-        self.accept_run(local, run).await;
     }
 
-    async fn take_key(
-        &self,
-        local: &Arc<LocalPool>,
-        submission: &Submission,
-        earlier: &mut Vec<(Submission, Option<KeyGuard>)>,
-    ) -> Result<Option<KeyGuard>> {
-        let Some(key) = submission.idempotency(&local.name).await? else { return Ok(None) };
-        if let Some(guard) = self.keys.try_take(key) {
-            return Ok(Some(guard));
-        }
-        // Those before it go first, so that nobody waits for a key while holding one.
-        self.accept_run(local, std::mem::take(earlier)).await;
-        let late = || TaskError::Full("an earlier submit with this key is still waiting".into());
-        submission.deadline.bound(self.keys.take(key)).await.map(Some).ok_or_else(late)
-    }
-
-    /// Accepts tasks whose keys, if they have any, differ and are looked up together.
-    async fn accept_run(&self, local: &Arc<LocalPool>, run: Vec<(Submission, Option<KeyGuard>)>) {
+    /// Looks the keys up together.
+    async fn accept_run(&self, local: &Arc<LocalPool>, run: Run) {
         let keys =
             Vec::from_iter(run.iter().filter_map(|(_, key)| Some(key.as_ref()?.idempotency)));
         let mut known = Ok(Vec::new().into_iter());

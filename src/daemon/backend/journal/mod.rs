@@ -8,7 +8,6 @@ mod context;
 mod control;
 mod delivery;
 mod job;
-mod keys_in_use;
 mod live_tasks;
 mod local_pool;
 mod pools;

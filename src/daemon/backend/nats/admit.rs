@@ -16,6 +16,7 @@ use super::notes::{KeyOwner, Note};
 use super::record::{HEAD_ROOM, Record, hex};
 use super::streams::{Counts, Stream, consumer_of};
 use crate::daemon::backend::interface::{Accepted, Deadline, Reply, Submission};
+use crate::daemon::backend::keys_in_use::{KeyGuard, KeysInUse, Run};
 use crate::daemon::budget::Payload;
 use crate::daemon::task::{NewTask, Result, Task, TaskError, Timestamp};
 use crate::{Config, Error, WhenFull};
@@ -29,6 +30,7 @@ pub struct Admission {
     backlog: Arc<Backlog>,
     /// Held by the first of the submitters that wait for room.
     turn: tokio::sync::Mutex<()>,
+    keys: Arc<KeysInUse>,
 }
 
 /// Places in the backlog, until the messages that fill them have their numbers.
@@ -64,26 +66,34 @@ impl Drop for Blocked<'_> {
 
 impl Admission {
     pub fn new(backlog: Arc<Backlog>) -> Self {
-        Self { backlog, turn: Default::default() }
+        Self { backlog, turn: Default::default(), keys: Arc::default() }
     }
 
     /// Stores tasks in order, and answers for each. Once one finds no room, so do the rest.
     pub async fn accept(&self, submissions: Vec<Submission>) {
+        let mut left = VecDeque::from(submissions);
+        while !left.is_empty() {
+            self.accept_run(self.keys.next_run(self.backlog.name(), &mut left).await).await;
+        }
+    }
+
+    async fn accept_run(&self, run: Run) {
+        let (submissions, guards): (Vec<_>, Vec<_>) = run.into_iter().unzip();
         let backlog = &self.backlog;
         let ready = async {
             backlog.provide().await?;
             Ok(backlog.streams().max_message().await?.saturating_sub(HEAD_ROOM))
         };
         let most = &ready.await;
-        let look_up = async |submission: &Submission| {
-            let key = submission.idempotency(backlog.name()).await?;
+        let look_up = async |guard: &Option<KeyGuard>| {
+            let key = guard.as_ref().map(|guard| guard.idempotency);
             let owner = match key.filter(|_| most.is_ok()) {
                 Some(key) => backlog.notes.key_owner(&hex(key.key)).await?,
                 None => None,
             };
             Ok((key, owner))
         };
-        let keys = join_all(submissions.iter().map(look_up)).await;
+        let keys = join_all(guards.iter().map(look_up)).await;
         let deadline = submissions.first().map(|first| first.deadline).unwrap_or_default();
         let (mut records, mut replies) = (VecDeque::new(), Vec::new());
         for (Submission { mut task, reply, .. }, key) in submissions.into_iter().zip(keys) {
