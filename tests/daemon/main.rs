@@ -3,8 +3,8 @@
 
 mod access;
 mod api;
+mod behaviour;
 mod budget;
-mod callbacks;
 mod callers;
 mod cli;
 mod clock;
@@ -13,7 +13,6 @@ mod connections;
 mod downstream;
 mod harness;
 mod http;
-mod idempotency;
 mod incident;
 mod journal;
 mod ledger;
@@ -27,4 +26,5 @@ mod reload;
 mod service;
 mod shared;
 mod torture;
+mod upgrade;
 mod url;

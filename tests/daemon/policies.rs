@@ -1,37 +1,36 @@
-//! The pool's policies, as the daemon's clients meet them.
+//! The policies that only a pool on the journal has, and the bounds of one daemon.
 
 use std::thread;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::harness::{Daemon, GATED, wait_for, wait_until};
-
-fn gated(settings: &str) -> String {
-    format!("[pools.p]\n{settings}\n{GATED}")
-}
-
-/// Fails until a file `fixed` exists.
-const BROKEN: &str = r#"command = ["sh", "-c", '[ -e fixed ] && exec cat; echo "try $HOTPOOL_ATTEMPT" >&2; exit 3']"#;
-
-/// The ids on every page of a list.
-fn list(daemon: &Daemon, query: &str) -> Vec<String> {
-    let (mut ids, mut after) = (Vec::new(), String::new());
-    loop {
-        let page = daemon.get(&format!("/v1/tasks?limit=2&{query}{after}")).expect(200).json();
-        let tasks = page["tasks"].as_array().unwrap();
-        assert!(tasks.len() <= 2);
-        ids.extend(tasks.iter().map(|task| task["id"].as_str().unwrap().to_owned()));
-        let Some(next) = page["next"].as_str() else { return ids };
-        after = format!("&after={next}");
-    }
-}
+use crate::behaviour::backend::{BROKEN, gated, pool};
+use crate::harness::{Daemon, wait_for, wait_until};
 
 #[test]
 fn drop_oldest_ends_the_evicted_task_as_dropped() {
     let daemon = Daemon::start(&gated("workers = 0\nqueue = 2\nwhen_full = 'drop-oldest'"));
     let ids = ["a", "b", "c"].map(|payload| daemon.submit("p", payload));
     assert_eq!(daemon.wait(&ids[0])["state"], "dropped");
-    assert_eq!(list(&daemon, "state=queued"), [&*ids[2], &ids[1]]);
+    assert_eq!(daemon.list("state=queued"), [&*ids[2], &ids[1]]);
+}
+
+#[test]
+fn neither_a_repeated_submit_nor_a_retry_of_all_failed_tasks_evicts_a_task() {
+    let daemon = Daemon::start(&pool("workers = 1", BROKEN));
+    (0..2).for_each(|_| _ = daemon.submit_with("p", "wait=60s", "x"));
+    let small = "workers = 0\nqueue = 2\nwhen_full = 'drop-oldest'";
+    daemon.reconfigure(&pool(small, BROKEN)).expect(200);
+    let submit = || daemon.request("POST", "/v1/pools/p/tasks", &[("idempotency-key", "k")], "");
+    thread::scope(|scope| (0..16).for_each(|_| _ = scope.spawn(|| submit().expect(202))));
+    assert_eq!(daemon.post("/v1/pools/p/retry", "").json(), json!({"retried": 1, "remaining": 1}));
+    assert_eq!(daemon.pool("p")["totals"]["dropped"], 0);
+}
+
+#[test]
+fn a_task_expires_on_time_although_its_pool_has_no_worker() {
+    let daemon = Daemon::start(&gated("workers = 0\nqueue_timeout = '50ms'"));
+    assert_eq!(daemon.wait(&daemon.submit("p", "a"))["state"], "expired");
 }
 
 #[test]
@@ -48,19 +47,6 @@ fn a_caller_run_holds_its_request_until_the_task_ends() {
 }
 
 #[test]
-fn a_task_that_gets_no_worker_expires_and_one_that_overruns_fails() {
-    let daemon = Daemon::start(&format!(
-        "{}\n[pools.paused]\nworkers = 0\nqueue_timeout = '50ms'\n{GATED}",
-        gated("workers = 1\ntimeout = '50ms'\nretries = 1\nbackoff = { min = '1ms', max = '1ms' }")
-    ));
-    let expired = daemon.wait(&daemon.submit("paused", "a"));
-    assert_eq!((&expired["state"], &expired["attempts"]), (&json!("expired"), &json!(0)));
-    let overran = daemon.wait(&daemon.submit("p", "b"));
-    assert_eq!((&overran["state"], &overran["attempts"]), (&json!("failed"), &json!(2)));
-    assert_eq!(overran["error"], "timed out after 50ms");
-}
-
-#[test]
 fn a_busy_key_blocks_only_itself() {
     let daemon = Daemon::start(&gated("workers = 3\nper_key = 1"));
     daemon.submit_with("p", "key=x", "x1");
@@ -71,81 +57,6 @@ fn a_busy_key_blocks_only_itself() {
     assert_eq!(daemon.task(&second)["state"], "queued");
     daemon.write("gate.x1", "");
     assert_eq!(daemon.wait_started(3)[2], "x2");
-}
-
-#[test]
-fn a_task_can_be_cancelled_in_each_state_and_an_ended_one_stays_as_it_is() {
-    let daemon = Daemon::start(&gated("workers = 1\nretries = 3"));
-    let running = daemon.submit("p", "a");
-    let waiting = [daemon.submit("p", "b"), daemon.submit_with("p", "delay=1h", "c")];
-    daemon.wait_started(1);
-    for id in waiting {
-        let task = daemon.delete(&format!("/v1/tasks/{id}")).expect(200).json();
-        assert_eq!((&task["state"], &task["attempts"]), (&json!("cancelled"), &json!(0)));
-    }
-    let task = daemon.delete(&format!("/v1/tasks/{running}?wait=60s")).expect(200).json();
-    assert_eq!((&task["state"], &task["attempts"]), (&json!("cancelled"), &json!(1)));
-
-    daemon.write("gate", "");
-    let done = daemon.submit_with("p", "wait=60s", "d");
-    assert_eq!(daemon.delete(&format!("/v1/tasks/{done}")).json()["state"], "succeeded");
-    assert_eq!(daemon.wait_started(2), ["a", "d"]);
-}
-
-#[test]
-fn a_failed_task_keeps_its_stderr_and_can_be_retried_after_a_restart() {
-    let backoff = "retries = 2\nbackoff = { min = '1ms', max = '5ms' }";
-    let mut daemon = Daemon::start(&format!("[pools.p]\nworkers = 1\n{backoff}\n{BROKEN}"));
-    let id = daemon.submit("p", "payload");
-    let failed = daemon.wait(&id);
-    assert_eq!((&failed["state"], &failed["attempts"]), (&json!("failed"), &json!(3)));
-    assert_eq!(failed["stderr"], "try 3\n");
-
-    daemon.restart();
-    assert_eq!(daemon.task(&id), failed);
-    daemon.write("fixed", "");
-    daemon.post(&format!("/v1/tasks/{id}/retry"), "").expect(202);
-    let retried = daemon.wait(&id);
-    assert_eq!((&retried["state"], &retried["error"]), (&json!("succeeded"), &Value::Null));
-    assert_eq!(daemon.output(&id), "payload");
-    daemon.post(&format!("/v1/tasks/{id}/retry"), "").expect(409);
-}
-
-#[test]
-fn retrying_all_failed_tasks_takes_each_once_and_evicts_nothing() {
-    let config = |settings: &str| format!("[pools.p]\n{settings}\n{BROKEN}");
-    let daemon = Daemon::start(&config("workers = 2"));
-    let ids = Vec::from_iter((0..5).map(|_| daemon.submit_with("p", "wait=60s", "x")));
-    let retry = || daemon.post("/v1/pools/p/retry", "").expect(200).json();
-    assert_eq!(retry(), json!({"retried": 5, "remaining": 0}));
-    ids.iter().for_each(|id| assert_eq!(daemon.wait(id)["state"], "failed"));
-
-    daemon.reconfigure(&config("workers = 0\nqueue = 2\nwhen_full = 'drop-oldest'")).expect(200);
-    assert_eq!(retry(), json!({"retried": 2, "remaining": 3}));
-    assert_eq!(list(&daemon, "state=failed").len(), 3);
-    assert_eq!(daemon.pool("p")["totals"]["dropped"], 0);
-}
-
-#[test]
-fn pages_hold_each_matching_task_once_unfinished_first() {
-    let other = "[pools.q]\nworkers = 1\ncommand = ['cat']";
-    let daemon = Daemon::start(&format!("{}\n{other}", gated("workers = 1")));
-    let submit = |pool, query, count| {
-        let mut ids = Vec::from_iter((0..count).map(|_| daemon.submit_with(pool, query, "x")));
-        ids.reverse();
-        ids
-    };
-    let (running, done) = (submit("p", "", 1), submit("q", "wait=60s", 5));
-    let (queued, scheduled) = (submit("p", "", 4), submit("p", "delay=1h", 3));
-    daemon.wait_started(1);
-    assert_eq!(list(&daemon, "state=running"), running);
-    assert_eq!(list(&daemon, "state=queued"), queued);
-    assert_eq!(list(&daemon, "state=scheduled&pool=p"), scheduled);
-    assert_eq!(list(&daemon, "pool=q"), done);
-    assert_eq!(list(&daemon, "state=succeeded&pool=p"), [""; 0]);
-    assert_eq!(list(&daemon, "")[..], [scheduled, queued, running, done].concat());
-    daemon.get("/v1/tasks?pool=typo").expect(404);
-    daemon.get("/v1/tasks?after=x").expect(400);
 }
 
 #[test]

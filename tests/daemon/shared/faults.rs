@@ -82,23 +82,18 @@ fn a_stalled_daemon_cannot_change_an_outcome() {
 }
 
 #[test]
-#[ignore = "needs nats-server"]
-fn a_task_that_kills_daemons_fails_and_its_neighbour_does_not() {
+#[ignore = "needs nats-server and libfaketime"]
+fn a_task_with_no_delay_does_not_wait_for_its_submitters_clock() {
     let nats = Nats::start(1);
-    let front = join(&nats, "workers = 0\ncommand = ['cat']");
-    let ids = ["killer", "innocent"].map(|payload| front.submit("p", payload));
-    let pool = "workers = 2\ncommand = ['sh', '-c', 'if grep -q killer; then kill -9 $PPID; else sleep 0.5; fi']";
-    let mut victim = Daemon::new(&file(&nats, pool));
-    for _ in 0..5 {
-        victim.spawn(victim.command(&["serve"]));
-        assert!(!victim.exit().success());
-    }
-    victim.serve();
-    assert_eq!(
-        front.wait(&ids[0])["error"],
-        "the daemon died 5 times in a row while this task ran"
-    );
-    assert_eq!(front.wait(&ids[1])["state"], "succeeded");
+    let mut ahead = Daemon::new(&file(&nats, "workers = 0\ncommand = ['cat']"));
+    let mut command = ahead.command(&["serve"]);
+    command.env("LD_PRELOAD", "/usr/$LIB/faketime/libfaketimeMT.so.1");
+    command.env("FAKETIME", "+1h").env("FAKETIME_DONT_FAKE_MONOTONIC", "1");
+    ahead.spawn(command);
+    ahead.wait_ready();
+    let id = ahead.submit("p", "x");
+    let task = join(&nats, "workers = 1\ncommand = ['cat']").wait(&id);
+    assert!(task["ended_at"].as_str() < task["accepted_at"].as_str(), "the clocks agree: {task}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 mod budget;
 mod faults;
-mod nats;
+pub mod nats;
 mod order;
 mod tasks;
 

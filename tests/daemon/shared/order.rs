@@ -6,36 +6,8 @@ use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use hyper::StatusCode;
 use serde_json::json;
 
-use super::{Nats, batch, drain, file, join};
+use super::{Nats, batch, file, join};
 use crate::harness::{GATED, Mock, wait_until};
-
-/// The order in which tasks start once a paused pool resumes. Each payload names its class.
-fn order(policy: &str, workers: usize, classes: &str, starts: usize) -> String {
-    let nats = Nats::start(1);
-    let pool =
-        |workers| format!("workers = {workers}\nclasses = {{ a = 3, b = 1 }}\n{policy}\n{GATED}");
-    let daemon = join(&nats, &pool(0));
-    batch(&daemon, classes.chars().map(|class| json!({ "payload": class, "class": class })));
-    daemon.post("/v1/pools/p/tasks?class=c", "").expect(422);
-    if workers == 1 {
-        daemon.write("gate", "");
-    }
-    daemon.reconfigure(&file(&nats, &pool(workers))).expect(200);
-    daemon.wait_started(starts)[..starts].concat()
-}
-
-#[test]
-#[ignore = "needs nats-server"]
-fn classes_follow_the_schedule() {
-    assert_eq!(order("", 1, "babba", 5), "babba");
-    assert_eq!(order("schedule = 'priority'", 1, "babba", 5), "aabbb");
-    let promoted = order("schedule = 'priority'\npromote_after = '1ms'", 1, "baaaaa", 6);
-    assert!(promoted[..3].contains('b'), "{promoted}");
-    let mixed = "b".repeat(12) + &"a".repeat(12);
-    assert_eq!(order("schedule = 'weighted'", 8, &mixed, 8).matches('a').count(), 6);
-    assert_eq!(order("schedule = 'weighted'", 1, &mixed, 12).matches('a').count(), 9);
-    assert_eq!(order("schedule = 'weighted'", 4, "bbbb", 4), "bbbb");
-}
 
 #[test]
 #[ignore = "needs nats-server"]
@@ -99,22 +71,4 @@ fn the_backlog_survives_an_outage_downstream() {
     let backing_off = daemon.get("/v1/tasks?state=scheduled").json();
     assert_eq!(backing_off["tasks"].as_array().unwrap().len(), 4);
     assert_eq!(pool["totals"]["failed"], 0);
-}
-
-#[test]
-#[ignore = "needs nats-server"]
-fn no_task_runs_twice_though_it_outlasts_ack_wait_across_a_swap() {
-    let nats = Nats::start(1);
-    let pool = |workers| format!("workers = {workers}\n{GATED}");
-    let first = join(&nats, &pool(2));
-    let ids = ["a", "b"].map(|payload| first.submit("p", payload));
-    first.wait_started(2);
-    let second = join(&nats, &pool(2));
-    second.write("gate", "");
-    first.reconfigure(&file(&nats, &pool(0))).expect(200);
-    first.wait_pool("p", |pool| pool["old_generations"][0]["oldest_seconds"].as_f64() > Some(7.0));
-    first.write("gate", "");
-    ids.iter().for_each(|id| assert_eq!(second.wait(id)["attempts"], 1));
-    drain(&second);
-    assert_eq!((first.wait_started(2).len(), second.read("started")), (2, String::new()));
 }

@@ -119,61 +119,6 @@ fn an_idempotency_key_makes_one_task_on_all_daemons() {
 
 #[test]
 #[ignore = "needs nats-server"]
-fn failed_tasks_use_their_retries_and_are_listed_and_retried() {
-    let nats = Nats::start(1);
-    let pool = "workers = 2\nretries = 2\nbackoff = { min = '10ms', max = '20ms' }\ncommand = ['sh', '-c', \
-                'echo $HOTPOOL_ATTEMPT >> tries; echo oops >&2; grep good || test -e fixed']";
-    let (front, back) = (join(&nats, IDLE), join(&nats, pool));
-    let ids = batch(
-        &front,
-        ["bad", "good", "bad", "good", "good"].iter().map(|text| json!({ "payload": text })),
-    );
-    let failed = front.wait(&ids[0]);
-    assert_eq!(
-        [&failed["state"], &failed["attempts"], &failed["stderr"]],
-        [&json!("failed"), &json!(3), &json!("oops\n")]
-    );
-    let totals = drain(&back)["totals"].take();
-    assert_eq!([&totals["failed"], &totals["retried"], &totals["succeeded"]], [2, 4, 3]);
-    assert_eq!(back.read("tries").matches('3').count(), 2);
-
-    let later = [(); 3].map(|()| front.submit_with("p", "delay=1h", "good"));
-    front.delete(&format!("/v1/tasks/{}", later[1])).expect(200);
-    let list = |query: &str| {
-        let (mut all, mut after) = (Vec::new(), String::new());
-        loop {
-            let page = front.get(&format!("/v1/tasks?limit=2&{query}{after}")).expect(200).json();
-            all.extend(
-                page["tasks"]
-                    .as_array()
-                    .unwrap()
-                    .iter()
-                    .map(|task| task["id"].as_str().unwrap().to_owned()),
-            );
-            let Some(next) = page["next"].as_str() else { return all };
-            after = format!("&after={next}");
-        }
-    };
-    let all = list("pool=p");
-    assert_eq!((all.len(), &all[..3]), (8, &[2, 0, 1].map(|at| later[at].clone())[..]));
-    assert_eq!(list("state=scheduled"), all[..2]);
-    assert_eq!(
-        HashSet::<_>::from_iter(list("state=failed")),
-        [ids[0].clone(), ids[2].clone()].into()
-    );
-
-    back.write("fixed", "");
-    assert_eq!(
-        front.post("/v1/pools/p/retry", "").expect(200).json(),
-        json!({ "retried": 2, "remaining": 0 })
-    );
-    let retried = front.wait(&ids[2]);
-    assert_eq!([&retried["state"], &retried["attempts"]], [&json!("succeeded"), &json!(1)]);
-    assert!(list("state=failed").is_empty());
-}
-
-#[test]
-#[ignore = "needs nats-server"]
 fn what_does_not_fit_in_a_nats_message_is_refused_or_cut() {
     let nats = Nats::start(1);
     let daemon = join(
@@ -262,16 +207,9 @@ fn turning_shared_on_and_off_strands_no_task() {
 
 #[test]
 #[ignore = "needs nats-server"]
-fn queue_timeout_and_retain_hold() {
+fn retain_size_bounds_the_notes() {
     let nats = Nats::start(1);
     let daemon = join(&nats, IDLE);
-    let id = daemon.submit("p", "x");
-    let pool = file(&nats, "workers = 1\nqueue_timeout = '1ms'\ncommand = ['cat']");
-    daemon.reconfigure(&pool).expect(200);
-    assert_eq!(daemon.wait(&id)["state"], "expired");
-    daemon
-        .reconfigure(&format!("[service]\nretain = '1s'\nretain_size = '32MiB'\n{pool}"))
-        .expect(200);
-    wait_until("the task to go", || daemon.get(&format!("/v1/tasks/{id}")).status == 404);
+    daemon.reconfigure(&format!("[service]\nretain_size = '32MiB'\n{}", file(&nats, IDLE)));
     wait_until("the limit", || nats.stream("hotpool~p~notes")["config"]["max_bytes"] == 32 << 20);
 }

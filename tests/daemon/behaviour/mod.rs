@@ -1,0 +1,31 @@
+//! What the daemon promises on either backend. Each test is written once, and runs on the journal
+//! and on NATS.
+
+/// Makes two tests of each function: `journal::NAME` and `nats::NAME`.
+macro_rules! on_both_backends {
+    ($($test:ident,)*) => {
+        mod journal {
+            $(#[test]
+            fn $test() {
+                super::$test(super::Backend::Journal)
+            })*
+        }
+        mod nats {
+            $(#[test]
+            #[ignore = "needs nats-server"]
+            fn $test() {
+                super::$test(super::Backend::Nats)
+            })*
+        }
+    };
+}
+
+pub mod backend;
+mod batches;
+mod callbacks;
+mod cancel;
+mod idempotency;
+mod limits;
+mod restarts;
+mod retries;
+mod states;

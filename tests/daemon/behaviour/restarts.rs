@@ -1,0 +1,127 @@
+//! Stops and crashes, and what the next start makes of them.
+
+use super::backend::{Backend, gated, pool, progress, time};
+use crate::harness::{Signal, wait_until};
+
+on_both_backends! {
+    a_stop_lets_running_tasks_finish_and_keeps_the_rest_in_order,
+    a_task_that_stops_interrupt_loses_no_retry_and_is_no_suspect,
+    a_stop_answers_a_waiting_request_with_the_task_as_it_stands,
+    after_a_kill_a_running_task_runs_again_at_no_cost_and_an_ended_one_does_not,
+    a_backlog_above_a_smaller_queue_is_recovered_whole,
+    delays_and_backoff_survive_a_kill,
+    a_task_that_kills_daemons_fails_and_its_neighbour_does_not,
+}
+
+fn a_stop_lets_running_tasks_finish_and_keeps_the_rest_in_order(backend: Backend) {
+    let mut daemon = backend.start(&gated("workers = 1"));
+    let ids = ["a", "b", "c"].map(|payload| daemon.submit("p", payload));
+    daemon.wait_started(1);
+    daemon.signal(Signal::TERM);
+    wait_until("the stop to begin", || daemon.status()["stopping"] == true);
+    daemon.write("gate", "");
+    assert!(daemon.exit().success());
+    assert_eq!(daemon.wait_started(1), ["a"]);
+    daemon.serve();
+    ids.iter().for_each(|id| assert_eq!(progress(&daemon.wait(id)), ("succeeded", 1)));
+    assert_eq!(daemon.wait_started(3), ["a", "b", "c"]);
+}
+
+fn a_task_that_stops_interrupt_loses_no_retry_and_is_no_suspect(backend: Backend) {
+    let file = format!("[service]\nstop_timeout = '1ms'\n{}", gated("workers = 1"));
+    let mut daemon = backend.start(&file);
+    let id = daemon.submit("p", "a");
+    for starts in 1..=6 {
+        daemon.wait_started(starts);
+        daemon.restart();
+    }
+    daemon.write("gate", "");
+    let task = daemon.wait(&id);
+    assert!(progress(&task) == ("succeeded", 1) && task["error"].is_null(), "{task}");
+}
+
+fn a_stop_answers_a_waiting_request_with_the_task_as_it_stands(backend: Backend) {
+    let mut daemon = backend.start(&gated("workers = 0"));
+    let client = daemon.clone();
+    let waiting = std::thread::spawn(move || client.post("/v1/pools/p/tasks?wait=1h", "a"));
+    daemon.wait_pool("p", |pool| pool["totals"]["accepted"] == 1);
+    assert!(daemon.stop().success());
+    assert_eq!(progress(&waiting.join().unwrap().expect(202).json()), ("queued", 0));
+}
+
+fn after_a_kill_a_running_task_runs_again_at_no_cost_and_an_ended_one_does_not(backend: Backend) {
+    let mut daemon = backend.start(&gated("workers = 1"));
+    daemon.write("gate.done", "");
+    let done = daemon.wait(&daemon.submit("p", "done"));
+    let ids = ["a", "b", "c"].map(|payload| daemon.submit("p", payload));
+    daemon.wait_started(2);
+    daemon.kill();
+    daemon.write("gate", "");
+    daemon.serve();
+    ids.iter().for_each(|id| assert_eq!(progress(&daemon.wait(id)), ("succeeded", 1)));
+    let mut started = daemon.wait_started(5);
+    started.sort();
+    assert_eq!(started, ["a", "a", "b", "c", "done"]);
+    let id = done["id"].as_str().unwrap();
+    assert_eq!((&daemon.task(id), &*daemon.output(id)), (&done, "done"));
+}
+
+fn a_backlog_above_a_smaller_queue_is_recovered_whole(backend: Backend) {
+    let classes = "schedule = 'priority'\nclasses = { gone = 2 }";
+    let mut daemon = backend.start(&gated(&format!("workers = 0\n{classes}")));
+    let ids = Vec::from_iter((0..5).map(|_| daemon.submit_with("p", "class=gone", "x")));
+    daemon.cancel(&ids[0]).expect(200);
+    daemon.kill();
+    daemon.save(&gated("workers = 1\nqueue = 1"));
+    daemon.write("gate", "");
+    daemon.serve();
+    ids[1..].iter().for_each(|id| assert_eq!(daemon.wait(id)["state"], "succeeded"));
+    daemon.retry(&ids[0]).expect(202);
+    assert_eq!(daemon.wait(&ids[0])["state"], "succeeded", "though its class has left the file");
+}
+
+fn delays_and_backoff_survive_a_kill(backend: Backend) {
+    let settings = "workers = 1\nretries = 1\nbackoff = { min = '1h', max = '1h' }";
+    let mut daemon = backend.start(&pool(settings, "command = ['grep', 'good']"));
+    let ids = [daemon.submit("p", "bad"), daemon.submit_with("p", "delay=1h", "good")];
+    let before = ids.each_ref().map(|id| daemon.wait_state(id, "scheduled"));
+    let soon = daemon.post("/v1/pools/p/tasks?delay=500ms", "good").json();
+    daemon.kill();
+    daemon.serve();
+    let task = daemon.wait(soon["id"].as_str().unwrap());
+    assert!(time(&task["started_at"]) >= time(&soon["due_at"]), "{soon} became {task}");
+    assert_eq!(ids.map(|id| daemon.task(&id)), before);
+}
+
+fn a_task_that_kills_daemons_fails_and_its_neighbour_does_not(backend: Backend) {
+    let file = |workers| pool(&format!("workers = {workers}"), "command = ['./task', '{payload}']");
+    let mut daemon = backend.prepare(&file(0));
+    // The killer strikes only while the bystander runs, until the two must take turns.
+    daemon.script(
+        "task",
+        r#"echo "$1" >> started
+        count() { grep -c "$1" started; }
+        if [ "$1" = killer ]; then
+            until [ "$(count killer)" -gt 3 ] || [ "$(count bystander)" -ge "$(count killer)" ]; do
+                [ -e started ] || exit 1
+                sleep 0.02
+            done
+            kill -9 $PPID
+        elif [ "$(count bystander)" -le 3 ]; then
+            sleep 60
+        fi"#,
+    );
+    daemon.serve();
+    let (killer, bystander) = (daemon.submit("p", "killer"), daemon.submit("p", "bystander"));
+    assert!(daemon.stop().success());
+    daemon.save(&file(2));
+    for _ in 0..5 {
+        let serve = daemon.command(&["serve"]);
+        daemon.spawn(serve);
+        assert_eq!(daemon.exit().code(), None);
+    }
+    daemon.serve();
+    let error = "the daemon died 5 times in a row while this task ran";
+    assert_eq!(daemon.wait(&killer)["error"], error);
+    assert_eq!(progress(&daemon.wait(&bystander)), ("succeeded", 1));
+}
