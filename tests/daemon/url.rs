@@ -193,7 +193,7 @@ fn survives_an_outage<T>(url: &str, cause: &str, recover: impl FnOnce() -> T) {
         reason.rsplit(' ').nth(1).and_then(|count| count.parse().ok()).is_some_and(|n: u32| n > 21)
     });
     assert!(pool["hold"]["reason"].as_str().unwrap().contains(cause), "{pool}");
-    assert!(pool["running"].as_u64().unwrap() <= 1, "{pool}");
+    daemon.wait_pool("api", |pool| pool["limit"] == 1);
     assert!(!pool.to_string().contains("hush"), "{pool}");
 
     let _server = recover();

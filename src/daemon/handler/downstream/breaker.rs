@@ -5,7 +5,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use tokio::task::JoinHandle;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::policy::{Call, Limits, Policy, Signal};
 use crate::daemon::handler::dispatch::Handler;
@@ -16,8 +16,8 @@ use crate::{Limiter, Pool, Verdict};
 /// The shortest time between two warnings about trouble that comes and goes.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The pause between two checks of a `health` address that fails.
-const HEALTH_INTERVAL: Duration = Duration::from_secs(1);
+/// The time between two ticks of the policy, and two checks of a `health` address that fails.
+const PERIOD: Duration = Duration::from_secs(1);
 
 /// One pool's view of its downstream. It outlives generations.
 #[derive(Default)]
@@ -62,9 +62,9 @@ impl Breaker {
         };
         let (config, mut driver) = (pool.config(), self.0.lock());
         driver.timeouts += u64::from(matches!(reply.outcome, Outcome::TimedOut(_)));
-        // Reading the pool's figures takes its lock, which an answer has no need of.
+        // Reading the pool's figures takes its lock, which the usual answer has no need of.
         let (running, waiting) = match signal {
-            Signal::Answered => (0, 0),
+            Signal::Answered if !driver.policy.is_probing() => (0, 0),
             _ => {
                 let stats = pool.stats();
                 (stats.running, stats.queued + stats.scheduled)
@@ -92,9 +92,14 @@ impl Breaker {
             driver.health = None;
         } else if let Some(health) = handler.health().filter(|_| driver.health.is_none()) {
             let task = tokio::spawn(await_health(Arc::downgrade(&self.0), health.clone()));
-            driver.health = Some(HealthWatch { task, failure: None });
+            driver.health =
+                Some(HealthWatch { _task: AbortOnDropHandle::new(task), failure: None });
         }
-        driver.apply(pool, now);
+        if driver.limiter.is_none() && driver.wanted(now) != Limits::default() {
+            let ticks = tokio::spawn(tick(Arc::downgrade(&self.0), pool.name().to_owned()));
+            driver.limiter = Some((pool.limiter(Self::OWNER), AbortOnDropHandle::new(ticks)));
+        }
+        driver.apply(pool.name(), now);
         if excused { Verdict::Requeue } else { verdict }
     }
 
@@ -126,8 +131,8 @@ impl Breaker {
 struct Driver {
     policy: Policy,
     hasher: RandomState,
-    /// It exists only while there is something to limit.
-    limiter: Option<Limiter>,
+    /// With the task that tells the policy the time. Both exist only while there is a limit.
+    limiter: Option<(Limiter, AbortOnDropHandle<()>)>,
     applied: Limits,
     /// While it exists, no task probes.
     health: Option<HealthWatch>,
@@ -153,14 +158,8 @@ enum Trouble {
 }
 
 struct HealthWatch {
-    task: JoinHandle<()>,
+    _task: AbortOnDropHandle<()>,
     failure: Option<String>,
-}
-
-impl Drop for HealthWatch {
-    fn drop(&mut self) {
-        self.task.abort();
-    }
 }
 
 impl Driver {
@@ -188,24 +187,21 @@ impl Driver {
         }
     }
 
-    fn apply(&mut self, pool: &Pool, now: Instant) {
+    fn wanted(&self, now: Instant) -> Limits {
         let mut limits = self.policy.limits();
         limits.paused_until.take_if(|until| *until <= now);
-        if limits == Limits::default() {
-            (self.limiter, self.applied) = (None, limits);
-        } else {
-            self.limiter.get_or_insert_with(|| pool.limiter(Breaker::OWNER));
-            self.limit(now);
-        }
-        self.log(pool.name(), now);
+        Limits { cap: if self.health.is_some() { Some(0) } else { limits.cap }, ..limits }
+    }
+
+    fn apply(&mut self, pool: &str, now: Instant) {
+        self.limit(now);
+        self.limiter.take_if(|_| self.applied == Limits::default());
+        self.log(pool, now);
     }
 
     fn limit(&mut self, now: Instant) {
-        let mut limits = self.policy.limits();
-        if self.health.is_some() {
-            limits.cap = Some(0);
-        }
-        let Some(limiter) = &self.limiter else { return };
+        let limits = self.wanted(now);
+        let Some((limiter, _)) = &self.limiter else { return };
         // Each call may start tasks, so the cap, which may rise, comes last.
         if limits.probe_at != self.applied.probe_at {
             limiter.probe_at(limits.probe_at);
@@ -257,6 +253,16 @@ impl Driver {
     }
 }
 
+async fn tick(driver: Weak<Mutex<Driver>>, pool: String) {
+    loop {
+        tokio::time::sleep(PERIOD).await;
+        let Some(driver) = driver.upgrade() else { return };
+        let (mut driver, now) = (driver.lock(), Instant::now());
+        driver.policy.tick(now);
+        driver.apply(&pool, now);
+    }
+}
+
 /// Keeps tasks from probing until the `health` address answers.
 async fn await_health(driver: Weak<Mutex<Driver>>, health: Arc<Health>) {
     loop {
@@ -274,6 +280,6 @@ async fn await_health(driver: Weak<Mutex<Driver>>, health: Arc<Health>) {
             };
             watch.failure = Some(failure);
         }
-        tokio::time::sleep(HEALTH_INTERVAL).await;
+        tokio::time::sleep(PERIOD).await;
     }
 }

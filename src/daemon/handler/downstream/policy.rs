@@ -75,7 +75,7 @@ pub struct Call {
     /// Whether the task may be sent again after the downstream may have acted on it.
     pub repeatable: bool,
     pub workers: usize,
-    /// The tasks that are running, this one included.
+    /// The tasks that are running, this one included. An answer needs it only in a hold.
     pub running: usize,
     /// Whether the pool has no other task.
     pub alone: bool,
@@ -98,6 +98,7 @@ pub struct Policy {
     /// The end of a pause that the rules chose, and of one that was asked for.
     resume_at: Option<Instant>,
     asked_until: Option<Instant>,
+    stall: Option<Stall>,
     excuses: Excuses,
 
     /// The pause of rule 1, and how many have come in a row.
@@ -137,8 +138,17 @@ struct Hold {
     since: Instant,
     /// The calls that were running when it began.
     width: usize,
+    /// Those of them that have yet to end. A probe does not wait for them.
+    older: usize,
     by_failures: bool,
     failed_probes: usize,
+}
+
+/// The time for which no call has ended.
+struct Stall {
+    since: Instant,
+    patience: Duration,
+    workers: usize,
 }
 
 /// A limit that holds for a while, since a higher one brought failures.
@@ -155,6 +165,12 @@ impl Policy {
     pub fn settle(&mut self, call: &Call, now: Instant) -> bool {
         self.has_replied |=
             matches!(call.signal, Signal::Answered | Signal::Refused(_) | Signal::Failed);
+        self.stall = Some(Stall { since: now, patience: MIN_STAY, workers: call.workers });
+        if let Some(hold) = &mut self.hold {
+            hold.older = hold.older.saturating_sub(usize::from(call.began < hold.since));
+            // A call that was cancelled ends unseen.
+            hold.older = hold.older.min(call.running.saturating_sub(1));
+        }
         match call.signal {
             Signal::Answered => {
                 self.answered(call, now);
@@ -186,6 +202,20 @@ impl Policy {
         }
     }
 
+    /// Adds one to a limit under which no call ends, so that a few long tasks cannot keep the others
+    /// waiting. The wait for the next step doubles.
+    pub fn tick(&mut self, now: Instant) {
+        let is_paused = self.limits().paused_until.is_some_and(|until| until > now);
+        let (Some(cap), Some(stall)) = (self.cap, &mut self.stall) else { return };
+        if is_paused || self.hold.is_some() {
+            stall.since = now;
+        } else if now - stall.since >= self.ceiling.map_or(stall.patience, |_| MAX_STAY) {
+            (stall.since, stall.patience) = (now, (2 * stall.patience).min(MAX_STAY));
+            self.cap = Some(cap + 1).filter(|cap| *cap < stall.workers);
+            self.ceiling.take_if(|_| self.cap.is_none());
+        }
+    }
+
     /// Takes in that the `health` address has come back, which makes the next probe due.
     pub fn health_returned(&mut self) {
         self.resume_at = None;
@@ -193,7 +223,8 @@ impl Policy {
 
     pub fn limits(&self) -> Limits {
         let probe_at = self.probe_at.filter(|_| self.hold.is_some() || self.keep_place);
-        Limits { cap: self.cap, paused_until: self.resume_at.max(self.asked_until), probe_at }
+        let cap = self.hold.as_ref().map(|hold| hold.older + 1).or(self.cap);
+        Limits { cap, paused_until: self.resume_at.max(self.asked_until), probe_at }
     }
 
     /// Whether the pool is held by rule 3.
@@ -268,8 +299,8 @@ impl Policy {
 
     /// Rule 1.
     fn not_taken(&mut self, call: &Call, now: Instant) {
-        (self.last_refusal, self.answered_in_a_row) = (Some(now), 0);
-        if self.keep_place && self.hold.is_none() {
+        self.last_refusal = Some(now);
+        if std::mem::take(&mut self.answered_in_a_row) > 0 && self.keep_place {
             // As the backlog shrinks, one share of it moves up into the bad tasks ahead.
             self.probe_at = self.probe_at.map(|place| place + 0.03).filter(|place| *place < 1.0);
         }
@@ -361,8 +392,8 @@ impl Policy {
 
     fn begin_hold(&mut self, call: &Call, by_failures: bool, now: Instant) {
         let width = self.width(call);
-        self.hold = Some(Hold { since: now, width, by_failures, failed_probes: 0 });
-        self.cap = Some(1);
+        let older = call.running.saturating_sub(1);
+        self.hold = Some(Hold { since: now, width, older, by_failures, failed_probes: 0 });
         // The head of the backlog may be a run of bad tasks, so probes come from elsewhere: from
         // where the last one was answered if the head is still bad, and otherwise the newest.
         if !self.only_probe_answered {
@@ -380,7 +411,7 @@ impl Policy {
     /// Rule 4, as a probe is answered.
     fn recover(&mut self, hold: &Hold, now: Instant) {
         let head_is_bad = std::mem::replace(&mut self.only_probe_answered, true);
-        (self.resume_at, self.recovered_at) = (None, Some(now));
+        (self.cap, self.resume_at, self.recovered_at) = (Some(hold.older + 1), None, Some(now));
         self.begin_window(now);
         if hold.failed_probes > 1 {
             self.false_alarms = 0;

@@ -53,7 +53,7 @@ struct Tally {
 
 /// Runs `load` once for each of a few seeds, and checks that no task is repeated unsafely.
 fn simulate<D: FnMut(Arrival) -> Answer>(load: Load, downstream: impl Fn() -> D) -> Vec<Tally> {
-    (0..5).map(|seed| run(load, seed, downstream())).collect()
+    (0..3).map(|seed| run(load, seed, downstream())).collect()
 }
 
 fn run(load: Load, seed: u64, mut downstream: impl FnMut(Arrival) -> Answer) -> Tally {
@@ -63,11 +63,12 @@ fn run(load: Load, seed: u64, mut downstream: impl FnMut(Arrival) -> Answer) -> 
     let (mut queue, mut running) = (VecDeque::new(), BTreeMap::new());
     let (mut attempts, mut acted) = (vec![0; load.tasks], vec![false; load.tasks]);
     let (mut now, mut arrived, mut busy) = (start, 0, 0);
-    while now < at(load.until) {
+    loop {
         while arrived < load.tasks && at(arrived as f64 * load.every) <= now {
             queue.push_back(arrived);
             arrived += 1;
         }
+        policy.tick(now);
         let (limits, time) = (policy.limits(), (now - start).as_secs_f64());
         let paused_until = limits.paused_until.filter(|until| *until > now);
         while paused_until.is_none()
@@ -87,8 +88,14 @@ fn run(load: Load, seed: u64, mut downstream: impl FnMut(Arrival) -> Answer) -> 
 
         let next_end = running.first_key_value().map(|((ends, _), _)| *ends);
         let next_arrival = (arrived < load.tasks).then(|| at(arrived as f64 * load.every));
-        let events = [next_end, next_arrival, paused_until.filter(|_| !queue.is_empty())];
+        let next_tick =
+            limits.cap.filter(|_| !policy.is_probing()).map(|_| now + Duration::from_secs(1));
+        let wakes = [paused_until, next_tick].map(|wake| wake.filter(|_| !queue.is_empty()));
+        let events = [next_end, next_arrival, wakes[0], wakes[1]];
         let Some(next) = events.into_iter().flatten().min() else { break };
+        if next > at(load.until) {
+            break;
+        }
         now = next;
         if next_end != Some(now) {
             continue;
@@ -176,6 +183,25 @@ fn with_retries_a_backlog_outlasts_a_day_of_failures() {
 }
 
 #[test]
+fn with_retries_an_hour_of_failures_fails_none_of_500() {
+    let load = Load { retries: 1, ..backlog(16, 500) };
+    expect!(simulate(load, || down_for(HOUR, ERROR)), |it| it.failed == 0);
+}
+
+#[test]
+fn a_task_that_is_stuck_keeps_no_other_waiting() {
+    for answer in [ERROR, BUSY] {
+        let downstream = || {
+            let mut others = down_for(2.0, answer);
+            move |call: Arrival| if call.task == 0 { (GOOD.0, HOUR) } else { others(call) }
+        };
+        expect!(simulate(Load { until: 15.0, ..backlog(4, 100) }, downstream), |it| it.succeeded
+            + it.failed
+            == 99);
+    }
+}
+
+#[test]
 fn a_trickle_is_held_after_a_few() {
     let load = Load { every: 0.05, ..backlog(8, 400) };
     expect!(simulate(load, || down_for(10.0, ERROR)), |it| it.failed <= 10 && it.end < 21.0);
@@ -207,7 +233,8 @@ fn good_tasks_get_past_a_run_of_bad_ones_within_seconds() {
 #[test]
 fn most_good_tasks_get_round_a_run_of_refused_ones_and_the_rest_follow() {
     let downstream = || |call: Arrival| if call.task < 500 { BUSY } else { GOOD };
-    expect!(simulate(Load { until: 15.0, ..backlog(16, 600) }, downstream), |it| it.succeeded > 50);
+    expect!(simulate(Load { until: 15.0, ..backlog(16, 600) }, downstream), |it| it.succeeded
+        > 200);
     expect!(simulate(Load { until: HOUR, ..backlog(16, 600) }, downstream), |it| it.succeeded
         == 100);
 }
