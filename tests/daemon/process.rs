@@ -65,6 +65,15 @@ fn a_crash_fails_only_its_own_task_even_if_a_child_holds_the_pipes() {
 }
 
 #[test]
+fn workers_that_die_with_every_task_are_an_outage() {
+    let daemon = start("workers = 4");
+    let ids: Vec<_> = (0..50).map(|_| daemon.submit("w", "[ -e up ] || exit 1")).collect();
+    daemon.wait_log("held: ");
+    daemon.write("up", "");
+    assert!(ids.iter().filter(|id| daemon.wait(id)["state"] == "failed").count() < 20);
+}
+
+#[test]
 fn a_hung_process_is_replaced_and_a_slow_replacement_times_no_task_out() {
     let daemon = start("workers = 1\ntimeout = '2s'");
     let pid = worker_pid(&daemon);

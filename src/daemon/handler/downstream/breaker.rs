@@ -31,7 +31,6 @@ pub struct Downstream {
     /// Why its limit is below `workers`, if it is.
     pub limited: Option<String>,
     /// How far along the backlog the next task should be taken, from 0 to 1.
-    #[allow(dead_code)]
     pub probe_at: Option<f64>,
     /// The attempts that have timed out since the daemon started.
     pub timeouts: u64,

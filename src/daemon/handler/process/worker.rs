@@ -186,7 +186,9 @@ impl Worker {
         let reply = match answer {
             Some(answer) => answer.unwrap_or_else(Reply::from),
             None if unread >= line.len() => return Outcome::Unstarted.into(),
-            None => Outcome::Retry(format!("the worker {} with no reply", describe(status))).into(),
+            // An uncaught error from a downstream ends a worker just as a bad task does.
+            None => Outcome::Unavailable(format!("the worker {} with no reply", describe(status)))
+                .into(),
         };
         Reply { stderr: stderr.tail(), ..reply }
     }
