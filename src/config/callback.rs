@@ -39,8 +39,32 @@ pub(crate) struct CallbackSettings {
 pub(super) fn check(table: &CallbackTable, machine: &Machine) -> Result<CallbackSettings, Fault> {
     Ok(CallbackSettings {
         url: address("url", &table.url)?,
-        secret: machine.secret("secret", &table.secret)?,
+        secret: signing_secret(table, machine)?,
         retries: table.retries.as_ref().map(|count| count.0 as u32),
         ca_file: ca_file(&table.url, table.ca_file.as_deref(), machine)?,
     })
+}
+
+fn signing_secret(table: &CallbackTable, machine: &Machine) -> Result<Secret, Fault> {
+    const MAKE_ONE: &str = "make one with `echo whsec_$(openssl rand -base64 32)`";
+    let secret = machine.secret("secret", &table.secret)?;
+    let is_base64 = |text: &str| {
+        let digit = |byte: u8| byte.is_ascii_alphanumeric() || b"+/".contains(&byte);
+        !text.is_empty() && text.len() % 4 != 1 && text.bytes().all(digit)
+    };
+    match secret.expose().strip_prefix("whsec_") {
+        Some(key) if !is_base64(key.trim_end_matches('=')) => {
+            return Err(Fault::new(
+                "secret",
+                format!("must go on in base64 after whsec_: {MAKE_ONE}"),
+            ));
+        }
+        None if !secret.expose().is_empty() => {
+            let cause = "does not start with whsec_, so the Standard Webhooks libraries cannot \
+                verify with it as it is. Give them whsec_ and its base64, or";
+            machine.warn("secret", &format!("{cause} {MAKE_ONE}"));
+        }
+        _ => {}
+    }
+    Ok(secret)
 }

@@ -7,6 +7,7 @@ use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visit
 use toml::Value;
 
 use super::error::Fault;
+use super::hints::unknown_key;
 
 /// Keys at or under which a value may be a secret, even one put there by mistake.
 const PRIVATE: [&str; 9] = [
@@ -53,12 +54,6 @@ macro_rules! keys {
 }
 pub(super) use keys;
 
-/// What to say of a key that is not among `names`.
-pub(super) fn unknown_key(key: &str, names: &[&str]) -> String {
-    let nearest = nearest(key, names.iter().copied()).unwrap_or_default();
-    format!("is not a known key; the nearest is `{nearest}`")
-}
-
 /// Reads a whole document.
 pub(super) fn read<T: DeserializeOwned>(document: &Value) -> Result<T, Fault> {
     T::deserialize(TomlValue(document)).map_err(|ReadError { mut key, cause }| {
@@ -85,15 +80,6 @@ fn describe(value: &Value, private: bool) -> String {
         Value::Integer(_) | Value::Float(_) if private => "a number".into(),
         other => other.to_string(),
     }
-}
-
-/// The name most like `word`.
-pub(crate) fn nearest<'a>(word: &str, names: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
-    let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
-    let likeness = |name: &str| {
-        strsim::jaro_winkler(&word, name) + strsim::normalized_damerau_levenshtein(&word, name)
-    };
-    names.into_iter().max_by(|a, b| likeness(a).total_cmp(&likeness(b)))
 }
 
 #[derive(Debug, thiserror::Error)]

@@ -2,12 +2,14 @@
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
+use std::ffi::OsString;
 use std::io;
 use std::path::{Path, PathBuf};
 
 use super::de::TextOr;
 use super::error::Fault;
-use super::executable::{executable, why_unrunnable};
+use super::executable::{Search, executable};
+use super::lookups::{Lookups, Missing};
 use super::secret::{Secret, SecretTable};
 use super::text::{head, open};
 
@@ -26,17 +28,58 @@ pub enum Mode {
     Client,
 }
 
-pub(super) struct Machine {
+pub(super) struct Machine<'a> {
     /// The absolute folder of the file.
     pub folder: PathBuf,
     pub mode: Mode,
+    pub lookups: Lookups<'a>,
     /// The variables that secrets have been taken from.
     pub secret_variables: RefCell<BTreeSet<String>>,
+    /// The tables around the key that is being checked.
+    tables: RefCell<Vec<String>>,
 }
 
-impl Machine {
-    fn looks(&self) -> bool {
-        self.mode == Mode::Daemon
+impl<'a> Machine<'a> {
+    pub fn new(folder: PathBuf, mode: Mode, missing: Missing<'a>) -> Self {
+        let (secret_variables, tables) = Default::default();
+        Self { folder, mode, lookups: Lookups::new(missing), secret_variables, tables }
+    }
+
+    /// Checks the keys of an inner table.
+    pub fn within<T>(
+        &self,
+        table: &str,
+        check: impl FnOnce() -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.tables.borrow_mut().push(table.into());
+        let checked = check();
+        self.tables.borrow_mut().pop();
+        checked.map_err(|fault| fault.under(table))
+    }
+
+    fn full_key(&self, key: &str) -> Vec<String> {
+        self.tables.borrow().iter().cloned().chain([key.into()]).collect()
+    }
+
+    /// Notes something that is allowed, and is likely not what was meant.
+    pub fn warn(&self, key: &str, cause: &str) {
+        let warning = Fault { key: self.full_key(key), cause: cause.into() };
+        self.lookups.warnings.borrow_mut().push(warning);
+    }
+
+    /// Looks for something, if this mode does. `asked` is all of the file that the answer rests on.
+    fn look<T: Into<OsString>>(
+        &self,
+        key: &str,
+        asked: impl std::fmt::Debug,
+        find: impl FnOnce() -> Result<T, String>,
+    ) -> Result<Option<OsString>, Fault> {
+        if self.mode != Mode::Daemon {
+            return Ok(None);
+        }
+        let found =
+            self.lookups.look(self.full_key(key), format!("{asked:?}"), || find().map(T::into));
+        found.map_err(|cause| Fault::new(key, cause))
     }
 
     pub fn path(&self, key: &str, written: &str) -> Result<PathBuf, Fault> {
@@ -56,61 +99,41 @@ impl Machine {
     pub fn file(&self, key: &str, written: Option<&str>) -> Result<Option<PathBuf>, Fault> {
         let Some(written) = written else { return Ok(None) };
         let path = self.path(key, written)?;
-        if self.looks() {
-            open(&path).map_err(|error| unreadable(key, &path, &error))?;
-        }
+        self.look(key, &path, || open(&path).map(|_| &path).map_err(|e| unreadable(&path, &e)))?;
         Ok(Some(path))
     }
 
     pub fn dir(&self, key: &str, written: Option<&str>) -> Result<PathBuf, Fault> {
         let Some(written) = written else { return Ok(self.folder.clone()) };
         let path = self.path(key, written)?;
-        if self.looks() && !(path.is_dir() && executable(&path)) {
-            return Err(Fault::new(key, format!("names {path:?}, which is no folder to work in")));
-        }
+        self.look(key, &path, || match path.is_dir() && executable(&path) {
+            true => Ok(&path),
+            false => Err(format!("names {path:?}, which is no folder to work in")),
+        })?;
         Ok(path)
     }
 
-    /// The executable that `name` stands for. `search` is the pool's own `PATH`, if it sets one.
+    /// The executable that `name` stands for. `path` is the pool's own `PATH`, if it sets one.
     pub fn program(
         &self,
         key: &str,
         name: &str,
-        search: Option<&Secret>,
+        path: Option<&Secret>,
+        dir: &Path,
     ) -> Result<PathBuf, Fault> {
-        let direct = self.path(key, name)?;
-        if !self.looks() {
-            return Ok(direct);
-        }
-        let refuse = |why: &str| {
+        let (direct, path) = (self.path(key, name)?, path.map(Secret::expose));
+        let found = self.look(key, (name, path, dir), || {
             // What follows a space is arguments put in the wrong place, and they may be secret.
-            let cause = match name.split_once(' ') {
-                None => format!("runs {name:?}, which {why}"),
-                Some((first, _)) => format!(
-                    "runs \"{first} …\", which {why}; each argument needs a string of its own"
-                ),
-            };
-            Fault::new(key, cause)
-        };
-        let path = if name.contains('/') {
-            direct
-        } else {
-            let search = search.map(|search| search.expose().into());
-            let search = search.or_else(|| std::env::var_os("PATH"));
-            let search = search.unwrap_or_else(|| "/usr/local/bin:/usr/bin:/bin".into());
-            let mut places =
-                std::env::split_paths(&search).map(|dir| self.folder.join(dir).join(name));
-            places.find(|path| path.is_file() && executable(path)).ok_or_else(|| {
-                match direct.is_file() {
-                    true => refuse("is not on PATH; for the one beside this file, start with ./"),
-                    false => refuse("is not on PATH"),
+            Search::new(&self.folder, dir, path).find(name).map_err(|why| {
+                match name.split_once(' ') {
+                    None => format!("runs {name:?}, which {why}"),
+                    Some((first, _)) => format!(
+                        "runs \"{first} …\", which {why}; each argument needs a string of its own"
+                    ),
                 }
-            })?
-        };
-        match why_unrunnable(&path) {
-            Some(why) => Err(refuse(&why)),
-            None => Ok(path),
-        }
+            })
+        })?;
+        Ok(found.map_or(direct, PathBuf::from))
     }
 
     pub fn text(&self, key: &str, value: &TextOr<SecretTable>) -> Result<Secret, Fault> {
@@ -120,35 +143,45 @@ impl Machine {
         }
     }
 
+    /// A secret, which is empty if it is not looked for or was never found.
     pub fn secret(&self, key: &str, source: &SecretTable) -> Result<Secret, Fault> {
-        let refuse = |cause: String| Fault::new(key, cause);
         self.secret_variables.borrow_mut().extend(source.env.clone());
-        let text = match (&source.env, &source.file) {
-            (Some(_), Some(_)) | (None, None) => {
-                return Err(refuse("needs exactly one of env and file".into()));
-            }
-            _ if !self.looks() => return Ok(Secret::default()),
-            (Some(name), None) => std::env::var(name).map_err(|_| {
-                // Anything else may be the secret itself, pasted in by mistake.
-                let usual = name.bytes().all(|b| matches!(b, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
-                let name = if usual { format!("${name}") } else { "a variable".into() };
-                refuse(format!("comes from {name}, which is not set to text"))
-            })?,
+        let found = match (&source.env, &source.file) {
+            (Some(name), None) => self.look(key, name, || trimmed(&variable(name)?))?,
             (None, Some(written)) => {
                 let path = self.path(key, written)?;
-                let bytes = open(&path).and_then(|file| head(&file, MAX_SECRET));
-                let bytes = bytes.map_err(|error| unreadable(key, &path, &error))?;
-                let text = String::from_utf8(bytes).ok().filter(|text| text.len() <= MAX_SECRET);
-                text.ok_or_else(|| refuse(format!("names {path:?}, expected text of up to 64KiB")))?
+                self.look(key, &path, || trimmed(&secret_file(&path)?))?
             }
+            _ => return Err(Fault::new(key, "needs exactly one of env and file")),
         };
-        match text.trim_start_matches('\u{feff}').trim() {
-            "" => Err(refuse("comes from a variable or file that is empty".into())),
-            text => Ok(Secret::new(source.prefix.clone().unwrap_or_default() + text)),
-        }
+        let prefix = source.prefix.as_deref().unwrap_or_default();
+        Ok(found.map(|text| Secret::new(format!("{prefix}{}", text.display()))).unwrap_or_default())
     }
 }
 
-fn unreadable(key: &str, path: &Path, error: &io::Error) -> Fault {
-    Fault::new(key, format!("names {path:?}, which cannot be read: {error}"))
+fn variable(name: &str) -> Result<String, String> {
+    std::env::var(name).map_err(|_| {
+        // Anything else may be the secret itself, pasted in by mistake.
+        let usual = name.bytes().all(|b| matches!(b, b'A'..=b'Z' | b'0'..=b'9' | b'_'));
+        let name = if usual { format!("${name}") } else { "a variable".into() };
+        format!("comes from {name}, which is not set to text")
+    })
+}
+
+fn secret_file(path: &Path) -> Result<String, String> {
+    let bytes = open(path).and_then(|file| head(&file, MAX_SECRET));
+    let bytes = bytes.map_err(|error| unreadable(path, &error))?;
+    let text = String::from_utf8(bytes).ok().filter(|text| text.len() <= MAX_SECRET);
+    text.ok_or_else(|| format!("names {path:?}, expected text of up to 64KiB"))
+}
+
+fn trimmed(secret: &str) -> Result<String, String> {
+    match secret.trim_start_matches('\u{feff}').trim() {
+        "" => Err("comes from a variable or file that is empty".into()),
+        text => Ok(text.into()),
+    }
+}
+
+fn unreadable(path: &Path, error: &io::Error) -> String {
+    format!("names {path:?}, which cannot be read: {error}")
 }

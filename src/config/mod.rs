@@ -17,15 +17,18 @@ mod change;
 mod de;
 mod error;
 mod executable;
+mod hints;
+mod lookups;
 mod machine;
 mod secret;
 mod text;
 mod values;
 
 pub use change::Change;
-pub(crate) use de::nearest;
 pub use error::ConfigError;
 pub(crate) use error::Fault;
+pub(crate) use hints::nearest;
+pub(crate) use lookups::Missing;
 pub use machine::Mode;
 pub use pool::{PoolSettings, diff};
 #[cfg(feature = "daemon")]

@@ -5,8 +5,9 @@ use std::time::Duration;
 
 use super::callback::{self, CallbackSettings, CallbackTable};
 use super::change::{Change, compare};
-use super::de::{Keys, keys, unknown_key};
+use super::de::{Keys, keys};
 use super::error::{Fault, check_name};
+use super::hints::unknown_key;
 use super::machine::{Machine, Mode};
 use super::program::{self, CommandKeys, ProcessKeys, ProcessSettings, Program, ProgramKeys};
 use super::scheduling::{self, SchedulingKeys};
@@ -87,6 +88,35 @@ pub struct PoolSettings {
     pub(crate) shared: bool,
     /// The largest payload, in bytes.
     pub(crate) max_payload: usize,
+    /// Why the pool cannot start, if something that it names has been missing since the daemon
+    /// started. Its handler and callbacks then hold stand-ins, and must not be used.
+    pub(crate) missing: Option<String>,
+}
+
+impl PoolSettings {
+    /// The scheduling keys that differ, if nothing else does and no process has to start.
+    pub(crate) fn retuned_keys(&self, new: &Self) -> Option<Vec<&'static str>> {
+        let is_process =
+            matches!(&self.handler, Some(h) if matches!(h.kind, HandlerKind::Process(_)));
+        let same = *self == Self { config: self.config.clone(), ..new.clone() }
+            && !(is_process && self.config.workers != new.config.workers);
+        same.then(|| scheduling::diff(&self.config, &new.config).iter().map(|c| c.key).collect())
+    }
+
+    /// Takes those keys from `other`, unless they do not go with the rest of this pool.
+    pub(crate) fn copy_keys(&mut self, other: &Self, keys: &[&str]) {
+        let copy = Self {
+            config: scheduling::with_keys(&self.config, &other.config, keys),
+            ..self.clone()
+        };
+        let (handler, config) = (self.handler.as_ref().map(|h| h.kind.key()), &copy.config);
+        let fits = config.check().is_ok()
+            && (!self.shared || check_shared(config, true).is_ok())
+            && (handler != Some("process") || config.when_full != WhenFull::CallerRuns);
+        if fits && self.retuned_keys(&copy).is_some() {
+            *self = copy;
+        }
+    }
 }
 
 /// What runs a pool's tasks. Equal settings, secrets included, mean that a handler can be kept.
@@ -138,6 +168,7 @@ pub(super) fn check(
         callbacks: BTreeMap::new(),
         shared: false,
         max_payload: DEFAULT_MAX_BYTES,
+        missing: None,
     };
     if machine.mode == Mode::Library {
         return Ok(pool);
@@ -156,10 +187,13 @@ pub(super) fn check(
     let kind = handler(&table, written, &pool.config, machine)?;
     pool.handler = Some(HandlerSettings { kind, max_output: bytes(max_output) });
     for (name, table) in callbacks.iter().flatten() {
-        let checked = check_name(name, name)
-            .and_then(|()| callback::check(table, machine).map_err(|fault| fault.under(name)));
-        pool.callbacks.insert(name.clone(), checked.map_err(|fault| fault.under("callbacks"))?);
+        let checked = machine.within("callbacks", || {
+            check_name(name, name)?;
+            machine.within(name, || callback::check(table, machine))
+        });
+        pool.callbacks.insert(name.clone(), checked?);
     }
+    pool.missing = machine.lookups.take_never_found();
     pool.max_payload = bytes(max_payload);
     pool.shared = *shared == Some(true);
     if pool.shared {
@@ -238,7 +272,7 @@ pub fn diff(old: &PoolSettings, new: &PoolSettings) -> Vec<Change> {
     changes.extend(compare!(old, new, PoolSettings {
         shown: shared, max_payload;
         hidden: callbacks;
-        apart: config, handler;
+        apart: config, handler, missing;
     }));
     let (Some(old), Some(new)) = (&old.handler, &new.handler) else { return changes };
     changes.extend(compare!(old, new, HandlerSettings { shown: max_output; apart: kind; }));

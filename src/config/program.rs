@@ -90,12 +90,13 @@ pub(super) fn check(
         };
         return Err(Fault::new(key, cause));
     }
-    let env = env(keys, machine).map_err(|fault| fault.under("env"))?;
+    let env = machine.within("env", || env(keys, machine))?;
+    let dir = machine.dir("dir", keys.dir.as_deref())?;
     Ok(Program {
-        path: machine.program(key, &argv[0], env.get("PATH"))?,
+        path: machine.program(key, &argv[0], env.get("PATH"), &dir)?,
         argv: argv.to_vec(),
         env,
-        dir: machine.dir("dir", keys.dir.as_deref())?,
+        dir,
         kill_grace: keys.kill_grace.as_ref().map_or(Duration::from_secs(5), |span| span.0),
     })
 }
@@ -123,7 +124,10 @@ pub(super) fn check_process(
 
 fn env(keys: &ProgramKeys, machine: &Machine) -> Result<BTreeMap<String, Secret>, Fault> {
     let variables = keys.env.iter().flatten().map(|(name, value)| {
-        let value = machine.text(name, value)?;
+        let value = match value {
+            TextOr::Text(text) => Secret::new(with_inherited(name, text)),
+            TextOr::Table(source) => machine.secret(name, source)?,
+        };
         let cause = if name.is_empty() || name.contains(['=', '\0']) {
             "is not a variable's name"
         } else if ["HOTPOOL_TASK_ID", "HOTPOOL_ATTEMPT", "HOTPOOL_POOL"].contains(&name.as_str()) {
@@ -136,6 +140,17 @@ fn env(keys: &ProgramKeys, machine: &Machine) -> Result<BTreeMap<String, Secret>
         Err(Fault::new(name, cause))
     });
     variables.collect()
+}
+
+/// Reads `PATH = "/opt/bin:$PATH"` as a shell would: in a list, the variable's own name stands for
+/// the daemon's value.
+fn with_inherited(name: &str, list: &str) -> String {
+    let own = [format!("${name}"), format!("${{{name}}}")];
+    let parts = list.split(':').filter_map(|part| match own.iter().any(|own| own == part) {
+        true => std::env::var_os(name).map(|value| value.display().to_string()),
+        false => Some(part.into()),
+    });
+    parts.collect::<Vec<_>>().join(":")
 }
 
 /// `key` is `command` or `process`.

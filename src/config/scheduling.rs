@@ -16,7 +16,7 @@ keys! {
         queue: Option<Places<0>>,
         /// What a submit does when the queue is full. Default "block".
         when_full: Option<WhenFullName>,
-        /// Which waiting task starts next. Default "fifo".
+        /// Which waiting task starts next. Default "fifo", or "priority" if classes gives ranks.
         schedule: Option<ScheduleName>,
         /// Each class's rank (higher first) or share of the workers. "default" is 1 unless listed.
         classes: Option<BTreeMap<String, Count<1, 1_000_000>>>,
@@ -98,6 +98,8 @@ pub(super) fn check(table: &SchedulingKeys) -> Result<Config, Fault> {
         Some(WhenFullName::CallerRuns) => WhenFull::CallerRuns,
     };
     config.schedule = match table.schedule {
+        // Whoever ranks classes expects the ranks to count.
+        None if table.classes.iter().flatten().any(|(_, rank)| rank.0 != 1) => Schedule::Priority,
         Some(ScheduleName::Fifo) | None => Schedule::Fifo,
         Some(ScheduleName::Priority) => Schedule::Priority,
         Some(ScheduleName::Weighted) => Schedule::Weighted,
@@ -117,9 +119,22 @@ pub(super) fn check(table: &SchedulingKeys) -> Result<Config, Fault> {
     Ok(config)
 }
 
-pub(super) fn diff(old: &Config, new: &Config) -> Vec<Change> {
-    compare!(old, new, Config {
-        shown: workers, queue, when_full, schedule, classes, promote_after, per_key, rate, burst,
-            submit_timeout, queue_timeout, timeout, retries, backoff, max_waiters, max_scheduled;
-    })
+/// Defines what has to name every key.
+macro_rules! for_each_key {
+    ($($key:ident),+) => {
+        pub(super) fn diff(old: &Config, new: &Config) -> Vec<Change> {
+            compare!(old, new, Config { shown: $($key),+; })
+        }
+
+        /// `config` with the values that `other` has for `keys`.
+        pub(super) fn with_keys(config: &Config, other: &Config, keys: &[&str]) -> Config {
+            let from = |key| if keys.contains(&key) { other } else { config };
+            Config { $($key: Clone::clone(&from(stringify!($key)).$key)),+ }
+        }
+    };
+}
+
+for_each_key! {
+    workers, queue, when_full, schedule, classes, promote_after, per_key, rate, burst,
+    submit_timeout, queue_timeout, timeout, retries, backoff, max_waiters, max_scheduled
 }

@@ -6,6 +6,7 @@ use std::path::Path;
 use super::change::Change;
 use super::de::{self, keys};
 use super::error::{self, ConfigError, Fault, check_name};
+use super::lookups::{Found, Missing};
 use super::machine::{Machine, Mode};
 use super::nats::{self, NatsSettings, NatsTable};
 use super::pool::{self, PoolSettings, Surroundings};
@@ -14,6 +15,7 @@ use super::text::{check_size, read, unreadable};
 
 /// The most pools in a file.
 pub const MAX_POOLS: usize = 1024;
+const MAX_WARNINGS: usize = 20;
 
 keys! {
     /// The settings of hotpool. Relative paths start from this file's folder.
@@ -41,6 +43,9 @@ pub struct Settings {
     pub pools: BTreeMap<String, PoolSettings>,
     /// Every variable that the file names as `{ env = "NAME" }`, in any table.
     pub(crate) secret_variables: BTreeSet<String>,
+    /// What is amiss, although the file is accepted.
+    pub(crate) warnings: Vec<ConfigError>,
+    pub(crate) found: Found,
 }
 
 impl Settings {
@@ -52,7 +57,15 @@ impl Settings {
     /// Checks the text of a file. `path` names it in errors, and relative paths start from its
     /// folder.
     pub fn parse(text: &str, path: impl AsRef<Path>, mode: Mode) -> Result<Self, ConfigError> {
-        let path = path.as_ref();
+        Self::parse_with(text, path.as_ref(), mode, Missing::Refuse)
+    }
+
+    pub(crate) fn parse_with(
+        text: &str,
+        path: &Path,
+        mode: Mode,
+        missing: Missing,
+    ) -> Result<Self, ConfigError> {
         check_size(text.len(), path)?;
         if text.trim_start_matches('\u{feff}').trim().is_empty() {
             return Err(ConfigError::new(path, "is empty"));
@@ -61,10 +74,13 @@ impl Settings {
         let mut folder =
             std::path::absolute(path).map_err(|e| ConfigError::new(path, unreadable(&e)))?;
         folder.pop();
-        let machine = Machine { folder, mode, secret_variables: Default::default() };
-        de::read(&toml::Value::Table(document))
-            .and_then(|file| check(file, &machine))
-            .map_err(|fault| fault.locate(text, path))
+        let machine = Machine::new(folder, mode, missing);
+        let checked =
+            de::read(&toml::Value::Table(document)).and_then(|file| check(file, &machine));
+        let settings = checked.map_err(|fault| fault.locate(text, path))?;
+        // Finding a line parses the file again, so there is a bound.
+        let warnings = machine.lookups.warnings.take().into_iter().take(MAX_WARNINGS);
+        Ok(Self { warnings: warnings.map(|fault| fault.locate(text, path)).collect(), ..settings })
     }
 
     /// The changes under `[service]`, unless one of them, or one under `[nats]`, needs a restart.
@@ -77,10 +93,11 @@ impl Settings {
 
 fn check(file: Document, machine: &Machine) -> Result<Settings, Fault> {
     let daemon = machine.mode != Mode::Library;
-    let service = service::check(file.service.filter(|_| daemon).unwrap_or_default(), machine);
-    let service = service.map_err(|fault| fault.under("service"))?;
-    let nats = file.nats.filter(|_| daemon).map(|table| nats::check(table, machine)).transpose();
-    let nats = nats.map_err(|fault| fault.under("nats"))?;
+    let table = file.service.filter(|_| daemon).unwrap_or_default();
+    let service = machine.within("service", || service::check(table, machine))?;
+    let table = file.nats.filter(|_| daemon);
+    let nats =
+        table.map(|table| machine.within("nats", || nats::check(table, machine))).transpose()?;
     let Some(tables) = file.pools else {
         return Err(Fault::new("pools", "is missing: add a table such as [pools.NAME]"));
     };
@@ -92,10 +109,16 @@ fn check(file: Document, machine: &Machine) -> Result<Settings, Fault> {
         Surroundings { has_nats: nats.is_some(), max_connections: service.max_connections };
     let pools = tables.iter().map(|(name, table)| {
         check_name(name, name)?;
-        Ok((name.clone(), pool::check(table, &around, machine).map_err(|fault| fault.under(name))?))
+        Ok((name.clone(), machine.within(name, || pool::check(table, &around, machine))?))
     });
-    let pools = pools.collect::<Result<_, Fault>>().map_err(|fault| fault.under("pools"))?;
-    Ok(Settings { service, nats, pools, secret_variables: machine.secret_variables.take() })
+    Ok(Settings {
+        pools: machine.within("pools", || pools.collect())?,
+        service,
+        nats,
+        secret_variables: machine.secret_variables.take(),
+        warnings: Vec::new(),
+        found: machine.lookups.found.take(),
+    })
 }
 
 /// The JSON Schema of `pool.toml`, with which editors complete and check the file.

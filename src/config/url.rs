@@ -49,7 +49,7 @@ pub(super) fn check(keys: &UrlKeys, url: &str, machine: &Machine) -> Result<UrlS
         ca_file: ca_file(url, keys.ca_file.as_deref(), machine)?,
         url: address("url", url)?,
         health: keys.health.as_ref().map(|health| address("health", health)).transpose()?,
-        headers: headers(keys, machine).map_err(|fault| fault.under("headers"))?,
+        headers: machine.within("headers", || headers(keys, machine))?,
         max_hold: keys.max_hold.as_ref().map_or(Duration::from_secs(300), |span| span.0),
     })
 }

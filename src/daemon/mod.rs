@@ -9,5 +9,6 @@ pub mod flood;
 pub mod handler;
 pub mod monitor;
 pub mod service;
+pub mod stderr;
 pub mod task;
 pub mod wire;

@@ -1,6 +1,7 @@
 //! What the loop asks of whoever owns the pools.
 
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 
 use super::report::{PoolChange, Status};
 use crate::config::Settings;
@@ -26,9 +27,26 @@ pub trait Apply: Send + 'static {
         restart: &[String],
     ) -> impl Future<Output = Result<Vec<PoolChange>, Refusal>> + Send;
 
-    /// A reload begins.
+    /// Starts, in the background, whatever slow thing `pool` needs before it can have its settings
+    /// in `new`, so that `apply` need not wait and other saves can apply meanwhile. It is asked
+    /// again after `waker` is woken and after each save, perhaps with other settings. An error
+    /// refuses the save, and must hold no secret.
+    fn prepare(
+        &mut self,
+        _new: &Settings,
+        _pool: &str,
+        _restart: bool,
+        _waker: &Waker,
+    ) -> Poll<Result<(), String>> {
+        Poll::Ready(Ok(()))
+    }
+
+    /// Drops what `prepare` started for this pool, if `apply` has not taken it.
+    fn abandon(&mut self, _pool: &str) {}
+
+    /// A reload begins, or goes on after a wait.
     fn reloading(&mut self) {}
 
-    /// Follows every `reloading`, whether the file was applied or refused.
+    /// Follows every `reloading`, whether the file was applied, was refused or has to wait.
     fn reloaded(&mut self, _status: &Status) {}
 }

@@ -2,102 +2,20 @@
 //! CPU-heavy tasks delays the other.
 
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
-use arc_swap::ArcSwap;
-use parking_lot::{Condvar, Mutex};
-use tokio::sync::{oneshot, watch};
-
-use super::apply::{Apply, Refusal};
-use super::loaded::{Origin, hash};
-use super::report::{Record, Report, Status, Trigger};
+use super::apply::Apply;
+use super::loaded::Loaded;
+use super::report::Trigger;
+use super::saves::Saves;
 use super::source::{self, FileReader, Reading};
+use super::state::{LoopState, Requests, record};
 use super::watch::FileWatch;
-use crate::config::{ConfigError, Fault, Settings};
+use crate::config::{ConfigError, PoolSettings};
 
-/// The pause after a hint, in which the steps of one save run together.
-const SETTLE: Duration = Duration::from_millis(15);
 /// How often the file is compared, for changes that send no event.
 const POLL_WATCHED: Duration = Duration::from_secs(1);
 const POLL_UNWATCHED: Duration = Duration::from_millis(250);
-const HISTORY: usize = 50;
-
-pub(super) type ReloadResult = Result<Report, ConfigError>;
-
-/// What the loop has been asked since it last looked. Hints and signals pile up to one.
-#[derive(Default)]
-pub(super) struct Requests {
-    hint: bool,
-    pub signal: bool,
-    pub requests: Vec<(Vec<String>, oneshot::Sender<ReloadResult>)>,
-}
-
-/// What the loop shares with its handles.
-pub(super) struct LoopState {
-    pub origin: Origin,
-    pub settings: ArcSwap<Settings>,
-    pub status: ArcSwap<Status>,
-    pub stopped: watch::Sender<bool>,
-    /// Held while a reload is applied.
-    pub applying: tokio::sync::Mutex<()>,
-    /// `None` once the loop has been stopped.
-    inbox: Mutex<Option<Requests>>,
-    posted: Condvar,
-}
-
-impl LoopState {
-    pub fn new(origin: Origin, settings: Arc<Settings>, text: &str) -> Self {
-        let status = Status {
-            path: origin.absolute.clone(),
-            hash: hash(text),
-            applied_at: SystemTime::now(),
-            error: None,
-            applied: 0,
-            refused: 0,
-            history: Vec::new(),
-        };
-        Self {
-            origin,
-            settings: settings.into(),
-            status: Arc::new(status).into(),
-            stopped: watch::Sender::new(false),
-            applying: tokio::sync::Mutex::default(),
-            inbox: Mutex::new(Some(Requests { hint: true, ..Requests::default() })),
-            posted: Condvar::new(),
-        }
-    }
-
-    pub fn post(&self, write: impl FnOnce(&mut Requests)) {
-        self.inbox.lock().as_mut().map(write);
-        self.posted.notify_one();
-    }
-
-    pub fn stop(&self) {
-        self.inbox.lock().take();
-        self.stopped.send_replace(true);
-        self.posted.notify_one();
-    }
-
-    /// Waits for something to do, or until it is time to poll.
-    fn next(&self, poll: Duration) -> Option<Requests> {
-        let unasked = |inbox: &Requests| !inbox.signal && inbox.requests.is_empty();
-        let idle =
-            |inbox: &mut Option<Requests>| inbox.as_ref().is_some_and(|i| unasked(i) && !i.hint);
-        let mut inbox = self.inbox.lock();
-        self.posted.wait_while_for(&mut inbox, idle, poll);
-        if inbox.as_ref()?.hint {
-            self.posted.wait_while_for(&mut inbox, |i| i.as_ref().is_some_and(unasked), SETTLE);
-        }
-        inbox.as_mut().map(std::mem::take)
-    }
-
-    pub fn stopped_error(&self) -> ConfigError {
-        ConfigError::new(
-            &self.origin.given,
-            "is not reloaded any more, since the pools are stopping",
-        )
-    }
-}
 
 pub(super) struct Driver<A> {
     state: Arc<LoopState>,
@@ -106,8 +24,7 @@ pub(super) struct Driver<A> {
     seen: Reading,
     /// Whether the last attempt to watch failed, which is worth one warning.
     polling: bool,
-    apply: A,
-    runtime: tokio::runtime::Handle,
+    saves: Saves<A>,
 }
 
 impl<A> Drop for Driver<A> {
@@ -120,26 +37,26 @@ impl<A> Drop for Driver<A> {
 impl<A: Apply> Driver<A> {
     /// Sets up the watches, so that every write from now on is seen.
     pub fn new(
-        state: Arc<LoopState>,
-        source: FileReader,
-        seen: Reading,
+        Loaded { origin, source, reading, text, settings }: Loaded,
         apply: A,
         watch: fn(Box<dyn Fn() + Send>) -> notify::Result<FileWatch>,
-    ) -> Self {
+    ) -> (Self, Arc<LoopState>) {
+        let state = Arc::new(LoopState::new(origin, settings, &text));
         let hints = Arc::downgrade(&state);
         let hint = move || {
             if let Some(state) = hints.upgrade() {
                 state.post(|inbox| inbox.hint = true);
             }
         };
-        let runtime = tokio::runtime::Handle::current();
-        let mut driver = Self { state, source, seen, polling: false, apply, runtime };
+        let saves = Saves::new(state.clone(), apply, text);
+        let mut driver =
+            Self { state: state.clone(), source, seen: reading, polling: false, saves };
         match watch(Box::new(hint)) {
             Ok(watch) => driver.source.watch = Some(watch),
             Err(error) => driver.note_watch(Err(error)),
         }
         driver.follow();
-        driver
+        (driver, state)
     }
 
     fn follow(&mut self) {
@@ -160,114 +77,69 @@ impl<A: Apply> Driver<A> {
     pub fn run(mut self) {
         loop {
             let poll = if self.polling { POLL_UNWATCHED } else { POLL_WATCHED };
-            let Some(Requests { signal, requests, .. }) = self.state.next(poll) else { return };
+            let Some(Requests { signal, requests, woken, .. }) = self.state.next(poll) else {
+                return;
+            };
             self.follow();
             let trigger = match (signal, requests.is_empty()) {
                 (_, false) => Trigger::Request,
                 (true, _) => Trigger::Signal,
-                _ if self.source.peek() == self.seen => continue,
                 _ => Trigger::File,
             };
-            let reading = self.source.read();
-            if trigger == Trigger::File && reading == self.seen {
+            let is_asked = trigger != Trigger::File;
+            let reading = (is_asked || self.source.peek() != self.seen).then(|| self.source.read());
+            let reading = reading.filter(|reading| is_asked || *reading != self.seen);
+            if reading.is_none() && !self.look_for_missing() && !woken {
+                self.saves.advance();
                 continue;
             }
-            let text = source::text(reading.clone(), &self.state.origin.given);
-            let (plain, restarts): (Vec<_>, Vec<_>) =
-                requests.into_iter().partition(|(restart, _)| restart.is_empty());
-            // A restart may be refused for its own reasons, which must not hold back the rest.
-            if signal || !plain.is_empty() || restarts.is_empty() {
-                self.seen = reading;
-                let answer = self.reload(&text, trigger, &[]);
-                for (_, asker) in plain {
-                    let _ = asker.send(answer.clone());
+            self.saves.apply.reloading();
+            let refused = reading.and_then(|reading| self.read(reading, trigger).err());
+            for (restart, reply) in requests {
+                match &refused {
+                    Some(error) => drop(reply.send(Err(error.clone()))),
+                    None => self.saves.ask(restart, reply),
                 }
             }
-            for (restart, asker) in restarts {
-                let _ = asker.send(self.reload(&text, trigger, &restart));
-            }
+            self.saves.advance();
+            self.saves.apply.reloaded(&self.state.status.load());
         }
     }
 
-    fn reload(
-        &mut self,
-        text: &Result<String, ConfigError>,
-        trigger: Trigger,
-        restart: &[String],
-    ) -> ReloadResult {
-        self.apply.reloading();
-        let answer = text.clone().and_then(|text| self.apply(&text, restart));
-        // A failed restart is no verdict on the file, which the loop tries by itself if it is new.
-        self.record(trigger, &answer, answer.is_ok() || restart.is_empty());
-        self.apply.reloaded(&self.state.status.load());
-        answer
-    }
-
-    fn apply(&mut self, text: &str, restart: &[String]) -> ReloadResult {
-        let Self { state, apply, runtime, .. } = self;
-        let origin = &state.origin;
-        let (new, mut report) = origin.judge(text, &state.settings.load())?;
-        if let Some(name) = restart.iter().find(|name| !new.pools.contains_key(*name)) {
-            return Err(ConfigError::new(
-                &origin.given,
-                format!("has no pool {name:?} to restart"),
-            ));
-        }
-        let (new, mut stopped) = (Arc::new(new), state.stopped.subscribe());
-        let applied = runtime.block_on(async {
-            let _applying = state.applying.lock().await;
-            tokio::select! {
-                biased;
-                _ = stopped.wait_for(|stopped| *stopped) => Err(state.stopped_error()),
-                applied = apply.apply(&new, restart) => Ok(applied),
-            }
+    fn read(&mut self, reading: Reading, trigger: Trigger) -> Result<(), ConfigError> {
+        let path = &self.state.origin.given;
+        let judged = source::text(reading.clone(), path).and_then(|text| {
+            source::refuse_cut_short(&self.saves.latest_text, &text, path)?;
+            Ok((self.saves.judge(&text)?, text))
+        });
+        self.seen = reading;
+        self.saves.file_error = judged.as_ref().err().cloned();
+        let (new, text) = judged.inspect_err(|error| {
+            self.state.update(|status| {
+                status.error = Some(error.clone());
+                record(status, trigger, &Err(error.clone()));
+            });
         })?;
-        report.pools = applied.map_err(|Refusal { pool, cause }| {
-            let cause = format!("cannot be applied: {cause}");
-            match pool {
-                Some(pool) => Fault::new(&pool, cause).under("pools").locate(text, &origin.given),
-                None => ConfigError::new(&origin.given, cause),
-            }
-        })?;
-        state.settings.store(new);
-        Ok(report)
+        self.saves.accept(new, text, trigger);
+        Ok(())
     }
 
-    fn record(&self, trigger: Trigger, answer: &ReloadResult, judges_file: bool) {
-        let mut status = Status::clone(&self.state.status.load());
-        let (at, path) = (SystemTime::now(), self.state.origin.given.display());
-        match answer {
-            Ok(report) => {
-                for change in &report.service {
-                    tracing::info!("service: {change}");
-                }
-                for change in &report.pools {
-                    tracing::info!(pool = change.pool, generation = change.generation, "{change}");
-                }
-                if report.is_empty() && (trigger != Trigger::File || status.error.is_some()) {
-                    tracing::info!("{path}: accepted, with no change to the settings");
-                }
-                if !report.is_empty() || status.hash != report.hash {
-                    (status.hash, status.applied_at) = (report.hash.clone(), at);
-                }
-                status.applied += u64::from(!report.is_empty());
-            }
-            Err(error) => {
-                tracing::error!("{error}; still running the previous settings");
-                status.refused += 1;
-            }
+    /// Says whether something that a pool has lacked since the start has turned up.
+    fn look_for_missing(&mut self) -> bool {
+        let (latest, text) = (self.saves.latest.clone(), &self.saves.latest_text);
+        let lacks = |pool: &PoolSettings| pool.missing.is_some();
+        if !latest.pools.values().any(lacks) {
+            return false;
         }
-        if judges_file {
-            status.error = answer.clone().err();
+        let Ok(new) = self.saves.judge(text) else { return false };
+        let found = latest
+            .pools
+            .values()
+            .zip(new.pools.values())
+            .any(|(old, new)| old.missing != new.missing);
+        if found {
+            self.saves.accept(new, text.clone(), Trigger::File);
         }
-        if !answer.as_ref().is_ok_and(Report::is_empty) {
-            // The same refusal again takes the place of the last, and leaves room for the others.
-            status.history.pop_if(|last| answer.is_err() && last.result == *answer);
-            if status.history.len() == HISTORY {
-                status.history.remove(0);
-            }
-            status.history.push(Record { at, trigger, result: answer.clone() });
-        }
-        self.state.status.store(Arc::new(status));
+        found
     }
 }

@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 
 use super::report::Report;
 use super::source::{self, FileReader, Reading};
-use crate::config::{ConfigError, Mode, Settings};
+use crate::config::{ConfigError, Missing, Mode, Settings};
 
 /// The SHA-256 of a file's text in hex, as [`Status`](super::Status) and [`Report`] give it.
 pub fn hash(text: &str) -> String {
@@ -30,16 +30,20 @@ pub(super) struct Origin {
 }
 
 impl Origin {
-    fn parse(&self, text: &str) -> Result<Settings, ConfigError> {
-        let parsed = Settings::parse(text, &self.absolute, self.mode);
-        parsed.map_err(|error| ConfigError { path: self.given.clone(), ..error })
+    fn parse(&self, text: &str, missing: Missing) -> Result<Settings, ConfigError> {
+        let as_given = |error| ConfigError { path: self.given.clone(), ..error };
+        let mut settings =
+            Settings::parse_with(text, &self.absolute, self.mode, missing).map_err(as_given)?;
+        settings.warnings = settings.warnings.into_iter().map(as_given).collect();
+        Ok(settings)
     }
 
     /// The settings in `text` if they can follow `old`, and a report that lacks only the pools.
     pub fn judge(&self, text: &str, old: &Settings) -> Result<(Settings, Report), ConfigError> {
-        let new = self.parse(text)?;
+        let new = self.parse(text, Missing::RefuseIfNew(&old.found))?;
         let service = old.diff_service(&new).map_err(|f| f.locate(text, &self.given))?;
-        Ok((new, Report { hash: hash(text), service, pools: Vec::new() }))
+        let warnings = new.warnings.clone();
+        Ok((new, Report { hash: hash(text), service, pools: Vec::new(), warnings }))
     }
 }
 
@@ -70,7 +74,7 @@ impl Loaded {
             let origin = Origin { given, absolute, mode };
             let reading = source.read();
             let text = source::text(reading.clone(), &origin.given)?;
-            let settings = Arc::new(origin.parse(&text)?);
+            let settings = Arc::new(origin.parse(&text, Missing::HoldPool)?);
             Ok(Self { origin, source, reading, text, settings })
         })
         .await

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use super::apply::Apply;
-use super::driver::{Driver, LoopState};
+use super::driver::Driver;
 use super::loaded::{Loaded, blocking};
 use super::report::{Action, PoolChange, Report, Status};
+use super::state::LoopState;
 use super::watch::FileWatch;
 use crate::config::{self, ConfigError, Settings};
 
@@ -39,8 +40,7 @@ impl Reloader {
         apply: impl Apply,
         watch: fn(Box<dyn Fn() + Send>) -> notify::Result<FileWatch>,
     ) -> Self {
-        let state = Arc::new(LoopState::new(loaded.origin, loaded.settings, &loaded.text));
-        let driver = Driver::new(state.clone(), loaded.source, loaded.reading, apply, watch);
+        let (driver, state) = Driver::new(loaded, apply, watch);
         let thread = std::thread::Builder::new().name("hotpool-reload".into());
         thread.spawn(|| driver.run()).expect("a thread for the reload loop");
         Self(Arc::new(StopOnDrop(state)))

@@ -16,6 +16,8 @@ pub struct Report {
     pub service: Vec<Change>,
     /// The pools that were touched.
     pub pools: Vec<PoolChange>,
+    /// What is amiss, although the file was accepted.
+    pub warnings: Vec<ConfigError>,
 }
 
 impl Report {
@@ -172,4 +174,29 @@ pub struct Status {
     pub refused: u64,
     /// The last 50 of both, oldest first.
     pub history: Vec<Record>,
+    /// The saves that wait for something to start, oldest first.
+    pub pending: Vec<Pending>,
+    /// What is amiss in the latest file that was accepted.
+    pub warnings: Vec<ConfigError>,
+}
+
+/// A save or a restart that is not yet in effect. It displays as a sentence.
+#[derive(Debug, Clone, PartialEq)]
+#[non_exhaustive]
+pub struct Pending {
+    /// When it began.
+    pub since: SystemTime,
+    /// The pools that are not yet ready for it.
+    pub pools: Vec<String>,
+}
+
+impl fmt::Display for Pending {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (seconds, pools) =
+            (self.since.elapsed().unwrap_or_default().as_secs(), self.pools.join(", "));
+        write!(
+            f,
+            "a reload has waited {seconds}s for the new workers of {pools}; later saves do not wait for it"
+        )
+    }
 }

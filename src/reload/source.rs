@@ -54,6 +54,20 @@ pub(super) fn text(reading: Reading, path: &Path) -> Result<String, ConfigError>
     }
 }
 
+/// Refuses the mark of a writer that died or ran out of disk: the text has lost its final line
+/// break, and stops partway through what that line was before.
+pub(super) fn refuse_cut_short(old: &str, new: &str, path: &Path) -> Result<(), ConfigError> {
+    let Some((index, last)) = new.split('\n').enumerate().last() else { return Ok(()) };
+    let lost = old.lines().nth(index).and_then(|line| line.strip_prefix(last));
+    let was_more = lost.is_some_and(|lost| lost.starts_with(|c: char| c.is_ascii_alphanumeric()));
+    if was_more && old.ends_with('\n') && !last.trim().is_empty() {
+        let cause = "stops partway through this line, as if its writer had died; if it is whole, \
+            end it with a line break";
+        return Err(ConfigError { line: Some(index + 1), ..ConfigError::new(path, cause) });
+    }
+    Ok(())
+}
+
 pub(super) struct FileReader {
     pub path: PathBuf,
     pub watch: Option<FileWatch>,

@@ -237,3 +237,19 @@ fn completions_man_pages_and_the_schema_are_printed() {
     assert!(folder.read("pages/hotpool-submit.1").contains("lines"));
     assert_eq!(folder.cli(&["schema"]).json()["title"], "pool.toml");
 }
+
+#[test]
+fn check_leads_to_a_callback_secret_that_the_official_libraries_take() {
+    let folder =
+        Daemon::new(&format!("{ECHO}callbacks.c = {{ url = 'http://h', secret.file = 's' }}"));
+    for (secret, code, message) in
+        [("hunter2", 0, "does not start with whsec_"), ("whsec_hunter-2", 78, "base64")]
+    {
+        folder.write("s", secret);
+        let ran = folder.cli(&["check"]);
+        assert_fails(&ran, code, message);
+        assert!(ran.stderr.contains("openssl rand") && !ran.stderr.contains("hunter"), "{ran:?}");
+    }
+    folder.write("s", "whsec_aHVudGVyMg==");
+    assert_eq!(folder.cli(&["check"]).stderr, "");
+}

@@ -121,3 +121,39 @@ fn it_rides_out_a_crash_and_with_a_key_submits_no_line_twice() {
     assert_eq!(daemon.cli_with(&args, numbers(30)).ok(), numbers(30));
     assert_eq!(daemon.cli(&["list", "--json"]).ok().lines().count(), 30);
 }
+
+/// Each output is 100,000 bytes, and the daemon keeps about ten. Line 1 waits for a file `gate`.
+fn forgetful() -> Daemon {
+    let wait = "until [ $0 != 1 ] || [ -e gate ] || [ ! -e pool.toml ]; do sleep 0.02; done";
+    let command = format!("command = ['sh', '-c', '{wait}; printf %-99999s $0', '{{payload}}']");
+    let pool = format!("[pools.p]\nworkers = 2\nmax_output = 100000\n{command}");
+    Daemon::start(&format!("service.retain_size = '2MiB'\n{pool}"))
+}
+
+fn unpadded(output: &str) -> String {
+    assert!(output.lines().all(|line| line.len() == 99_999));
+    output.replace(' ', "")
+}
+
+#[test]
+fn no_output_is_lost_to_retention_behind_a_slow_line() {
+    let daemon = forgetful();
+    let mut child = spawn(&daemon, LINES, &numbers(200));
+    drop(child.stdin.take());
+    daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 199);
+    daemon.write("gate", "");
+    assert_eq!((exit(child), unpadded(&daemon.read("out"))), (Some(0), numbers(200)));
+}
+
+#[test]
+fn no_output_is_lost_to_retention_behind_a_slow_reader() {
+    let daemon = forgetful();
+    daemon.write("gate", "");
+    daemon.write("in", numbers(40));
+    let mut command = daemon.command(LINES);
+    command.stdin(File::open(daemon.path("in")).unwrap()).stdout(Stdio::piped());
+    let child = command.spawn().unwrap();
+    daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 40);
+    let ran = child.wait_with_output().unwrap();
+    assert!(ran.status.success() && unpadded(str::from_utf8(&ran.stdout).unwrap()) == numbers(40));
+}

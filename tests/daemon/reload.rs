@@ -74,3 +74,13 @@ fn without_inotify_it_warns_and_polls() {
     daemon.wait_pool("p", |pool| pool["workers"] == 2);
     assert_eq!(daemon.log().matches("cannot be watched").count(), 1);
 }
+
+#[test]
+fn a_save_whose_writer_died_in_the_middle_of_a_line_changes_nothing() {
+    let whole = format!("{}\n[pools.q]\ncommand = ['cat']\nworkers = 1\n", file(16));
+    let daemon = Daemon::start(&whole);
+    fs::write(daemon.path("pool.toml"), file(1)).unwrap();
+    daemon.wait_log("pool.toml:3: stops partway through this line");
+    assert_eq!(daemon.pool("p")["workers"], 16);
+    daemon.reconfigure(&(file(1) + "\n")).expect(200);
+}

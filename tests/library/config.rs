@@ -33,7 +33,7 @@ prefix = "ours"
 workers = 8
 queue = 0
 when_full = "drop-oldest"
-schedule = "priority"
+schedule = "weighted"
 classes = { urgent = 8, bulk = 1 }
 promote_after = "10s"
 per_key = 2
@@ -123,7 +123,7 @@ fn every_key_reaches_its_setting() {
     let expected = Config::new(8)
         .queue(0)
         .when_full(WhenFull::DropOldest)
-        .schedule(Schedule::Priority)
+        .schedule(Schedule::Weighted)
         .class("urgent", 8)
         .class("bulk", 1)
         .promote_after(seconds(10))
@@ -205,6 +205,34 @@ fn a_refusal_gives_the_line_the_key_and_the_cause() {
 }
 
 #[test]
+fn another_tools_word_points_at_ours_and_nothing_is_guessed() {
+    for (key, hint) in [
+        ("concurrency", "hotpool's key for that is `workers`"),
+        ("MAX-RETRIES", "hotpool's key for that is `retries`"),
+        ("cwd", "hotpool's key for that is `dir`"),
+        ("user", "tasks run as the daemon's user"),
+        ("cron", "have cron or a systemd timer"),
+        ("max_speed", "this table takes workers, queue"),
+        ("port", "this table takes"),
+    ] {
+        let refused = pool(&format!("{key} = 1"), "/none".as_ref());
+        assert_refused(refused, &format!("f:2: pools.p.{key} is not a known key; {hint}"));
+    }
+}
+
+#[test]
+fn ranked_classes_take_effect_with_no_schedule() {
+    let schedule = |keys: &str| {
+        let settings =
+            Settings::parse(&format!("[pools.p]\nworkers = 1\n{keys}"), "f", Mode::Library);
+        settings.unwrap().pools["p"].config.schedule
+    };
+    assert_eq!(schedule("classes.urgent = 8"), Schedule::Priority);
+    assert_eq!(schedule("classes.urgent = 8\nschedule = 'fifo'"), Schedule::Fifo);
+    assert_eq!(schedule("classes.other = 1"), Schedule::Fifo);
+}
+
+#[test]
 fn what_a_handler_or_a_shared_pool_cannot_honour_is_refused() {
     for (keys, error) in [
         ("command = 'sh -c x'", "command is a string, expected a list of strings"),
@@ -247,11 +275,17 @@ fn a_program_that_cannot_run_is_refused() {
         (script("#!/bin/sh\n", 0o644), "is not executable"),
         (script("echo\n", 0o755), "is a script with no #! line"),
         (script("#!/bin/sh\r\n", 0o755), "has CRLF line ends"),
+        (script("#!/usr/bin/env no-node\n", 0o755), "needs the interpreter \"no-node\""),
+        (script("#!/usr/bin/env -S no-node -x\n", 0o755), "needs the interpreter \"no-node\""),
+        (script("#!/usr/bin/env sh -e\n", 0o755), "gives \"sh\" arguments in its #! line"),
         (script("#! /no/sh -e\n", 0o755), "needs the missing interpreter \"/no/sh\""),
     ] {
         assert_refused(result, &format!("f:3: pools.p.command runs \"./job\", which {why}"));
     }
     assert_holds(&script("#!/bin/sh\n", 0o755), &format!("path: {:?}", dir.path().join("job")));
+    script("#!/usr/bin/env sh\n", 0o755).unwrap();
+    let own_path = pool("workers = 1\ncommand = ['./job']\nenv.PATH = '$HOME/bin'", dir.path());
+    assert!(own_path.unwrap_err().ends_with("other than $PATH are not expanded"));
     assert!(run("job").unwrap_err().ends_with("start with ./"));
 }
 

@@ -1,5 +1,8 @@
 //! The routes for whoever operates the daemon: status, reloads, metrics and health.
 
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
 use crate::config::ConfigError;
 use crate::reload::{Report, Trigger};
 use bytes::Bytes;
@@ -11,7 +14,7 @@ use super::request::{self, Name, Request, bad};
 use crate::daemon::budget::{BLOCK, Charge, Priority};
 use crate::daemon::wire::{
     Change, Check, Code, ConfigStatus, Health, History, Orphaned, Pool, Problem, Reload,
-    ReloadRequest, Status, Timestamp, WaitQuery,
+    ReloadRequest, Status, Timestamp, WaitQuery, encode_bytes,
 };
 
 /// Show a pool, or wait for it to empty
@@ -48,7 +51,9 @@ pub async fn status(api: Daemon) -> Answer {
     let file = api.reloader.status();
     let reloads = file.history.iter().map(|r| record(r.at.into(), r.trigger, &r.result));
     let pools = api.engine.pools().into_iter().map(|view| api.monitor.describe(&view));
-    let token_file = api.reloader.settings().service.token_path();
+    let service = &api.reloader.settings().service;
+    let token_file = service.token_path();
+    let base64 = |path: &Path| encode_bytes(path.as_os_str().as_bytes()).1;
     let status = Status {
         version: env!("CARGO_PKG_VERSION").into(),
         pid: std::process::id(),
@@ -56,12 +61,18 @@ pub async fn status(api: Daemon) -> Answer {
         stopping: api.engine.is_stopping(),
         listen: api.listen.map(|address| address.to_string()),
         token_file: api.listen.map(|_| token_file.display().to_string()),
+        token_file_base64: api.listen.and_then(|_| base64(&token_file)),
+        retain_size: service.retain_size,
+        log_lines_dropped: crate::daemon::stderr::dropped(),
         journal_error: api.engine.journal_error(),
         config: ConfigStatus {
             path: file.path.display().to_string(),
+            path_base64: base64(&file.path),
             hash: file.hash.clone(),
             error: file.error.as_ref().map(ToString::to_string),
             reloads: reloads.collect(),
+            pending: sentences(&file.pending),
+            warnings: sentences(&file.warnings),
         },
         pools: pools.map(|pool| (pool.name.clone(), pool)).collect(),
         orphaned: api.engine.orphaned().map(|(pool, tasks)| Orphaned { pool, tasks }).collect(),
@@ -96,7 +107,11 @@ pub async fn check(api: Daemon, mut request: Request) -> Answer {
     let (body, _charge) = vital_body(&api, &mut request).await?;
     let text = String::from_utf8(body).map_err(|_| bad("the file is not UTF-8"))?;
     let report = api.reloader.preview(text).await.map_err(|error| refused(&api, error))?;
-    reply::json(api.vital_spool(), Check { changes: changes(&report) }).await
+    reply::json(
+        api.vital_spool(),
+        Check { changes: changes(&report), warnings: sentences(&report.warnings) },
+    )
+    .await
 }
 
 /// Get the metrics
@@ -159,7 +174,12 @@ fn record(at: Timestamp, trigger: Trigger, result: &Result<Report, ConfigError>)
         hash: report.map(|report| report.hash.clone()).unwrap_or_default(),
         error: result.as_ref().err().map(ToString::to_string),
         changes: report.map(changes).unwrap_or_default(),
+        warnings: report.map(|report| sentences(&report.warnings)).unwrap_or_default(),
     }
+}
+
+fn sentences(all: &[impl ToString]) -> Vec<String> {
+    all.iter().map(ToString::to_string).collect()
 }
 
 fn changes(report: &Report) -> Vec<Change> {

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use tokio::time::Instant;
+
 use super::context::Daemon;
 use super::lines::{Line, Lines};
 use super::reply::{self, Answer, Blocks, Json};
@@ -23,19 +25,26 @@ pub async fn outcomes(api: Daemon, mut request: Request) -> Answer {
     request.no_query("its options are fields of the body")?;
     // Parsed, a short id takes several times its text.
     let (text, _permit) = request.other_body(api.spool()).await?.load(8).await?;
-    let OutcomesRequest { ids, output } = request::object(&text, r#"{"ids":["…"]}"#)?;
+    let OutcomesRequest { ids, output, wait } = request::object(&text, r#"{"ids":["…"]}"#)?;
     if ids.len() > MAX_OUTCOME_IDS || ids.iter().any(|id| id.len() > MAX_NAME) {
         let detail =
             format!("ask for at most {MAX_OUTCOME_IDS} ids at a time, of {MAX_NAME} bytes each");
         return Err(Problem::new(Code::TooLarge, detail));
     }
+    let deadline = wait.map(|wait| Instant::now() + wait.0);
     let mut spool = api.spool();
     spool.push(Vec::from_iter(ids.into_iter().map(Json))).await?;
-    Ok(reply::lines(request.client, move |blocks| send(api, spool, output, blocks)))
+    Ok(reply::lines(request.client, move |blocks| send(api, spool, output, deadline, blocks)))
 }
 
 /// Returns once the ids have run out, or earlier if it cannot go on.
-async fn send(api: Daemon, mut ids: Spool, output: bool, client: Blocks) -> Option<()> {
+async fn send(
+    api: Daemon,
+    mut ids: Spool,
+    output: bool,
+    deadline: Option<Instant>,
+    client: Blocks,
+) -> Option<()> {
     let (mut lines, mut unread) = (Lines::new(api.engine.budget, usize::MAX), api.spool());
     loop {
         let mut page = VecDeque::new();
@@ -49,7 +58,7 @@ async fn send(api: Daemon, mut ids: Spool, output: bool, client: Blocks) -> Opti
                 None => break,
             }
         }
-        let mut outcomes = Outcomes::new(api.engine.tasks.clone(), page, output);
+        let mut outcomes = Outcomes::new(api.engine.tasks.clone(), page, output, deadline);
         while let Some((ended, permit)) = outcomes.next().await.ok()? {
             let lines = ended.into_iter().map(|(id, ended)| match ended {
                 Some((task, bytes)) => Json(Outcome::of(task, output.then_some(&bytes))),

@@ -9,6 +9,7 @@ use super::client::Client;
 use super::exit::Exit;
 use super::options::GlobalOptions;
 use super::{reload, term};
+use crate::daemon::service::release;
 use crate::daemon::wire::Check;
 
 /// Check a file, and show what it would change in a running daemon
@@ -42,19 +43,28 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
             found => found?,
         },
     };
-    let mut changes = None;
+    let (mut changes, mut warnings) = (None, Vec::new());
     if let Some((client, status)) = daemon {
+        let renamed = |text: String| renamed(text, &status.config.path, &path);
         let check = client.post::<Check>("/v1/check", text.clone().into()).await;
-        changes = Some(check.map_err(|error| renamed(error, &status.config.path, &path))?.changes);
+        let check = check.map_err(|error| match Exit::of(&error) {
+            exit @ Exit::InvalidConfig => exit.because(renamed(error.to_string())),
+            _ => error,
+        })?;
+        (changes, warnings) =
+            (Some(check.changes), check.warnings.into_iter().map(renamed).collect());
     } else if !args.library {
-        parse(Mode::Daemon)?;
+        let settings = parse(Mode::Daemon)?;
+        release::check_state_dir(&release::through_links(&path), &settings.service.state_dir)?;
+        warnings = settings.warnings.iter().map(ToString::to_string).collect();
     }
     let (path, pools) = (path.display().to_string(), Vec::from_iter(settings.pools.keys()));
     if options.json {
-        return Ok(term::json(
-            &serde_json::json!({ "path": path, "pools": pools, "changes": changes }),
-        )?);
+        return Ok(term::json(&serde_json::json!({
+            "path": path, "pools": pools, "changes": changes, "warnings": warnings
+        }))?);
     }
+    warnings.iter().for_each(|warning| term::warn(warning));
     term::say(&format!("{}: ok, {}", term::line(&path), term::count(pools.len() as u64, "pool")))?;
     let Some(changes) = changes else { return Ok(()) };
     if !changes.is_empty() {
@@ -64,12 +74,10 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
 }
 
 /// The daemon names its own file in a refusal, and the lines are those of the one that was checked.
-fn renamed(error: anyhow::Error, theirs: &str, ours: &Path) -> anyhow::Error {
+fn renamed(text: String, theirs: &str, ours: &Path) -> String {
     let name = Path::new(theirs).file_name().unwrap_or_default().display();
-    match (Exit::of(&error), error.to_string().split_once(&format!("{name}:"))) {
-        (exit @ Exit::InvalidConfig, Some((_, rest))) => {
-            exit.because(format!("{}:{rest}", ours.display()))
-        }
-        _ => error,
+    match text.split_once(&format!("{name}:")) {
+        Some((_, rest)) => format!("{}:{rest}", ours.display()),
+        None => text,
     }
 }

@@ -1,17 +1,18 @@
 //! The HTTP client, with a connection for each request.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::io::ErrorKind;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use bytes::{Bytes, BytesMut};
-use http_body_util::{BodyExt, Full};
+use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
-use hyper::header::{AUTHORIZATION, HOST, HeaderValue};
-use hyper::{Method, Request, Uri};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue};
+use hyper::{Method, Request, StatusCode, Uri};
 use hyper_util::rt::TokioIo;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
@@ -19,10 +20,11 @@ use serde::de::DeserializeOwned;
 use tokio::net::{TcpStream, UnixStream};
 use tower_service::Service;
 
-use super::exit::Exit;
+use super::exit::{Exit, may_pass};
 use super::options::GlobalOptions;
 use super::term;
 use crate::daemon::handler::http::tls;
+use crate::daemon::service::socket::SocketPath;
 use crate::daemon::wire::{Problem, Status};
 
 /// The longest wait for an answer that the daemon gives at once.
@@ -30,11 +32,14 @@ const PATIENCE: Duration = Duration::from_secs(30);
 /// How long a command in progress waits for the daemon to come back.
 const RECONNECT_FOR: Duration = Duration::from_secs(120);
 
+/// The longest refusal that is read.
+const MAX_PROBLEM: usize = 1 << 20;
+
 type Sender = SendRequest<Full<Bytes>>;
 
 pub enum Client {
     Unix(PathBuf),
-    Tcp { url: Uri, bearer: HeaderValue },
+    Tcp { url: Uri, bearer: HeaderValue, reached: Cell<bool> },
 }
 
 /// A name or an id as one segment of a path.
@@ -48,7 +53,33 @@ pub fn query(options: &impl Serialize) -> String {
 }
 
 fn lost(error: impl Display) -> anyhow::Error {
-    Exit::Unreachable.because(format!("lost the connection to the daemon: {error}"))
+    Exit::Unreachable.for_now(format!("lost the connection to the daemon: {error}"))
+}
+
+async fn connect_unix(path: &Path) -> std::io::Result<UnixStream> {
+    let short = SocketPath::new(path)?;
+    UnixStream::connect(&short.path).await
+}
+
+/// What a status means that is not the daemon's own, but a proxy's or another server's.
+fn foreign(place: &str, status: StatusCode) -> anyhow::Error {
+    let message = format!("{place} answered {status}, and the answer is not hotpool's");
+    match status.as_u16() {
+        401 | 403 | 407 | 511 => Exit::Denied.because(message),
+        429 => Exit::TryLater.for_now(message),
+        408 | 502..=504 | 520..=524 => Exit::Unreachable.for_now(message),
+        ..400 | 404 | 405 | 410 | 421 => Exit::Unreachable.because(message + "; check the address"),
+        400..500 => Exit::Refused.because(message),
+        _ => Exit::Other.because(message),
+    }
+}
+
+/// Makes a submit safe to send again after its answer was lost.
+pub fn new_idempotency_key() -> String {
+    let mut bytes = [0; 16];
+    let filled = ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut bytes);
+    filled.expect("the system has random numbers");
+    format!("cli-{:032x}", u128::from_le_bytes(bytes))
 }
 
 impl Client {
@@ -58,7 +89,7 @@ impl Client {
         }
         let sockets = options.sockets();
         for socket in &sockets {
-            match UnixStream::connect(socket).await {
+            match connect_unix(socket).await {
                 Ok(_) => return Ok(Self::Unix(socket.clone())),
                 Err(error) if error.kind() == ErrorKind::PermissionDenied => {
                     return Err(Exit::Denied.because(format!(
@@ -101,7 +132,11 @@ impl Client {
             })?,
         };
         let bearer = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim()).try_into();
-        Ok(Self::Tcp { url, bearer: bearer.context("the token is not one line of text")? })
+        Ok(Self::Tcp {
+            url,
+            bearer: bearer.context("the token is not one line of text")?,
+            reached: false.into(),
+        })
     }
 
     async fn connect(&self) -> Result<Sender> {
@@ -114,7 +149,7 @@ impl Client {
         }
 
         match self {
-            Self::Unix(path) => handshake(TokioIo::new(UnixStream::connect(path).await?)).await,
+            Self::Unix(path) => handshake(TokioIo::new(connect_unix(path).await?)).await,
             Self::Tcp { url, .. } if url.scheme_str() == Some("https") => {
                 let tls =
                     hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls(url, None)?);
@@ -144,7 +179,7 @@ impl Client {
                 request = request.uri(path).header(HOST, "localhost");
                 socket.display().to_string()
             }
-            Self::Tcp { url, bearer } => {
+            Self::Tcp { url, bearer, .. } => {
                 let host = url.authority().and_then(|all| all.as_str().rsplit('@').next());
                 request = request.uri(format!("{}{path}", url.path().trim_end_matches('/')));
                 request = request.header(HOST, host.unwrap_or_default());
@@ -159,16 +194,34 @@ impl Client {
         let request = request.map_err(|error| Exit::Usage.because(error.to_string()))?;
         let connected = tokio::time::timeout(PATIENCE, self.connect()).await;
         let mut sender = connected.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
-            Exit::Unreachable.because(format!("cannot reach a daemon at {place}: {error:#}"))
+            let message = format!("cannot reach a daemon at {place}: {error:#}");
+            match self {
+                // A wrong address or certificate will not mend, so only a daemon that was there is
+                // waited for.
+                Self::Tcp { reached, .. } if !reached.get() => Exit::Unreachable.because(message),
+                _ => Exit::Unreachable.for_now(message),
+            }
         })?;
-        let (head, incoming) = sender.send_request(request).await.map_err(lost)?.into_parts();
-        let body = Body { incoming, unread: BytesMut::new() };
-        if head.status.is_success() {
-            return Ok(body);
+        if let Self::Tcp { reached, .. } = self {
+            reached.set(true);
         }
-        Err(match serde_json::from_slice::<Problem>(&body.bytes().await?) {
+        let answer = sender.send_request(request).await.map_err(|error| match error.is_parse() {
+            true => Exit::Unreachable.because(format!("{place} does not answer in HTTP: {error}")),
+            false => lost(error),
+        });
+        let (head, incoming) = answer?.into_parts();
+        // A sign-in page comes with 200.
+        let page = head
+            .headers
+            .get(CONTENT_TYPE)
+            .is_some_and(|kind| kind.as_bytes().starts_with(b"text/html"));
+        if head.status.is_success() && !page {
+            return Ok(Body { incoming, unread: BytesMut::new() });
+        }
+        let body = Limited::new(incoming, MAX_PROBLEM).collect().await.unwrap_or_default();
+        Err(match serde_json::from_slice::<Problem>(&body.to_bytes()) {
             Ok(problem) => problem.into(),
-            Err(_) => Exit::Unreachable.because(format!("{place} answered {}", head.status)),
+            Err(_) => foreign(&place, head.status),
         })
     }
 
@@ -237,8 +290,7 @@ impl Reconnect {
             }
             Err(error) => error,
         };
-        let passing = matches!(Exit::of(&error), Exit::Unreachable | Exit::TryLater);
-        if !passing || self.0.is_some_and(|since| since.elapsed() > RECONNECT_FOR) {
+        if !may_pass(&error) || self.0.is_some_and(|since| since.elapsed() > RECONNECT_FOR) {
             return Err(error);
         }
         self.0.get_or_insert_with(|| {

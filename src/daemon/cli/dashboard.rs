@@ -6,6 +6,7 @@ use anyhow::{Context, Result};
 
 use super::client::{Client, segment};
 use super::exit::Exit;
+use super::locate::exact_path;
 use super::options::GlobalOptions;
 use super::term;
 
@@ -13,7 +14,7 @@ pub async fn run(options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let status = client.status().await?;
     let (base, token) = match (&client, status.listen.zip(status.token_file)) {
-        (Client::Tcp { url, bearer }, _) => {
+        (Client::Tcp { url, bearer, .. }, _) => {
             (url.to_string(), bearer.to_str()?.trim_start_matches("Bearer ").to_owned())
         }
         (Client::Unix(_), Some((listen, file))) => {
@@ -21,7 +22,10 @@ pub async fn run(options: &GlobalOptions) -> Result<()> {
             if address.ip().is_unspecified() {
                 address.set_ip(Ipv4Addr::LOCALHOST.into());
             }
-            let file = options.token_file.clone().unwrap_or(file.into());
+            let file = options
+                .token_file
+                .clone()
+                .unwrap_or_else(|| exact_path(file, status.token_file_base64));
             let token = std::fs::read_to_string(&file)
                 .with_context(|| format!("cannot read the token in {}", file.display()))?;
             (format!("http://{address}"), token)

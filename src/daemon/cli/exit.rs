@@ -11,7 +11,7 @@ use crate::daemon::wire::{Code, Problem};
 pub const HELP: &str = "\
 Exit codes:
     0  success
-    1  a task did not succeed, or a line was refused
+    1  a task did not succeed or had its output cut, or a line was refused
     2  wrong usage
    65  the request was refused, such as for an unknown pool or task
    69  no daemon could be reached
@@ -44,15 +44,22 @@ pub enum Exit {
 struct Failure {
     exit: Exit,
     message: String,
+    /// Whether the same request may work in a moment.
+    passing: bool,
 }
 
 impl Exit {
     /// An error that ends the command with this code.
     pub fn because(self, message: impl Into<String>) -> anyhow::Error {
-        Failure { exit: self, message: message.into() }.into()
+        Failure { exit: self, message: message.into(), passing: false }.into()
     }
 
-    /// The same, when all has been said already.
+    /// The same, for trouble that a command under way should wait out.
+    pub fn for_now(self, message: impl Into<String>) -> anyhow::Error {
+        Failure { exit: self, message: message.into(), passing: true }.into()
+    }
+
+    /// An error with this code, when all has been said already.
     pub fn quietly(self) -> anyhow::Error {
         self.because("")
     }
@@ -78,6 +85,12 @@ impl Exit {
             }
         }
     }
+}
+
+/// Whether the same request may work in a moment.
+pub fn may_pass(error: &anyhow::Error) -> bool {
+    let failure = error.downcast_ref::<Failure>().map(|failure| failure.passing);
+    failure.unwrap_or_else(|| Exit::of(error) == Exit::TryLater)
 }
 
 pub fn report(result: anyhow::Result<()>, json: bool) -> ExitCode {

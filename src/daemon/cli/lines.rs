@@ -12,7 +12,7 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::client::{Client, Reconnect, segment};
+use super::client::{Client, Reconnect, new_idempotency_key, segment};
 use super::exit::Exit;
 use super::flags::TaskFlags;
 use super::input::{Line, read_lines};
@@ -24,6 +24,8 @@ const MAX_BATCH: usize = 4096;
 const MAX_BATCH_BYTES: usize = 4 << 20;
 /// The most tasks that are accepted ahead of the one whose output is printed next.
 const MAX_AHEAD: u64 = 100_000;
+/// What a finished task may take up beside its output.
+const TASK_OVERHEAD: usize = 64 << 10;
 /// A batch holds what the pool takes in about this long, so that Ctrl-C need not wait longer.
 const BATCH_TIME: Duration = Duration::from_millis(50);
 /// How long Ctrl-C waits to learn the fate of lines already sent: just over the default
@@ -41,6 +43,8 @@ struct Run<'a> {
     client: &'a Client,
     args: &'a Args,
     json: bool,
+    /// Starts each line's idempotency key, so that a line that is sent again runs once.
+    key: String,
     printer: Printer,
     accepted: Cell<u64>,
     refused: Cell<u64>,
@@ -66,6 +70,7 @@ pub async fn run(client: &Client, args: &Args, json: bool) -> Result<()> {
         client,
         args,
         json,
+        key: args.task.idempotency_key.clone().unwrap_or_else(new_idempotency_key),
         printer: Printer::new(json, true, progress),
         accepted: Cell::new(0),
         refused: Cell::new(0),
@@ -97,7 +102,8 @@ pub async fn run(client: &Client, args: &Args, json: bool) -> Result<()> {
         }
     }
     let (accepted, refused) = (run.accepted.get(), run.refused.get());
-    let unsuccessful = refused + run.printer.ended() - run.printer.succeeded.get();
+    let tally = run.printer.tally.get();
+    let unsuccessful = refused + tally.ended() - tally.succeeded;
     match followed.and(fed.unwrap_or(Ok(()))) {
         Ok(()) if unsuccessful == 0 => Ok(()),
         Ok(()) => Err(Exit::TaskFailed.because(run.summary())),
@@ -112,6 +118,7 @@ impl Run<'_> {
     async fn feed(&self, accepted: mpsc::UnboundedSender<Awaited>) -> Result<()> {
         let path = format!("/v1/pools/{}", segment(&self.args.pool));
         let pool: Pool = self.client.get(&path).await?;
+        let retain_size = if self.args.wait { self.client.status().await?.retain_size } else { 0 };
         let mut input = read_lines(if self.args.null { 0 } else { b'\n' }, pool.max_payload);
         let (mut reconnect, mut pace, mut failure) = (Reconnect::default(), Pace::new(&pool), None);
         loop {
@@ -126,9 +133,9 @@ impl Run<'_> {
                 }
             }
             let step = async {
-                let ahead = self.accepted.get() - self.printer.ended();
-                let room = pace.room(&self.client.get(&path).await?);
-                if room == 0 || self.stop.is_cancelled() || (self.args.wait && ahead >= MAX_AHEAD) {
+                let pool = self.client.get(&path).await?;
+                let room = pace.room(&pool).min(self.room_for_outputs(&pool, retain_size));
+                if room == 0 || self.stop.is_cancelled() {
                     return Ok(false);
                 }
                 let batch =
@@ -145,6 +152,27 @@ impl Run<'_> {
             }
         }
         Ok(())
+    }
+
+    /// How many more tasks may be accepted, so that the daemon would still have every output if
+    /// they all ended before one was fetched.
+    fn room_for_outputs(&self, pool: &Pool, retain_size: u64) -> usize {
+        let (accepted, printer) = (self.accepted.get(), &self.printer);
+        if !self.args.wait {
+            return usize::MAX;
+        }
+        if printer.is_full() {
+            return 0;
+        }
+        // Tasks that succeeded keep half of `retain_size`.
+        let fitting = |output: usize| (retain_size / 2) as usize / (output + TASK_OVERHEAD);
+        // A pool too wide for the worst case is kept busy, and judged by its outputs so far.
+        let likely = fitting(printer.longest.get().unwrap_or(pool.max_output));
+        let most =
+            fitting(pool.max_output).max(likely.min(2 * pool.workers)).max(pool.workers).max(1);
+        let unfetched = ((accepted - printer.fetched()) as usize).saturating_sub(pool.scheduled);
+        let unprinted = accepted - printer.tally.get().ended();
+        most.saturating_sub(unfetched).min(MAX_AHEAD.saturating_sub(unprinted) as usize)
     }
 
     /// The body of a request with up to `room` lines: those left over, then those that `more` has.
@@ -164,11 +192,7 @@ impl Run<'_> {
             let line = BatchLine {
                 payload,
                 payload_base64,
-                idempotency_key: args
-                    .task
-                    .idempotency_key
-                    .as_ref()
-                    .map(|key| format!("{key}:{number}")),
+                idempotency_key: Some(format!("{}:{number}", self.key)),
                 content_type: args.task.content_type.clone(),
                 ..args.task.query().into()
             };
@@ -194,10 +218,7 @@ impl Run<'_> {
             let result = BatchResult { line: 0, id: None, error, code: Some(Code::TooLarge) };
             return self.printer.print(self.settle(result, accepted)).await.map(|()| true);
         }
-        if self.sent.replace(count) > 0 && self.args.task.idempotency_key.is_none() {
-            let first = self.settled.get() + 1;
-            self.warn(&format!("sending again from line {first}, so some lines may run twice"));
-        }
+        self.sent.set(count);
         let answer = self.client.send(Method::POST, &format!("{pool}/batch"), &[], body).await;
         let refused = |error: &anyhow::Error| Exit::of(error) != Exit::Unreachable;
         let mut answer =
@@ -219,13 +240,13 @@ impl Run<'_> {
             match later {
                 Some(BatchResult { code: Some(Code::Full), .. }) => return Ok(false),
                 Some(result) => {
-                    return Err(Exit::TryLater.because(result.error.unwrap_or_default()));
+                    return Err(Exit::TryLater.for_now(result.error.unwrap_or_default()));
                 }
                 None => {}
             }
         }
         if self.sent.get() > 0 {
-            Err(Exit::Unreachable.because("the daemon hung up"))
+            Err(Exit::Unreachable.for_now("the daemon hung up"))
         } else {
             Ok(true)
         }
@@ -264,13 +285,17 @@ impl Run<'_> {
 
     /// What became of every line.
     fn summary(&self) -> String {
-        let (accepted, printer, pool) = (self.accepted.get(), &self.printer, &self.args.pool);
+        let (accepted, tally, pool) =
+            (self.accepted.get(), self.printer.tally.get(), &self.args.pool);
         let mut text = format!("{} accepted", term::count(accepted, "line"));
         if self.args.wait {
-            let succeeded = printer.succeeded.get();
-            text += &format!(": {succeeded} succeeded, {} did not", printer.ended() - succeeded);
-            if accepted > printer.ended() {
-                text += &format!(", {} left with the daemon", accepted - printer.ended());
+            let succeeded = tally.succeeded + tally.cut;
+            text += &format!(": {succeeded} succeeded, {} did not", tally.ended() - succeeded);
+            if tally.cut > 0 {
+                text += &format!(", {} cut at max_output", term::count(tally.cut, "output"));
+            }
+            if accepted > tally.ended() {
+                text += &format!(", {} left with the daemon", accepted - tally.ended());
             }
         }
         if self.refused.get() > 0 {
@@ -285,7 +310,7 @@ impl Run<'_> {
         if !self.all_submitted.get() {
             text += &format!("\nthe input from line {next} on was not submitted");
         }
-        if self.args.wait && accepted > printer.ended() {
+        if self.args.wait && accepted > tally.ended() {
             text += &format!(
                 "\naccepted tasks go on: see `hotpool wait --pool {pool}` or `hotpool cancel --pool {pool}`"
             );

@@ -1,13 +1,17 @@
 //! Finds the file and the daemon.
 
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use crate::config::{self, Mode, Settings};
 use toml::de::DeTable;
 
 use super::options::GlobalOptions;
+use crate::daemon::service::release;
+use crate::daemon::wire::{Status, decode_bytes};
 
-const LOCAL_FILE: &str = "pool.toml";
+pub const LOCAL_FILE: &str = "pool.toml";
 const SYSTEM_FILE: &str = "/etc/hotpool/pool.toml";
 const SYSTEM_SOCKET: &str = "/run/hotpool.sock";
 
@@ -54,11 +58,32 @@ fn sockets_of(file: &Path) -> Vec<PathBuf> {
     };
     // A mistake can swallow the lines after it, or the heading before it.
     let named = state_dir(&text).or_else(|| text.lines().find_map(state_dir));
-    let socket = |line: String| {
+    let service = |line: String| {
         let settings = Settings::parse(&format!("{line}\n[pools]"), file, Mode::Client);
-        Some(settings.ok()?.service.socket())
+        Some(settings.ok()?.service)
     };
-    let mut sockets: Vec<_> = named.into_iter().chain([String::new()]).filter_map(socket).collect();
+    let mut sockets = Vec::new();
+    for service in named.into_iter().chain([String::new()]).filter_map(service) {
+        let socket = service.socket();
+        let earlier = release::left_behind(&release::through_links(file), &service.state_dir);
+        sockets.push(socket.clone());
+        sockets.extend(earlier.iter().filter_map(|dir| Some(dir.join(socket.file_name()?))));
+    }
     sockets.dedup();
     sockets
+}
+
+/// A path that the API gave as text and, if it is not UTF-8, in base64 too.
+pub fn exact_path(text: String, base64: Option<String>) -> PathBuf {
+    OsString::from_vec(decode_bytes(Some(text), base64).unwrap_or_default()).into()
+}
+
+/// The file that a daemon reads.
+pub fn file_of(Status { config, .. }: &Status) -> PathBuf {
+    exact_path(config.path.clone(), config.path_base64.clone())
+}
+
+/// The folder from which a file's relative paths start, with every link resolved.
+pub fn folder_of(file: &Path) -> Option<PathBuf> {
+    Some(release::real(std::path::absolute(file).ok()?.parent()?))
 }

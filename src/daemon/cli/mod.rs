@@ -14,6 +14,8 @@ mod locate;
 mod options;
 mod outcomes;
 mod reload;
+mod reorder;
+mod replace;
 mod retry;
 mod set;
 mod show;

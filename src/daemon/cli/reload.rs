@@ -1,11 +1,15 @@
 //! `hotpool reload`
 
+use std::path::Path;
+
 use anyhow::Result;
 
 use super::client::Client;
 use super::exit::Exit;
+use super::locate::{LOCAL_FILE, file_of, folder_of};
 use super::options::GlobalOptions;
 use super::term;
+use crate::daemon::service::release::real;
 use crate::daemon::wire::{Change, Reload, ReloadRequest};
 
 /// Make the daemon read its file now, and wait for the swap
@@ -23,6 +27,13 @@ pub struct Args {
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
+    // The file by which the daemon was found is the one that is meant.
+    let meant = options.url.is_none() && (options.socket.is_none() || options.config.is_some());
+    let ours = options.config.clone().unwrap_or_else(|| LOCAL_FILE.into());
+    let theirs = file_of(&client.status().await?);
+    if meant && ours.exists() && theirs.exists() {
+        refuse_another_release(&ours, &theirs, !args.restart.is_empty())?;
+    }
     let reload = request(&client, args.restart).await.map_err(|error| match Exit::of(&error) {
         exit @ Exit::InvalidConfig => {
             exit.because(format!("{error}; still running the previous settings"))
@@ -32,7 +43,21 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     if options.json {
         return Ok(term::json(&reload)?);
     }
+    reload.warnings.iter().for_each(|warning| term::warn(warning));
     print(&reload.changes, "no change: the daemon already runs what the file says")
+}
+
+/// A daemon that was started inside one release stays there, and would roll out its old code.
+fn refuse_another_release(ours: &Path, theirs: &Path, restarts: bool) -> Result<()> {
+    if folder_of(ours) == folder_of(theirs) || (real(ours) == real(theirs) && !restarts) {
+        return Ok(());
+    }
+    Err(Exit::Usage.because(format!(
+        "the daemon reads {}, not {}, so nothing was reloaded; start it with a --config that leads \
+         to the new file, such as through the symlink that a deploy swaps",
+        theirs.display(),
+        folder_of(ours).unwrap_or_default().join(ours.file_name().unwrap_or_default()).display(),
+    )))
 }
 
 pub async fn request(client: &Client, restart: Vec<String>) -> Result<Reload> {

@@ -1,9 +1,8 @@
 //! `hotpool set`
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::os::unix::fs::MetadataExt;
+use std::fs::File;
 use std::path::Path;
+use std::time::Duration;
 
 use crate::config::{self, Mode, Settings};
 use anyhow::{Context, Result};
@@ -11,9 +10,17 @@ use toml_edit::{DocumentMut, InlineTable, Item, Table, TableLike, Value};
 
 use super::client::Client;
 use super::exit::Exit;
+use super::locate::{LOCAL_FILE, file_of, folder_of};
 use super::options::GlobalOptions;
+use super::replace::replace;
 use super::{reload, term};
-use crate::daemon::wire::{Change, Check, Status};
+use crate::daemon::wire::{Change, Check, Timestamp};
+
+/// How long another `set` is kept waiting. The daemon has read this save by then, and may be
+/// starting workers for it.
+const LOCK_PATIENCE: Duration = Duration::from_millis(500);
+/// How long the daemon gets to see that a refused change has been taken back.
+const UNDO_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Change settings in the file, and wait for the swap
 ///
@@ -55,10 +62,14 @@ impl Args {
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let edits = args.edits()?;
     let daemon = Client::find_if_running(options).await?;
+    // A daemon that was found by the file in this folder is meant to read that file.
+    let names_file = options.config.is_some()
+        || daemon.as_ref().is_some_and(|(_, status)| {
+            let (ours, theirs) = (Path::new(LOCAL_FILE), file_of(status));
+            options.socket.is_none() && ours.exists() && folder_of(ours) != folder_of(&theirs)
+        });
     let path = match &daemon {
-        Some((Client::Unix(_), status)) if options.config.is_none() => {
-            status.config.path.clone().into()
-        }
+        Some((Client::Unix(_), status)) if !names_file => file_of(status),
         _ => options.config_path(),
     };
     let real = path.canonicalize().with_context(|| format!("cannot find {}", path.display()))?;
@@ -76,16 +87,28 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     };
     let mut changes = None;
     if let Some((client, status)) = &daemon {
-        if Path::new(&status.config.path).canonicalize().ok().as_ref() != Some(&real) {
+        if file_of(status).canonicalize().ok().as_ref() != Some(&real) {
             let (theirs, ours) = (&status.config.path, real.display());
             return Err(Exit::Usage.because(format!("the daemon reads {theirs}, not {ours}")));
         }
-        let planned: Check = client.post("/v1/check", new.clone().into()).await?;
+        client.post::<Check>("/v1/check", new.clone().into()).await?;
+        let before = client.status().await?.config.reloads.pop().map(|last| last.at);
         save(&new)?;
-        let applied = apply(client, !planned.changes.is_empty()).await;
+        let hash = crate::reload::hash(&new);
+        let mut applying = std::pin::pin!(apply(client, &hash, before));
+        let applied = match tokio::time::timeout(LOCK_PATIENCE, &mut applying).await {
+            Ok(applied) => applied,
+            Err(_) => {
+                folder.unlock()?;
+                applying.await
+            }
+        };
         if applied.as_ref().is_err_and(|error| Exit::of(error) == Exit::InvalidConfig) {
-            save(&old)?;
-            let _ = reload::request(client, Vec::new()).await;
+            folder.lock()?;
+            let now = crate::reload::read_whole(&path)?;
+            save(&if now == new { old } else { undo(&now, &old, &edits, &path)? })?;
+            folder.unlock()?;
+            let _ = tokio::time::timeout(UNDO_PATIENCE, reload::request(client, Vec::new())).await;
         }
         changes = Some(applied?);
     } else {
@@ -101,16 +124,43 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     }
 }
 
-/// Waits for the saved file to apply, and gives what it changed.
-async fn apply(client: &Client, differs: bool) -> Result<Vec<Change>> {
-    let reload = reload::request(client, Vec::new()).await?;
-    if !reload.changes.is_empty() || !differs {
-        return Ok(reload.changes);
+/// Waits for the saved file to apply, and gives what it changed. `before` is the time of the last
+/// reload before the save.
+async fn apply(client: &Client, hash: &str, before: Option<Timestamp>) -> Result<Vec<Change>> {
+    // The watcher may be quicker than the request, and the request also waits for earlier saves
+    // whose workers are still starting. So the history says what this save did.
+    let recorded = async || {
+        let mut reloads = client.status().await?.config.reloads.into_iter();
+        anyhow::Ok(reloads.find(|reload| Some(reload.at) > before && reload.hash == hash))
+    };
+    let watch = async {
+        loop {
+            tokio::time::sleep(Duration::from_millis(100)).await;
+            if let Some(reload) = recorded().await? {
+                return Ok(reload.changes);
+            }
+        }
+    };
+    let answer = tokio::select! {
+        changes = watch => return changes,
+        answer = reload::request(client, Vec::new()) => answer,
+    };
+    match recorded().await? {
+        Some(reload) => Ok(reload.changes),
+        None => Ok(answer?.changes),
     }
-    // The watcher was quicker.
-    let Status { config, .. } = client.status().await?;
-    let earlier = config.reloads.into_iter().rfind(|earlier| earlier.hash == reload.hash);
-    Ok(earlier.map(|earlier| earlier.changes).unwrap_or_default())
+}
+
+/// Gives the edited keys their `old` values again, in a file that has since had other changes.
+fn undo(now: &str, old: &str, edits: &[(&str, Option<&str>)], path: &Path) -> Result<String> {
+    let old = toml::Value::Table(old.parse()?);
+    let value = |key: &str| {
+        let inside =
+            |table| key.split('.').try_fold(table, |table: &toml::Value, name| table.get(name));
+        old.get("pools").and_then(inside).or_else(|| inside(&old)).map(ToString::to_string)
+    };
+    let values = Vec::from_iter(edits.iter().map(|(key, _)| (*key, value(key))));
+    edit(now, &Vec::from_iter(values.iter().map(|(key, value)| (*key, value.as_deref()))), path)
 }
 
 fn edit(text: &str, edits: &[(&str, Option<&str>)], path: &Path) -> Result<String> {
@@ -159,18 +209,4 @@ fn edit(text: &str, edits: &[(&str, Option<&str>)], path: &Path) -> Result<Strin
     let edited = format!("{}{edited}", &text[..text.len() - body.len()]);
     anyhow::ensure!(edited.len() <= config::MAX_FILE, "the file would be too large");
     Ok(edited)
-}
-
-/// Puts a whole new file in place, with the owner and mode of the old.
-fn replace(path: &Path, folder: &File, text: &str) -> std::io::Result<()> {
-    // A rename needs no right to the file itself, so a read-only file has to be asked.
-    rustix::fs::access(path, rustix::fs::Access::WRITE_OK)?;
-    let old = fs::metadata(path)?;
-    let mut new = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    new.write_all(text.as_bytes())?;
-    std::os::unix::fs::fchown(&new, Some(old.uid()), Some(old.gid()))?;
-    new.as_file().set_permissions(old.permissions())?;
-    new.as_file().sync_all()?;
-    new.into_temp_path().persist(path)?;
-    folder.sync_all()
 }

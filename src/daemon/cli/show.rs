@@ -4,6 +4,7 @@ use anyhow::Result;
 use hyper::Method;
 
 use super::client::{Client, segment};
+use super::exit::Exit;
 use super::options::GlobalOptions;
 use super::term;
 use crate::daemon::wire::Task;
@@ -29,7 +30,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         let output = client.send(Method::GET, &format!("{path}/output"), &[], Vec::new()).await?;
         term::output(&output.bytes().await?)?;
         if task.output_cut {
-            term::warn("the output was cut at max_output");
+            return Err(Exit::TaskFailed.because("the output was cut at the pool's max_output"));
         }
         return Ok(());
     }

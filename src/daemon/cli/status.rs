@@ -96,11 +96,19 @@ fn render(status: &Status) -> String {
         let advice = pool.advice.iter().map(|advice| style(term::line(advice)).yellow());
         lines.extend(advice.map(|advice| format!("{name}: {advice}")));
     }
+    let dropped = (status.log_lines_dropped > 0).then(|| {
+        format!(
+            "{} dropped, since stderr was not read fast enough",
+            term::count(status.log_lines_dropped, "log line")
+        )
+    });
+    let warnings = status.config.pending.iter().chain(&status.config.warnings).chain(&dropped);
+    lines.extend(warnings.map(|warning| style(term::line(warning)).yellow().to_string()));
     for orphan in &status.orphaned {
         let (name, tasks) = (term::line(&orphan.pool), term::count(orphan.tasks, "task"));
         lines.push(format!("{name}: not in the file; keeping {tasks} until it returns"));
     }
-    if let Some(last) = status.config.reloads.iter().rfind(|reload| reload.error.is_none()) {
+    if let Some(last) = status.config.reloads.iter().rfind(|reload| !reload.changes.is_empty()) {
         let age = term::age(last.at);
         let changes = last.changes.iter().map(|change| term::line(&change.summary));
         lines.extend(changes.map(|change| format!("reloaded {age} ago: {change}")));

@@ -7,8 +7,8 @@ use std::os::unix::ffi::OsStringExt;
 use anyhow::{Context, Result};
 use hyper::Method;
 
-use super::client::{Client, query, segment};
-use super::exit::Exit;
+use super::client::{Client, Reconnect, new_idempotency_key, query, segment};
+use super::exit::{Exit, may_pass};
 use super::flags::TaskFlags;
 use super::options::GlobalOptions;
 use super::outcomes::Printer;
@@ -57,15 +57,30 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         None => read_payload(client.get::<Pool>(&pool).await?.max_payload)?,
     };
     let query = query(&args.task.query());
-    let headers = [
-        ("idempotency-key", &args.task.idempotency_key),
-        ("content-type", &args.task.content_type),
-    ];
-    let headers: Vec<_> =
-        headers.iter().filter_map(|(name, value)| Some((*name, value.as_deref()?))).collect();
-    let answer =
-        client.send(Method::POST, &format!("{pool}/tasks?{query}"), &headers, payload).await?;
-    let task: Task = answer.json().await?;
+    let given = args.task.idempotency_key.is_some();
+    let key = args.task.idempotency_key.unwrap_or_else(new_idempotency_key);
+    let mut headers = vec![("idempotency-key", key.as_str())];
+    headers.extend(args.task.content_type.as_deref().map(|kind| ("content-type", kind)));
+    let (path, mut reconnect, mut unsure) =
+        (format!("{pool}/tasks?{query}"), Reconnect::default(), false);
+    let task: Task = loop {
+        let sent = async {
+            client.send(Method::POST, &path, &headers, payload.clone()).await?.json().await
+        };
+        let sent = sent.await;
+        // A refusal is reported at once. Only a lost answer leaves the task's fate unknown.
+        unsure |= sent
+            .as_ref()
+            .is_err_and(|error| Exit::of(error) == Exit::Unreachable && may_pass(error));
+        if !unsure {
+            break sent?;
+        }
+        let repeat = if given { String::new() } else { format!(" with --idempotency-key {key}") };
+        let advice = || format!("the task may have been accepted, so repeat the command{repeat}");
+        if let Some(task) = reconnect.ride(sent).await.with_context(advice)? {
+            break task;
+        }
+    };
     if !args.wait {
         return Ok(if options.json {
             term::json(&task)
@@ -75,7 +90,14 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     }
     let id = &task.id;
     tokio::select! {
-        result = Printer::wait_for(&client, std::slice::from_ref(id), options.json) => result,
+        result = Printer::wait_for(&client, std::slice::from_ref(id), options.json) => {
+            result.map_err(|error| match Exit::of(&error) {
+                Exit::Unreachable | Exit::TryLater => {
+                    error.context(format!("the task was accepted: see `hotpool wait {id}`"))
+                }
+                _ => error,
+            })
+        }
         _ = tokio::signal::ctrl_c() => Err(Exit::Interrupted.because(format!(
             "interrupted; the task goes on: see `hotpool wait {id}` or `hotpool cancel {id}`"
         ))),

@@ -2,64 +2,163 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
 
 use super::backends::Backends;
 use super::resources::Resources;
 use super::runner::TaskRunner;
-use crate::config::{HandlerSettings, PoolSettings, Settings};
-use crate::daemon::handler::{Callback, Context, Handler};
+use super::start::{HandlerStart, QUICK_START};
+use crate::config::{PoolSettings, Settings};
+use crate::daemon::handler::{Callback, Context};
 use crate::reload::{PoolChange, Refusal};
 
 pub struct Applier {
-    pub runner: Arc<TaskRunner>,
-    pub backends: Arc<Backends>,
+    runner: Arc<TaskRunner>,
+    backends: Arc<Backends>,
     pub context: Context,
     pub stop_timeout: Mutex<Duration>,
-}
-
-/// What a pool's next generation needs, ready for use.
-struct Prepared<'a> {
-    name: &'a str,
-    handler: Arc<Handler>,
-    callbacks: Vec<(&'a str, Callback, Option<u32>)>,
+    /// By pool, the handlers that are being started for its next generation.
+    next: Mutex<BTreeMap<String, Arc<HandlerStart>>>,
+    runtime: tokio::runtime::Handle,
 }
 
 impl Applier {
-    /// Prepares every pool that changes, and only then changes any.
+    pub fn new(runner: Arc<TaskRunner>, backends: Arc<Backends>, context: Context) -> Self {
+        let (stop_timeout, next) = Default::default();
+        Self {
+            runner,
+            backends,
+            context,
+            stop_timeout,
+            next,
+            runtime: tokio::runtime::Handle::current(),
+        }
+    }
+
+    /// Makes the pools of a daemon that is starting. Each accepts tasks at once, and is held until
+    /// its own handler has started.
+    pub async fn open(&self, settings: &Settings) -> Result<(), Refusal> {
+        self.context.hide(&settings.secret_variables);
+        let begin = |(name, pool): (&String, _)| (name.clone(), self.begin(name, pool, true));
+        *self.next.lock() = settings.pools.iter().map(begin).collect();
+        self.apply(settings, &[]).await.map(drop)
+    }
+
+    /// Gives the pools a moment to start, and logs those that need longer.
+    pub async fn await_quick_starts(&self) {
+        let members = self.runner.pools.members();
+        join_all(members.iter().map(async |(name, member)| {
+            if tokio::time::timeout(QUICK_START, member.resources.handler.tried()).await.is_err() {
+                tracing::info!(pool = name, "{name}: starting; it accepts tasks meanwhile");
+            }
+        }))
+        .await;
+    }
+
+    fn begin(&self, name: &str, settings: &PoolSettings, persist: bool) -> Arc<HandlerStart> {
+        let _runtime = self.runtime.enter();
+        HandlerStart::begin(name, settings, persist, &self.context, &self.runner.shutdown)
+    }
+
+    /// The pool's present handler, if its next generation can go on with that.
+    fn kept(
+        &self,
+        name: &str,
+        settings: &PoolSettings,
+        restart: bool,
+    ) -> Option<Arc<HandlerStart>> {
+        let handler = self.runner.pools.get(name)?.resources.handler.clone();
+        (!restart && handler.fits(settings)).then_some(handler)
+    }
+
+    /// Starts the handler that a pool needs under `new`, unless it has one or one is under way.
+    pub fn prepare(
+        &self,
+        new: &Settings,
+        name: &str,
+        restart: bool,
+        waker: &Waker,
+    ) -> Poll<Result<(), String>> {
+        let settings = &new.pools[name];
+        if let Some(cause) = settings.missing.as_ref().filter(|_| restart) {
+            return Poll::Ready(Err(cause.clone()));
+        }
+        if self.kept(name, settings, restart).is_some() {
+            self.abandon(name);
+            return Poll::Ready(Ok(()));
+        }
+        let mut next = self.next.lock();
+        if !next.get(name).is_some_and(|start| start.fits(settings)) {
+            self.context.hide(&new.secret_variables);
+            next.insert(name.into(), self.begin(name, settings, false));
+        }
+        next[name].poll(waker)
+    }
+
+    pub fn abandon(&self, name: &str) {
+        self.next.lock().remove(name);
+    }
+
+    /// Changes every pool that differs, or none. Their handlers have been prepared.
     pub async fn apply(
         &self,
         new: &Settings,
         restart: &[String],
     ) -> Result<Vec<PoolChange>, Refusal> {
         let TaskRunner { pools, outboxes, shutdown, .. } = &*self.runner;
-        self.context.hide(&new.secret_variables);
-        let prepare = pools.plan(new, restart).into_iter().map(|(name, settings)| async move {
-            let restart = restart.iter().any(|pool| pool == name);
-            let refusal = |error| Refusal { pool: Some(name.into()), cause: format!("{error:#}") };
-            self.prepare(name, settings, restart).await.map_err(refusal)
-        });
-        let prepared = try_join_all(prepare).await?;
         if shutdown.stopping.is_cancelled() {
             return Err(Refusal { pool: None, cause: "the daemon is stopping".into() });
         }
-        let (mut resources, mut replaced) = (BTreeMap::new(), Vec::new());
-        for Prepared { name, handler, callbacks } in prepared {
-            for (callback_name, callback, retries) in callbacks {
-                outboxes.aim(name, callback_name, callback, retries);
+        let (mut resources, mut callbacks) = (BTreeMap::new(), Vec::new());
+        let (before, plan) = (pools.members(), pools.plan(new, restart));
+        for (name, settings) in plan {
+            let (old, restart) = (before.get(name), restart.iter().any(|pool| pool == name));
+            let refuse = |cause| Refusal { pool: Some(name.into()), cause };
+            for (key, callback) in settings.callbacks.iter().filter(|_| settings.missing.is_none())
+            {
+                let old = old.filter(|old| old.settings.missing.is_none());
+                match Callback::new(callback) {
+                    Ok(target) => callbacks.push((name, key, target, callback.retries)),
+                    // Only a save that brings in the fault is refused for it.
+                    Err(error)
+                        if before.is_empty()
+                            || old.is_some_and(|old| {
+                                old.settings.callbacks.get(key) == Some(callback)
+                            }) =>
+                    {
+                        tracing::error!(pool = name, "{name}: callback {key}: {error:#}");
+                    }
+                    Err(error) => return Err(refuse(format!("{error:#}"))),
+                }
             }
-            let old = pools.get(name);
-            let lasting = old.as_ref().map(|old| old.resources.lasting.clone()).unwrap_or_default();
-            replaced.extend(old.filter(|old| !Arc::ptr_eq(&old.resources.handler, &handler)));
+            let handler = self.kept(name, settings, restart);
+            let handler = handler.or_else(|| self.next.lock().get(name).cloned());
+            let handler = handler.ok_or_else(|| refuse("its handler was not prepared".into()))?;
+            let lasting = old.map(|old| old.resources.lasting.clone()).unwrap_or_default();
             resources.insert(name.to_owned(), Arc::new(Resources { handler, lasting }));
         }
+
+        self.context.hide(&new.secret_variables);
+        for (name, key, target, retries) in callbacks {
+            outboxes.aim(name, key, target, retries);
+        }
         let changes = pools.commit(new, resources);
-        for old in replaced {
-            old.resources.handler.retire();
-            old.resources.lasting.breaker.reset();
+        for (name, member) in pools.members().iter() {
+            let handler = &member.resources.handler;
+            let old = before.get(name);
+            if old.is_some_and(|old| Arc::ptr_eq(&old.resources.handler, handler)) {
+                continue;
+            }
+            self.abandon(name);
+            handler.hold(&member.pool);
+            if let Some(old) = old {
+                old.resources.handler.retire();
+                old.resources.lasting.breaker.reset();
+            }
         }
         *self.stop_timeout.lock() = new.service.stop_timeout;
         let applied = Vec::from_iter(self.backends.all().map(|backend| backend.apply(new)));
@@ -68,31 +167,4 @@ impl Applier {
         }
         Ok(changes)
     }
-
-    async fn prepare<'a>(
-        &self,
-        name: &'a str,
-        settings: &'a PoolSettings,
-        restart: bool,
-    ) -> anyhow::Result<Prepared<'a>> {
-        let (context, workers) = (&self.context, settings.config.workers);
-        let mut callbacks = Vec::new();
-        for (name, callback) in &settings.callbacks {
-            callbacks.push((name.as_str(), Callback::new(callback)?, callback.retries));
-        }
-        let kept = self.runner.pools.get(name).filter(|old| {
-            let resized =
-                old.resources.handler.is_sized() && old.settings.config.workers != workers;
-            !restart && !resized && old.settings.handler == settings.handler
-        });
-        let handler = match kept {
-            Some(old) => old.resources.handler.clone(),
-            None => Arc::new(Handler::start(name, handler_of(settings), workers, context).await?),
-        };
-        Ok(Prepared { name, handler, callbacks })
-    }
-}
-
-pub fn handler_of(settings: &PoolSettings) -> &HandlerSettings {
-    settings.handler.as_ref().expect("the daemon's settings give every pool a handler")
 }

@@ -8,12 +8,14 @@ mod outcomes;
 mod reads;
 mod resources;
 mod runner;
+mod start;
 mod tasks;
 mod undelivered;
 mod view;
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 
 use self::apply::Applier;
 use self::backends::Backends;
@@ -45,16 +47,12 @@ pub struct Engine {
 
 impl Engine {
     /// Locks the state directory, starts the pools, and gives them the journal's backlog.
-    pub async fn open(settings: &Arc<Settings>) -> anyhow::Result<Self> {
+    pub async fn open(settings: &Settings) -> anyhow::Result<Self> {
         let (service, runner) = (&settings.service, Arc::new(TaskRunner::new()));
         let backends = Arc::new(Backends::open(settings, runner.clone()).await?);
-        let applier = Arc::new(Applier {
-            runner: runner.clone(),
-            backends: backends.clone(),
-            context: Context::open(&service.state_dir).await?,
-            stop_timeout: service.stop_timeout.into(),
-        });
-        if let Err(Refusal { pool, cause }) = applier.apply(settings, &[]).await {
+        let context = Context::open(&service.state_dir).await?;
+        let applier = Arc::new(Applier::new(runner.clone(), backends.clone(), context));
+        if let Err(Refusal { pool, cause }) = applier.open(settings).await {
             anyhow::bail!("pools.{}: {cause}", pool.unwrap_or_default());
         }
         backends.journal.recover().await?;
@@ -64,6 +62,11 @@ impl Engine {
         let intake = Intake::new(runner.clone(), backends.clone(), tasks.clone());
         let given_up = GivenUpDeliveries { runner: runner.clone(), backends: backends.clone() };
         Ok(Self { intake, tasks, given_up, budget, runner, backends, applier })
+    }
+
+    /// Gives the pools' workers a moment to start, and logs those that need longer.
+    pub async fn await_quick_starts(&self) {
+        self.applier.await_quick_starts().await;
     }
 
     pub fn pool(&self, name: &str) -> Result<PoolView, TaskError> {
@@ -149,5 +152,19 @@ impl Apply for Engine {
         restart: &[String],
     ) -> Result<Vec<PoolChange>, Refusal> {
         self.applier.apply(new, restart).await
+    }
+
+    fn prepare(
+        &mut self,
+        new: &Settings,
+        pool: &str,
+        restart: bool,
+        waker: &Waker,
+    ) -> Poll<Result<(), String>> {
+        self.applier.prepare(new, pool, restart, waker)
+    }
+
+    fn abandon(&mut self, pool: &str) {
+        self.applier.abandon(pool);
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
+use tokio::time::{Instant, timeout_at};
 
 use super::reads::Read;
 use super::tasks::Tasks;
@@ -17,13 +18,21 @@ pub struct Outcomes {
     tasks: Tasks,
     ids: VecDeque<TaskId>,
     want: Want,
+    /// From then on, a task that has not ended is given as it stands.
+    deadline: Option<Instant>,
     /// The task that comes before those ids, which had not ended when it was read.
     awaited: Option<(TaskId, End)>,
 }
 
 impl Outcomes {
-    pub fn new(tasks: Tasks, ids: VecDeque<TaskId>, output: bool) -> Self {
-        Self { tasks, ids, want: Want { output, end: true, urgent: false }, awaited: None }
+    pub fn new(
+        tasks: Tasks,
+        ids: VecDeque<TaskId>,
+        output: bool,
+        deadline: Option<Instant>,
+    ) -> Self {
+        let end = deadline.is_none_or(|deadline| Instant::now() < deadline);
+        Self { tasks, ids, want: Want { output, end, urgent: false }, deadline, awaited: None }
     }
 
     /// Waits for the next outcomes. The permit is for their memory. It fails if the daemon stops,
@@ -32,7 +41,16 @@ impl Outcomes {
         loop {
             if let Some((id, end)) = self.awaited.take() {
                 let _waiter = self.tasks.waiter()?;
-                let (task, mut output) = self.tasks.end(end).await.ok_or(TaskError::Stopping)?;
+                let ended = match self.deadline {
+                    Some(deadline) => timeout_at(deadline, self.tasks.end(end)).await,
+                    None => Ok(self.tasks.end(end).await),
+                };
+                let Ok(ended) = ended else {
+                    self.want.end = false;
+                    self.ids.push_front(id);
+                    continue;
+                };
+                let (task, mut output) = ended.ok_or(TaskError::Stopping)?;
                 if !self.want.output {
                     output = Bytes::new();
                 }

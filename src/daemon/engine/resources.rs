@@ -4,12 +4,13 @@ use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
 
-use crate::daemon::handler::{Breaker, Handler};
+use super::start::HandlerStart;
+use crate::daemon::handler::Breaker;
 use crate::{Limiter, Pool, Totals};
 
 /// What belongs to one generation of a pool.
 pub struct Resources {
-    pub handler: Arc<Handler>,
+    pub handler: Arc<HandlerStart>,
     pub lasting: Arc<Lasting>,
 }
 

@@ -10,7 +10,7 @@ use super::outboxes::Outboxes;
 use super::resources::Resources;
 use crate::daemon::backend::{Delivered, Delivery, Handout, Runner, Shutdown};
 use crate::daemon::flood;
-use crate::daemon::handler::{Outcome, Request};
+use crate::daemon::handler::{Handler, Outcome, Request};
 use crate::daemon::task::{
     AttemptReport, Ending, NewTask, Result, Start, Task, TaskError, Timestamp,
 };
@@ -54,6 +54,7 @@ impl TaskRunner {
     async fn run_handler(
         &self,
         (pool, attempt, resources): (&Pool, &Attempt, &Resources),
+        handler: &Handler,
         task: &mut Task,
         payload: &Bytes,
         handout: &mut dyn Handout,
@@ -72,10 +73,10 @@ impl TaskRunner {
                 () = self.shutdown.interrupt.cancelled() => {}
             }
         };
-        let reply = resources.handler.run(request, stop).await;
+        let reply = handler.run(request, stop).await;
         let verdict = match reply.outcome {
             Outcome::Stopped => Verdict::Requeue,
-            _ => resources.lasting.breaker.settle(pool, &resources.handler, &task.id.0, &reply),
+            _ => resources.lasting.breaker.settle(pool, handler, &task.id.0, &reply),
         };
         let stderr = (!reply.stderr.bytes.is_empty()).then(|| {
             let mark = if reply.stderr.cut { "\n[stderr was cut]" } else { "" };
@@ -110,7 +111,9 @@ impl Runner for TaskRunner {
             let why = format!("callback {name} has {MOST_UNDELIVERED} outcomes undelivered");
             return Err(TaskError::Full(why));
         }
-        resources.handler.check_payload(&task.payload.load().await?).map_err(TaskError::Invalid)
+        // A handler that has yet to start checks each payload when it runs it.
+        let Some(handler) = resources.handler.get() else { return Ok(()) };
+        handler.check_payload(&task.payload.load().await?).map_err(TaskError::Invalid)
     }
 
     fn refuse(&self, pool: &str, why: &Error) -> TaskError {
@@ -156,6 +159,8 @@ impl Runner for TaskRunner {
             unreachable!("a pool is in the set, with resources, for as long as it has tasks");
         };
         let not_begun = (Verdict::Requeue, Bytes::new());
+        // A pool is held until its handler has started.
+        let Some(handler) = resources.handler.get() else { return not_begun };
         let _alone = match task.before_attempt(Timestamp::now()) {
             Start::Never => {
                 log_if_failed(task, task.error.as_deref());
@@ -178,7 +183,7 @@ impl Runner for TaskRunner {
             return not_begun;
         }
         let (report, outcome, output) =
-            self.run_handler((&pool, attempt, resources), task, payload, handout).await;
+            self.run_handler((&pool, attempt, resources), handler, task, payload, handout).await;
         let verdict = task.after_attempt(report, &pool.config(), fastrand::f64(), Timestamp::now());
         if task.has_ended() {
             log_if_failed(task, outcome.cause());

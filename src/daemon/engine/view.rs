@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
-use super::apply::handler_of;
 use super::backends::Backends;
 use super::outboxes::{CallbackHealth, Outboxes};
 use super::resources::{Lasting, Resources};
+use super::start::handler_of;
 use crate::daemon::backend::{SharedBacklog, Undelivered};
 use crate::daemon::handler::Downstream;
 use crate::reload::Member;
@@ -17,6 +17,7 @@ pub struct PoolView {
     /// `command`, `process` or `url`.
     pub handler: &'static str,
     pub max_payload: usize,
+    pub max_output: usize,
     /// Whether it has left the file, and is finishing its backlog.
     pub removed: bool,
     /// Why it holds back its starts, if it does.
@@ -41,8 +42,11 @@ impl PoolView {
             pool: pool.clone(),
             handler: handler_of(settings).kind.key(),
             max_payload: settings.max_payload,
+            max_output: handler_of(settings).max_output,
             removed: *removed,
-            hold: journal.or_else(|| downstream.held.clone()),
+            hold: journal
+                .or_else(|| resources.handler.hold_reason())
+                .or_else(|| downstream.held.clone()),
             downstream,
             shared: backends.all().find_map(|backend| backend.shared_backlog(pool.name())),
             undelivered: backends.all().map(|backend| backend.undelivered(pool.name())).sum(),

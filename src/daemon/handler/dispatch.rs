@@ -61,11 +61,6 @@ impl Handler {
         }
     }
 
-    /// Whether a change of `workers` needs a new handler.
-    pub fn is_sized(&self) -> bool {
-        matches!(self.0, Kind::Process(_))
-    }
-
     /// Tells idle worker processes to exit now, and busy ones after their task.
     pub fn retire(&self) {
         if let Kind::Process(processes) = &self.0 {

@@ -188,6 +188,7 @@ impl Monitor {
             queue: config.queue,
             when_full: config.when_full.as_str().into(),
             max_payload: view.max_payload,
+            max_output: view.max_output,
             running: stats.running,
             queued: stats.queued,
             scheduled: stats.scheduled,

@@ -1,11 +1,12 @@
 //! The listening sockets: systemd's, the one in the state directory, and TCP.
 
+use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{fmt, fs, io};
 
 use anyhow::Context;
@@ -14,10 +15,14 @@ use tokio::net::{TcpListener, TcpSocket, UnixListener};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
+use super::socket::SocketPath;
 use crate::daemon::api::{Api, Transport};
 
 /// Connections that the kernel queues for us.
 const BACKLOG: u32 = 4096;
+/// How long a port that is in use is waited for. After `kill -9`, a task that is between fork and
+/// exec still holds the dead daemon's.
+const PORT_PATIENCE: Duration = Duration::from_secs(3);
 
 enum Listener {
     Unix(UnixListener),
@@ -55,7 +60,7 @@ impl Listeners {
         self.inherited
     }
 
-    pub fn bind_tcp(&mut self, address: Option<SocketAddr>) -> anyhow::Result<()> {
+    pub async fn bind_tcp(&mut self, address: Option<SocketAddr>) -> anyhow::Result<()> {
         let passed = |wanted: &SocketAddr| self.tcp().is_some_and(|a| a.port() == wanted.port());
         let Some(address) = address.filter(|address| !passed(address)) else { return Ok(()) };
         let bind = || {
@@ -64,7 +69,17 @@ impl Listeners {
             socket.bind(address)?;
             socket.listen(BACKLOG)
         };
-        let listener = bind().with_context(|| format!("cannot listen on {address}"))?;
+        let in_use =
+            |bound: &io::Result<_>| matches!(bound, Err(e) if e.kind() == io::ErrorKind::AddrInUse);
+        let (mut bound, began) = (bind(), Instant::now());
+        if in_use(&bound) {
+            tracing::warn!("{address} is in use; waiting up to {PORT_PATIENCE:?} for it");
+        }
+        while in_use(&bound) && began.elapsed() < PORT_PATIENCE {
+            tokio::time::sleep(Duration::from_millis(20)).await;
+            bound = bind();
+        }
+        let listener = bound.with_context(|| format!("cannot listen on {address}"))?;
         self.all.push(Arc::new(Listener::Tcp(listener)));
         Ok(())
     }
@@ -77,11 +92,8 @@ impl Listeners {
             return Ok(());
         }
         let _ = fs::remove_file(path);
-        let listener = UnixListener::bind(path).with_context(|| {
-            let hint =
-                if path.as_os_str().len() > 107 { "; choose a shorter state_dir" } else { "" };
-            format!("cannot listen on {}{hint}", path.display())
-        })?;
+        let listener = SocketPath::new(path).and_then(|short| UnixListener::bind(&short.path));
+        let listener = listener.with_context(|| format!("cannot listen on {}", path.display()))?;
         self.made = Some(path.into());
         fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
         self.all.push(Arc::new(Listener::Unix(listener)));
@@ -111,7 +123,10 @@ impl Listeners {
 
 impl fmt::Display for Listeners {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let unix = self.unix().map(|path| path.display().to_string());
+        // The address of the one that was made here may be a way round a long path.
+        let unix =
+            self.unix().filter(|path| !path.starts_with("/proc/self")).chain(self.made.clone());
+        let unix = BTreeSet::from_iter(unix).into_iter().map(|path| path.display().to_string());
         let tcp = self.tcp().map(|address| format!("http://{address}"));
         f.write_str(&unix.chain(tcp).collect::<Vec<_>>().join(" and "))
     }

@@ -3,7 +3,6 @@
 use std::fmt::{self, Write as _};
 use std::time::SystemTime;
 
-use crate::config::LogFormat;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -12,13 +11,17 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::prelude::*;
 use tracing_subscriber::registry::LookupSpan;
 
+use crate::config::LogFormat;
+use crate::daemon::stderr::LogWriter;
+
 /// `HOTPOOL_LOG` chooses what is logged, such as `warn` or `hotpool=debug`.
-pub fn init(format: LogFormat) {
+pub fn init(format: LogFormat) -> std::io::Result<()> {
+    let writer = LogWriter::start()?;
     let asked = std::env::var("HOTPOOL_LOG").ok().filter(|text| !text.is_empty());
     let asked = asked.map(|text| text.parse::<Targets>());
     let usual = Targets::new().with_default(LevelFilter::WARN).with_target("hotpool", Level::INFO);
     let filter = asked.as_ref().and_then(|asked| asked.as_ref().ok()).cloned().unwrap_or(usual);
-    let layer = tracing_subscriber::fmt::layer().with_writer(std::io::stderr);
+    let layer = tracing_subscriber::fmt::layer().with_writer(move || writer);
     let layer = layer.log_internal_errors(false);
     let layer = match format {
         LogFormat::Text => layer.event_format(Text { journal: stderr_is_journal() }).boxed(),
@@ -28,6 +31,9 @@ pub fn init(format: LogFormat) {
     if let Some(Err(error)) = asked {
         tracing::warn!("HOTPOOL_LOG is ignored: {error}");
     }
+    // The usual hook writes straight to stderr, and would wait for its reader.
+    std::panic::set_hook(Box::new(|panic| tracing::error!("{panic}")));
+    Ok(())
 }
 
 fn stderr_is_journal() -> bool {

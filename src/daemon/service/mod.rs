@@ -2,11 +2,14 @@
 
 mod listen;
 mod logging;
+pub mod release;
+pub mod socket;
 mod systemd;
 
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use crate::config::{LogFormat, Mode, Settings};
@@ -42,6 +45,7 @@ pub fn serve(config: &Path, json_logs: bool) -> anyhow::Result<()> {
         run(config, json_logs, hangup, stop).await
     });
     runtime.shutdown_background();
+    super::stderr::flush();
     result
 }
 
@@ -85,18 +89,24 @@ struct Daemon {
 impl Daemon {
     async fn start(config: &Path, json_logs: bool) -> anyhow::Result<Self> {
         let mut listeners = Listeners::inherit().context("cannot use systemd's sockets")?;
+        let config = &release::through_links(config);
         let loaded = Loaded::read(config, Mode::Daemon).await?;
-        let settings = loaded.settings().clone();
+        let mut settings = Settings::clone(loaded.settings());
+        release::check_state_dir(config, &settings.service.state_dir)?;
+        // The state stays where it is, whatever becomes of the links on the way to it.
+        settings.service.state_dir = release::real(&settings.service.state_dir);
         let service = &settings.service;
-        logging::init(if json_logs { LogFormat::Json } else { service.log_format });
+        logging::init(if json_logs { LogFormat::Json } else { service.log_format })?;
+        settings.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 
         // What is likely to fail comes before the backlog starts. The state directory is touched
         // only after the engine has locked it against a second daemon.
-        listeners.bind_tcp(service.listen)?;
+        listeners.bind_tcp(service.listen).await?;
         let given_token = service.token_file.is_some().then(|| Token::load(service)).transpose()?;
         let engine = Engine::open(&settings).await?;
         let in_state_dir = listeners
             .bind_unix(&service.socket())
+            .and_then(|()| Ok(release::note_served(config, &service.state_dir)?))
             .and_then(|()| given_token.map_or_else(|| Token::load(service), Ok));
         let token = match in_state_dir {
             Ok(token) => token,
@@ -106,6 +116,7 @@ impl Daemon {
             }
         };
 
+        engine.await_quick_starts().await;
         let monitor = Monitor::start(engine.clone());
         let systemd = Arc::new(Systemd::default());
         let hooks = Hooks(engine.clone(), monitor.clone(), systemd.clone());
@@ -164,6 +175,20 @@ impl Apply for Hooks {
         let changes = self.0.apply(new, restart).await?;
         self.1.follow(&self.0.pools());
         Ok(changes)
+    }
+
+    fn prepare(
+        &mut self,
+        new: &Settings,
+        pool: &str,
+        restart: bool,
+        waker: &Waker,
+    ) -> Poll<Result<(), String>> {
+        self.0.prepare(new, pool, restart, waker)
+    }
+
+    fn abandon(&mut self, pool: &str) {
+        self.0.abandon(pool);
     }
 
     fn reloading(&mut self) {

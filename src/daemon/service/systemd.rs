@@ -84,6 +84,7 @@ fn status_line(engine: &Engine, file: &reload::Status) -> String {
     let mut parts = Vec::from_iter(engine.is_stopping().then(|| "stopping".to_owned()));
     parts.extend(engine.journal_error().map(|error| format!("JOURNAL FAILING: {error}")));
     parts.extend(file.error.as_ref().map(|error| format!("FILE REFUSED: {error}")));
+    parts.extend(file.pending.first().map(|first| format!("reloading {}", first.pools.join(", "))));
     let mut pools: Vec<_> = engine.pools().into_iter().map(|v| (v.stats(), v)).collect();
     pools.sort_by_key(|(stats, _)| std::cmp::Reverse(stats.queued + stats.running));
     for (stats, view) in pools.iter().take(SHOWN) {

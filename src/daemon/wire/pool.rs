@@ -25,6 +25,8 @@ pub struct Pool {
     pub when_full: String,
     /// The largest payload, in bytes.
     pub max_payload: usize,
+    /// The most that is kept of an output, in bytes.
+    pub max_output: usize,
     /// Tasks running in all generations.
     pub running: usize,
     pub queued: usize,

@@ -16,6 +16,13 @@ pub struct Status {
     pub listen: Option<String>,
     /// The file that holds the token for `listen`.
     pub token_file: Option<String>,
+    /// Its exact bytes, if they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub token_file_base64: Option<String>,
+    /// The bytes that finished tasks may take up.
+    pub retain_size: u64,
+    /// Log lines that were lost, since stderr was not read fast enough.
+    pub log_lines_dropped: u64,
     /// Null unless the journal cannot be written, in which case submits get 503.
     pub journal_error: Option<String>,
     pub config: ConfigStatus,
@@ -28,12 +35,19 @@ pub struct Status {
 #[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
 pub struct ConfigStatus {
     pub path: String,
+    /// Its exact bytes, if they are not UTF-8.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path_base64: Option<String>,
     /// The SHA-256 of the applied file, in hex.
     pub hash: String,
     /// Null unless the file now on disk was refused.
     pub error: Option<String>,
     /// The latest reloads, applied or refused, oldest first.
     pub reloads: Vec<Reload>,
+    /// A sentence for each reload that is waiting for new workers.
+    pub pending: Vec<String>,
+    /// What is amiss in the file, although it was accepted.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -63,6 +77,8 @@ pub struct Reload {
     pub error: Option<String>,
     /// Empty if the settings were the same.
     pub changes: Vec<Change>,
+    /// What is amiss in the file, although it was accepted.
+    pub warnings: Vec<String>,
 }
 
 /// What a reload did, or would do, to one pool or to `[service]`.
@@ -80,6 +96,8 @@ pub struct Change {
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]
 pub struct Check {
     pub changes: Vec<Change>,
+    /// What is amiss in the file, although it would be accepted.
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize, ToSchema)]

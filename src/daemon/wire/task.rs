@@ -108,6 +108,9 @@ pub struct OutcomesRequest {
     /// Whether to send each task's output too.
     #[serde(default)]
     pub output: bool,
+    /// Wait no longer than this in all. A task that has not ended by then is given as it stands.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wait: Option<super::Span>,
 }
 
 /// How one task ended.

@@ -102,7 +102,8 @@ impl Daemon {
         daemon
     }
 
-    /// Starts the daemon, for the first time or again, and waits until it answers.
+    /// Starts the daemon, for the first time or again, and waits until it answers and no pool is
+    /// still starting.
     #[track_caller]
     pub fn serve(&mut self) {
         self.spawn(self.command(&["serve"]));
@@ -121,7 +122,8 @@ impl Daemon {
         wait_until("the daemon to answer", || {
             let exit = self.child.as_mut().unwrap().try_wait().unwrap();
             assert_eq!(exit, None, "the daemon ended as it started");
-            self.try_request("GET", "/healthz", &[], "").is_ok()
+            let status = self.try_request("GET", "/v1/status", &[], "");
+            status.is_ok_and(|status| !status.text().contains("starting: its workers"))
         });
     }
 
