@@ -41,14 +41,14 @@ pub mod tower;
 #[doc(hidden)]
 pub use daemon::cli::main as run_binary;
 pub use pool::{
-    Attempt, BuildError, Builder, Error, Job, Limiter, Map, Pool, Refused, Reservation,
-    ShutdownReport, State, Stop, Swap, Task, TaskBuilder, Verdict,
+    Attempt, BuildError, Builder, Error, Group, Job, Limiter, Map, Permit, Pool, Refused,
+    Reservation, ShutdownReport, State, Stop, Swap, Task, TaskBuilder, Verdict,
 };
 #[cfg(feature = "reload")]
 pub use reload::Pools;
 pub use sched::{
-    Backoff, Config, DEFAULT_CLASS, Draining, Histogram, InvalidConfig, Rate, Rejected, Schedule,
-    Stats, Ticket, Totals, WhenFull,
+    Backoff, ClassStats, Config, DEFAULT_CLASS, Draining, Histogram, InvalidConfig, Rate, Rejected,
+    Schedule, Stats, Ticket, Totals, WhenFull,
 };
 
 #[cfg(all(doctest, feature = "reload"))]

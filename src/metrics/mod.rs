@@ -177,7 +177,7 @@ mod tests {
     fn each_time_is_counted_once_under_the_least_bound_above_it() {
         let mut times = Histogram::default();
         for nanos in [1, 1_000_000, 1_100_000, 86_400_000_000_000] {
-            times.record(nanos, 1);
+            times.record(nanos);
         }
         let used: Vec<_> = doublings(&times).into_iter().filter(|(_, count)| *count > 0).collect();
         assert_eq!(

@@ -1,81 +1,69 @@
 //! What this thread is doing for a pool just now.
-//!
-//! tokio keeps the task that a thread woke or spawned last in a slot that no other thread steals
-//! from. If the thread then runs a task that burns CPU, the woken one waits beside an idle core.
-//! So before a pool's task runs on a thread that woke something, an empty task is spawned to push
-//! the woken one out of that slot.
 
 use std::cell::Cell;
 
+use super::panic::{Failure, catch};
 use super::runtime::thread_local;
-use super::shared::Shared;
 use crate::sched::Ticket;
 
-/// A running task, and the address of its pool.
+/// The task whose code is running, and how.
 #[derive(Clone, Copy)]
 pub struct Current {
-    pool: usize,
-    ticket: Ticket,
+    pub ticket: Ticket,
+    pub mode: Mode,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Mode {
+    Polled,
+    /// Polled in order to learn what it waits for; see [`stuck`](super::stuck).
+    Questioned,
+    /// A closure on a blocking thread. The pool cannot learn what that waits for.
+    Closure,
+    /// A closure inside one of the pool's own blocking calls, which waits for one thing only.
+    Blocked,
 }
 
 thread_local! {
-    /// The pool whose task runs, or 0, and that task. Apart, so that each is written and read whole.
-static POOL: Cell<usize> = const { Cell::new(0) };
-static TASK: Cell<Ticket> = const { Cell::new(Ticket(0)) };
+    static CURRENT: Cell<Option<Current>> = const { Cell::new(None) };
     static WOKE: Cell<bool> = const { Cell::new(false) };
 }
 
 impl Current {
-    #[inline]
-    pub fn new(pool: &Shared, ticket: Ticket) -> Self {
-        Self { pool: std::ptr::from_ref(pool).addr(), ticket }
-    }
-
     /// Runs part of the task's own code, and catches its panic.
     #[inline]
-    pub fn enter<R>(self, code: impl FnOnce() -> R) -> std::thread::Result<R> {
-        let outer = (
-            POOL.with(|pool| pool.replace(self.pool)),
-            TASK.with(|task| task.replace(self.ticket)),
-        );
-        let result = std::panic::catch_unwind(std::panic::AssertUnwindSafe(code));
-        POOL.with(|pool| pool.set(outer.0));
-        TASK.with(|task| task.set(outer.1));
+    pub fn enter<R>(self, code: impl FnOnce() -> R) -> Result<R, Failure> {
+        let outer = CURRENT.with(|current| current.replace(Some(self)));
+        let result = catch(code);
+        CURRENT.with(|current| current.set(outer));
         result
     }
 }
 
-/// The task of this pool whose code is calling, if any.
 #[inline]
-pub fn calling_task(pool: *const Shared) -> Option<Ticket> {
-    (POOL.with(Cell::get) == pool.addr()).then(|| TASK.with(Cell::get))
+pub fn current() -> Option<Current> {
+    CURRENT.with(Cell::get)
 }
 
-/// This thread has just woken or spawned a tokio task.
+/// The task of this pool whose code is calling, if its waits can be followed.
 #[inline]
-pub fn woke(pool: &Shared) {
-    WOKE.with(|woke| woke.set(true));
-    if POOL.with(Cell::get) != 0 {
-        free_woken(pool);
+pub fn parent_in(pool: u32) -> Option<Current> {
+    current().filter(|current| current.ticket.pool == pool && current.mode != Mode::Closure)
+}
+
+/// Runs a call that blocks this thread on one task of a pool.
+pub fn blocked<R>(call: impl FnOnce() -> R) -> R {
+    match current().filter(|current| current.mode == Mode::Closure) {
+        Some(closure) => Current { mode: Mode::Blocked, ..closure }
+            .enter(call)
+            .unwrap_or_else(|panic| unreachable!("{}", panic.into_error(true))),
+        None => call(),
     }
 }
 
-/// Lets other threads take what this one woke.
+/// Notes whether this thread has woken a tokio task for a pool since tokio last polled it anew, and
+/// returns the earlier note.
 #[inline]
-pub fn free_woken(pool: &Shared) {
-    if WOKE.with(Cell::take) && pool.executor.has_threads() {
-        pool.executor.spawn(async {});
-    }
-}
-
-/// tokio has polled anew, so whatever this thread woke earlier has had its turn.
-#[inline]
-pub fn resumed() {
-    WOKE.with(|woke| woke.set(false));
-}
-
-/// Tells this thread from others. Never 0.
-#[inline]
-pub fn thread() -> usize {
-    WOKE.with(|woke| std::ptr::from_ref(woke).addr())
+pub fn replace_woke(woke: bool) -> bool {
+    WOKE.with(|note| note.replace(woke))
 }

@@ -1,10 +1,8 @@
 //! Why a task was refused, or gave no value.
 
-use std::any::Any;
 use std::fmt;
 
-use crate::InvalidConfig;
-use crate::sched::End;
+use crate::sched::{End, InvalidConfig};
 
 /// Why a task was refused, or ended without a value.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -23,10 +21,10 @@ pub enum Error {
     /// Refused: the pool's settings name no such class.
     #[error("the pool has no class {0:?}")]
     UnknownClass(String),
-    /// The task never ran, because a task of the same pool waited for it while holding the worker
-    /// or key that it needed.
+    /// The task never ran, because a task of the same pool waited for it while holding the worker,
+    /// key or room that it needed.
     #[error(
-        "the task can never start: the tasks that it waits behind are waiting for it; submit nested work to another pool"
+        "the task can never start: the tasks that it waits behind are waiting for it; submit a task's children with beyond_queue, and give those that it awaits a pool of their own"
     )]
     Deadlock,
     /// A newer task evicted it under `drop-oldest`. It never started.
@@ -44,7 +42,8 @@ pub enum Error {
     /// A [`Job`](crate::Job) reported failure, and had no retry left.
     #[error("the task failed")]
     Failed,
-    /// It panicked, with this message.
+    /// It panicked, with this message. [`TaskBuilder::resume_panic`](crate::TaskBuilder::resume_panic)
+    /// gives the payload itself.
     #[error("the task panicked: {0}")]
     Panicked(String),
 }
@@ -68,24 +67,6 @@ impl Error {
             End::Closed => Self::Closed,
             End::UnknownClass => Self::UnknownClass(class.unwrap_or_default().into()),
         }
-    }
-
-    pub(super) fn from_panic(payload: Box<dyn Any + Send>) -> Self {
-        let message = payload
-            .downcast_ref::<String>()
-            .map(String::as_str)
-            .or(payload.downcast_ref().copied());
-        Self::Panicked(message.unwrap_or("no message").into())
-    }
-}
-
-/// How a started task's outcome is counted.
-#[inline]
-pub(super) fn end_of<T>(outcome: &Result<T, Error>) -> End {
-    match outcome {
-        Ok(_) => End::Succeeded,
-        Err(Error::Cancelled) => End::Cancelled,
-        Err(_) => End::Failed,
     }
 }
 
@@ -130,4 +111,9 @@ pub enum BuildError {
         "no tokio runtime on this thread; build the pool inside one, or pass one to Builder::runtime"
     )]
     NoRuntime,
+    /// The settings have a timeout or a rate, and the runtime has no time driver.
+    #[error(
+        "the tokio runtime has no time driver, which timeouts and rates need; call enable_time on its builder"
+    )]
+    NoTimers,
 }

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::Config;
+use crate::sched::Config;
 
 pub type Resources = Option<Arc<dyn Any + Send + Sync>>;
 

@@ -1,14 +1,17 @@
 //! Tasks that make their own attempts and keep their own results.
 
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::sync::Notify;
 
-use super::context::Current;
+use super::error::Error;
 use super::generation::Generation;
-use crate::{Config, Error};
+use super::panic::Failure;
+use super::stuck::poll_own;
+use crate::sched::{Config, Ticket};
 
 /// A task that can be tried more than once, cleans up before it stops, and records its own
 /// outcome. While it waits it costs only its own size, since its future is built as it starts.
@@ -39,6 +42,7 @@ pub trait Job: Send + 'static {
 
 /// How an attempt went.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Verdict {
     /// The task is done.
     Succeeded,
@@ -75,14 +79,14 @@ impl From<Stop> for Error {
 pub struct Attempt {
     number: u32,
     generation: Arc<Generation>,
-    pub(super) current: Current,
+    pub(super) ticket: Ticket,
     stop: OnceLock<Stop>,
     stopping: Notify,
 }
 
 impl Attempt {
-    pub(super) fn new(number: u32, generation: Arc<Generation>, current: Current) -> Self {
-        Self { number, generation, current, stop: OnceLock::new(), stopping: Notify::new() }
+    pub(super) fn new(number: u32, generation: Arc<Generation>, ticket: Ticket) -> Self {
+        Self { number, generation, ticket, stop: OnceLock::new(), stopping: Notify::new() }
     }
 
     /// Which attempt this is, from 1. [`Verdict::Requeue`] does not advance it.
@@ -109,10 +113,12 @@ impl Attempt {
     /// Resolves once the attempt should stop.
     pub async fn stopped(&self) -> Stop {
         loop {
-            let stopping = pin!(self.stopping.notified());
+            let mut stopping = pin!(self.stopping.notified());
             match self.stop.get() {
                 Some(stop) => return *stop,
-                None => stopping.await,
+                None => {
+                    poll_fn(|cx| poll_own(self.ticket.pool, || stopping.as_mut().poll(cx))).await
+                }
             }
         }
     }
@@ -145,7 +151,7 @@ pub trait DynJob: Send {
     fn timeout(&self, pools: Option<Duration>) -> Option<Duration>;
     fn attempt<'a>(&'a mut self, attempt: &'a Attempt) -> Attempting<'a>;
     fn retrying(&mut self, attempts: u32, delay: Duration);
-    fn ended(self: Box<Self>, outcome: Result<(), Error>);
+    fn ended(self: Box<Self>, outcome: Result<(), Failure>);
 }
 
 /// `T` is `()` for a task with no timeout of its own, which then takes no room for one.
@@ -171,7 +177,7 @@ impl<J: Job, T: Send + 'static> DynJob for Erased<J, T> {
         self.0.retrying(attempts, delay);
     }
 
-    fn ended(self: Box<Self>, outcome: Result<(), Error>) {
-        self.0.ended(outcome);
+    fn ended(self: Box<Self>, outcome: Result<(), Failure>) {
+        self.0.ended(outcome.map_err(|failure| failure.into_error(false)));
     }
 }

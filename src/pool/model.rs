@@ -18,11 +18,11 @@ fn check(scenario: fn()) {
     Runner::new(PctScheduler::new_from_seed(2, 4, 3000), config).run(scenario);
 }
 
-/// Half the time, a pool that acts as it does at millions of tasks a second.
+/// Half the time, a pool that has found its tasks to be brief, whose workers run several in a poll.
 fn pool(config: Config) -> Pool {
     let pool = Pool::new(config).unwrap();
     if shuttle::rand::thread_rng().gen_bool(0.5) {
-        pool.shared().with(|state, _| state.sched.pin_busy());
+        pool.dispatcher().turn(|state, _| (0..100).for_each(|_| state.workers.note_poll(true)));
     }
     pool
 }
@@ -149,5 +149,62 @@ fn a_stuck_task_keeps_no_other_from_a_free_worker() {
         };
         let leaders = [(); 3].map(submitter).map(|submitter| submitter.join().unwrap().unwrap());
         assert_eq!(leaders.iter().filter(|leader| **leader).count(), 1);
+    });
+}
+
+#[test]
+fn no_task_starts_above_a_shrunken_limit_by_any_way_in() {
+    check(|| {
+        let (pool, meter) = (pool(Config::new(3)), Arc::<Meter>::default());
+        // It never ends, so once the pool has shrunk to one worker no other task may start.
+        let holder = pool.try_acquire().unwrap();
+        let tasks =
+            Vec::from_iter((0..7).map(|_| pool.try_submit(metered(meter.clone())).unwrap()));
+        let submitters = submitters(&pool, &meter);
+        pool.reconfigure(Config::new(1)).unwrap();
+        let stats = pool.stats();
+        let allowed = stats.totals.succeeded as usize + stats.running - 1;
+        assert_eq!(pool.try_acquire().unwrap_err(), Error::Full);
+        while pool.stats().running > 1 {
+            thread::yield_now();
+        }
+        assert_eq!(meter.started.load(SeqCst), allowed);
+        drop(holder);
+        assert_eq!(outcomes(submitters), vec![Ok(()); 4]);
+        assert!(tasks.into_iter().all(|task| block_on(task).is_ok()));
+    });
+}
+
+#[test]
+fn permits_and_a_map_share_the_limit_and_leak_no_worker() {
+    check(|| {
+        let (pool, meter) = (pool(Config::new(1).queue(0)), Arc::<Meter>::default());
+        let holders = [(); 2].map(|()| {
+            let (pool, task) = (pool.clone(), metered(meter.clone()));
+            spawn(async move {
+                let _permit = pool.acquire().await.unwrap();
+                task.await;
+            })
+        });
+        holders[0].abort();
+        let results = block_on(pool.map(0..3, |_| metered(meter.clone())).into_vec());
+        assert_eq!(results, Ok(vec![(); 3]));
+        holders.into_iter().for_each(|holder| _ = block_on(holder));
+        let totals = block_on(pool.shutdown()).totals;
+        assert_eq!((totals.accepted, meter.peak.load(SeqCst)), (totals.ended(), 1));
+    });
+}
+
+#[test]
+fn parents_that_fill_the_pool_and_await_children_never_hang() {
+    check(|| {
+        let pool = pool(Config::new(2));
+        let parent = |_| {
+            let inner = pool.clone();
+            pool.try_submit(async move { inner.submit(async {}).await?.await }).unwrap()
+        };
+        let outcomes = [(); 2].map(parent).map(|parent| block_on(parent).unwrap());
+        assert!(outcomes.iter().all(|outcome| matches!(outcome, Ok(()) | Err(Error::Deadlock))));
+        assert!(outcomes.contains(&Ok(())), "one error is enough to end the deadlock");
     });
 }

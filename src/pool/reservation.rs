@@ -3,10 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::dispatcher::Dispatcher;
+use super::error::Error;
 use super::job::{self, Job};
-use super::shared::Shared;
+use super::options::TaskBuilder;
+use super::state::Holder;
+use super::submitter::{Submitter, Want};
 use super::work::Work;
-use crate::sched::Ticket;
+use crate::sched::{Patience, Ticket};
 
 /// An accepted task that has no code yet. It lets a program record a task, in a database say,
 /// between learning that there is room for it and letting it run.
@@ -15,23 +19,13 @@ use crate::sched::Ticket;
 /// soon. Dropping it cancels the task. Closing the pool does not affect it.
 #[must_use = "dropping a reservation cancels its task"]
 pub struct Reservation {
-    /// `None` once it is filled.
-    shared: Option<Arc<Shared>>,
+    submitter: Submitter<Arc<Dispatcher>>,
     ticket: Ticket,
     timeout: Option<Duration>,
     caller_runs: bool,
 }
 
 impl Reservation {
-    pub(super) fn new(
-        shared: &Arc<Shared>,
-        ticket: Ticket,
-        timeout: Option<Duration>,
-        caller_runs: bool,
-    ) -> Self {
-        Self { shared: Some(shared.clone()), ticket, timeout, caller_runs }
-    }
-
     /// Names the task to [`Pool::state`](crate::Pool::state) and
     /// [`Pool::cancel`](crate::Pool::cancel).
     pub fn ticket(&self) -> Ticket {
@@ -47,18 +41,37 @@ impl Reservation {
     /// Gives the task its code. If it was dropped, expired or cancelled meanwhile, the job
     /// [ends](Job::ended) that way before this returns.
     pub fn submit_job(mut self, job: impl Job) {
-        let work = Work::Job(job::boxed(job, self.timeout));
-        if let Some(shared) = self.shared.take() {
-            shared.with(|state, turn| state.hand_over(self.ticket, work, turn));
-        }
+        self.submitter.hand_over(Work::Job(job::boxed(job, self.timeout)));
     }
 }
 
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        if let Some(shared) = &self.shared {
-            shared.withdraw(self.ticket);
-        }
+impl TaskBuilder<'_> {
+    /// Waits for room, and has the task accepted before its code is ready.
+    pub async fn reserve(self) -> Result<Reservation, Error> {
+        let mut submitter = Submitter::new(self.dispatcher().clone(), None);
+        let grant = submitter.wait(&self.request, Want::Place).await?;
+        let (ticket, caller_runs) = (grant.start.ticket, grant.caller_runs);
+        Ok(Reservation { submitter, ticket, timeout: self.timeout, caller_runs })
+    }
+
+    /// Like [`reserve`](Self::reserve), but refuses with [`Error::Full`] rather than wait or start
+    /// outside the limit.
+    pub fn try_reserve(self) -> Result<Reservation, Error> {
+        let mut submitter = Submitter::new(self.dispatcher().clone(), None);
+        let grant = submitter.at_once(&self.if_full(Patience::NoWait).request, Want::Place)?;
+        let ticket = grant.start.ticket;
+        Ok(Reservation { submitter, ticket, timeout: self.timeout, caller_runs: false })
+    }
+
+    /// Takes back a task that an earlier pool had accepted, such as one read from a database. It
+    /// is never refused: not by a full or closed pool, nor for its class. It has used `attempts`
+    /// already, and `waited` counts towards `queue_timeout`. Restore tasks oldest first.
+    pub fn restore(self, attempts: u32, waited: Duration) -> Reservation {
+        let (pool, holder) = (self.dispatcher(), Holder::Submitter(None));
+        let ticket =
+            pool.turn(|state, _| state.sched.restore(&self.request, attempts, waited, holder));
+        let submitter = Submitter::new(pool.clone(), Some(ticket));
+        Reservation { submitter, ticket, timeout: self.timeout, caller_runs: false }
     }
 }
 

@@ -4,77 +4,60 @@ pub use imp::{Executor, Mutex, thread_local};
 
 #[cfg(not(all(test, feature = "model")))]
 mod imp {
-    use std::cell::Cell;
-    use std::sync::{MutexGuard, PoisonError, TryLockError};
+    use std::sync::OnceLock;
     pub use std::thread_local;
-    use std::time::{Duration, Instant};
+    use std::time::Duration;
 
+    pub use parking_lot::Mutex;
     use tokio::runtime::{Handle, RuntimeFlavor};
+    use tokio::time::Instant;
 
-    /// A collision this soon after the last counts as one of a series.
-    const AGAIN: Duration = Duration::from_micros(1);
-    /// Some microseconds.
-    const MOST_SPINS: u32 = 512;
+    use crate::sched::Time;
 
-    pub struct Mutex<T>(std::sync::Mutex<T>);
-
-    impl<T> Mutex<T> {
-        pub fn new(value: T) -> Self {
-            Self(std::sync::Mutex::new(value))
-        }
-
-        #[inline]
-        pub fn lock(&self) -> MutexGuard<'_, T> {
-            self.try_lock().unwrap_or_else(|| self.contend())
-        }
-
-        #[inline]
-        fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
-            match self.0.try_lock() {
-                Ok(guard) => Some(guard),
-                Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
-                Err(TryLockError::WouldBlock) => None,
-            }
-        }
-
-        /// Moving the scheduler between two cores' caches costs several times the work done under
-        /// the lock. So a thread that keeps colliding stays away longer and longer, and the other
-        /// gets a run of fast turns.
-        #[cold]
-        fn contend(&self) -> MutexGuard<'_, T> {
-            thread_local!(static LAST: Cell<Option<(Instant, u32)>> = const { Cell::new(None) });
-            let again = LAST.get().filter(|(at, _)| at.elapsed() < AGAIN);
-            let mut spins = again.map_or(8, |(_, spins)| spins);
-            for _ in 0..8 {
-                (0..spins).for_each(|_| std::hint::spin_loop());
-                spins = (spins * 2).min(MOST_SPINS);
-                LAST.set(Some((Instant::now(), spins)));
-                if let Some(guard) = self.try_lock() {
-                    return guard;
-                }
-            }
-            self.0.lock().unwrap_or_else(PoisonError::into_inner)
-        }
+    pub struct Executor {
+        handle: Handle,
+        epoch: Instant,
+        has_timers: OnceLock<bool>,
     }
-
-    pub struct Executor(Handle);
 
     impl Executor {
         pub fn new(handle: Option<Handle>) -> Option<Self> {
-            handle.or_else(|| Handle::try_current().ok()).map(Self)
+            let handle = handle.or_else(|| Handle::try_current().ok())?;
+            Some(Self { handle, epoch: Instant::now(), has_timers: OnceLock::new() })
         }
 
         pub fn handle(&self) -> &Handle {
-            &self.0
+            &self.handle
         }
 
         /// On a runtime that has shut down this drops the future in place: never call it under a lock.
         pub fn spawn(&self, future: impl Future<Output = ()> + Send + 'static) {
-            self.0.spawn(future);
+            self.handle.spawn(future);
         }
 
-        pub fn has_threads(&self) -> bool {
-            self.0.runtime_flavor() != RuntimeFlavor::CurrentThread
+        /// How many threads other than the caller's may each keep one woken task to themselves.
+        pub fn other_threads(&self) -> usize {
+            match self.handle.runtime_flavor() {
+                RuntimeFlavor::CurrentThread => 0,
+                _ => self.handle.metrics().num_workers() - 1,
+            }
+        }
+
+        #[inline]
+        pub fn now(&self) -> Time {
+            Time::default() + self.epoch.elapsed()
+        }
+
+        pub fn instant(&self, time: Time) -> Instant {
+            self.epoch + time.since(Time::default())
+        }
+
+        /// Whether the runtime has its time driver. tokio tells that only by a panic.
+        pub fn has_timers(&self) -> bool {
+            *self.has_timers.get_or_init(|| {
+                let _inside = self.handle.enter();
+                std::panic::catch_unwind(|| drop(tokio::time::sleep(Duration::ZERO))).is_ok()
+            })
         }
     }
 }
@@ -83,6 +66,9 @@ mod imp {
 mod imp {
     pub use shuttle::thread_local;
     use tokio::runtime::Handle;
+    use tokio::time::Instant;
+
+    use crate::sched::Time;
 
     pub struct Mutex<T>(shuttle::sync::Mutex<T>);
 
@@ -92,10 +78,11 @@ mod imp {
         }
 
         pub fn lock(&self) -> shuttle::sync::MutexGuard<'_, T> {
-            self.0.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+            self.0.lock().expect("no model panics under a lock")
         }
     }
 
+    /// Its clock stands still.
     pub struct Executor;
 
     impl Executor {
@@ -104,7 +91,7 @@ mod imp {
         }
 
         pub fn handle(&self) -> &Handle {
-            unreachable!("the model has no timers and no blocking threads")
+            unreachable!("the model has no blocking threads")
         }
 
         /// On a thread, which the checker waits for. It would tear down a detached task mid-turn.
@@ -112,8 +99,20 @@ mod imp {
             shuttle::thread::spawn(move || shuttle::future::block_on(future));
         }
 
-        pub fn has_threads(&self) -> bool {
-            true
+        pub fn other_threads(&self) -> usize {
+            1
+        }
+
+        pub fn now(&self) -> Time {
+            Time::default()
+        }
+
+        pub fn instant(&self, _: Time) -> Instant {
+            unreachable!("the model has no timers")
+        }
+
+        pub fn has_timers(&self) -> bool {
+            false
         }
     }
 }

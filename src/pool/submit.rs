@@ -1,90 +1,58 @@
-//! The ways to give a pool a task.
+//! The ways to give a pool a task that then runs by itself.
 
-use std::hash::{BuildHasher, Hash};
 use std::sync::Arc;
-use std::task::{Poll, Waker};
-use std::time::Duration;
 
 use tracing::Span;
 
 use super::blocking::Blocking;
-use super::claim::{Claim, Want};
-use super::half::Half;
-use super::node::Node;
+use super::cell::{ResultSource, TaskCell};
+use super::context;
+use super::error::{Error, Refused};
+use super::handle::Pool;
+use super::job;
+use super::options::TaskBuilder;
 use super::retrying::Retrying;
-use super::shared::{Load, Shared};
-use super::task::{HasSlot, Slot};
-use super::work::Work;
-use super::{Refused, Reservation, callback, express, job};
-use crate::sched::{Offer, Patience, Request, Ticket};
-use crate::{Error, Task};
+use super::submitter::{Submitter, Want};
+use super::task::Task;
+use super::work::{Work, future_cell};
+use crate::sched::{Patience, Ticket};
 
-/// Options for one task, from [`Pool::task`](crate::Pool::task), and the ways to submit it.
-///
-/// Each way refuses a task with [`Error::Closed`] once the pool is closed, and follows `when_full`
-/// when it is full. Dropping a submit that still waits for room withdraws its task, which never runs.
-#[derive(Clone, Copy)]
-#[must_use = "nothing is submitted yet"]
-pub struct TaskBuilder<'a> {
-    shared: &'a Arc<Shared>,
-    request: Request<'a>,
-    timeout: Option<Duration>,
-    patience: Patience,
+impl Pool {
+    /// Waits for room only, and returns the task's handle; dropping the handle detaches the task.
+    /// A full pool follows `when_full`; a closed one refuses. Dropping this while it waits
+    /// withdraws the task.
+    #[inline]
+    pub fn submit<F>(
+        &self,
+        future: F,
+    ) -> impl Future<Output = Result<Task<F::Output>, Error>> + Send
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        self.task().submit(future)
+    }
+
+    /// Like [`submit`](Self::submit), but never waits, so it works on any thread. A pool that is
+    /// closed, or full and not set to `drop-oldest`, hands the future back.
+    #[inline]
+    pub fn try_submit<F>(&self, future: F) -> Result<Task<F::Output>, Refused<F>>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        self.task().try_submit(future)
+    }
+
+    /// Like [`submit`](Self::submit), for a closure that blocks or burns CPU. It holds its worker
+    /// until it really returns, even if it is cancelled, timed out or detached.
+    pub async fn submit_blocking<T: Send + 'static>(
+        &self,
+        closure: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<Task<T>, Error> {
+        self.task().submit_blocking(closure).await
+    }
 }
 
-impl<'a> TaskBuilder<'a> {
-    #[inline]
-    pub(super) fn new(shared: &'a Arc<Shared>) -> Self {
-        Self {
-            shared,
-            request: Request::default(),
-            timeout: None,
-            patience: Patience::AsConfigured,
-        }
-    }
-
-    /// Puts the task in a class. One that the pool's settings do not name is refused at submit.
-    pub fn class(mut self, class: &'a str) -> Self {
-        self.request.class = Some(class);
-        self
-    }
-
-    /// Gives the task a key, for `per_key`. Keys are told apart by their hash, so use one type
-    /// throughout: `&str` and `String` agree, but `1u32` and `1u64` differ.
-    pub fn key(mut self, key: impl Hash) -> Self {
-        self.request.key = Some(self.shared.keys.hash_one(key));
-        self
-    }
-
-    /// Limits each attempt to this long, in place of the pool's `timeout`.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = Some(timeout);
-        self
-    }
-
-    /// Keeps the task out of the queue for this long. A delayed task needs no room in the queue,
-    /// and counts against `max_scheduled` instead.
-    pub fn delay(mut self, delay: Duration) -> Self {
-        self.request.delay = (!delay.is_zero()).then_some(delay);
-        self
-    }
-
-    /// Waits for room as under `block`, whatever `when_full` says. For a bulk producer that paces
-    /// itself and shares a pool with callers that must fail fast.
-    pub fn wait_for_room(mut self) -> Self {
-        self.patience = Patience::Wait;
-        self
-    }
-
-    /// Waits for a worker, then polls `future` in place and returns its value. So the future may
-    /// borrow, and need not be `Send`. Dropping this cancels the task and frees its place or worker.
-    #[inline]
-    pub async fn run<F: Future>(self, future: F) -> Result<F::Output, Error> {
-        let mut claim = Claim::new(self.shared);
-        let grant = claim.wait(&self.request, self.patience, Want::Worker).await?;
-        claim.run_here(grant.ticket, self.timeout.or(grant.timeout), future).await
-    }
-
+impl TaskBuilder<'_> {
     /// Waits for room only, and leaves the task to run by itself, in the caller's tracing span.
     /// Under `caller-runs` a full pool makes this wait for the task's end.
     #[inline]
@@ -92,11 +60,8 @@ impl<'a> TaskBuilder<'a> {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        if self.is_plain() {
-            return submit_plain(self.shared, self.patience, future).await;
-        }
-        let (node, runner) = Node::pair(future, self.timeout);
-        self.submit_work(Work::Future(runner), node, Claim::new(self.shared)).await
+        let cell = future_cell(future, self.timeout);
+        self.submit_work(Work::Future(cell.clone()), cell).await
     }
 
     /// Like [`submit`](Self::submit), but never waits and never runs the task itself, so it works
@@ -106,22 +71,13 @@ impl<'a> TaskBuilder<'a> {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let (node, runner) = Node::pair(future, self.timeout);
-        let left_over = if self.is_plain() {
-            self.shared.offer(runner).map(|(runner, _)| runner)
-        } else {
-            Some(runner)
-        };
-        let Some(runner) = left_over else { return Ok(Task::new(node, self.shared)) };
-        let mut work = Some(Work::Future(runner));
-        match self.at_once(Want::HandOver(&mut work)) {
-            Ok(ticket) => {
-                node.slot().set_ticket(ticket);
-                Ok(Task::new(node, self.shared))
-            }
+        let cell = future_cell(future, self.timeout);
+        let mut work = Some(Work::Future(cell.clone()));
+        let request = self.if_full(Patience::NoWait).request;
+        match Submitter::new(self.dispatcher(), None).at_once(&request, Want::HandOver(&mut work)) {
+            Ok(grant) => Ok(Task::new(cell, grant.start.ticket, &self)),
             Err(error) => {
-                drop(work);
-                Err(Refused { error, future: Node::take_back(node) })
+                Err(Refused { error, future: cell.take_code().expect("no worker took it").future })
             }
         }
     }
@@ -136,7 +92,7 @@ impl<'a> TaskBuilder<'a> {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        self.shared.executor.handle().block_on(self.submit(future))
+        context::blocked(|| self.dispatcher().executor.handle().block_on(self.submit(future)))
     }
 
     /// Submits a closure that blocks or burns CPU. It runs on one of tokio's blocking threads, and
@@ -145,8 +101,9 @@ impl<'a> TaskBuilder<'a> {
         self,
         closure: impl FnOnce() -> T + Send + 'static,
     ) -> Result<Task<T>, Error> {
-        let (slot, theirs) = Half::pair(Slot::default);
-        self.submit_job(Blocking::new(closure, theirs), slot).await
+        let cell = Arc::new(TaskCell::new(()));
+        let job = Blocking::new(closure, cell.clone());
+        self.submit_work(Work::Job(job::boxed(job, self.timeout)), cell).await
     }
 
     /// Submits a task that is tried again after an `Err` or a timeout, up to `retries` times, and
@@ -174,10 +131,15 @@ impl<'a> TaskBuilder<'a> {
         T: Send + 'static,
         E: Send + 'static,
     {
-        let (slot, theirs) = Half::pair(Slot::default);
-        let job =
-            Retrying { make, worth_retrying, span: Span::current(), last: None, slot: theirs };
-        self.submit_job(job, slot).await
+        let cell = Arc::new(TaskCell::new(()));
+        let job = Retrying {
+            make,
+            worth_retrying,
+            span: Span::current(),
+            last: None,
+            cell: cell.clone(),
+        };
+        self.submit_work(Work::Job(job::boxed(job, self.timeout)), cell).await
     }
 
     /// Like [`submit`](Self::submit), but gives the outcome to `callback`, which a refused task
@@ -191,118 +153,30 @@ impl<'a> TaskBuilder<'a> {
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let unfinished = self.shared.callbacks.room().await;
-        let task = self.submit(future).await?;
-        let ticket = task.ticket();
-        callback::call_after(self.shared, task, unfinished, callback);
-        Ok(ticket)
-    }
-
-    /// Waits for room, and has the task accepted before its code is ready.
-    pub async fn reserve(self) -> Result<Reservation, Error> {
-        let mut claim = Claim::new(self.shared);
-        let grant = claim.wait(&self.request, self.patience, Want::Place).await?;
-        claim.keep();
-        Ok(Reservation::new(self.shared, grant.ticket, self.timeout, grant.caller_runs))
-    }
-
-    /// Like [`reserve`](Self::reserve), but refuses with [`Error::Full`] rather than wait or start
-    /// outside the limit.
-    pub fn try_reserve(self) -> Result<Reservation, Error> {
-        Ok(Reservation::new(self.shared, self.at_once(Want::Place)?, self.timeout, false))
-    }
-
-    /// Takes back a task that an earlier pool had accepted, such as one read from a database. It
-    /// is never refused: not by a full or closed pool, nor for its class. It has used `attempts`
-    /// already, and `waited` counts towards `queue_timeout`. Restore tasks oldest first.
-    pub fn restore(self, attempts: u32, waited: Duration) -> Reservation {
-        let load = Load::Submitter(None);
-        let ticket = self.shared.with(|state, turn| {
-            state.sched.restore(&self.request, attempts, waited, load, &mut turn.now)
+        let pool = self.dispatcher().clone();
+        let unfinished = pool.callbacks.room().await;
+        let task = Self { resume_panic: false, ..self }.submit(future).await?;
+        let (ticket, span) = (task.ticket(), Span::current());
+        self.dispatcher().executor.spawn(async move {
+            let result = task.await;
+            pool.callbacks.call(move || span.in_scope(|| callback(result))).await;
+            drop(unfinished);
         });
-        Reservation::new(self.shared, ticket, self.timeout, false)
-    }
-
-    #[inline]
-    fn at_once(&self, mut want: Want<'_>) -> Result<Ticket, Error> {
-        let mut claim = Claim::new(self.shared);
-        let Poll::Ready(grant) =
-            claim.poll(Waker::noop(), &self.request, Patience::None, &mut want)
-        else {
-            unreachable!("a submitter with no patience is never blocked")
-        };
-        claim.keep();
-        Ok(grant?.ticket)
-    }
-
-    /// The task may take the lane.
-    #[inline]
-    fn is_plain(&self) -> bool {
-        matches!(
-            (self.request, self.timeout),
-            (Request { class: None, key: None, delay: None }, None)
-        )
-    }
-
-    async fn submit_job<T: Send + 'static>(
-        &self,
-        job: impl job::Job,
-        slot: Half<Slot<T>>,
-    ) -> Result<Task<T>, Error> {
-        self.submit_work(Work::Job(job::boxed(job, self.timeout)), slot, Claim::new(self.shared))
-            .await
+        Ok(ticket)
     }
 
     #[inline]
     async fn submit_work<T>(
         &self,
         work: Work,
-        result: Half<impl HasSlot<T> + 'static>,
-        mut claim: Claim<'_>,
+        result: Arc<dyn ResultSource<T>>,
     ) -> Result<Task<T>, Error> {
-        let mut work = Some(work);
-        let ticket =
-            claim.wait(&self.request, self.patience, Want::HandOver(&mut work)).await?.ticket;
-        result.slot().set_ticket(ticket);
-        let task = Task::new(result, self.shared);
+        let (mut submitter, mut work) = (Submitter::new(self.dispatcher(), None), Some(work));
+        let grant = submitter.wait(&self.request, Want::HandOver(&mut work)).await?;
+        let task = Task::new(result, grant.start.ticket, self);
         let Some(work) = work else { return Ok(task) };
         // Under `caller-runs` the task gets a worker outside the limit, and its caller waits.
-        claim.keep();
-        self.shared.with(|state, turn| state.hand_over(ticket, work, turn));
+        submitter.hand_over(work);
         Ok(task.finished().await)
-    }
-}
-
-/// Submits a task with no options, by the lane if that is open.
-#[inline]
-pub async fn submit_plain<F>(
-    shared: &Arc<Shared>,
-    patience: Patience,
-    future: F,
-) -> Result<Task<F::Output>, Error>
-where
-    F: Future<Output: Send> + Send + 'static,
-{
-    tokio::task::coop::consume_budget().await;
-    let (node, runner) = Node::pair(future, None);
-    let left_over = match shared.offer(runner) {
-        None => return Ok(Task::new(node, shared)),
-        Some((runner, Offer::Full)) => express::wait_for_room(shared, runner).await,
-        Some((runner, _)) => Some((runner, Claim::new(shared))),
-    };
-    let Some((runner, claim)) = left_over else { return Ok(Task::new(node, shared)) };
-    TaskBuilder { patience, ..TaskBuilder::new(shared) }
-        .submit_work(Work::Future(runner), node, claim)
-        .await
-}
-
-impl std::fmt::Debug for TaskBuilder<'_> {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let Request { class, delay, .. } = self.request;
-        f.debug_struct("TaskBuilder")
-            .field("class", &class)
-            .field("delay", &delay)
-            .field("timeout", &self.timeout)
-            .finish()
     }
 }

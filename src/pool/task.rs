@@ -1,120 +1,48 @@
 //! The handle to a submitted task.
 
-use std::cell::Cell;
+use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll, ready};
 
+use tokio::task::coop;
+
+use super::cell::ResultSource;
 use super::context;
-use super::half::Half;
-use super::node::result_of;
-use super::runtime::Mutex;
-use super::shared::{Shared, State, Turn};
-use crate::Error;
+use super::dispatcher::Dispatcher;
+use super::error::Error;
+use super::options::TaskBuilder;
+use super::stuck::poll_own;
 use crate::sched::{Ticket, Until};
-
-enum Content<T> {
-    Awaited(Option<Waker>),
-    Filled(Result<T, Error>),
-    Taken,
-}
-
-/// Where a task's result waits for its handle.
-pub struct Slot<T> {
-    content: Mutex<Content<T>>,
-    /// A task in the lane gets its ticket late. Read under the pool's lock, which empties the lane.
-    ticket: AtomicU64,
-}
-
-impl<T> Default for Slot<T> {
-    fn default() -> Self {
-        Self { content: Mutex::new(Content::Awaited(None)), ticket: AtomicU64::new(0) }
-    }
-}
-
-impl<T> Slot<T> {
-    #[inline]
-    pub fn set_ticket(&self, ticket: Ticket) {
-        self.ticket.store(ticket.0, Ordering::Relaxed);
-    }
-
-    fn ticket(&self) -> Ticket {
-        Ticket(self.ticket.load(Ordering::Relaxed))
-    }
-
-    /// The first result stands. Says whether it woke somebody.
-    pub fn fill(&self, result: Result<T, Error>) -> bool {
-        let mut content = self.content.lock();
-        let Content::Awaited(waker) = &mut *content else { return false };
-        let waker = waker.take();
-        *content = Content::Filled(result);
-        drop(content);
-        waker.map(Waker::wake).is_some()
-    }
-
-    /// The result of a task whose pool is gone, and which has therefore ended.
-    fn take(&self) -> Result<T, Error> {
-        match self.poll(&Context::from_waker(Waker::noop())) {
-            Poll::Ready(result) => result,
-            Poll::Pending => Err(Error::Cancelled),
-        }
-    }
-
-    fn poll(&self, cx: &Context<'_>) -> Poll<Result<T, Error>> {
-        let mut content = self.content.lock();
-        match std::mem::replace(&mut *content, Content::Taken) {
-            Content::Filled(result) => Poll::Ready(result),
-            Content::Awaited(known) => {
-                let waker = known
-                    .filter(|known| known.will_wake(cx.waker()))
-                    .unwrap_or_else(|| cx.waker().clone());
-                *content = Content::Awaited(Some(waker));
-                Poll::Pending
-            }
-            Content::Taken => panic!("a Task was polled after it gave its result"),
-        }
-    }
-}
-
-pub trait HasSlot<T>: Send + Sync {
-    fn slot(&self) -> &Slot<T>;
-}
-
-impl<T: Send> HasSlot<T> for Slot<T> {
-    fn slot(&self) -> &Slot<T> {
-        self
-    }
-}
 
 /// An accepted task. Await it for the task's value, or for the reason that there is none.
 ///
 /// Dropping it detaches the task, which still runs. Closing the pool, or a swap, does not affect it.
 pub struct Task<T> {
-    result: Half<dyn HasSlot<T>>,
+    result: Arc<dyn ResultSource<T>>,
     /// The pool lives for as long as the task is unfinished.
-    pool: Weak<Shared>,
+    pool: Weak<Dispatcher>,
+    ticket: Ticket,
     /// A task of the same pool has awaited it.
     nested: bool,
     cancel_on_drop: bool,
-}
-
-thread_local! {
-    /// The pool of the handle that this thread dropped last. Passing it on to the next handle saves
-    /// two atomic operations on a counter that every submitter shares.
-    static SPARE: Cell<Weak<Shared>> = const { Cell::new(Weak::new()) };
+    resume_panic: bool,
 }
 
 impl<T> Task<T> {
-    #[inline(always)]
-    pub(super) fn new(result: Half<impl HasSlot<T> + 'static>, shared: &Arc<Shared>) -> Self {
-        let spare =
-            SPARE.try_with(Cell::take).ok().filter(|spare| spare.as_ptr() == Arc::as_ptr(shared));
-        let pool = spare.unwrap_or_else(|| Arc::downgrade(shared));
-        Self { result: result_of(result), pool, nested: false, cancel_on_drop: false }
+    #[inline]
+    pub(super) fn new(
+        result: Arc<dyn ResultSource<T>>,
+        ticket: Ticket,
+        options: &TaskBuilder,
+    ) -> Self {
+        let (pool, resume_panic) = (Arc::downgrade(options.dispatcher()), options.resume_panic);
+        Self { result, pool, ticket, nested: false, cancel_on_drop: false, resume_panic }
     }
 
-    pub(super) fn cancel_on_drop(mut self) -> Self {
+    /// Makes dropping this handle [`cancel`](Self::cancel) the task rather than detach it.
+    #[must_use = "dropping the handle cancels the task"]
+    pub fn cancel_on_drop(mut self) -> Self {
         self.cancel_on_drop = true;
         self
     }
@@ -123,27 +51,45 @@ impl<T> Task<T> {
     /// task, as dropping a submit withdraws it.
     pub(super) async fn finished(self) -> Self {
         let mut task = self.cancel_on_drop();
-        let result = (&mut task).await;
-        *task.result.slot().content.lock() = Content::Filled(result);
+        poll_fn(|cx| task.poll_finished(cx)).await;
         task
     }
 
-    /// Takes a turn of the pool's lock, where the task's ticket is sure to be known.
-    #[cold]
-    fn in_pool<R>(
-        &self,
-        act: impl FnOnce(&Shared, &mut State, Ticket, &mut Turn) -> R,
-    ) -> Option<R> {
-        let shared = self.pool.upgrade()?;
-        Some(shared.with(|state, turn| act(&shared, state, self.result.slot().ticket(), turn)))
+    fn poll_finished(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        poll_own(self.ticket.pool, || {
+            let budget = ready!(coop::poll_proceed(cx));
+            let polled = self.result.poll_finished(cx.waker());
+            if polled.is_ready() {
+                budget.made_progress();
+            } else if let Some(parent) = context::parent_in(self.ticket.pool)
+                && let Some(pool) = self.pool.upgrade()
+            {
+                let parent = (parent, cx.waker().clone());
+                self.nested = true;
+                pool.turn(|state, effects| {
+                    state.wait_for(parent, self.ticket, Until::Ended, effects)
+                });
+                return polled;
+            }
+            self.leave_parent();
+            polled
+        })
     }
 
     /// The task of the same pool that awaited this one, if any, no longer does.
     #[inline]
     fn leave_parent(&mut self) {
-        if std::mem::take(&mut self.nested) {
-            self.in_pool(|_, state, ticket, _| state.sched.stop_waiting_for(ticket));
+        if std::mem::take(&mut self.nested)
+            && let Some(pool) = self.pool.upgrade()
+        {
+            pool.turn(|state, effects| state.stop_waiting_for(self.ticket, effects));
         }
+    }
+
+    /// A task whose pool is gone has ended, with or without a result.
+    fn take(&self) -> Result<T, Error> {
+        let result = self.result.take().ok_or(Error::Cancelled)?;
+        result.map_err(|failure| failure.into_error(self.resume_panic))
     }
 
     /// Ends the task with [`Error::Cancelled`], and says whether it was still unfinished.
@@ -152,18 +98,18 @@ impl<T> Task<T> {
     /// and gives its value after all if it finishes first. A running closure cannot be stopped:
     /// its handle ends now, but it keeps its worker until it returns.
     pub fn cancel(&self) -> bool {
-        self.in_pool(|shared, state, ticket, turn| state.cancel(shared, ticket, turn)) == Some(true)
+        self.pool.upgrade().is_some_and(|pool| pool.cancel(self.ticket))
     }
 
     /// Whether awaiting the task would return at once.
     pub fn is_finished(&self) -> bool {
-        !matches!(*self.result.slot().content.lock(), Content::Awaited(_))
+        self.result.is_finished()
     }
 
     /// Names the task to [`Pool::state`](crate::Pool::state) and
     /// [`Pool::cancel`](crate::Pool::cancel), even after this handle is dropped.
     pub fn ticket(&self) -> Ticket {
-        self.in_pool(|_, _, ticket, _| ticket).unwrap_or_else(|| self.result.slot().ticket())
+        self.ticket
     }
 
     /// Blocks a thread outside the runtime until the task ends.
@@ -173,8 +119,8 @@ impl<T> Task<T> {
     /// If called from async code.
     pub fn wait(self) -> Result<T, Error> {
         match self.pool.upgrade() {
-            Some(shared) => shared.executor.handle().block_on(self),
-            None => self.result.slot().take(),
+            Some(pool) => context::blocked(|| pool.executor.handle().block_on(self)),
+            None => self.take(),
         }
     }
 }
@@ -183,20 +129,7 @@ impl<T> Future for Task<T> {
     type Output = Result<T, Error>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let budget = ready!(tokio::task::coop::poll_proceed(cx));
-        let result = self.result.slot().poll(cx);
-        if result.is_ready() {
-            budget.made_progress();
-            self.nested = false;
-        } else if let Some(parent) = context::calling_task(self.pool.as_ptr()) {
-            self.nested = true;
-            self.in_pool(|_, state, ticket, turn| {
-                state.sched.wait_for(parent, ticket, Until::Ended, &mut turn.now)
-            });
-        } else {
-            self.leave_parent();
-        }
-        result
+        self.poll_finished(cx).map(|()| self.take())
     }
 }
 
@@ -207,12 +140,11 @@ impl<T> Drop for Task<T> {
         if self.cancel_on_drop && !self.is_finished() {
             self.cancel();
         }
-        let _ = SPARE.try_with(|spare| spare.set(std::mem::take(&mut self.pool)));
     }
 }
 
 impl<T> std::fmt::Debug for Task<T> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        f.debug_struct("Task").field("finished", &self.is_finished()).finish()
+        f.debug_struct("Task").field("finished", &self.is_finished()).finish_non_exhaustive()
     }
 }

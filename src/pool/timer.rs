@@ -1,65 +1,48 @@
 //! The one tokio task that serves all of a pool's deadlines. It exists only while there are some.
 
-use std::sync::Arc;
+use std::pin::pin;
+use std::sync::{Arc, mpsc};
 
-use super::shared::{Effect, Shared, Turn};
+use futures_util::future::select;
+
+use super::dispatcher::Dispatcher;
 use crate::sched::Time;
 
-pub enum Timer {
-    Stopped,
-    /// It will look at the scheduler again by then.
-    Due(Time),
-}
+/// Tells the pool if the runtime drops the timer before it has finished.
+struct Unfinished(Option<Arc<Dispatcher>>);
 
-impl Timer {
-    #[inline]
-    pub fn bring_forward(&mut self, deadline: Time, turn: &mut Turn) {
-        match *self {
-            Timer::Due(due) if due <= deadline => return,
-            Timer::Due(_) => turn.later(Effect::WakeTimer),
-            Timer::Stopped => turn.later(Effect::StartTimer),
-        }
-        *self = Timer::Due(deadline);
-    }
-
-    /// Makes a sleeping timer look now, so that it does not keep a finished pool alive.
-    #[cold]
-    pub fn dismiss(&mut self, turn: &mut Turn) {
-        if let Timer::Due(_) = self {
-            self.bring_forward(Time::default(), turn);
-        }
-    }
-}
-
-/// Strands the pool if the runtime drops the timer before it has finished.
-struct Guard(Option<Arc<Shared>>);
-
-impl Drop for Guard {
+impl Drop for Unfinished {
     fn drop(&mut self) {
-        self.0.iter().for_each(Shared::strand);
+        self.0.iter().for_each(Dispatcher::lose_runtime);
     }
 }
 
-pub fn start(shared: &Arc<Shared>) {
-    let mut guard = Guard(Some(shared.clone()));
-    let pool = shared.clone();
-    shared.executor.spawn(async move {
-        while let Some(due) = tick(&pool) {
-            let _ = tokio::time::timeout_at(
-                pool.epoch + due.since(Time::default()),
-                pool.timer.notified(),
-            )
-            .await;
+pub fn spawn(pool: &Arc<Dispatcher>) {
+    let mut unfinished = Unfinished(Some(pool.clone()));
+    pool.executor.spawn(async move {
+        while let Some(pool) = &unfinished.0 {
+            match tick(pool) {
+                Some(due) => _ = select(pin!(sleep(pool, due)), pin!(pool.timer.notified())).await,
+                None => drop(unfinished.0.take()),
+            }
         }
-        guard.0.take();
     });
 }
 
-fn tick(shared: &Arc<Shared>) -> Option<Time> {
-    shared.with(|state, turn| {
-        state.sched.tick(&mut turn.now);
-        let due = state.sched.deadline().filter(|_| !state.stranded && !state.sched.is_over());
-        state.timer = due.map_or(Timer::Stopped, Timer::Due);
-        due
+fn tick(pool: &Arc<Dispatcher>) -> Option<Time> {
+    pool.turn(|state, _| {
+        state.sched.tick();
+        state.timer_due = state.sched.deadline().filter(|_| !state.is_over());
+        state.timer_due
     })
+}
+
+/// A hold or a delay can come to a pool whose runtime has no time driver, and must still end.
+async fn sleep(pool: &Dispatcher, due: Time) {
+    if pool.executor.has_timers() {
+        return tokio::time::sleep_until(pool.executor.instant(due)).await;
+    }
+    let (_until_dropped, dropped) = mpsc::channel::<()>();
+    let left = due.since(pool.executor.now());
+    let _ = tokio::task::spawn_blocking(move || dropped.recv_timeout(left)).await;
 }

@@ -1,79 +1,126 @@
 //! A task's code, with its type erased, while the pool has it.
 
-use std::future::poll_fn;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
-use std::task::{Context, Poll};
+use std::any::Any;
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
-use tokio::time::{Instant, Sleep};
+use tracing::Span;
 
+use super::cell::TaskCell;
 use super::job::BoxedJob;
-use super::node::Runner;
-use crate::Error;
+use super::panic::{Failure, contain};
 
 pub enum Work {
-    Future(Runner),
+    Future(Arc<dyn WaitingFuture>),
     Job(BoxedJob),
 }
 
 impl Work {
-    /// Delivers the outcome. Says whether that may have woken somebody.
-    #[inline]
-    pub fn end(self, outcome: Result<(), Error>) -> bool {
+    /// Ends a task that no worker has.
+    pub fn fail(self, failure: Failure) {
         contain(|| match self {
-            Work::Future(runner) => match outcome {
-                Ok(()) => runner.succeed(),
-                Err(error) => runner.fail(error),
-            },
-            Work::Job(job) => {
-                job.ended(outcome);
-                true
-            }
-        })
-        .unwrap_or(true)
+            Work::Future(future) => future.fail(failure),
+            Work::Job(job) => job.ended(Err(failure)),
+        });
     }
 }
 
-/// Runs user code, such as a destructor, whose panic has no task left to belong to. The panic hook
-/// has reported it.
+/// A future that has not been polled, and so may still move.
+pub struct Submitted<F> {
+    pub future: F,
+    /// Apart, since most tasks have neither, and allocators are quickest with small blocks.
+    extras: Option<Box<Extras>>,
+}
+
+struct Extras {
+    span: Span,
+    timeout: Option<Duration>,
+}
+
+pub type FutureCell<F> = TaskCell<Submitted<F>, <F as Future>::Output>;
+
+/// A cell for a future that will run in the caller's span.
 #[inline]
-pub fn contain<R>(code: impl FnOnce() -> R) -> Option<R> {
-    catch_unwind(AssertUnwindSafe(code)).ok()
+pub fn future_cell<F: Future>(future: F, timeout: Option<Duration>) -> Arc<FutureCell<F>> {
+    let span = Span::current();
+    let extras = (timeout.is_some() || !span.is_none()).then(|| Box::new(Extras { span, timeout }));
+    Arc::new(TaskCell::new(Submitted { future, extras }))
 }
 
-/// The end of an attempt's time. A task that is ready at its first poll never touches a timer.
-pub struct Deadline {
-    at: Option<Instant>,
-    sleep: Option<std::pin::Pin<Box<Sleep>>>,
+pub trait WaitingFuture: Send + Sync {
+    /// Moves the future into a worker's runner, and returns its own `timeout`.
+    fn load(self: Arc<Self>, runner: &mut Option<Box<dyn Runner>>) -> Option<Duration>;
+    fn fail(&self, failure: Failure);
 }
 
-impl Deadline {
-    #[inline]
-    pub fn after(timeout: Option<Duration>) -> Self {
-        Self { at: timeout.and_then(|timeout| Instant::now().checked_add(timeout)), sleep: None }
-    }
-
-    /// Whether it has passed. If not, the task is woken when it does.
-    #[inline]
-    pub fn passed(&mut self, cx: &mut Context<'_>) -> bool {
-        let Some(at) = self.at else { return false };
-        let sleep = self.sleep.get_or_insert_with(|| Box::pin(tokio::time::sleep_until(at)));
-        // A task that uses up its cooperative budget at every poll must still time out.
-        pin!(tokio::task::coop::unconstrained(sleep)).poll(cx).is_ready()
-    }
-}
-
-/// Goes to the back of the runtime's queue. Unlike after `yield_now`, another thread can take the
-/// task from there.
-pub async fn step_aside() {
-    let mut stepped = false;
-    poll_fn(|cx| {
-        if std::mem::replace(&mut stepped, true) {
-            return Poll::Ready(());
+impl<F: Future<Output: Send> + Send + 'static> WaitingFuture for FutureCell<F> {
+    fn load(self: Arc<Self>, runner: &mut Option<Box<dyn Runner>>) -> Option<Duration> {
+        if !runner.as_deref().is_some_and(|runner| (runner as &dyn Any).is::<TypedRunner<F>>()) {
+            let future = Box::pin(None::<F>);
+            *runner = Some(Box::new(TypedRunner { future, extras: None, value: None, cell: None }));
         }
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    })
-    .await;
+        let runner =
+            runner.as_deref_mut().and_then(|runner| (runner as &mut dyn Any).downcast_mut());
+        let runner: &mut TypedRunner<F> = runner.expect("a runner of this type");
+        let Submitted { future, extras } = self.take_code().expect("loaded once");
+        runner.future.set(Some(future));
+        (runner.extras, runner.cell) = (extras, Some(self));
+        runner.extras.as_ref()?.timeout
+    }
+
+    fn fail(&self, failure: Failure) {
+        contain(|| drop(self.take_code()));
+        self.fill(Err(failure));
+    }
+}
+
+/// Where a worker pins the future that it runs. It serves the next future too if that is of the
+/// same type, so a task usually costs one allocation, its cell.
+pub trait Runner: Any + Send {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()>;
+    /// Drops the future and its span, and its value too if the handle is gone. Says whether there
+    /// is anything left to [`deliver`](Self::deliver).
+    fn stop(&mut self) -> bool;
+    fn deliver(&mut self, outcome: Result<(), Failure>);
+    /// Whether it takes too much memory for an idle worker to keep.
+    fn is_large(&self) -> bool;
+}
+
+struct TypedRunner<F: Future> {
+    future: Pin<Box<Option<F>>>,
+    extras: Option<Box<Extras>>,
+    value: Option<F::Output>,
+    cell: Option<Arc<FutureCell<F>>>,
+}
+
+impl<F: Future<Output: Send> + Send + 'static> Runner for TypedRunner<F> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        let _entered = self.extras.as_ref().map(|extras| extras.span.enter());
+        let future = self.future.as_mut().as_pin_mut().expect("a loaded runner");
+        self.value = Some(ready!(future.poll(cx)));
+        Poll::Ready(())
+    }
+
+    fn stop(&mut self) -> bool {
+        contain(|| {
+            let extras = self.extras.take();
+            let _entered = extras.as_ref().map(|extras| extras.span.enter());
+            self.future.set(None);
+        });
+        if let Some(cell) = self.cell.take_if(|cell| Arc::strong_count(cell) == 1) {
+            contain(|| drop((self.value.take(), cell)));
+        }
+        self.cell.is_some()
+    }
+
+    fn deliver(&mut self, outcome: Result<(), Failure>) {
+        let (value, cell) = (self.value.take(), self.cell.take());
+        contain(|| cell.map(|cell| cell.fill(outcome.map(|()| value.expect("it finished")))));
+    }
+
+    fn is_large(&self) -> bool {
+        size_of::<F>() + size_of::<F::Output>() > 1024
+    }
 }

@@ -1,210 +1,239 @@
-//! Workers: tokio tasks that run started tasks one after another, and end when there are none.
+//! Workers: tokio tasks that run submitted tasks one after another, and park when there are none.
 //!
-//! The scheduler starts a task as soon as it may, and the task then stands in `ready` until a
-//! worker comes. [`calling`](super::calling) decides when one is spawned.
+//! A worker gives the runtime a turn between tasks, so that each task is scheduled as a spawned one
+//! would be. Only under a backlog of brief tasks does it run several in one poll, for a [`SLICE`].
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
-use std::task::{Context, Poll, Waker, ready};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use super::calling::{Call, Lookout};
-use super::context::{self, Current};
-use super::error::end_of;
+use tokio::task::coop;
+
+use super::context::{self, Current, Mode};
+use super::dispatcher::Dispatcher;
+use super::effects::Effects;
+use super::error::Error;
 use super::generation::Generation;
 use super::job::{Attempt, BoxedJob, Stop, Verdict};
-use super::node::Runner;
-use super::shared::{Load, Shared, State, Turn};
-use super::work::{Deadline, Work, contain, step_aside};
-use crate::Error;
-use crate::sched::{End, Ticket};
+use super::panic::{Failure, contain, end_of};
+use super::state::{DispatchState, Holder};
+use super::watch::{Start, Watch};
+use super::work::{Runner, WaitingFuture, Work};
+use super::workers::WorkerId;
+use crate::sched::{End, Ticket, Time};
 
-/// Tasks that a worker runs before it lets the runtime's other tasks have a turn.
-const BUDGET: u32 = 256;
+/// A poll that takes less is brief, and a worker starts tasks for no longer in one poll of its own.
+const SLICE: Duration = Duration::from_micros(10);
+/// The most tasks in one slice, which matters where the clock is coarse or paused.
+const SLICE_TASKS: u32 = 128;
+/// With fewer tasks waiting than this, there is too little to gain from running several in a poll.
+const BACKLOG: usize = 4;
+/// Of the tasks that wait at their first poll, one in so many has that poll timed.
+const TIMED_FIRST_POLLS: u32 = 8;
 
-pub fn call(shared: &Arc<Shared>, call: Call) {
+pub fn spawn(pool: &Arc<Dispatcher>) {
     let worker = Worker {
-        shared: shared.clone(),
-        called: Some(call),
-        lookout: None,
-        task: None,
-        budget: BUDGET,
-        stops_seen: 0,
+        pool: pool.clone(),
+        runner: None,
+        job: None,
+        ticket: None,
+        slice: Slice::default(),
         retired: false,
     };
-    shared.executor.spawn(worker.run());
-    context::woke(shared);
-    if call == Call::Surely {
-        context::free_woken(shared);
-    }
+    pool.executor.spawn(worker.run());
 }
 
 struct Worker {
-    shared: Arc<Shared>,
-    /// How it is counted among the workers that are coming.
-    called: Option<Call>,
-    lookout: Option<Lookout>,
-    budget: u32,
-    task: Option<(Ticket, Work)>,
-    stops_seen: u64,
+    pool: Arc<Dispatcher>,
+    runner: Option<Box<dyn Runner>>,
+    job: Option<BoxedJob>,
+    /// The task that is in `job`, or else in `runner`.
+    ticket: Option<Ticket>,
+    slice: Slice,
     retired: bool,
 }
 
-/// What becomes of a task after an attempt.
-enum Next {
-    End(Result<(), Error>),
-    Again(Option<Duration>),
+/// What a worker has done since tokio last polled it.
+#[derive(Default)]
+struct Slice {
+    /// When it started its first task, and how many it has started.
+    began: Time,
+    tasks: u32,
+    /// When the poll of its present task began, if that is the task's first.
+    first_poll: Option<Time>,
+    /// A poll was seen not to be brief, and the pool has not been told.
+    saw_long_poll: bool,
+    first_waits: u32,
 }
 
-/// What an attempt needs from the generation that it started in.
-enum Terms {
-    /// With `relay`, the lane is likely to have the next task.
-    Future {
-        timeout: Option<Duration>,
-        relay: bool,
+impl Slice {
+    #[inline]
+    fn has_room(&self, now: Time) -> bool {
+        self.tasks == 0 || (now < self.began + SLICE && self.tasks < SLICE_TASKS)
+    }
+
+    #[inline]
+    fn start_task(&mut self, now: Time) {
+        if self.tasks == 0 {
+            self.began = now;
+        }
+        (self.tasks, self.first_poll) = (self.tasks + 1, Some(now));
+    }
+
+    /// Says whether the task was brief, as far as is known.
+    #[inline]
+    fn end_task(&mut self, now: Time) -> bool {
+        let long = self.first_poll.take().is_some_and(|began| now >= began + SLICE);
+        !(std::mem::take(&mut self.saw_long_poll) || long)
+    }
+
+    /// The task waits, and the worker's poll ends with it.
+    #[inline]
+    fn suspend(&mut self, pool: &Dispatcher) {
+        self.tasks = 0;
+        if let Some(began) = self.first_poll.take() {
+            self.saw_long_poll = self.first_waits.is_multiple_of(TIMED_FIRST_POLLS)
+                && pool.executor.now() >= began + SLICE;
+            self.first_waits = self.first_waits.wrapping_add(1);
+        }
+    }
+}
+
+/// What becomes of a task after an attempt.
+enum Ending {
+    /// With `deliver`, somebody is there to be told.
+    Done {
+        outcome: Result<(), Failure>,
+        deliver: bool,
     },
-    Job {
-        number: u32,
-        generation: Arc<Generation>,
+    Again {
+        backoff: Option<Duration>,
     },
+}
+
+/// What a worker does after a turn of the lock.
+enum Step {
+    Future(Arc<dyn WaitingFuture>, Start, Option<Duration>),
+    Job(BoxedJob, Start, u32, Arc<Generation>),
+    Yield,
+    Park,
+    Retire,
 }
 
 impl Worker {
     async fn run(mut self) {
-        context::resumed();
-        // The waker passes from each task's entry to the next, so that a cancel can reach us.
-        let mut waker = None;
-        let mut next = None;
-
+        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
+        let id = self.pool.turn_at(Time::default(), |state, _| state.workers.join(waker));
+        let mut ending = None;
         loop {
-            if waker.is_none() && next.is_none() {
-                waker = Some(poll_fn(|cx| Poll::Ready(cx.waker().clone())).await);
+            match self.exchange(id, ending.take()) {
+                Step::Future(future, start, timeout) => {
+                    self.ticket = Some(start.ticket);
+                    let timeout = future.load(&mut self.runner).or(timeout);
+                    let mut watch = Watch::new(start, timeout, None);
+                    ending = Some(poll_fn(|cx| self.poll_future(&mut watch, cx)).await);
+                }
+                Step::Job(job, start, number, generation) => {
+                    (self.ticket, self.job) = (Some(start.ticket), Some(job));
+                    ending = Some(self.run_job(start, number, generation).await);
+                }
+                Step::Yield => suspend(true).await,
+                Step::Park => {
+                    self.runner.take_if(|runner| runner.is_large());
+                    suspend(false).await;
+                }
+                Step::Retire => break,
             }
-            let terms = self.exchange(next.take(), &mut waker);
-            next = match terms {
-                Some(Terms::Future { timeout, relay }) => {
-                    Some(Next::End(self.run_future(timeout, relay).await))
-                }
-                Some(Terms::Job { number, generation }) => {
-                    Some(self.run_job(number, generation).await)
-                }
-                None if self.called.is_some() => {
-                    if self.lookout.is_some() {
-                        Lookout::pass_window();
-                    }
-                    step_aside().await;
-                    context::resumed();
-                    self.budget = BUDGET;
-                    None
-                }
-                None => break,
-            };
         }
         self.retired = true;
     }
 
-    /// Hands back the last task and takes the next, in one turn of the lock. Coming back later
-    /// instead is promised through `called`.
+    /// Hands back the last task and takes the next, in one turn of the lock. With no `ending`,
+    /// tokio has just polled the worker anew.
     #[inline]
-    fn exchange(&mut self, next: Option<Next>, waker: &mut Option<Waker>) -> Option<Terms> {
-        let Self { shared, called, lookout, budget, task, stops_seen, .. } = self;
-        let (mut ended, mut terms) = (None, None);
-        shared.in_lane(|state, turn| {
-            let arrived = called.take().inspect(|call| state.coming.arrive(*call));
-            if let (Some(next), Some((ticket, work))) = (&next, task.take()) {
-                ended = Some(work);
-                if let Load::Worker(ours) = state.hand_back(ticket, &mut ended, next, turn) {
-                    *waker = Some(ours);
-                }
-            }
-            state.dispatch(turn);
-            if !(arrived.is_some() && state.sched.is_busy()) {
-                *lookout = None;
-            } else if Lookout::should_keep_out(lookout, &state.coming) {
-                *called = lookout.is_some().then(|| state.coming.expect(Call::StandingBy));
-                return;
-            }
-            if state.startable() > 0 && !state.stranded {
-                if let Some(ours) = waker.take_if(|_| *budget > 0) {
-                    *budget -= 1;
-                    *stops_seen = shared.stops.load(Ordering::Relaxed);
-                    terms = state.take(ours, task, turn);
-                    turn.call = state.coming.call_before_running(state.startable());
-                } else {
-                    *called = Some(state.coming.expect(Call::Surely));
-                }
-            }
-            // With a next task in hand, this worker keeps the pool from idling anyway.
-            state.delivering += usize::from(ended.is_some() && terms.is_none());
-            state.invite(turn);
-            state.conclude(turn);
-        });
-        if let Some(work) = ended {
-            let outcome = match next {
-                Some(Next::End(outcome)) => outcome,
-                _ => Err(Error::Cancelled),
+    fn exchange(&mut self, id: WorkerId, mut ending: Option<Ending>) -> Step {
+        let Self { pool, slice, job, .. } = self;
+        let now = pool.executor.now();
+        let finished = self.ticket.take();
+        let brief = slice.end_task(now);
+        let (step, counted) = pool.turn_at(now, |state, effects| {
+            let may_start = if let Some((ticket, ending)) = finished.zip(ending.as_mut()) {
+                state.hand_back(ticket, ending, job);
+                state.dispatch(effects);
+                state.workers.note_poll(brief);
+                state.workers.polls_are_brief()
+                    && state.ready.len() + state.sched.waiting() >= BACKLOG
+                    && slice.has_room(now)
+            } else if state.workers.arrive(id) {
+                slice.tasks = 0;
+                true
+            } else {
+                return (Step::Park, false);
             };
-            if work.end(outcome) {
-                context::woke(shared);
-            }
-            if terms.is_none() {
-                shared.delivered(1);
-            }
+            let step = state.next_step(id, may_start, pool.signals(), effects);
+            // With a next task in hand, this worker keeps the pool from being idle anyway.
+            let counted = matches!(ending, Some(Ending::Done { deliver: true, .. }))
+                && !matches!(step, Step::Future(..) | Step::Job(..));
+            effects.outcomes += u32::from(counted);
+            (step, counted)
+        });
+        if let Step::Future(..) | Step::Job(..) = step {
+            slice.start_task(now);
         }
-        if terms.is_some() {
-            context::free_woken(shared);
+        // Whatever this thread woke runs when the worker's poll ends, which is soon.
+        context::replace_woke(false);
+        if let Some(Ending::Done { outcome, deliver: true }) = ending {
+            self.deliver(outcome);
         }
-        terms
+        if counted {
+            self.pool.delivered();
+        }
+        step
     }
 
-    /// Runs the task, and those after it in the lane for as long as they succeed. Gives the
-    /// outcome of the last.
+    fn deliver(&mut self, outcome: Result<(), Failure>) {
+        if let Some(job) = self.job.take() {
+            contain(|| job.ended(outcome));
+        } else if let Some(runner) = &mut self.runner {
+            runner.deliver(outcome);
+        }
+    }
+
     #[inline]
-    async fn run_future(&mut self, timeout: Option<Duration>, relay: bool) -> Result<(), Error> {
-        let Self { shared, task, budget, stops_seen, .. } = self;
-        let Some((ticket, Work::Future(runner))) = task else {
-            unreachable!("the terms were a future's")
+    fn poll_future(&mut self, watch: &mut Watch, cx: &mut Context<'_>) -> Poll<Ending> {
+        let runner = self.runner.as_mut().expect("a loaded runner");
+        let poll = |cx: &mut Context<'_>| watch.poll(&self.pool, cx, |cx| runner.poll(cx));
+        let Poll::Ready(outcome) = with_own_budget(cx, poll) else {
+            self.slice.suspend(&self.pool);
+            return Poll::Pending;
         };
-        let mut watch = Watch::new(shared, *ticket, *stops_seen, runner.timeout().or(timeout));
-        poll_fn(|cx| {
-            loop {
-                ready!(poll_runner(runner, &mut watch, cx))?;
-                let next =
-                    if relay && *budget > 0 { shared.relay(ticket, stops_seen) } else { None };
-                let Some(next) = next else { return Poll::Ready(Ok(())) };
-                *budget -= 1;
-                let finished = std::mem::replace(runner, next);
-                if contain(|| finished.succeed()) != Some(false) {
-                    context::woke(shared);
-                }
-                context::free_woken(shared);
-                // A relay stays within one generation, and the lane's tasks have no timeout of their own.
-                watch = Watch::new(shared, *ticket, *stops_seen, timeout);
-            }
-        })
-        .await
+        // It keeps its worker until it has really stopped.
+        Poll::Ready(Ending::Done { outcome, deliver: runner.stop() })
     }
 
-    async fn run_job(&mut self, number: u32, generation: Arc<Generation>) -> Next {
-        let Some((ticket, Work::Job(job))) = &mut self.task else {
-            unreachable!("the terms were a job's")
-        };
-        let watch = Watch::new(
-            &self.shared,
-            *ticket,
-            self.stops_seen,
-            contain(|| job.timeout(generation.config.timeout)).flatten(),
-        );
-        let attempt = Attempt::new(number, generation, watch.current);
-        let verdict = match make_attempt(job, &attempt, watch).await {
+    async fn run_job(&mut self, start: Start, number: u32, generation: Arc<Generation>) -> Ending {
+        let Self { pool, slice, job, .. } = self;
+        let job = job.as_mut().expect("a job in hand");
+        let done = |outcome| Ending::Done { outcome, deliver: true };
+        let timeout = contain(|| job.timeout(generation.config.timeout)).flatten();
+        let attempt = Attempt::new(number, generation, start.ticket);
+        let verdict = match make_attempt(
+            pool,
+            slice,
+            job,
+            &attempt,
+            Watch::new(start, timeout, None),
+        )
+        .await
+        {
             Ok(verdict) => verdict,
-            Err(panicked) => return Next::End(Err(panicked)),
+            Err(failure) => return done(Err(failure)),
         };
-        let config = &self.shared.generation.load().config;
+        let config = pool.generation.load().config.clone();
         let (attempts, backoff) = match (verdict, attempt.stop_reason()) {
-            (Verdict::Succeeded, _) => return Next::End(Ok(())),
-            (_, Some(Stop::Cancelled)) => return Next::End(Err(Error::Cancelled)),
+            (Verdict::Succeeded, _) => return done(Ok(())),
+            (_, Some(Stop::Cancelled)) => return done(Err(Error::Cancelled.into())),
             (Verdict::Requeue, _) => (number - 1, None),
             (Verdict::RetryAfter(delay), _) => (number, Some(delay)),
             (Verdict::Retry, _)
@@ -212,171 +241,169 @@ impl Worker {
             {
                 (number, Some(delay))
             }
-            (_, stop) => return Next::End(Err(stop.map_or(Error::Failed, Error::from))),
+            (_, stop) => return done(Err(stop.map_or(Error::Failed, Error::from).into())),
         };
         contain(|| job.retrying(attempts, backoff.unwrap_or_default()));
-        Next::Again(backoff)
+        Ending::Again { backoff }
     }
 }
 
 impl Drop for Worker {
     fn drop(&mut self) {
-        if !self.retired {
-            self.shared.strand();
-            if let Some((ticket, work)) = self.task.take() {
-                self.shared.in_lane(|state, _| state.delivering += 1);
-                self.shared.withdraw(ticket);
-                work.end(Err(Error::Cancelled));
-                self.shared.delivered(1);
-            }
+        if self.retired {
+            return;
+        }
+        self.pool.lose_runtime();
+        if let Some(ticket) = self.ticket {
+            self.runner.as_mut().map(|runner| runner.stop());
+            self.pool.turn(|state, effects| {
+                state.sched.finish(ticket, End::Cancelled);
+                effects.outcomes += 1;
+            });
+            self.deliver(Err(Error::Cancelled.into()));
+            self.pool.delivered();
         }
     }
 }
 
-impl State {
-    /// Frees the task's slot, and returns its entry's load. `work` is left only if the task has
-    /// ended, which one that was to go `Again` has if it was cancelled meanwhile.
+impl DispatchState {
+    /// Frees the task's worker. One that was to go again ends after all if it was cancelled meanwhile.
     #[inline]
-    fn hand_back(
-        &mut self,
-        ticket: Ticket,
-        work: &mut Option<Work>,
-        next: &Next,
-        turn: &mut Turn,
-    ) -> Load {
-        let backoff = match next {
-            Next::End(outcome) => {
-                return self.sched.finish(ticket, end_of(outcome), &mut turn.now, |load| load);
-            }
-            Next::Again(backoff) => *backoff,
-        };
-        self.empty_lane(turn);
-        if let Some(load @ Load::Worker(_)) =
-            self.sched.entry_mut(ticket).map(|entry| &mut entry.load)
-            && let Some(work) = work.take()
-        {
-            let load = std::mem::replace(load, Load::Pool(work));
-            self.sched.retry(ticket, backoff, &mut turn.now);
-            return load;
-        }
-        self.sched.finish(ticket, End::Cancelled, &mut turn.now, |load| load)
-    }
-
-    /// Puts the next task in `task`, for a worker that a cancel can reach through `waker`.
-    #[inline]
-    fn take(
-        &mut self,
-        waker: Waker,
-        task: &mut Option<(Ticket, Work)>,
-        turn: &mut Turn,
-    ) -> Option<Terms> {
-        let (number, generation) = loop {
-            let Some(ticket) = self.ready.pop_front() else {
-                if self.lane.startable(&self.sched) == 0 {
-                    return None;
+    fn hand_back(&mut self, ticket: Ticket, ending: &mut Ending, job: &mut Option<BoxedJob>) {
+        match *ending {
+            Ending::Done { ref outcome, .. } => drop(self.sched.finish(ticket, end_of(outcome))),
+            Ending::Again { backoff } => {
+                let holder = &mut self.sched.entry_mut(ticket).expect("a running task").load;
+                if let Some(job) = job.take_if(|_| matches!(holder, Holder::Worker(_))) {
+                    *holder = Holder::Pool(Work::Job(job));
+                    self.sched.retry(ticket, backoff);
+                } else {
+                    self.sched.finish(ticket, End::Cancelled);
+                    *ending = Ending::Done { outcome: Err(Error::Cancelled.into()), deliver: true };
                 }
-                let (ticket, runner) =
-                    self.lane.start(&mut self.sched, Load::Worker(waker), &mut turn.now);
-                runner.set_ticket(ticket);
-                *task = Some((ticket, Work::Future(runner)));
-                break (1, self.current.number);
-            };
-            let Some(entry) = self.sched.entry_mut(ticket) else { continue };
-            let Load::Pool(work) = std::mem::replace(&mut entry.load, Load::Worker(waker)) else {
-                unreachable!("a task is ready only once")
-            };
-            *task = Some((ticket, work));
-            break (entry.attempt(), entry.generation());
+            }
+        }
+    }
+
+    #[inline]
+    fn next_step(
+        &mut self,
+        id: WorkerId,
+        may_start: bool,
+        signals: u64,
+        effects: &mut Effects,
+    ) -> Step {
+        while !self.runtime_gone && !self.ready.is_empty() {
+            // The task that this worker takes may keep it long, so another must be sure to come
+            // for the rest. This one will, and the one that it calls runs first.
+            let uncovered = self.ready.len() > 1 && self.workers.may_all_be_stranded();
+            if uncovered && may_start {
+                self.workers.call(effects);
+            }
+            if uncovered || !may_start {
+                self.workers.step_aside(id);
+                return Step::Yield;
+            }
+            if let Some(step) = self.take_ready(id, signals) {
+                return step;
+            }
+        }
+        if !self.sched.is_shut_down() && self.workers.park(id) {
+            return Step::Park;
+        }
+        effects.discard(Some(self.workers.leave(id)));
+        Step::Retire
+    }
+
+    /// Takes the first ready task, unless it was cancelled or taken already.
+    #[inline]
+    fn take_ready(&mut self, id: WorkerId, signals: u64) -> Option<Step> {
+        let ticket = self.ready.pop_front()?;
+        let entry =
+            self.sched.entry_mut(ticket).filter(|entry| matches!(entry.load, Holder::Pool(_)))?;
+        let Holder::Pool(work) = std::mem::replace(&mut entry.load, Holder::Worker(id)) else {
+            unreachable!("the pool has its code")
         };
+        let (number, generation) = (entry.attempt(), entry.generation());
+        self.sched.begin(ticket);
+        self.workers.task_taken();
+        let start = Start { ticket, at: self.sched.now(), signals };
         let generation = self.generation(generation);
-        Some(match task {
-            Some((_, Work::Job(_))) => Terms::Job { number, generation: generation.clone() },
-            _ => Terms::Future {
-                timeout: generation.config.timeout,
-                relay: self.lane.is_open() && self.ready.is_empty(),
-            },
+        Some(match work {
+            Work::Future(future) => Step::Future(future, start, generation.config.timeout),
+            Work::Job(job) => Step::Job(job, start, number, generation.clone()),
         })
     }
 }
 
-/// Looks out for a reason to stop one attempt.
-struct Watch<'a> {
-    shared: &'a Arc<Shared>,
-    ticket: Ticket,
-    current: Current,
-    stops_seen: u64,
-    deadline: Deadline,
-}
-
-impl<'a> Watch<'a> {
-    #[inline]
-    fn new(
-        shared: &'a Arc<Shared>,
-        ticket: Ticket,
-        stops_seen: u64,
-        timeout: Option<Duration>,
-    ) -> Self {
-        Self {
-            shared,
-            ticket,
-            current: Current::new(shared, ticket),
-            stops_seen,
-            deadline: Deadline::after(timeout),
-        }
-    }
-
-    #[inline]
-    fn cancelled(&mut self) -> bool {
-        let stops = self.shared.stops.load(Ordering::Relaxed);
-        std::mem::replace(&mut self.stops_seen, stops) != stops && self.is_stopping()
-    }
-
-    #[cold]
-    fn is_stopping(&self) -> bool {
-        self.shared.with(|state, _| {
-            state.sched.entry(self.ticket).is_some_and(|entry| matches!(entry.load, Load::Stopping))
-        })
-    }
-}
-
+/// Polls a task, and if it ends gives back what it spent of tokio's cooperative budget, so that
+/// the next task in the same poll has as much.
 #[inline]
-fn poll_runner(
-    runner: &mut Runner,
-    watch: &mut Watch<'_>,
+fn with_own_budget<T>(
     cx: &mut Context<'_>,
-) -> Poll<Result<(), Error>> {
-    let error = if watch.cancelled() {
-        Error::Cancelled
-    } else {
-        match watch.current.enter(|| runner.poll(cx)) {
-            Ok(Poll::Ready(())) => return Poll::Ready(Ok(())),
-            Ok(Poll::Pending) if watch.deadline.passed(cx) => Error::TimedOut,
-            Ok(Poll::Pending) => return Poll::Pending,
-            Err(panic) => Error::from_panic(panic),
+    poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+) -> Poll<T> {
+    let restore = std::task::ready!(coop::poll_proceed(cx));
+    let polled = poll(cx);
+    if polled.is_pending() {
+        restore.made_progress();
+    }
+    polled
+}
+
+/// Ends this poll. With `wake` the worker goes to the back of the run queue, where, unlike after
+/// `yield_now`, another thread can take it.
+fn suspend(wake: bool) -> impl Future<Output = ()> {
+    let mut suspended = false;
+    poll_fn(move |cx| {
+        if std::mem::replace(&mut suspended, true) {
+            return Poll::Ready(());
         }
-    };
-    // It keeps its slot until it has really stopped.
-    runner.stop();
-    Poll::Ready(Err(error))
+        if wake {
+            cx.waker().wake_by_ref();
+        }
+        Poll::Pending
+    })
 }
 
 async fn make_attempt(
+    pool: &Arc<Dispatcher>,
+    slice: &mut Slice,
     job: &mut BoxedJob,
     attempt: &Attempt,
-    mut watch: Watch<'_>,
-) -> Result<Verdict, Error> {
-    let mut future = watch.current.enter(|| job.attempt(attempt)).map_err(Error::from_panic)?;
-    let verdict = poll_fn(|cx| {
-        if watch.cancelled() {
+    mut watch: Watch,
+) -> Result<Verdict, Failure> {
+    let current = Current { ticket: attempt.ticket, mode: Mode::Polled };
+    let mut future = Contained(Some(current.enter(|| job.attempt(attempt))?));
+    let mut poll = |cx: &mut Context<'_>| {
+        let future = future.0.as_mut().expect("dropped only at the end");
+        if watch.is_cancelled(pool, cx) {
             attempt.stop(Stop::Cancelled);
         }
-        let polled = watch.current.enter(|| future.as_mut().poll(cx)).map_err(Error::from_panic)?;
-        if polled.is_pending() && attempt.stop_reason().is_none() && watch.deadline.passed(cx) {
+        let polled = watch.enter(pool, cx, |cx| future.as_mut().poll(cx))?;
+        if polled.is_pending()
+            && attempt.stop_reason().is_none()
+            && watch.has_timed_out(pool, cx)?
+        {
             attempt.stop(Stop::TimedOut);
         }
         polled.map(Ok)
+    };
+    poll_fn(|cx| {
+        let polled = with_own_budget(cx, &mut poll);
+        if polled.is_pending() {
+            slice.suspend(pool);
+        }
+        polled
     })
-    .await;
-    contain(|| drop(future));
-    verdict
+    .await
+}
+
+/// User code whose destructor may panic.
+struct Contained<T>(Option<T>);
+
+impl<T> Drop for Contained<T> {
+    fn drop(&mut self) {
+        contain(|| self.0.take().map(drop));
+    }
 }

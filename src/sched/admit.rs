@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::entry::Entry;
-use super::list::{Id, Links};
-use super::time::{Arrival, STRIDE, Stamp};
-use super::{Clock, End, Phase, Sched, Schedule, Ticket, Time, WhenFull};
+use super::entry::{End, Entry, Phase, Ticket};
+use super::list::Id;
+use super::settings::WhenFull;
+use super::state::Sched;
+use super::time::Time;
 
 /// What a submitter asks for.
 #[derive(Debug, Clone, Copy, Default)]
@@ -14,54 +15,69 @@ pub struct Request<'a> {
     /// The key's hash.
     pub key: Option<u64>,
     pub delay: Option<Duration>,
+    pub patience: Patience,
 }
 
-/// What a submitter will do about a full queue.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+/// What a submitter will do about a busy pool.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub enum Patience {
     /// Whatever `when_full` says.
+    #[default]
     AsConfigured,
-    /// Neither wait nor run the task itself.
-    None,
-    /// Wait, whatever `when_full` says.
+    /// Take a free worker, or nothing.
+    NoQueue,
+    /// Neither wait for room nor run the task itself.
+    NoWait,
+    /// Wait for room, whatever `when_full` says.
     Wait,
+    /// Join the queue even if it is full.
+    BeyondQueue,
 }
 
 impl<T> Sched<T> {
     /// Takes a task, blocks it or refuses it. The caller reads the new task's phase itself.
     #[inline]
-    pub fn submit(
-        &mut self,
-        request: &Request,
-        patience: Patience,
-        load: T,
-        clock: &mut impl Clock,
-    ) -> Result<Ticket, End> {
-        let class = self.screen(request).inspect_err(|end| self.totals.count(*end, false))?;
-        let arrival = self.exact_if_needed(clock);
-        let ticket = self.insert(class, request.key, load, arrival);
-        let id = ticket.id();
+    pub fn submit(&mut self, request: &Request, load: T) -> Result<Ticket, End> {
+        let class = self.screen(request)?;
+        let id = self.insert(class, request.key, load, self.now);
+        let patience = request.patience;
         if let Some(delay) = request.delay {
-            self.totals.accepted += 1;
-            self.schedule(id, clock.now() + delay);
-        } else if self.running >= self.limit && self.backlog.queued < self.config.queue {
-            // These two shortcuts do what the last branch would.
-            self.totals.accepted += 1;
+            self.backlog.totals_of(id).accepted += 1;
+            self.schedule(id, self.now + delay);
+        } else if self.running >= self.limit
+            && self.backlog.queued < self.config.queue
+            && patience != Patience::NoQueue
+        {
+            // This branch and the next do what the last would, in fewer steps.
+            self.backlog.totals_of(id).accepted += 1;
             self.backlog.push(id, Phase::Queued);
         } else if self.running < self.limit
             && self.backlog.queued + self.backlog.blocked == 0
-            && self.is_plain(request)
+            && request.key.is_none()
+            && self.bucket.is_none()
+            && self.held_until.is_none()
         {
-            self.totals.accepted += 1;
-            self.start(id, Phase::Running, clock);
+            self.backlog.totals_of(id).accepted += 1;
+            self.start(id, Phase::Running);
         } else {
-            self.backlog.push(id, Phase::Blocked);
-            self.settle(clock);
+            self.contend(id, patience);
+        }
+        Ok(self.ticket(id))
+    }
+
+    /// Lets a new task compete with the blocked submitters for a worker or a place.
+    fn contend(&mut self, id: Id, patience: Patience) {
+        self.backlog.push(id, Phase::Blocked);
+        if patience == Patience::NoQueue {
+            self.start_all();
             if self.backlog.entries[id].phase == Phase::Blocked {
-                self.overflow(id, patience, clock);
+                self.end_waiting(id, End::Full);
             }
         }
-        Ok(ticket)
+        self.settle();
+        if self.backlog.entries[id].phase == Phase::Blocked {
+            self.overflow(id, patience);
+        }
     }
 
     /// Takes back a task that was accepted before this pool existed, whatever the bounds.
@@ -71,18 +87,15 @@ impl<T> Sched<T> {
         attempts: u32,
         waited: Duration,
         load: T,
-        clock: &mut impl Clock,
     ) -> Ticket {
         let class = request.class.map_or(0, |name| self.backlog.class_or_new(name));
-        self.stop_sampling(clock.now());
         // Expiry looks at the head of a class's queue, so the queue must stay in order of age.
         let ahead = self.backlog.classes[usize::from(class)].queued.tail();
         let ahead = ahead.map(|id| &self.backlog.entries[id]);
-        let at = (clock.now() - waited)
-            .max(ahead.map_or(Time(i64::MIN), |ahead| ahead.since.max(ahead.arrived)));
-        let ticket = self.insert(class, request.key, load, Arrival { at, sample: 1 });
-        self.totals.accepted += 1;
-        let entry = &mut self.backlog.entries[ticket.id()];
+        let earliest = ahead.map_or(Time(i64::MIN), |ahead| ahead.since.max(ahead.arrived));
+        let id = self.insert(class, request.key, load, earliest.max(self.now - waited));
+        self.backlog.totals_of(id).accepted += 1;
+        let entry = &mut self.backlog.entries[id];
         entry.attempts = attempts;
         match request.delay {
             Some(delay) => {
@@ -90,157 +103,89 @@ impl<T> Sched<T> {
                     entry.holds_key = true;
                     self.backlog.hold_key(key);
                 }
-                self.schedule(ticket.id(), clock.now() + delay);
+                self.schedule(id, self.now + delay);
             }
-            None => self.backlog.push(ticket.id(), Phase::Queued),
+            None => self.backlog.push(id, Phase::Queued),
         }
-        self.settle(clock);
-        ticket
+        self.abandon_if_stalled();
+        self.settle();
+        self.ticket(id)
     }
 
-    /// The task's class, unless it is refused whatever room the queue has.
+    /// The task's class, unless it is refused whatever room the queue has. Counts a refusal.
     #[inline]
-    fn screen(&self, request: &Request) -> Result<u16, End> {
-        if self.closed {
-            return Err(End::Closed);
-        }
+    fn screen(&mut self, request: &Request) -> Result<u16, End> {
         let class = request.class.map_or(Some(0), |name| self.backlog.listed_class(name));
-        let class = class.ok_or(End::UnknownClass)?;
-        // Tasks that fall due join the queue even if it is full, so delaying one counts those too.
-        let overflow =
-            request.delay.map_or(0, |_| self.backlog.queued.saturating_sub(self.config.queue));
-        if self.scheduled.len() + overflow >= self.config.max_scheduled {
-            return Err(End::Full);
-        }
-        Ok(class)
+        // Tasks that fall due join the queue even if it is full, as those `beyond_queue` do, so one
+        // bound covers all that are outside it.
+        let outside = request.delay.is_some() || request.patience == Patience::BeyondQueue;
+        let excess =
+            if outside { self.backlog.queued.saturating_sub(self.config.queue) } else { 0 };
+        let too_many = self.scheduled.len() + excess >= self.config.max_scheduled;
+        let cannot_start = request.delay.is_some() && request.patience == Patience::NoQueue;
+        let refusal = match class {
+            _ if self.closed => End::Closed,
+            None => End::UnknownClass,
+            Some(_) if too_many || cannot_start => End::Full,
+            Some(class) => return Ok(class),
+        };
+        let tally = match class {
+            Some(class) => &mut self.backlog.classes[usize::from(class)].tally,
+            None => &mut self.backlog.classless,
+        };
+        tally.totals.count(refusal, false);
+        Err(refusal)
     }
 
     #[inline]
-    fn is_plain(&self, request: &Request) -> bool {
-        request.key.is_none() && self.bucket.is_none() && self.held_until.is_none()
-    }
-
-    #[inline]
-    pub(super) fn insert(
-        &mut self,
-        class: u16,
-        key: Option<u64>,
-        load: T,
-        arrival: Arrival,
-    ) -> Ticket {
-        let Arrival { at: since, sample } = arrival;
+    fn insert(&mut self, class: u16, key: Option<u64>, load: T, arrived: Time) -> Id {
         self.version = self.version.wrapping_add(1);
         self.backlog.classes[usize::from(class)].tasks += 1;
-        let (version, key) = (self.version, key.map(|hash| self.backlog.join_key(hash)));
-        let entry = || Entry {
-            load,
-            phase: Phase::Blocked,
-            version,
-            class,
-            key,
-            attempts: 0,
-            order: 0,
-            arrived: since,
-            since,
-            sample,
-            holds_key: false,
-            put_back: false,
-            links: [Links::NEW; 2],
-        };
-        Ticket::new(self.backlog.entries.insert(entry), self.version)
-    }
-
-    /// A new task's arrival. `redate` does for the lane what `redate_skipped` does for the queue.
-    #[inline]
-    pub(super) fn arrival(
-        &mut self,
-        clock: &mut impl Clock,
-        redate: impl FnOnce(Time, Time),
-    ) -> Arrival {
-        let sample = match self.sampler.stamp(clock) {
-            Stamp::Skipped => 0,
-            Stamp::Timed(sample) => sample,
-            Stamp::AfterLull { began } => {
-                self.redate_skipped(began, clock.now());
-                redate(began, clock.now());
-                1
-            }
-        };
-        Arrival { at: self.sampler.last, sample }
-    }
-
-    #[inline]
-    fn exact_if_needed(&mut self, clock: &mut impl Clock) -> Arrival {
-        let arrival = self.arrival(clock, |_, _| {});
-        let exact = self.has_timeouts || self.config.schedule == Schedule::Priority;
-        Arrival { at: if exact { clock.now() } else { arrival.at }, ..arrival }
-    }
-
-    pub(super) fn stop_sampling(&mut self, now: Time) {
-        self.redate_skipped(self.sampler.last, now);
-        self.sampler.stop();
-    }
-
-    /// The last few untimed tasks arrived at some time after `estimate`. Dating them now keeps a
-    /// timeout that is set later from ending them early.
-    fn redate_skipped(&mut self, estimate: Time, now: Time) {
-        let entries = &mut self.backlog.entries;
-        for list in self.backlog.classes.iter().flat_map(|class| [&class.queued, &class.blocked]) {
-            let mut next = list.tail();
-            for _ in 0..STRIDE {
-                let Some(id) =
-                    next.filter(|id| entries[*id].sample == 0 && entries[*id].since == estimate)
-                else {
-                    break;
-                };
-                (entries[id].arrived, entries[id].since) = (now, now);
-                next = list.before(entries, id);
-            }
-        }
+        let key = key.map(|hash| self.backlog.join_key(hash));
+        self.backlog.entries.insert(Entry::new(load, self.version, class, key, arrived))
     }
 
     /// Applies `when_full` to a new task that found no room.
-    fn overflow(&mut self, id: Id, patience: Patience, clock: &mut impl Clock) {
-        let may_wait = patience != Patience::None
+    fn overflow(&mut self, id: Id, patience: Patience) {
+        let may_wait = patience != Patience::NoWait
             && self.backlog.blocked + self.caller_running <= self.config.max_waiters;
         match if patience == Patience::Wait { WhenFull::Block } else { self.config.when_full } {
-            WhenFull::CallerRuns if may_wait && self.caller_may_run(id, clock) => {
+            _ if patience == Patience::BeyondQueue => self.admit(id),
+            WhenFull::CallerRuns if may_wait && self.caller_may_run(id) => {
                 self.backlog.remove(id);
-                self.totals.accepted += 1;
-                self.totals.caller_runs += 1;
-                self.start(id, Phase::CallerRunning, clock);
+                self.accept(id);
+                self.backlog.totals_of(id).caller_runs += 1;
+                self.start(id, Phase::CallerRunning);
             }
             WhenFull::Block | WhenFull::CallerRuns if may_wait => {}
-            WhenFull::DropOldest
-                if let Some(victim) = self.next_to_evict(self.backlog.entries[id].class) =>
-            {
+            WhenFull::DropOldest if let Some(victim) = self.backlog.next_to_evict(id) => {
                 self.end_waiting(victim, End::Dropped);
-                self.admit(id, clock);
+                self.admit(id);
             }
             _ => self.end_waiting(id, End::Full),
         }
     }
 
     /// `caller-runs` is an exception to `workers` alone. A pause, a hold, a key and the rate bind.
-    fn caller_may_run(&mut self, id: Id, clock: &mut impl Clock) -> bool {
+    fn caller_may_run(&mut self, id: Id) -> bool {
         self.config.workers > 0
             && self.limits.cap().is_none()
-            && !self.is_held(clock)
+            && !self.is_held()
             && self.backlog.key_allows(id)
-            && self.bucket.as_mut().is_none_or(|bucket| bucket.take(clock.now()))
+            && self.bucket.as_mut().is_none_or(|bucket| bucket.take(self.now))
     }
 
     /// Moves a blocked task into the queue.
-    pub(super) fn admit(&mut self, id: Id, clock: &mut impl Clock) {
+    pub(super) fn admit(&mut self, id: Id) {
         self.backlog.admit(id);
-        self.backlog.entries[id].since = clock.now();
-        self.accepted(id);
+        self.accept(id);
         self.note(id);
     }
 
-    #[inline]
-    pub(super) fn accepted(&mut self, id: Id) {
-        self.totals.accepted += 1;
+    /// Counts a blocked task as accepted, and starts its `queue_timeout`.
+    pub(super) fn accept(&mut self, id: Id) {
+        self.backlog.entries[id].since = self.now;
+        self.backlog.totals_of(id).accepted += 1;
         if !self.waits.is_empty() {
             self.waits.accepted(id);
         }

@@ -8,24 +8,35 @@ use std::collections::{BTreeSet, HashMap};
 use std::hash::{BuildHasherDefault, Hasher};
 
 use super::entry::{BY_LINE, BY_PHASE, Entry, Phase};
-use super::list::{Id, Linked, Links, List, Slab};
-use super::{Config, DEFAULT_CLASS, Time};
+use super::list::{Id, Linked, Links, List, Table};
+use super::order::ClassHead;
+use super::settings::{Config, DEFAULT_CLASS};
+use super::stats::{Tally, Totals};
+use super::time::Time;
 
+// The fields that every task writes come first, so that they share few cache lines.
 #[derive(Default)]
+#[repr(C, align(64))]
 pub struct Class {
-    name: String,
-    /// The settings name it. One that they no longer name lives on until its tasks have ended.
-    listed: bool,
-    pub weight: u32,
     pub tasks: usize,
     pub running: usize,
-    /// Worker time used, over `weight`. Decides who gets the workers that do not divide evenly.
-    pub served: f64,
+    pub queued_count: usize,
     pub queued: List<BY_PHASE>,
     pub blocked: List<BY_PHASE>,
     keyless: List<BY_LINE>,
     /// The keys below their cap whose next task is of this class, in turn.
     turns: List<0>,
+    pub tally: Tally,
+    pub name: String,
+    pub weight: u32,
+    /// The settings name it. One that they no longer name lives on until its tasks have ended.
+    listed: bool,
+}
+
+impl Class {
+    pub fn is_in_use(&self) -> bool {
+        self.listed || self.tasks > 0
+    }
 }
 
 struct Key {
@@ -78,38 +89,44 @@ pub struct Candidate {
     pub order: u64,
 }
 
+#[repr(C)]
 pub struct Backlog<T> {
-    pub entries: Slab<Entry<T>>,
-    /// The first is `default`.
-    pub classes: Vec<Class>,
     pub queued: usize,
     pub blocked: usize,
+    arrivals: u64,
+    pub entries: Table<Entry<T>>,
+    /// The first is `default`.
+    pub classes: Vec<Class>,
+    /// The figures of classes that are gone, and of submits that named no known class.
+    pub classless: Tally,
     /// Tasks with a key that run or back off.
     pub key_holders: usize,
     /// The queued tasks that are older than their place in the queue says, oldest first.
     pub put_back: BTreeSet<(Time, Id)>,
-    keys: Slab<Key>,
+    keys: Table<Key>,
     by_hash: HashMap<u64, Id, BuildHasherDefault<Prehashed>>,
     at_cap: List<0>,
     per_key: Option<usize>,
-    arrivals: u64,
 }
 
 impl<T> Backlog<T> {
-    pub fn new() -> Self {
-        Self {
-            entries: Slab::default(),
+    pub fn new(config: &Config) -> Self {
+        let mut backlog = Self {
+            classless: Tally::default(),
+            entries: Table::default(),
             classes: vec![Class { name: DEFAULT_CLASS.into(), ..Class::default() }],
             queued: 0,
             blocked: 0,
             key_holders: 0,
             put_back: BTreeSet::new(),
-            keys: Slab::default(),
+            keys: Table::default(),
             by_hash: HashMap::default(),
             at_cap: List::default(),
             per_key: None,
             arrivals: 0,
-        }
+        };
+        backlog.reconfigure(config);
+        backlog
     }
 
     pub fn reconfigure(&mut self, config: &Config) {
@@ -139,9 +156,9 @@ impl<T> Backlog<T> {
             return index as u16;
         }
         let class = Class { name: name.into(), weight: 1, ..Class::default() };
-        match self.classes.iter().skip(1).position(|class| !class.listed && class.tasks == 0) {
+        match self.classes.iter().skip(1).position(|class| !class.is_in_use()) {
             Some(unused) => {
-                self.classes[unused + 1] = class;
+                self.classless.add(&std::mem::replace(&mut self.classes[unused + 1], class).tally);
                 unused as u16 + 1
             }
             None => {
@@ -160,17 +177,25 @@ impl<T> Backlog<T> {
     /// Counts one more task of this key, which lives as long as it has any.
     pub fn join_key(&mut self, hash: u64) -> Id {
         let key = *self.by_hash.entry(hash).or_insert_with(|| {
-            let (line, stands, links) = (List::default(), Stands::Nowhere, Links::NEW);
-            self.keys.insert(|| Key { hash, tasks: 0, holders: 0, line, stands, turn: 0, links })
+            let (line, stands, links) = (List::default(), Stands::Nowhere, Links::default());
+            self.keys.insert(Key { hash, tasks: 0, holders: 0, line, stands, turn: 0, links })
         });
         self.keys[key].tasks += 1;
         key
     }
 
+    pub fn key_of(&self, hash: u64) -> Option<Id> {
+        self.by_hash.get(&hash).copied()
+    }
+
+    pub fn hash_of(&self, key: Id) -> u64 {
+        self.keys[key].hash
+    }
+
     pub fn leave_key(&mut self, key: Id) {
         self.keys[key].tasks -= 1;
         if self.keys[key].tasks == 0 {
-            self.by_hash.remove(&self.keys.remove(key, |key| key.hash));
+            self.by_hash.remove(&self.keys.remove(key).hash);
             if self.by_hash.is_empty() && self.by_hash.capacity() > 1 << 16 {
                 self.by_hash.shrink_to_fit();
             }
@@ -246,6 +271,7 @@ impl<T> Backlog<T> {
         let class = &mut self.classes[usize::from(entry.class)];
         if phase == Phase::Queued {
             self.queued += 1;
+            class.queued_count += 1;
             class.queued.push_back(&mut self.entries, id);
         } else {
             self.blocked += 1;
@@ -267,8 +293,7 @@ impl<T> Backlog<T> {
     /// Queues a task that was running, and lets its `queue_timeout` count on from where it began.
     pub fn put_back(&mut self, id: Id, now: Time) {
         let entry = &mut self.entries[id];
-        entry.since = std::mem::replace(&mut entry.arrived, now);
-        (entry.put_back, entry.sample) = (true, 1);
+        (entry.arrived, entry.put_back) = (now, true);
         self.put_back.insert((entry.since, id));
         self.push(id, Phase::Queued);
     }
@@ -279,6 +304,7 @@ impl<T> Backlog<T> {
         let class = &mut self.classes[usize::from(self.entries[id].class)];
         class.blocked.remove(&mut self.entries, id);
         class.queued.push_back(&mut self.entries, id);
+        class.queued_count += 1;
         self.blocked -= 1;
         self.queued += 1;
     }
@@ -293,6 +319,7 @@ impl<T> Backlog<T> {
         let class = &mut self.classes[usize::from(class)];
         if phase == Phase::Queued {
             self.queued -= 1;
+            class.queued_count -= 1;
             class.queued.remove(&mut self.entries, id);
         } else {
             self.blocked -= 1;
@@ -310,6 +337,45 @@ impl<T> Backlog<T> {
     #[inline]
     pub fn at(&self, id: Id) -> Candidate {
         Candidate { id, order: self.entries[id].order }
+    }
+
+    /// The counters of this task's class.
+    #[inline]
+    pub fn totals_of(&mut self, id: Id) -> &mut Totals {
+        &mut self.classes[usize::from(self.entries[id].class)].tally.totals
+    }
+
+    /// The classes in which `first` finds a task.
+    pub fn heads(
+        &self,
+        first: impl Fn(&Class) -> Option<Candidate> + Clone,
+    ) -> impl Iterator<Item = ClassHead> + Clone {
+        self.classes.iter().enumerate().filter_map(move |(index, class)| {
+            let Candidate { id, order } = first(class)?;
+            let (weight, running, arrived) =
+                (class.weight, class.running, self.entries[id].arrived);
+            Some(ClassHead { class: index, weight, running, arrived, order })
+        })
+    }
+
+    /// The task that lies this far, from 0 to 1, along those queued in the class of `first` that
+    /// `per_key` lets start.
+    #[cold]
+    pub fn further_back(&mut self, first: Id, depth: f64) -> Option<Id> {
+        let queued = &self.classes[usize::from(self.entries[first].class)].queued;
+        let before = |id: &Id| queued.before(&mut self.entries, *id);
+        let mut newest_first = Vec::from_iter(std::iter::successors(queued.tail(), before));
+        newest_first.retain(|id| self.key_allows(*id));
+        let last = newest_first.len().checked_sub(1)?;
+        Some(newest_first[last - last.min((depth * last as f64).round() as usize)])
+    }
+
+    /// The queued task that this newcomer evicts under `drop-oldest`.
+    pub fn next_to_evict(&self, newcomer: Id) -> Option<Id> {
+        let rank = self.classes[usize::from(self.entries[newcomer].class)].weight;
+        let oldest = self.heads(|class| Some(self.at(class.queued.head()?)));
+        let lowest = oldest.filter(|head| head.weight <= rank);
+        self.classes[lowest.min_by_key(|head| (head.weight, head.order))?.class].queued.head()
     }
 
     /// Sets aside the keys at the head of each class's turns that a lowered `per_key` shuts out,

@@ -1,32 +1,17 @@
 //! What the scheduler knows about one task.
 
 use super::list::{Id, Linked, Links};
-use super::{Clock, Histogram, Time};
+use super::time::Time;
 
 /// Names one task in one pool, for [`Pool::cancel`](crate::Pool::cancel) and
-/// [`Pool::state`](crate::Pool::state). It owns nothing, and names nothing once the task has ended.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Ticket(
-    // One word, since a value that is written in halves and read whole stalls the processor.
-    pub(crate) u64,
-);
-
-impl Ticket {
-    #[inline]
-    pub(super) fn new(id: Id, version: u32) -> Self {
-        Self(u64::from(version) << 32 | u64::from(id))
-    }
-
-    #[inline]
-    pub(super) fn id(self) -> Id {
-        self.0 as Id
-    }
-
+/// [`Pool::state`](crate::Pool::state). It owns nothing, and names nothing in another pool or once
+/// the task has ended.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Ticket {
+    pub(crate) pool: u32,
+    pub(super) id: Id,
     /// Tells apart the tasks that have had one id.
-    #[inline]
-    pub(super) fn version(self) -> u32 {
-        (self.0 >> 32) as u32
-    }
+    pub(super) version: u32,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -57,7 +42,7 @@ pub enum End {
     UnknownClass,
 }
 
-/// The list of all tasks in the same phase: a class's blocked or queued, or a generation's running.
+/// The list of all tasks in the same phase: a class's blocked or its queued.
 pub const BY_PHASE: usize = 0;
 /// The line that a waiting task must get to the head of: its key's, or its class's keyless one.
 pub const BY_LINE: usize = 1;
@@ -73,12 +58,14 @@ pub struct Entry<T> {
     pub(super) attempts: u32,
     /// While waiting, its place in the order of arrival. While running, its generation.
     pub(super) order: u64,
-    /// When it began to wait. While running, when its `queue_timeout` began to count.
+    /// When it began to wait or, once it has `begun`, to run.
     pub(super) arrived: Time,
-    /// When it entered its phase; while scheduled, when it will leave it.
+    /// When its `submit_timeout` or `queue_timeout` began to count; while scheduled, when it is due.
     pub(super) since: Time,
-    /// How many tasks its times stand for. With 0 they are only estimates.
-    pub(super) sample: u8,
+    /// While running, its place in its generation's cohort.
+    pub(super) place: Option<Id>,
+    /// Its code has been polled in this attempt.
+    pub(super) begun: bool,
     /// It is backing off, and keeps its key's place meanwhile.
     pub(super) holds_key: bool,
     /// It was queued again with its `queue_timeout` still counting, so it is older than its place.
@@ -87,6 +74,26 @@ pub struct Entry<T> {
 }
 
 impl<T> Entry<T> {
+    #[inline]
+    pub(super) fn new(load: T, version: u32, class: u16, key: Option<Id>, arrived: Time) -> Self {
+        Self {
+            load,
+            phase: Phase::Blocked,
+            version,
+            class,
+            key,
+            attempts: 0,
+            order: 0,
+            arrived,
+            since: arrived,
+            place: None,
+            begun: false,
+            holds_key: false,
+            put_back: false,
+            links: Default::default(),
+        }
+    }
+
     #[inline]
     pub fn phase(&self) -> Phase {
         self.phase
@@ -103,28 +110,9 @@ impl<T> Entry<T> {
         self.order
     }
 
-    /// `estimate` serves as the time of the start if the task is not one of those timed.
     #[inline]
-    pub(super) fn time_start(
-        &mut self,
-        waits: &mut Histogram,
-        estimate: Time,
-        clock: &mut impl Clock,
-    ) {
-        let queued_at = std::mem::replace(&mut self.since, estimate);
-        if self.sample > 0 {
-            self.since = clock.now();
-            waits.record(self.since.nanos_since(self.arrived), self.sample);
-        }
-        self.arrived = queued_at;
-    }
-
-    /// The nanoseconds that the attempt ran, if it was timed.
-    #[inline]
-    pub(super) fn time_stop(&self, runs: &mut Histogram, clock: &mut impl Clock) -> Option<u64> {
-        let nanos = (self.sample > 0).then(|| clock.now().nanos_since(self.since))?;
-        runs.record(nanos, self.sample);
-        Some(nanos)
+    pub fn is_running(&self) -> bool {
+        matches!(self.phase, Phase::Running | Phase::CallerRunning)
     }
 }
 

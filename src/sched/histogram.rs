@@ -10,8 +10,6 @@ const UNIT: u32 = 6;
 const BUCKETS: usize = 39 << SPLIT;
 
 /// A distribution of times since the pool was built. Swaps do not reset it.
-///
-/// Above about 500,000 tasks a second the pool times one task in 32, and counts it 32 times.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Histogram {
     counts: Box<[u64; BUCKETS]>,
@@ -33,12 +31,17 @@ fn lower_bound(bucket: usize) -> Duration {
 
 impl Histogram {
     #[inline]
-    pub(crate) fn record(&mut self, nanos: u64, times: u8) {
+    pub(crate) fn record(&mut self, nanos: u64) {
         let units = nanos >> UNIT;
         let shift = (units | 1 << SPLIT).ilog2() - SPLIT;
         let bucket = ((shift as usize) << SPLIT) + (units >> shift) as usize;
-        self.counts[bucket.min(BUCKETS - 1)] += u64::from(times);
-        self.nanos += u128::from(nanos) * u128::from(times);
+        self.counts[bucket.min(BUCKETS - 1)] += 1;
+        self.nanos += u128::from(nanos);
+    }
+
+    pub(super) fn add(&mut self, other: &Histogram) {
+        self.counts.iter_mut().zip(*other.counts).for_each(|(count, more)| *count += more);
+        self.nanos += other.nanos;
     }
 
     /// How many times were recorded.
@@ -101,7 +104,7 @@ mod tests {
         for _ in 0..2000 {
             let nanos = random.u64(..1 << 47) >> random.u32(..47);
             let mut histogram = Histogram::default();
-            histogram.record(nanos, 1);
+            histogram.record(nanos);
             let bucket = histogram.buckets().position(|(_, count)| count == 1).unwrap();
             let time = Duration::from_nanos(nanos);
             assert!((lower_bound(bucket)..lower_bound(bucket + 1)).contains(&time), "{time:?}");
@@ -112,7 +115,7 @@ mod tests {
     fn quantiles_are_right_to_within_an_eighth() {
         let mut histogram = Histogram::default();
         assert_eq!(histogram.quantile(0.5), None);
-        (1..=1000).for_each(|millis| histogram.record(millis * 1_000_000, 1));
+        (1..=1000).for_each(|millis| histogram.record(millis * 1_000_000));
         for (q, seconds) in [(0.0, 0.001), (0.5, 0.5), (0.99, 0.99), (1.0, 1.0)] {
             let found = histogram.quantile(q).unwrap().as_secs_f64();
             assert!((found / seconds - 1.0).abs() < 0.125, "{q}: {found}");

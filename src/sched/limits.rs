@@ -1,6 +1,6 @@
 //! The caps and holds that sit beside a pool's settings, one of each for each owner.
 
-use super::Time;
+use super::time::Time;
 
 /// Tells apart the owners of one pool's caps and holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -16,30 +16,25 @@ struct Owner {
     name: &'static str,
     cap: Option<usize>,
     held_until: Option<Time>,
-    probe_at: Option<f64>,
+    probe_depth: Option<f64>,
 }
 
 pub struct Limits {
     owners: Vec<Owner>,
-    last_id: u64,
+    next_id: u64,
 }
 
 impl Limits {
     pub fn new() -> Self {
-        let built_in = Owner {
-            id: OwnerId::BUILT_IN,
-            name: "program",
-            cap: None,
-            held_until: None,
-            probe_at: None,
-        };
-        Self { owners: vec![built_in], last_id: 0 }
+        let mut limits = Self { owners: Vec::new(), next_id: OwnerId::BUILT_IN.0 };
+        limits.add("program");
+        limits
     }
 
     pub fn add(&mut self, name: &'static str) -> OwnerId {
-        self.last_id += 1;
-        let id = OwnerId(self.last_id);
-        self.owners.push(Owner { id, name, cap: None, held_until: None, probe_at: None });
+        let id = OwnerId(self.next_id);
+        self.next_id += 1;
+        self.owners.push(Owner { id, name, cap: None, held_until: None, probe_depth: None });
         id
     }
 
@@ -55,12 +50,14 @@ impl Limits {
         self.owner(id).held_until = until;
     }
 
-    pub fn set_probe_at(&mut self, id: OwnerId, place: Option<f64>) {
-        self.owner(id).probe_at = place;
+    #[cfg(any(test, feature = "daemon"))]
+    pub fn set_probe_depth(&mut self, id: OwnerId, depth: Option<f64>) {
+        self.owner(id).probe_depth = depth;
     }
 
-    pub fn probe_at(&self) -> Option<f64> {
-        self.owners.iter().find_map(|owner| owner.probe_at)
+    /// How far along the queue the next task should be taken from, if not from its head.
+    pub fn probe_depth(&self) -> Option<f64> {
+        self.owners.iter().find_map(|owner| owner.probe_depth).filter(|depth| *depth > 0.0)
     }
 
     fn owner(&mut self, id: OwnerId) -> &mut Owner {

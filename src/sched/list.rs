@@ -1,90 +1,93 @@
-//! A slab, and doubly linked lists threaded through it, so that any task leaves any queue in
-//! constant time and no queue allocates.
+//! Doubly linked lists threaded through a slab, so that any task leaves any queue in constant time
+//! and no queue allocates.
 
+use std::num::NonZeroU32;
 use std::ops::{Index, IndexMut};
 
-/// A place in a [`Slab`].
-pub type Id = u32;
+/// A place in a [`Table`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Id(NonZeroU32);
 
-const NONE: Id = Id::MAX;
+impl Id {
+    #[inline]
+    fn new(index: usize) -> Self {
+        Self(NonZeroU32::new(index as u32 + 1).expect("the bounds on a pool keep it under 2^32"))
+    }
 
-/// An emptied slab with more places than this gives its memory back.
+    #[inline]
+    fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+/// An emptied table with more places than this gives its memory back.
 const KEEP: usize = 1 << 16;
 
-pub struct Slab<T> {
-    places: Vec<Option<T>>,
-    free: Vec<Id>,
-}
+/// A slab whose keys take four bytes, even in an `Option`.
+pub struct Table<T>(slab::Slab<T>);
 
-impl<T> Default for Slab<T> {
+impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self { places: Vec::new(), free: Vec::new() }
+        Self(slab::Slab::new())
     }
 }
 
-impl<T> Slab<T> {
-    /// `make` builds the value where it will stay.
-    #[inline(always)]
-    pub fn insert(&mut self, make: impl FnOnce() -> T) -> Id {
-        let id = self.free.pop().unwrap_or_else(|| {
-            self.places.push(None);
-            (self.places.len() - 1) as Id
-        });
-        self.places[id as usize].get_or_insert_with(make);
-        id
+impl<T> Table<T> {
+    #[inline]
+    pub fn insert(&mut self, value: T) -> Id {
+        Id::new(self.0.insert(value))
     }
 
-    /// Gives what `keep` takes from the value, and drops the rest.
-    #[inline(always)]
-    pub fn remove<R>(&mut self, id: Id, keep: impl FnOnce(T) -> R) -> R {
-        let kept = keep(self.places[id as usize].take().expect("a live id"));
-        self.free.push(id);
-        if self.free.len() > KEEP && self.free.len() == self.places.len() {
-            self.shrink();
+    #[inline]
+    pub fn remove(&mut self, id: Id) -> T {
+        let value = self.0.remove(id.index());
+        if self.0.is_empty() && self.0.capacity() > KEEP {
+            *self = Self::default();
         }
-        kept
+        value
     }
 
-    #[cold]
-    fn shrink(&mut self) {
-        *self = Self::default();
-    }
-
-    #[inline(always)]
+    #[inline]
     pub fn get(&self, id: Id) -> Option<&T> {
-        self.places.get(id as usize)?.as_ref()
+        self.0.get(id.index())
+    }
+
+    #[inline]
+    pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
+        self.0.get_mut(id.index())
+    }
+
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.0.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
-        (0..).zip(&self.places).filter_map(|(id, place)| Some((id, place.as_ref()?)))
+        self.0.iter().map(|(index, value)| (Id::new(index), value))
     }
 }
 
-impl<T> Index<Id> for Slab<T> {
+impl<T> Index<Id> for Table<T> {
     type Output = T;
 
-    #[inline(always)]
+    #[inline]
     fn index(&self, id: Id) -> &T {
-        self.places[id as usize].as_ref().expect("a live id")
+        &self.0[id.index()]
     }
 }
 
-impl<T> IndexMut<Id> for Slab<T> {
-    #[inline(always)]
+impl<T> IndexMut<Id> for Table<T> {
+    #[inline]
     fn index_mut(&mut self, id: Id) -> &mut T {
-        self.places[id as usize].as_mut().expect("a live id")
+        &mut self.0[id.index()]
     }
 }
 
 /// A value's neighbours in one list.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Links {
-    prev: Id,
-    next: Id,
-}
-
-impl Links {
-    pub const NEW: Self = Self { prev: NONE, next: NONE };
+    prev: Option<Id>,
+    next: Option<Id>,
 }
 
 /// A value that can be in one list for each `N` that it implements.
@@ -92,61 +95,56 @@ pub trait Linked<const N: usize> {
     fn links(&mut self) -> &mut Links;
 }
 
+#[derive(Default)]
 pub struct List<const N: usize> {
-    head: Id,
-    tail: Id,
-}
-
-impl<const N: usize> Default for List<N> {
-    fn default() -> Self {
-        Self { head: NONE, tail: NONE }
-    }
+    head: Option<Id>,
+    tail: Option<Id>,
 }
 
 impl<const N: usize> List<N> {
-    #[inline(always)]
+    #[inline]
     pub fn head(&self) -> Option<Id> {
-        (self.head != NONE).then_some(self.head)
+        self.head
     }
 
     pub fn tail(&self) -> Option<Id> {
-        (self.tail != NONE).then_some(self.tail)
+        self.tail
     }
 
-    pub fn before(&self, slab: &mut Slab<impl Linked<N>>, id: Id) -> Option<Id> {
-        Some(slab[id].links().prev).filter(|prev| *prev != NONE)
+    pub fn before(&self, table: &mut Table<impl Linked<N>>, id: Id) -> Option<Id> {
+        table[id].links().prev
     }
 
-    #[inline(always)]
-    pub fn push_back(&mut self, slab: &mut Slab<impl Linked<N>>, id: Id) {
-        self.insert(slab, id, Links { prev: self.tail, next: NONE });
+    #[inline]
+    pub fn push_back(&mut self, table: &mut Table<impl Linked<N>>, id: Id) {
+        self.insert(table, id, Links { prev: self.tail, next: None });
     }
 
-    pub fn push_front(&mut self, slab: &mut Slab<impl Linked<N>>, id: Id) {
-        self.insert(slab, id, Links { prev: NONE, next: self.head });
+    pub fn push_front(&mut self, table: &mut Table<impl Linked<N>>, id: Id) {
+        self.insert(table, id, Links { prev: None, next: self.head });
     }
 
-    #[inline(always)]
-    pub fn remove(&mut self, slab: &mut Slab<impl Linked<N>>, id: Id) {
-        let Links { prev, next } = *slab[id].links();
-        *self.after(slab, prev) = next;
-        *self.ahead_of(slab, next) = prev;
+    #[inline]
+    pub fn remove(&mut self, table: &mut Table<impl Linked<N>>, id: Id) {
+        let Links { prev, next } = *table[id].links();
+        self.set_next(table, prev, next);
+        self.set_prev(table, next, prev);
     }
 
-    #[inline(always)]
-    fn insert(&mut self, slab: &mut Slab<impl Linked<N>>, id: Id, links: Links) {
-        *slab[id].links() = links;
-        *self.after(slab, links.prev) = id;
-        *self.ahead_of(slab, links.next) = id;
+    #[inline]
+    fn insert(&mut self, table: &mut Table<impl Linked<N>>, id: Id, links: Links) {
+        *table[id].links() = links;
+        self.set_next(table, links.prev, Some(id));
+        self.set_prev(table, links.next, Some(id));
     }
 
-    #[inline(always)]
-    fn after<'a>(&'a mut self, slab: &'a mut Slab<impl Linked<N>>, id: Id) -> &'a mut Id {
-        if id == NONE { &mut self.head } else { &mut slab[id].links().next }
+    #[inline]
+    fn set_next(&mut self, table: &mut Table<impl Linked<N>>, of: Option<Id>, to: Option<Id>) {
+        *of.map_or(&mut self.head, |id| &mut table[id].links().next) = to;
     }
 
-    #[inline(always)]
-    fn ahead_of<'a>(&'a mut self, slab: &'a mut Slab<impl Linked<N>>, id: Id) -> &'a mut Id {
-        if id == NONE { &mut self.tail } else { &mut slab[id].links().prev }
+    #[inline]
+    fn set_prev(&mut self, table: &mut Table<impl Linked<N>>, of: Option<Id>, to: Option<Id>) {
+        *of.map_or(&mut self.tail, |id| &mut table[id].links().prev) = to;
     }
 }

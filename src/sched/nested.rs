@@ -1,137 +1,133 @@
-//! Tasks that wait for other tasks of the same pool, and the deadlocks that they can cause.
+//! The deadlocks that tasks cause by waiting for other tasks of the same pool.
+//!
+//! A parent that waits for a child may be waiting for a timeout too, or may have moved on. So a
+//! pattern of waits that looks like a deadlock only makes the scheduler ask about each parent in it,
+//! and a child ends with [`End::Deadlock`] once all are found to be stuck.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
+use std::time::Duration;
 
+use super::entry::{End, Phase, Ticket};
 use super::list::Id;
-use super::{Clock, End, Phase, Sched, Ticket};
-
-/// What a running task waits for another to do.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Until {
-    Accepted,
-    Ended,
-}
-
-#[derive(Default)]
-pub struct Waits {
-    children: BTreeMap<Id, BTreeSet<Id>>,
-    parents: BTreeMap<Id, (Id, Until)>,
-}
-
-impl Waits {
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.parents.is_empty()
-    }
-
-    fn forget_child(&mut self, child: Id) {
-        if let Some((parent, _)) = self.parents.remove(&child)
-            && let Some(children) = self.children.get_mut(&parent)
-        {
-            children.remove(&child);
-            if children.is_empty() {
-                self.children.remove(&parent);
-            }
-        }
-    }
-
-    #[cold]
-    pub fn accepted(&mut self, id: Id) {
-        if self.parents.get(&id).is_some_and(|(_, until)| *until == Until::Accepted) {
-            self.forget_child(id);
-        }
-    }
-
-    #[cold]
-    pub fn stopped_running(&mut self, id: Id) {
-        for child in self.children.remove(&id).unwrap_or_default() {
-            self.parents.remove(&child);
-        }
-    }
-
-    #[cold]
-    pub fn ended(&mut self, id: Id) {
-        self.forget_child(id);
-    }
-}
+use super::state::Sched;
+use super::waits::{Finding, Until};
 
 impl<T> Sched<T> {
-    /// Notes that a running task waits for another, which ends with [`End::Deadlock`] if that wait
-    /// could never end.
-    pub fn wait_for(
-        &mut self,
-        parent: Ticket,
-        child: Ticket,
-        until: Until,
-        clock: &mut impl Clock,
-    ) {
-        let (Some(waiter), Some(awaited)) = (self.entry(parent), self.entry(child)) else { return };
-        if !matches!(waiter.phase, Phase::Running | Phase::CallerRunning)
-            || matches!(awaited.phase, Phase::Ended(_))
-        {
+    /// Notes that a running task waits for another. With `only`, it can do nothing else meanwhile.
+    pub fn wait_for(&mut self, parent: Ticket, child: Ticket, until: Until, only: bool) {
+        let Some(waiter) = self.entry(parent).filter(|waiter| waiter.is_running()) else { return };
+        let awaited = self.entry(child).filter(|child| !matches!(child.phase, Phase::Ended(_)));
+        let Some(awaited) = awaited else {
+            // Its outcome is on its way, and will wake the parent.
+            self.waits.findings.remove(&parent.id);
             return;
+        };
+        // Room in the queue may still come from other keys, but a place in a key cannot. A child
+        // that has started may itself be waiting for a place in its parent's key.
+        let key = match awaited.is_running() {
+            true => waiter.key.filter(|_| self.waits.children.contains_key(&child.id)),
+            false => awaited.key.filter(|_| until == Until::Ended),
+        };
+        self.waits.add(parent.id, child.id, until);
+        if only {
+            self.waits.findings.insert(parent.id, Finding::Stuck(self.now));
         }
-        let shared_key = awaited.key.filter(|key| waiter.key == Some(*key));
-        self.waits.forget_child(child.id());
-        self.waits.parents.insert(child.id(), (parent.id(), until));
-        self.waits.children.entry(parent.id()).or_default().insert(child.id());
-
-        // Room in the queue may still come from other keys; a place in this key cannot.
-        if let (Some(key), Some(cap), Until::Ended) = (shared_key, self.config.per_key, until) {
-            let entries = &self.backlog.entries;
-            let waiting = self.waits.children.keys().filter(|id| entries[**id].key == Some(key));
-            if self.is_waiting(child.id())
-                && waiting.count() >= cap
-                && !self.waits_on_started(parent.id())
-                && self.holders_that_wait_for(key) >= cap
-            {
-                self.end_waiting(child.id(), End::Deadlock);
-            }
+        if let Some(key) = key {
+            self.end_deadlock_of(self.backlog.hash_of(key));
         }
-        self.settle(clock);
+        self.settle();
     }
 
     /// The parent of this task no longer waits for it.
     pub fn stop_waiting_for(&mut self, child: Ticket) {
         if self.entry(child).is_some() {
-            self.waits.forget_child(child.id());
+            self.waits.forget_child(child.id);
         }
+    }
+
+    /// The next running task that must be [questioned](Self::question).
+    #[inline]
+    pub fn next_to_ask(&mut self) -> Option<Ticket> {
+        self.waits.to_ask.pop().map(|id| self.ticket(id))
+    }
+
+    /// If this running task has been asked, forgets the children that it waited for and returns
+    /// them. The caller notes anew those that it still waits for, and then [answers](Self::answer).
+    pub fn question(&mut self, parent: Ticket) -> Option<Vec<Ticket>> {
+        let asked = self.waits.findings.get(&parent.id) == Some(&Finding::Asked);
+        let children = asked.then(|| self.waits.forget_children(parent.id))?;
+        Some(children.into_iter().map(|id| self.ticket(id)).collect())
+    }
+
+    /// Says after how long this running task counts as stuck, or with `None` that something other
+    /// than a child can wake it.
+    pub fn answer(&mut self, parent: Ticket, stuck_after: Option<Duration>) {
+        if let Some(finding @ Finding::Asked) = self.waits.findings.get_mut(&parent.id) {
+            *finding = stuck_after.map_or(Finding::Free, |after| Finding::Stuck(self.now + after));
+        }
+        self.end_key_deadlocks();
+        self.settle();
+    }
+
+    /// This running task has been woken, so its answer no longer holds.
+    pub fn retract(&mut self, parent: Ticket) {
+        self.waits.findings.remove(&parent.id);
+        self.end_key_deadlocks();
+        self.settle();
     }
 
     fn is_waiting(&self, id: Id) -> bool {
         matches!(self.backlog.entries[id].phase, Phase::Blocked | Phase::Queued)
     }
 
-    fn waits_on_started(&self, parent: Id) -> bool {
-        self.waits.children[&parent].iter().any(|child| !self.is_waiting(*child))
+    pub(super) fn end_key_deadlocks(&mut self) {
+        for hash in std::mem::take(&mut self.waits.suspect_keys) {
+            self.end_deadlock_of(hash);
+        }
     }
 
-    /// How many of a key's running tasks wait, directly or through others, for a place in that key.
-    fn holders_that_wait_for(&self, key: Id) -> usize {
+    /// Ends a child if all the holders of this key wait, directly or through others, for a place
+    /// in that key.
+    fn end_deadlock_of(&mut self, hash: u64) {
+        let Some((key, cap)) = self.backlog.key_of(hash).zip(self.config.per_key) else { return };
+        let waits = &self.waits;
         let has_key = |id: &Id| self.backlog.entries[*id].key == Some(key);
-        let needs_place = |child: &Id| {
-            has_key(child) && self.is_waiting(*child) && self.waits.parents[child].1 == Until::Ended
-        };
-        let mut stuck = BTreeSet::new();
-        for (parent, children) in &self.waits.children {
-            let mut next = children.iter().any(needs_place).then_some(*parent);
-            while let Some(id) = next.filter(|id| stuck.insert(*id)) {
-                next = self.waits.parents.get(&id).map(|(parent, _)| *parent);
+        if waits.children.keys().filter(|id| has_key(id)).count() < cap {
+            return;
+        }
+        let (mut stuck, mut victim) = (BTreeSet::new(), None);
+        for (parent, children) in &waits.children {
+            let needs_place = |id: &&Id| has_key(id) && waits.parents[id].1 == Until::Ended;
+            if children.iter().all(|child| self.is_waiting(*child))
+                && let Some(child) = children.iter().find(needs_place)
+            {
+                victim = Some(*child);
+                let mut next = Some(*parent);
+                while let Some(id) = next.filter(|id| stuck.insert(*id)) {
+                    next = waits.parents.get(&id).map(|(parent, _)| *parent);
+                }
             }
         }
-        stuck.into_iter().filter(has_key).count()
+        let Some(victim) = victim else { return };
+        let holders = stuck.iter().filter(|id| has_key(id)).count();
+        self.waits.suspect_keys.insert(hash);
+        if holders >= cap && self.waits.all_stuck(stuck, self.now) {
+            self.end_waiting(victim, End::Deadlock);
+        }
     }
 
-    /// A task to give up on, if every running task waits for another and none can start.
+    /// A task to give up on, if every running task is stuck waiting for another and none can start.
     #[cold]
     pub(super) fn deadlocked(&mut self) -> Option<Id> {
         let all_wait = self.waits.children.len() == self.running + self.caller_running;
-        // A pause, like `rate`, a hold or a probe, only puts a start off.
+        // A pause, like `rate`, a hold or a cap, only puts a start off.
         let workers = self.config.workers;
         if !all_wait || workers == 0 || (self.running < workers && self.could_start()) {
             return None;
         }
-        self.waits.parents.keys().copied().find(|child| self.is_waiting(*child))
+        let victim = self.waits.parents.keys().copied().find(|child| self.is_waiting(*child))?;
+        let parents = Vec::from_iter(self.waits.children.keys().copied());
+        self.waits.all_stuck(parents, self.now).then_some(victim)
     }
 
     /// While every running task waits: whether a free worker has a task to start, or will have one

@@ -1,108 +1,125 @@
-//! The policies that choose between classes: who starts, who is let in, and who is evicted.
+//! The choice between classes that have a task ready, for any kind of backlog.
 
 use std::cmp::Reverse;
+use std::time::Duration;
 
-use super::backlog::{Candidate, Class};
-use super::list::Id;
-use super::{Clock, Sched, Schedule};
+use super::settings::{Config, Schedule};
+use super::time::Time;
 
-impl<T> Sched<T> {
-    /// The waiting task that should take a free worker.
-    #[inline]
-    pub(super) fn next_to_start(&mut self, clock: &mut impl Clock) -> Option<Id> {
-        let next = self.next_in_order(clock)?;
-        Some(
-            self.limits.probe_at().and_then(|place| self.further_back(next, place)).unwrap_or(next),
-        )
-    }
+/// While higher classes wait, overdue tasks get one start in so many.
+pub const OVERDUE_SHARE: u32 = 4;
 
-    /// The task that stands `place` of the way along those queued in `next`'s class that may start.
-    #[cold]
-    fn further_back(&mut self, next: Id, place: f64) -> Option<Id> {
-        let backlog = &mut self.backlog;
-        let queued = &backlog.classes[usize::from(backlog.entries[next].class)].queued;
-        let mut newest_first: Vec<_> =
-            std::iter::successors(queued.tail(), |&id| queued.before(&mut backlog.entries, id))
-                .collect();
-        newest_first.retain(|&id| backlog.key_allows(id));
-        let last = newest_first.len().checked_sub(1)?;
-        Some(newest_first[last - last.min((place * last as f64).round() as usize)])
-    }
-
-    #[inline]
-    fn next_in_order(&mut self, clock: &mut impl Clock) -> Option<Id> {
-        self.backlog.skip_capped_keys();
-        if let [only] = &self.backlog.classes[..] {
-            return self.backlog.candidate(only).map(|candidate| candidate.id);
-        }
-        match self.config.schedule {
-            Schedule::Weighted => self.most_owed(),
-            _ => self.first_by_rank(|class| self.backlog.candidate(class), clock),
-        }
-    }
-
-    /// The blocked submitter that should take a free place in the queue.
-    pub(super) fn next_to_admit(&self, clock: &mut impl Clock) -> Option<Id> {
-        self.first_by_rank(|class| class.blocked.head().map(|id| self.backlog.at(id)), clock)
-    }
-
-    /// The queued task that a newcomer of this class evicts under `drop-oldest`.
-    pub(super) fn next_to_evict(&self, newcomer: u16) -> Option<Id> {
-        let rank = self.backlog.classes[usize::from(newcomer)].weight;
-        let no_higher = self.backlog.classes.iter().filter(|class| class.weight <= rank);
-        no_higher
-            .filter_map(|class| Some((class.weight, self.backlog.at(class.queued.head()?))))
-            .min_by_key(|(weight, oldest)| (*weight, oldest.order))
-            .map(|(_, oldest)| oldest.id)
-    }
-
-    /// The oldest of the classes' heads or, under `priority`, the highest unless one is overdue.
-    fn first_by_rank(
-        &self,
-        head: impl Fn(&Class) -> Option<Candidate>,
-        clock: &mut impl Clock,
-    ) -> Option<Id> {
-        let entries = &self.backlog.entries;
-        let by_rank = self.config.schedule == Schedule::Priority;
-        let (mut first, mut oldest) = (None, None);
-        for class in &self.backlog.classes {
-            let Some(Candidate { id, order }) = head(class) else { continue };
-            keep_least(&mut first, (Reverse(if by_rank { class.weight } else { 0 }), order), id);
-            keep_least(&mut oldest, (entries[id].arrived, entries[id].order), id);
-        }
-        let ((_, first), ((arrived, _), oldest)) = first.zip(oldest)?;
-        let overdue =
-            by_rank && oldest != first && arrived + self.config.promote_after <= clock.now();
-        Some(if overdue { oldest } else { first })
-    }
-
-    /// Divides the workers, less those held by classes with nothing to start, by weight. Of the
-    /// classes below their share, the one that has had the least worker time goes next.
-    fn most_owed(&mut self) -> Option<Id> {
-        let backlog = &self.backlog;
-        let (mut weights, mut workers) = (0, self.limit as u64);
-        for class in &backlog.classes {
-            match backlog.candidate(class) {
-                Some(_) => weights += u64::from(class.weight),
-                None => workers -= class.running as u64,
-            }
-        }
-        let below_share =
-            |class: &&Class| class.running as u64 * weights < workers * u64::from(class.weight);
-        let (served, next) = (backlog.classes.iter().filter(below_share))
-            .filter_map(|class| Some((class.served.max(self.served), backlog.candidate(class)?)))
-            .min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.order.cmp(&b.1.order)))?;
-        // A class that was idle joins at the present level: it has saved nothing up.
-        self.served = served;
-        let class = self.backlog.entries[next.id].class;
-        self.backlog.classes[usize::from(class)].served = served;
-        Some(next.id)
-    }
+/// A class that has a task ready, and that task.
+#[derive(Debug, Clone, Copy)]
+pub struct ClassHead {
+    /// Any small number that names the class from one call to the next.
+    pub class: usize,
+    /// Its rank or share.
+    pub weight: u32,
+    /// Its tasks that hold a worker.
+    pub running: usize,
+    /// When the task began to wait.
+    pub arrived: Time,
+    /// The task's place in the order of arrival.
+    pub order: u64,
 }
 
-#[inline]
-fn keep_least<K: Ord>(least: &mut Option<(K, Id)>, key: K, id: Id) {
-    if least.as_ref().is_none_or(|(so_far, _)| key < *so_far) {
-        *least = Some((key, id));
+/// The class that goes next. Pass it to [`ClassOrder::started`] if its task does start.
+#[derive(Debug, Clone, Copy)]
+pub struct Choice {
+    pub class: usize,
+    /// The start counts towards the share of the overdue tasks.
+    overdue: bool,
+}
+
+/// What the choice between classes must remember.
+#[derive(Debug, Default)]
+pub struct ClassOrder {
+    /// Starts that go by rank before an overdue task may go ahead again.
+    by_rank_first: u32,
+    /// Each class's worker time over its weight. It decides who gets the workers that do not divide
+    /// evenly.
+    served: Vec<f64>,
+    /// The `served` of the class that last started a task.
+    level: f64,
+}
+
+impl ClassOrder {
+    /// Which of these classes takes a free worker under `config.schedule`. `workers` is the limit,
+    /// less the workers held by classes that are not among `heads`.
+    pub fn choose(
+        &self,
+        config: &Config,
+        now: Time,
+        workers: usize,
+        heads: impl Iterator<Item = ClassHead> + Clone,
+    ) -> Option<Choice> {
+        match config.schedule {
+            Schedule::Fifo => Self::first_in(heads),
+            Schedule::Priority => self.by_rank(config.promote_after, now, heads),
+            Schedule::Weighted => self.most_owed(workers, heads),
+        }
+    }
+
+    /// Records that the chosen class has started a task.
+    pub fn started(&mut self, choice: Choice) {
+        self.by_rank_first = match choice.overdue {
+            true => OVERDUE_SHARE - 1,
+            false => self.by_rank_first.saturating_sub(1),
+        };
+        // A class that was idle joins at the present level: it has saved nothing up.
+        self.level = self.served(choice.class);
+        *self.served_mut(choice.class) = self.level;
+    }
+
+    /// Records that a task of this class held a worker for so long, under `weighted`.
+    pub fn charge(&mut self, class: usize, weight: u32, ran: Duration) {
+        // A microsecond on top, so that tasks too short to measure are shared by weight too.
+        *self.served_mut(class) += (ran.as_secs_f64() * 1e6 + 1.0) / f64::from(weight);
+    }
+
+    fn served(&self, class: usize) -> f64 {
+        self.served.get(class).map_or(self.level, |served| served.max(self.level))
+    }
+
+    fn served_mut(&mut self, class: usize) -> &mut f64 {
+        if self.served.len() <= class {
+            self.served.resize(class + 1, self.level);
+        }
+        &mut self.served[class]
+    }
+
+    pub(super) fn first_in(heads: impl Iterator<Item = ClassHead>) -> Option<Choice> {
+        heads.min_by_key(|head| head.order).map(|head| Choice { class: head.class, overdue: false })
+    }
+
+    /// The highest class, unless the oldest task is overdue and has not just had its share.
+    fn by_rank(
+        &self,
+        promote_after: Duration,
+        now: Time,
+        heads: impl Iterator<Item = ClassHead> + Clone,
+    ) -> Option<Choice> {
+        let highest = heads.clone().min_by_key(|head| (Reverse(head.weight), head.order))?;
+        let oldest = heads.clone().min_by_key(|head| (head.arrived, head.order))?;
+        // An overdue backlog that has the pool to itself uses up its share too, so that an urgent
+        // task which arrives behind it goes next.
+        let overdue = oldest.arrived + promote_after <= now
+            && ((oldest.class != highest.class && self.by_rank_first == 0) || heads.count() == 1);
+        Some(Choice { class: if overdue { oldest.class } else { highest.class }, overdue })
+    }
+
+    /// Of the classes below their share of the workers, the one that has had the least time.
+    fn most_owed(
+        &self,
+        workers: usize,
+        heads: impl Iterator<Item = ClassHead> + Clone,
+    ) -> Option<Choice> {
+        let weights: u64 = heads.clone().map(|head| u64::from(head.weight)).sum();
+        let served = |head: &ClassHead| self.served(head.class);
+        heads
+            .filter(|head| head.running as u64 * weights < workers as u64 * u64::from(head.weight))
+            .min_by(|a, b| served(a).total_cmp(&served(b)).then(a.order.cmp(&b.order)))
+            .map(|head| Choice { class: head.class, overdue: false })
     }
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use super::{Config, Time};
+use super::settings::Config;
+use super::time::Time;
 
 /// Timers fire up to about this late. A pool that was waiting for its next start may make up for
 /// that much, or it could never reach its rate with a burst of 1.
@@ -11,7 +12,7 @@ pub const TIMER_SLACK: Duration = Duration::from_millis(2);
 /// Absorbs rounding, so that a start is allowed at the very time that `due` gave.
 const ROUNDING: f64 = 1e-9;
 
-pub struct Bucket {
+pub struct TokenBucket {
     per_second: f64,
     burst: f64,
     balance: f64,
@@ -20,14 +21,14 @@ pub struct Bucket {
     pub awaited: bool,
 }
 
-impl Bucket {
+impl TokenBucket {
     /// The bucket for new settings. It inherits the balance, so a reload grants no extra burst.
-    pub fn carry_over(old: Option<Bucket>, config: &Config, now: Time) -> Option<Bucket> {
+    pub fn carry_over(old: Option<TokenBucket>, config: &Config, now: Time) -> Option<TokenBucket> {
         let rate = config.rate?;
         let burst = f64::from(config.burst);
         let (balance, awaited) =
             old.map_or((burst, false), |old| (old.balance_at(now), old.awaited));
-        Some(Bucket {
+        Some(TokenBucket {
             per_second: rate.starts / rate.per.as_secs_f64(),
             burst,
             balance,

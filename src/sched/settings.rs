@@ -32,7 +32,7 @@ pub struct Config {
     pub schedule: Schedule,
     /// Each class's rank (higher first) or share of the workers. `default` is 1 unless listed.
     pub classes: BTreeMap<String, u32>,
-    /// Under [`Schedule::Priority`], a task that waited this long goes next. Default 30 s.
+    /// Under [`Schedule::Priority`], a task that has waited this long is overdue. Default 30 s.
     pub promote_after: Duration,
     /// Tasks with one key that may run at once. Default: no cap.
     pub per_key: Option<usize>,
@@ -53,7 +53,8 @@ pub struct Config {
     /// Submitters that may wait for room, or run their own task, at once; one more is refused.
     /// Default 10,000.
     pub max_waiters: usize,
-    /// Tasks that may be delayed or backing off before new ones are refused. Default 100,000.
+    /// Tasks that may be delayed, backing off or [beyond the queue](crate::TaskBuilder::beyond_queue)
+    /// before new ones are refused. Default 100,000.
     pub max_scheduled: usize,
 }
 
@@ -91,7 +92,8 @@ pub enum Schedule {
     /// The oldest.
     #[default]
     Fifo,
-    /// The oldest of the highest class, unless another has waited for `promote_after`.
+    /// The oldest of the highest class. Tasks that have waited for `promote_after` go ahead of it,
+    /// but for at most one start in four.
     Priority,
     /// One of a class that holds less than its share of the workers. An unused share is lent out.
     Weighted,

@@ -6,10 +6,19 @@ use std::time::Duration;
 
 use fastrand::Rng;
 
+use super::admit::{Patience, Request};
+use super::entry::{End, Phase, Ticket};
+use super::limits::OwnerId;
+use super::order::OVERDUE_SHARE;
 use super::rate::TIMER_SLACK;
-use super::*;
+use super::settings::{Config, Rate, Schedule, WhenFull};
+use super::state::Sched;
+use super::stats::Totals;
+use super::time::Time;
 
 const CLASSES: [&str; 4] = ["default", "urgent", "bulk", "rare"];
+const OWNERS: [&str; 2] = ["program", "other"];
+const LONGEST_HOLD: Duration = Duration::from_millis(400);
 const TICK: Duration = Duration::from_millis(100);
 
 struct Known {
@@ -17,12 +26,13 @@ struct Known {
     phase: Phase,
     class: &'static str,
     key: Option<u64>,
-    /// It has been scheduled, or got in ahead of blocked submitters by evicting, so its place is
+    patience: Patience,
+    /// It has been scheduled, or got in ahead of blocked submitters by evicting or going beyond the queue, so its place is
     /// not that of its submit.
     rejoined: bool,
     holds_key: bool,
     arrived: Time,
-    /// When it entered its phase; while scheduled, when it is due.
+    /// When its timeout began to count; while scheduled, when it is due.
     since: Time,
     generation: u64,
 }
@@ -43,8 +53,13 @@ struct World {
     now: Time,
     config: Config,
     generation: u64,
-    cap: Option<usize>,
-    held_until: Time,
+    /// Each owner, its cap and the end of its hold.
+    owners: [(OwnerId, Option<usize>, Time); 2],
+    probing: bool,
+    /// Starts by rank since an overdue task last went ahead of a higher class.
+    since_promotion: u32,
+    /// Starts in a row that passed over an overdue task that could have started.
+    passed_over: u32,
     closed: bool,
     shut_down: bool,
     /// The last rank that each class had.
@@ -84,14 +99,18 @@ fn random_config(random: &mut Rng) -> Config {
 
 impl World {
     fn new(seed: u64) -> Self {
+        let mut sched = Sched::new(Config::new(0), 0);
+        let other = sched.add_owner(OWNERS[1]);
         let mut world = Self {
             random: Rng::with_seed(seed),
-            sched: Sched::new(Config::new(0), &mut Time(0)),
+            sched,
             now: Time(0),
             config: Config::new(0),
             generation: 1,
-            cap: None,
-            held_until: Time(0),
+            owners: [OwnerId::BUILT_IN, other].map(|id| (id, None, Time(0))),
+            probing: false,
+            since_promotion: OVERDUE_SHARE,
+            passed_over: 0,
             closed: false,
             shut_down: false,
             ranks: BTreeMap::new(),
@@ -122,12 +141,24 @@ impl World {
             }
             965..975 => {
                 let hold = TICK * self.random.u32(..8);
-                self.held_until = self.now + hold;
-                self.sched.hold(OwnerId::BUILT_IN, hold, &mut self.now);
+                let (owner, _, until) = &mut self.owners[self.random.usize(..2)];
+                *until = self.now + hold;
+                self.sched.hold(*owner, hold);
             }
-            975..985 => {
-                self.cap = self.random.choice([None, None, Some(0), Some(1)]).unwrap();
-                self.sched.cap(OwnerId::BUILT_IN, self.cap, &mut self.now);
+            975..982 => {
+                let (owner, cap, _) = &mut self.owners[self.random.usize(..2)];
+                *cap = self.random.choice([None, None, None, Some(0), Some(1), Some(2)]).unwrap();
+                self.sched.cap(*owner, *cap);
+            }
+            982 => {
+                self.probing = true;
+                self.sched.probe_at(self.owners[1].0, Some(1.0 - self.random.f64()));
+            }
+            983..985 => {
+                let (old, ..) = self.owners[1];
+                (self.owners[1], self.probing) =
+                    ((self.sched.add_owner(OWNERS[1]), None, Time(0)), false);
+                self.sched.remove_owner(old);
             }
             985..988 => {
                 self.closed = true;
@@ -144,7 +175,7 @@ impl World {
 
     fn shut_down(&mut self) {
         (self.closed, self.shut_down) = (true, true);
-        self.sched.shut_down();
+        self.sched.shut_down(LONGEST_HOLD);
     }
 
     fn reconfigure(&mut self, config: Config) {
@@ -156,7 +187,7 @@ impl World {
         self.ranks.insert("default", config.classes.get("default").copied().unwrap_or(1));
         (self.config, self.generation, self.last_start) =
             (config.clone(), self.generation + 1, self.now);
-        self.sched.reconfigure(config, &mut self.now);
+        self.sched.reconfigure(config);
     }
 
     /// Ticks only when asked to, as the pool's timer does.
@@ -168,10 +199,11 @@ impl World {
             let slack = self.per_second() * TIMER_SLACK.as_secs_f64();
             self.allowance = (self.allowance + earned).min(f64::from(self.config.burst) + slack);
             self.now = then;
+            self.sched.set_time(then);
             if due.is_none() {
                 return;
             }
-            self.sched.tick(&mut self.now);
+            self.sched.tick();
             self.observe(None);
         }
     }
@@ -189,18 +221,15 @@ impl World {
             .choice([
                 Patience::AsConfigured,
                 Patience::AsConfigured,
-                Patience::None,
+                Patience::NoQueue,
+                Patience::NoWait,
                 Patience::Wait,
+                Patience::BeyondQueue,
             ])
             .unwrap();
         self.submitted += 1;
         let number = self.submitted;
-        match self.sched.submit(
-            &Request { class: Some(class), key, delay },
-            patience,
-            number,
-            &mut self.now,
-        ) {
+        match self.sched.submit(&Request { class: Some(class), key, delay, patience }, number) {
             Ok(ticket) => {
                 assert!(
                     !self.closed && (class == "default" || self.config.classes.contains_key(class))
@@ -214,6 +243,7 @@ impl World {
                         phase,
                         class,
                         key,
+                        patience,
                         rejoined,
                         holds_key: false,
                         arrived,
@@ -222,15 +252,21 @@ impl World {
                     },
                 );
                 self.observe(Some(number));
-                assert!(
-                    patience != Patience::None
-                        || self.tasks.get(&number).is_none_or(|task| task.phase != Phase::Blocked)
-                );
+                let phase = self.tasks.get(&number).map(|task| task.phase);
+                match patience {
+                    Patience::NoQueue => assert!(matches!(phase, None | Some(Phase::Running))),
+                    Patience::NoWait => assert_ne!(phase, Some(Phase::Blocked)),
+                    Patience::BeyondQueue => {
+                        assert!(phase.is_some_and(|phase| phase != Phase::Blocked))
+                    }
+                    Patience::AsConfigured | Patience::Wait => {}
+                }
             }
             Err(end) => {
                 match end {
                     End::Closed => assert!(self.closed),
                     End::UnknownClass => assert!(!self.config.classes.contains_key(class)),
+                    _ if patience == Patience::NoQueue && delay.is_some() => {}
                     _ => assert!(
                         self.count(Phase::Scheduled) + self.count(Phase::Queued)
                             >= self.config.max_scheduled
@@ -250,16 +286,19 @@ impl World {
     fn finish(&mut self) {
         let Some(number) = self.pick(Known::runs) else { return };
         let task = self.tasks.get_mut(&number).unwrap();
-        if self.random.u8(..5) == 0 {
+        self.sched.begin(task.ticket);
+        if self.random.u8(..10) == 0 {
+            (task.phase, task.rejoined, task.holds_key) = (Phase::Queued, true, false);
+            task.arrived = self.now;
+            self.totals.retried += 1;
+            self.sched.retry(task.ticket, None);
+        } else if self.random.u8(..5) == 0 {
             let backoff = TICK * self.random.u32(1..10);
             (task.phase, task.rejoined, task.since) = (Phase::Scheduled, true, self.now + backoff);
             self.totals.retried += 1;
-            self.sched.retry(task.ticket, Some(backoff), &mut self.now);
+            self.sched.retry(task.ticket, Some(backoff));
         } else {
-            assert_eq!(
-                self.sched.finish(task.ticket, End::Succeeded, &mut self.now, |load| load),
-                number
-            );
+            assert_eq!(self.sched.finish(task.ticket, End::Succeeded), number);
             self.tasks.remove(&number);
             self.totals.succeeded += 1;
         }
@@ -268,7 +307,7 @@ impl World {
     fn cancel(&mut self) {
         let Some(number) = self.pick(|task| !task.runs()) else { return };
         let task = self.tasks.remove(&number).unwrap();
-        self.sched.cancel(task.ticket, &mut self.now);
+        self.sched.cancel(task.ticket);
         assert_eq!(self.sched.release(task.ticket), number);
         self.totals.cancelled += u64::from(task.phase != Phase::Blocked);
     }
@@ -278,7 +317,11 @@ impl World {
     }
 
     fn limit(&self) -> usize {
-        self.config.workers.min(self.cap.unwrap_or(usize::MAX))
+        self.owners.iter().filter_map(|(_, cap, _)| *cap).fold(self.config.workers, usize::min)
+    }
+
+    fn held_until(&self) -> Time {
+        self.owners[0].2.max(self.owners[1].2)
     }
 
     fn key_has_room(&self, task: &Known) -> bool {
@@ -310,8 +353,12 @@ impl World {
                 Phase::Running | Phase::CallerRunning => self.judge_start(number, to),
                 Phase::Queued | Phase::Scheduled | Phase::Blocked => {
                     assert_eq!(from, Phase::Blocked);
-                    let evicted =
-                        newcomer == Some(number) && self.config.when_full == WhenFull::DropOldest;
+                    let evicted = newcomer == Some(number)
+                        && (self.config.when_full == WhenFull::DropOldest
+                            || task.patience == Patience::BeyondQueue);
+                    let beyond = newcomer
+                        .and_then(|new| self.tasks.get(&new))
+                        .is_some_and(|new| new.patience == Patience::BeyondQueue);
                     let task = self.tasks.get_mut(&number).unwrap();
                     task.rejoined |= evicted && self.sched.backlog.blocked > 0;
                     (task.phase, task.since) = (to, task.since.max(self.now));
@@ -319,6 +366,7 @@ impl World {
                     assert!(
                         to != Phase::Queued
                             || evicted
+                            || beyond
                             || self.sched.backlog.queued <= self.config.queue
                     );
                 }
@@ -337,7 +385,9 @@ impl World {
             |limit: Option<Duration>| limit.is_some_and(|limit| task.since + limit <= self.now);
         let right = match (task.phase, end) {
             (Phase::Blocked, End::Full) => {
-                newcomer == Some(number) && self.sched.backlog.queued >= self.config.queue
+                newcomer == Some(number)
+                    && (self.sched.backlog.queued >= self.config.queue
+                        || task.patience == Patience::NoQueue)
             }
             (Phase::Blocked, End::SubmitTimeout) => waited(self.config.submit_timeout),
             (Phase::Blocked, End::Closed) => self.closed,
@@ -353,7 +403,7 @@ impl World {
                         .is_some_and(|newcomer| self.ranks[self.tasks[&newcomer].class] >= rank)
             }
             (Phase::Queued | Phase::Scheduled, End::Cancelled) => {
-                self.shut_down && self.config.workers == 0
+                self.shut_down && (self.limit() == 0 || self.held_until() > self.now + LONGEST_HOLD)
             }
             _ => false,
         };
@@ -363,7 +413,7 @@ impl World {
 
     fn judge_start(&mut self, number: usize, phase: Phase) {
         let task = &self.tasks[&number];
-        assert!(task.waits() && self.held_until <= self.now && self.key_has_room(task));
+        assert!(task.waits() && self.held_until() <= self.now && self.key_has_room(task));
         assert!(
             task.phase != Phase::Queued
                 || self.config.queue_timeout.is_none_or(|limit| task.since + limit > self.now)
@@ -371,6 +421,7 @@ impl World {
         if phase == Phase::Running {
             assert!(self.count(Phase::Running) < self.limit(), "rule 2");
             self.judge_order(number);
+            self.judge_promotion(number);
         } else {
             assert!(self.config.when_full == WhenFull::CallerRuns && self.config.workers > 0);
             self.totals.caller_runs += 1;
@@ -378,7 +429,10 @@ impl World {
         self.allowance -= 1.0;
         assert!(self.config.rate.is_none() || self.allowance > -1e-6, "over the rate");
         let task = self.tasks.get_mut(&number).unwrap();
-        self.totals.accepted += u64::from(task.phase == Phase::Blocked);
+        if task.phase == Phase::Blocked {
+            self.totals.accepted += 1;
+            task.since = self.now;
+        }
         (task.phase, task.holds_key, task.generation, self.last_start) =
             (phase, true, self.generation, self.now);
     }
@@ -396,9 +450,10 @@ impl World {
             } else {
                 task.class == other.class
             };
-            assert!(!(older && same_line), "rule 4");
+            let bound = !self.probing || (keyed && task.key.is_some());
+            assert!(!(older && same_line && bound), "rule 4");
             // A task with a key may stand behind another of that key.
-            if keyed && other.key.is_some() {
+            if self.probing || (keyed && other.key.is_some()) {
                 continue;
             }
             let (rank, other_rank) = (self.ranks[task.class], self.ranks[other.class]);
@@ -409,10 +464,6 @@ impl World {
                     let overdue =
                         |task: &Known| task.arrived + self.config.promote_after <= self.now;
                     assert!(rank >= other_rank || overdue(task), "outranked");
-                    assert!(
-                        !(plain && overdue(other) && other.arrived < task.arrived),
-                        "not promoted"
-                    );
                 }
                 Schedule::Weighted => {
                     let running = self
@@ -429,11 +480,35 @@ impl World {
         }
     }
 
+    /// Overdue tasks get their share of the starts under `priority`, and no more.
+    fn judge_promotion(&mut self, number: usize) {
+        let task = &self.tasks[&number];
+        let plain = self.config.schedule == Schedule::Priority
+            && self.config.per_key.is_none()
+            && !self.probing
+            && self.tasks.values().all(|task| !task.rejoined);
+        if !plain {
+            (self.since_promotion, self.passed_over) = (OVERDUE_SHARE, 0);
+            return;
+        }
+        let mut others =
+            self.tasks.values().filter(|other| other.waits() && other.class != task.class);
+        let promoted = others.clone().any(|other| self.ranks[other.class] > self.ranks[task.class]);
+        let passes_over = others.any(|other| {
+            other.arrived + self.config.promote_after <= self.now && other.arrived < task.arrived
+        });
+        assert!(!promoted || self.since_promotion >= OVERDUE_SHARE - 1, "overdue beyond its share");
+        self.since_promotion = if promoted { 0 } else { self.since_promotion + 1 };
+        self.passed_over = if passes_over { self.passed_over + 1 } else { 0 };
+        assert!(self.passed_over < OVERDUE_SHARE, "not promoted");
+    }
+
     /// Rule 3, the deadlines and the books.
     fn check_rest(&mut self) {
         let rate_allows = self.config.rate.is_none()
             || self.now.since(self.last_start).as_secs_f64() * self.per_second() > 1.001;
-        if self.count(Phase::Running) < self.limit() && self.held_until <= self.now && rate_allows {
+        if self.count(Phase::Running) < self.limit() && self.held_until() <= self.now && rate_allows
+        {
             assert!(
                 !self.tasks.values().any(|task| task.waits() && self.key_has_room(task)),
                 "rule 3"
@@ -455,8 +530,21 @@ impl World {
                 "overstayed"
             );
         }
-        let stats = self.sched.stats(&mut self.now);
+        let stats = self.sched.stats();
         assert_eq!((stats.totals, stats.generation), (self.totals, self.generation));
+        assert_eq!(
+            (stats.limit, stats.held_by.is_some()),
+            (self.limit(), self.held_until() > self.now)
+        );
+        for (name, class) in &stats.classes {
+            let count = |phase| {
+                self.tasks.values().filter(|task| task.class == name && task.phase == phase).count()
+            };
+            assert_eq!(
+                (class.running, class.queued),
+                (count(Phase::Running), count(Phase::Queued))
+            );
+        }
         let gauges =
             [stats.blocked, stats.scheduled, stats.queued, stats.running, stats.caller_running];
         assert_eq!(
@@ -494,8 +582,6 @@ fn the_rules_hold_after_every_step() {
 
         world.shut_down();
         world.observe(None);
-        world.cap = None;
-        world.sched.cap(OwnerId::BUILT_IN, None, &mut world.now);
         for _ in 0..1000 {
             world.observe(None);
             world.finish();

@@ -1,8 +1,10 @@
 //! What a pool reports about itself.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
-use super::{End, Histogram};
+use super::entry::End;
+use super::histogram::Histogram;
 
 /// A pool at one instant. The gauges and counters are exact and agree with each other:
 /// `totals.accepted == totals.ended() + scheduled + queued + running + caller_running`.
@@ -35,10 +37,45 @@ pub struct Stats {
     pub draining: Vec<Draining>,
     /// Counters since the pool was built.
     pub totals: Totals,
-    /// From submit, or the end of a delay or backoff, to start.
+    /// From submit, or the end of a delay or backoff, to the first poll.
     pub wait: Histogram,
-    /// From start to end, for each attempt.
+    /// From the first poll to the end, for each attempt.
     pub run: Histogram,
+    /// Each class that the settings name or that still has tasks, `default` among them.
+    pub classes: BTreeMap<String, ClassStats>,
+}
+
+/// One class's part of a pool's [`Stats`].
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct ClassStats {
+    /// Its tasks that hold a worker.
+    pub running: usize,
+    /// Its tasks that wait for a worker.
+    pub queued: usize,
+    /// Its counters. They may start again if the settings drop the class and later bring it back.
+    pub totals: Totals,
+    /// As [`Stats::wait`].
+    pub wait: Histogram,
+    /// As [`Stats::run`].
+    pub run: Histogram,
+}
+
+/// What the scheduler counts and times for each class.
+#[derive(Clone, Default)]
+#[repr(C)]
+pub struct Tally {
+    pub wait: Histogram,
+    pub run: Histogram,
+    pub totals: Totals,
+}
+
+impl Tally {
+    pub fn add(&mut self, other: &Tally) {
+        self.wait.add(&other.wait);
+        self.run.add(&other.run);
+        self.totals.add(&other.totals);
+    }
 }
 
 /// An old generation whose last tasks still run.
@@ -104,6 +141,34 @@ impl Totals {
     /// Accepted tasks that have reached their outcome.
     pub fn ended(&self) -> u64 {
         self.succeeded + self.failed + self.cancelled + self.dropped + self.expired
+    }
+
+    pub(super) fn add(&mut self, other: &Totals) {
+        let Totals {
+            accepted,
+            rejected,
+            succeeded,
+            failed,
+            cancelled,
+            dropped,
+            expired,
+            retried,
+            caller_runs,
+        } = other;
+        let Rejected { full, submit_timeout, closed, unknown_class, deadlock } = rejected;
+        self.accepted += accepted;
+        self.succeeded += succeeded;
+        self.failed += failed;
+        self.cancelled += cancelled;
+        self.dropped += dropped;
+        self.expired += expired;
+        self.retried += retried;
+        self.caller_runs += caller_runs;
+        self.rejected.full += full;
+        self.rejected.submit_timeout += submit_timeout;
+        self.rejected.closed += closed;
+        self.rejected.unknown_class += unknown_class;
+        self.rejected.deadlock += deadlock;
     }
 
     #[inline]

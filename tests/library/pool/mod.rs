@@ -1,13 +1,17 @@
 //! The pool, through the public API. Tests that need no threads run on paused time.
 
 mod cancel;
+mod containment;
 mod full;
+mod groups;
 mod jobs;
 mod keys;
 mod limiters;
 mod map;
+mod neighbour;
 mod nested;
 mod order;
+mod permits;
 mod results;
 mod retries;
 mod shutdown;

@@ -1,4 +1,7 @@
+use futures_util::future::{BoxFuture, FutureExt};
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use hotpool::Error;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
 
@@ -121,4 +124,118 @@ async fn a_task_that_has_passed_a_handle_on_no_longer_waits_for_it() {
         Some(inner)
     });
     assert_eq!(within_bound(outer.await.unwrap().unwrap()).await.unwrap(), Ok(7));
+}
+
+/// A pool's only worker awaits a child in this way, and then the child must still run.
+async fn child_survives<F>(wait: impl FnOnce(Task<u32>) -> F + Send + 'static)
+where
+    F: Future<Output = Task<u32>> + Send,
+{
+    let pool = pool(Config::new(1).per_key(1));
+    let inner = pool.clone();
+    let parent = async move {
+        let child = wait(inner.task().key("a").submit(async { 7 }).await.unwrap()).await;
+        sleep(60 * SECOND).await;
+        [child]
+    };
+    let [child] = pool.task().key("a").submit(parent).await.unwrap().await.unwrap();
+    assert_eq!(within_bound(child).await, Ok(7));
+}
+
+#[tokio::test(start_paused = true)]
+#[expect(clippy::async_yields_async, reason = "each wait hands its child back")]
+async fn a_wait_with_a_way_out_is_no_deadlock() {
+    for limit in [SECOND / 100, 3600 * SECOND] {
+        child_survives(move |mut child| async move {
+            timeout(limit, &mut child).await.unwrap_err();
+            child
+        })
+        .await;
+        child_survives(move |child| async move {
+            let mut set = FuturesUnordered::from_iter([child]);
+            timeout(limit, set.next()).await.unwrap_err();
+            set.into_iter().next().unwrap()
+        })
+        .await;
+    }
+    child_survives(|mut child| async move {
+        assert!((&mut child).now_or_never().is_none());
+        child
+    })
+    .await;
+    child_survives(|mut child| async move {
+        FuturesUnordered::from_iter([timeout(SECOND, &mut child)])
+            .next()
+            .await
+            .unwrap()
+            .unwrap_err();
+        child
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadlock_is_found_once_the_way_out_has_passed() {
+    let (pool, began) = (pool(Config::new(1)), Instant::now());
+    let parent = pool.run(async {
+        let mut child = pool.submit(async {}).await.unwrap();
+        timeout(SECOND, &mut child).await.unwrap_err();
+        child.await
+    });
+    assert_eq!((within_bound(parent).await, began.elapsed()), (Ok(Err(Error::Deadlock)), SECOND));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadlock_is_found_at_once_through_a_group_a_map_or_a_retry() {
+    let (pool, began) = (pool(Config::new(1)), Instant::now());
+    let through_group = pool.run(async {
+        let mut group = pool.group();
+        group.submit(async {}).await.unwrap();
+        group.join_next().await
+    });
+    assert_eq!(within_bound(through_group).await, Ok(Some(Err(Error::Deadlock))));
+    let through_map = pool.run(pool.map(0..9, |_| async {}).into_vec());
+    assert_eq!(within_bound(through_map).await, Ok(Err(Error::Deadlock)));
+    let inner = pool.clone();
+    let attempt = move || {
+        let inner = inner.clone();
+        async move { inner.run(async {}).await }
+    };
+    let retrying = pool.task().submit_retrying(attempt).await.unwrap();
+    assert_eq!(within_bound(retrying).await, Ok(Err(Error::Deadlock)));
+    assert_eq!(began.elapsed(), Duration::ZERO);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_deadlock_is_found_through_another_crates_combinator() {
+    let pool = pool(Config::new(1));
+    let parent = pool.run(async {
+        let children = (0..40).map(|_| pool.try_submit(async {}).unwrap());
+        futures_util::future::join_all(children).await
+    });
+    assert_eq!(timeout(600 * SECOND, parent).await.unwrap(), Ok(vec![Err(Error::Deadlock); 40]));
+}
+
+fn crawl(pool: Pool, depth: u32) -> BoxFuture<'static, ()> {
+    Box::pin(async move {
+        for _ in 0..if depth < 4 { 10 } else { 0 } {
+            pool.task().beyond_queue().submit(crawl(pool.clone(), depth + 1)).await.unwrap();
+        }
+    })
+}
+
+#[tokio::test(start_paused = true)]
+async fn children_beyond_the_queue_all_run() {
+    let pool = pool(Config::new(4).queue(8));
+    pool.submit(crawl(pool.clone(), 0)).await.unwrap();
+    within_bound(pool.idle()).await;
+    assert_eq!(pool.stats().totals.succeeded, 11_111);
+    assert!(Error::Deadlock.to_string().contains("beyond_queue"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn tasks_beyond_the_queue_have_a_bound() {
+    let pool = pool(Config::new(0).queue(2).max_scheduled(3));
+    let accepted = (0..9).filter(|_| pool.task().beyond_queue().try_submit(async {}).is_ok());
+    assert_eq!(accepted.count(), 5);
 }

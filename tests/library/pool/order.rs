@@ -83,3 +83,32 @@ async fn a_removed_class_refuses_new_tasks_and_keeps_its_old_ones() {
     gate.open();
     assert_eq!(kept.remove(0).await, Ok(7));
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_overdue_backlog_gets_one_start_in_four_and_urgent_tasks_the_rest() {
+    let config = Config::new(1).schedule(Schedule::Priority).class("urgent", 8);
+    let (pool, gate) = (pool(config), Gate::new());
+    gate.submit(pool.task(), 0..50).await;
+    sleep(60 * SECOND).await;
+    gate.pass(1).await;
+    gate.submit(pool.task().class("urgent"), 100..106).await;
+    gate.pass(9).await;
+    assert_eq!(gate.started(), [0, 1, 100, 101, 102, 2, 103, 104, 105, 3, 4]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_class_has_its_own_figures_and_they_add_up_after_it_is_gone() {
+    let (pool, gate) = (pool(Config::new(1).class("bulk", 1)), Gate::new());
+    gate.submit(pool.task().class("bulk"), 0..3).await;
+    gate.submit(pool.task(), [3]).await;
+    gate.pass(1).await;
+    let classes = pool.stats().classes;
+    let bulk = &classes["bulk"];
+    assert_eq!((bulk.running, bulk.queued, bulk.totals.succeeded, bulk.wait.count()), (1, 1, 1, 2));
+    assert_eq!((classes["default"].running, classes["default"].queued), (0, 1));
+    gate.pass(3).await;
+    pool.reconfigure(Config::new(1).class("new", 1)).unwrap();
+    let stats = pool.stats();
+    assert!(stats.classes.keys().eq(["default", "new"]));
+    assert_eq!((stats.totals.succeeded, stats.run.count()), (4, 4));
+}

@@ -90,3 +90,26 @@ async fn the_callers_span_follows_the_task() {
         [span.id(), span.id(), None].map(|id| Ok(Ok(id)))
     );
 }
+
+#[tokio::test]
+async fn a_span_ends_with_its_task_although_the_handle_lives_on() {
+    use tracing_subscriber::Registry;
+    use tracing_subscriber::layer::{Identity, SubscriberExt};
+    use tracing_subscriber::registry::LookupSpan;
+
+    // A registry forgets its closed spans only under a layer.
+    let _subscriber = tracing::subscriber::set_default(Registry::default().with(Identity::new()));
+    let (pool, span) = (pool(Config::new(1)), tracing::info_span!("request"));
+    let id = span.id().unwrap();
+    let submit = async {
+        let cancelled = pool.task().delay(SECOND).submit(async {}).await.unwrap();
+        cancelled.cancel();
+        let retrying = pool.task().submit_retrying(|| async { Ok::<_, ()>(()) }).await;
+        (cancelled, retrying, pool.submit(async {}).await)
+    };
+    let _handles = submit.instrument(span).await;
+    pool.idle().await;
+    tracing::dispatcher::get_default(|dispatch| {
+        assert!(dispatch.downcast_ref::<Registry>().unwrap().span(&id).is_none());
+    });
+}

@@ -120,3 +120,41 @@ async fn a_pool_is_not_idle_until_the_last_outcome_is_delivered() {
         assert_eq!(was_idle.await, Ok(false), "{workers} workers");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_waits_out_a_short_hold_but_no_long_one_nor_a_cap_of_zero() {
+    let stalls: [fn(&Pool); 3] =
+        [|pool| pool.hold(5 * SECOND), |pool| pool.hold(3600 * SECOND), |pool| pool.cap(Some(0))];
+    for (stall, abandoned) in stalls.into_iter().zip([0, 1, 1]) {
+        for early in [true, false] {
+            let pool = pool(Config::new(1));
+            pool.task().delay(SECOND).submit(async {}).await.unwrap();
+            let mut shutdown = std::pin::pin!(pool.shutdown());
+            assert!(early || futures_util::FutureExt::now_or_never(&mut shutdown).is_none());
+            stall(&pool);
+            let report = within_bound(shutdown).await;
+            assert_eq!((report.abandoned, report.finished), (abandoned, 1 - abandoned));
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_end_of_a_grace_period_interrupts_a_run() {
+    let (pool, gate) = (pool(Config::new(1)), Gate::new());
+    let (inner, task) = (pool.clone(), gate.task(0));
+    let caller = tokio::spawn(async move { inner.run(task).await });
+    settle().await;
+    assert_eq!(pool.shutdown_within(SECOND).await.interrupted, 1);
+    assert_eq!((within_bound(caller).await.unwrap(), gate.running()), (Err(Error::Cancelled), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dropped_pool_leaves_nothing_on_the_runtime() {
+    let resources = Arc::new(());
+    let pool = Pool::builder(Config::new(9)).resources(resources.clone()).build().unwrap();
+    pool.map(0..99, |_| tokio::task::yield_now()).into_vec().await.unwrap();
+    drop(pool);
+    assert_eq!(Arc::strong_count(&resources), 1);
+    settle().await;
+    assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 0);
+}

@@ -53,12 +53,11 @@ async fn a_task_that_always_spends_its_budget_still_times_out() {
 #[tokio::test(start_paused = true)]
 async fn a_new_queue_timeout_sheds_the_old_backlog_and_spares_the_young() {
     let pool = pool(Config::new(0).queue(10_000));
-    // So many at one instant that the pool stops timing each.
     (0..5001).for_each(|_| drop(pool.try_submit(async {}).unwrap()));
     sleep(60 * SECOND).await;
     let young = pool.try_submit(async {}).unwrap();
     pool.reconfigure(Config::new(0).queue_timeout(30 * SECOND)).unwrap();
-    assert!(pool.stats().totals.expired > 4950);
+    assert_eq!(pool.stats().totals.expired, 5001);
     assert_eq!(pool.state(young.ticket()), Some(State::Queued));
 }
 

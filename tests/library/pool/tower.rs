@@ -1,6 +1,8 @@
-use ::tower::{Layer, ServiceExt, service_fn};
+use ::tower::{Layer, Service, ServiceExt, service_fn};
+use axum_core::body::Body;
 use hotpool::tower::PoolLayer;
 use hotpool::{Error, WhenFull};
+use http::Response;
 
 use super::*;
 
@@ -33,4 +35,50 @@ async fn a_refusal_can_become_a_response_without_calling_the_service() {
     let service =
         layer.layer(service_fn(|()| -> std::future::Ready<Result<u16, ()>> { panic!("called") }));
     assert_eq!(service.oneshot(()).await, Ok(429));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_gives_its_call_a_key_and_an_error_counts_as_a_failure() {
+    let (pool, gate) = (pool(Config::new(9).per_key(1)), Gate::new());
+    let layer = PoolLayer::new(pool.clone()).classify(|number: &usize, task| task.key(number % 2));
+    let inner = gate.clone();
+    let service = layer.layer(service_fn(move |number| {
+        let task = inner.task(number);
+        async { (task.await > 0).then_some(()).ok_or(Error::Failed) }
+    }));
+    (0..4).for_each(|number| drop(tokio::spawn(service.clone().oneshot(number))));
+    settle().await;
+    assert_eq!(gate.started(), [0, 1]);
+    gate.pass(4).await;
+    assert_eq!((pool.stats().totals.succeeded, pool.stats().totals.failed), (3, 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_backpressure_a_service_is_ready_only_with_a_worker() {
+    let pool = pool(Config::new(1).timeout(2 * SECOND));
+    let slow = service_fn(|()| async {
+        tokio::time::sleep(SECOND).await;
+        Ok::<_, Error>(())
+    });
+    let mut first = PoolLayer::new(pool).backpressure().layer(slow);
+    first.ready().await.unwrap();
+    let mut second = first.clone();
+    assert!(tokio::time::timeout(9 * SECOND, second.ready()).await.is_err());
+    assert_eq!(first.call(()).await, Ok(()));
+    within_bound(second.ready()).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_response_keeps_its_worker_until_its_body_ends_or_is_dropped() {
+    let pool = pool(Config::new(2));
+    let body = service_fn(|()| async { Ok::<_, Error>(Response::new(String::from("text"))) });
+    let any_body = PoolLayer::new(pool.clone()).hold_body().layer(body).oneshot(()).await.unwrap();
+    let body = service_fn(|()| async { Ok::<_, Error>(Response::new(Body::from("text"))) });
+    let mut axum_body = PoolLayer::new(pool.clone()).layer(body).oneshot(()).await.unwrap();
+    assert_eq!(pool.stats().running, 2);
+    drop(any_body);
+    assert_eq!(pool.stats().running, 1);
+    let mut frames = std::mem::take(axum_body.body_mut()).into_data_stream();
+    assert_eq!(futures_util::StreamExt::next(&mut frames).await.unwrap().unwrap(), "text");
+    assert_eq!(pool.stats().running, 0);
 }

@@ -1,12 +1,8 @@
 //! Completion callbacks, which run off the workers.
 
-use std::sync::Arc;
-
 use tokio::sync::{Semaphore, watch};
-use tracing::Span;
 
-use super::shared::Shared;
-use crate::{Error, Task};
+use super::panic::contain;
 
 /// Callbacks that run at once, each on a blocking thread.
 const AT_ONCE: usize = 64;
@@ -42,21 +38,11 @@ impl Callbacks {
     pub async fn finished(&self) {
         self.unfinished.closed().await;
     }
-}
 
-pub fn call_after<T: Send + 'static>(
-    shared: &Arc<Shared>,
-    task: Task<T>,
-    unfinished: Unfinished,
-    callback: impl FnOnce(Result<T, Error>) + Send + 'static,
-) {
-    let (pool, span) = (shared.clone(), Span::current());
-    shared.executor.spawn(async move {
-        let result = task.await;
-        let _behind = pool.callbacks.behind.acquire().await;
-        let _running = pool.callbacks.running.acquire().await;
-        // A callback's panic is its own; the panic hook has reported it.
-        let _ = tokio::task::spawn_blocking(move || span.in_scope(|| callback(result))).await;
-        drop(unfinished);
-    });
+    /// Runs a callback on a blocking thread, when its turn comes.
+    pub async fn call(&self, callback: impl FnOnce() + Send + 'static) {
+        let _behind = self.behind.acquire().await;
+        let _running = self.running.acquire().await;
+        let _ = tokio::task::spawn_blocking(|| contain(callback)).await;
+    }
 }

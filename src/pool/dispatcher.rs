@@ -1,0 +1,240 @@
+//! Turns of a pool's lock, and the acting on what each decided once the lock is released.
+
+use std::hash::RandomState;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+use tokio::sync::Notify;
+
+use super::callbacks::Callbacks;
+use super::context;
+use super::effects::{Effect, Effects};
+use super::generation::{Generation, Resources, Swap};
+use super::panic::contain;
+use super::runtime::{Executor, Mutex};
+use super::state::DispatchState;
+use super::workers::Workers;
+use crate::sched::{Config, Sched, Ticket, Time};
+
+/// How to spawn the tokio tasks that serve a pool, which are built on this module.
+pub struct Spawners {
+    pub worker: fn(&Arc<Dispatcher>),
+    pub timer: fn(&Arc<Dispatcher>),
+}
+
+/// What a pool's handles, workers and timer share.
+pub struct Dispatcher {
+    state: OwnCacheLines<Mutex<DispatchState>>,
+    /// Twice the number of ended tasks whose outcomes are on their way, plus [`AWAITED`].
+    undelivered: OwnCacheLines<AtomicU64>,
+    /// The current generation, for readers that take no lock. Stored only under the lock.
+    pub generation: ArcSwap<Generation>,
+    /// Counts the turns that signalled a running task, so that whoever polls one can tell without
+    /// the lock that there is no news for it.
+    signals: AtomicU64,
+    pub executor: Executor,
+    /// The number that this pool's tickets carry.
+    pub id: u32,
+    pub name: String,
+    pub keys: RandomState,
+    pub idle: Notify,
+    pub timer: Notify,
+    pub swapped: Arc<Notify>,
+    pub callbacks: Callbacks,
+    spawners: Spawners,
+    has_other_threads: bool,
+}
+
+/// Somebody waits for the last outcomes to be delivered.
+const AWAITED: u64 = 1;
+
+#[repr(align(128))]
+struct OwnCacheLines<T>(T);
+
+impl Dispatcher {
+    pub fn new(
+        name: String,
+        config: Config,
+        resources: Resources,
+        executor: Executor,
+        spawners: Spawners,
+    ) -> Self {
+        static POOLS: AtomicU32 = AtomicU32::new(0);
+        let id = POOLS.fetch_add(1, Ordering::Relaxed);
+        let (sched, workers) =
+            (Sched::new(config.clone(), id), Workers::new(executor.other_threads()));
+        let current = Arc::new(Generation { number: 1, config: Arc::new(config), resources });
+        Self {
+            generation: ArcSwap::new(current.clone()),
+            state: OwnCacheLines(Mutex::new(DispatchState::new(sched, workers, current))),
+            undelivered: OwnCacheLines(AtomicU64::new(0)),
+            signals: AtomicU64::new(0),
+            has_other_threads: executor.other_threads() > 0,
+            executor,
+            id,
+            name,
+            keys: RandomState::new(),
+            idle: Notify::new(),
+            timer: Notify::new(),
+            swapped: Arc::default(),
+            callbacks: Callbacks::default(),
+            spawners,
+        }
+    }
+
+    /// Takes a turn of the lock, then does whatever followed from it.
+    #[inline]
+    pub fn turn<R>(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut DispatchState, &mut Effects) -> R,
+    ) -> R {
+        self.turn_at(self.executor.now(), change)
+    }
+
+    /// The same, for a caller that has read the clock already.
+    #[inline]
+    pub fn turn_at<R>(
+        self: &Arc<Self>,
+        now: Time,
+        change: impl FnOnce(&mut DispatchState, &mut Effects) -> R,
+    ) -> R {
+        let mut effects = Effects::default();
+        let mut state = self.state.0.lock();
+        state.sched.set_time(now);
+        let result = change(&mut state, &mut effects);
+        self.conclude(&mut state, &mut effects);
+        drop(state);
+        if effects.waker.is_some() || effects.workers_to_spawn > 0 || !effects.rare.is_empty() {
+            self.act(effects);
+        }
+        result
+    }
+
+    fn conclude(&self, state: &mut DispatchState, effects: &mut Effects) {
+        state.conclude(effects);
+        if state.signalled {
+            state.signalled = false;
+            self.signals.fetch_add(1, Ordering::Relaxed);
+        }
+        if effects.outcomes > 0 {
+            self.undelivered.0.fetch_add(2 * u64::from(effects.outcomes), Ordering::Relaxed);
+        }
+    }
+
+    #[inline(never)]
+    fn act(self: &Arc<Self>, effects: Effects) {
+        if let Some(waker) = effects.waker {
+            contain(|| waker.wake());
+        }
+        for effect in effects.rare {
+            contain(|| self.apply(effect));
+        }
+        for _ in 0..effects.workers_to_spawn {
+            (self.spawners.worker)(self);
+        }
+        context::replace_woke(true);
+        if context::current().is_some() {
+            self.free_woken();
+        }
+    }
+
+    fn apply(self: &Arc<Self>, effect: Effect) {
+        match effect {
+            Effect::Wake(waker) => waker.wake(),
+            Effect::Discard(waker) => drop(waker),
+            Effect::Admitted(sender) => drop(sender),
+            Effect::End(work, error) => {
+                work.fail(error.into());
+                self.delivered();
+            }
+            Effect::Drained(generation, took) => {
+                let (pool, number) = (&self.name, generation.number);
+                let how = match took.is_zero() {
+                    true => ", with nothing running".into(),
+                    false => format!(" in {took:.1?}"),
+                };
+                tracing::info!(%pool, generation = number, "{pool}: generation {number} drained{how}");
+            }
+            Effect::Idle => self.idle.notify_waiters(),
+            Effect::StartTimer => (self.spawners.timer)(self),
+            Effect::WakeTimer => self.timer.notify_one(),
+        }
+    }
+
+    /// Lets other threads take what this one woke, before it runs a task that may keep it long.
+    ///
+    /// tokio keeps the task that a thread woke last in a slot that no other thread steals from.
+    /// Spawning an empty task pushes it out of there.
+    #[inline]
+    pub fn free_woken(&self) {
+        if context::replace_woke(false) && self.has_other_threads {
+            self.executor.spawn(async {});
+        }
+    }
+
+    /// Read it under the lock, and later compare it without.
+    #[inline]
+    pub fn signals(&self) -> u64 {
+        self.signals.load(Ordering::Relaxed)
+    }
+
+    /// One of the outcomes that a turn counted has been delivered.
+    pub fn delivered(&self) {
+        if self.undelivered.0.fetch_sub(2, Ordering::AcqRel) == 2 + AWAITED {
+            self.undelivered.0.fetch_and(!AWAITED, Ordering::AcqRel);
+            contain(|| self.idle.notify_waiters());
+        }
+    }
+
+    /// Whether every accepted task has ended and has its outcome delivered. If not,
+    /// [`idle`](Self::idle) is notified when that may have changed.
+    pub fn poll_idle(self: &Arc<Self>) -> bool {
+        self.turn(|state, _| {
+            state.idle_awaited |= !state.sched.is_idle();
+            state.sched.is_idle() && self.undelivered.0.fetch_or(AWAITED, Ordering::AcqRel) < 2
+        })
+    }
+
+    pub fn cancel(self: &Arc<Self>, ticket: Ticket) -> bool {
+        self.turn(|state, effects| state.cancel(ticket, effects))
+    }
+
+    /// The runtime dropped one of the pool's own tasks, so it has shut down.
+    #[cold]
+    pub fn lose_runtime(self: &Arc<Self>) {
+        self.turn(|state, _| {
+            state.runtime_gone = true;
+            state.sched.shut_down(Duration::ZERO);
+        });
+    }
+
+    /// Publishes the next generation. With no `resources` it keeps the present ones, and does
+    /// nothing if the settings are the same too.
+    pub fn swap(self: &Arc<Self>, config: Config, resources: Resources) -> Swap {
+        let published = Arc::new(config.clone());
+        let swap = self.turn(|state, _| {
+            let (generation, carried) = (state.current.number, state.sched.waiting());
+            if resources.is_none() && state.current.config == published {
+                return Swap { generation, carried, draining: 0 };
+            }
+            let (number, draining) = (generation + 1, state.sched.running_in_current());
+            let resources = resources.or_else(|| state.current.resources.clone());
+            let old = self.publish(state, Generation { number, config: published, resources });
+            state.draining.insert(generation, (old, state.sched.now()));
+            state.sched.reconfigure(config);
+            Swap { generation: number, carried, draining }
+        });
+        contain(|| self.swapped.notify_waiters());
+        self.free_woken();
+        swap
+    }
+
+    /// Returns the generation that it replaces, to be dropped after the turn.
+    pub fn publish(&self, state: &mut DispatchState, next: Generation) -> Arc<Generation> {
+        let next = Arc::new(next);
+        self.generation.store(next.clone());
+        std::mem::replace(&mut state.current, next)
+    }
+}

@@ -1,0 +1,61 @@
+//! What a turn of the pool's lock leaves to be done after it. No user code runs during a turn, and
+//! that includes wakers and destructors.
+
+use std::sync::Arc;
+use std::task::Waker;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use super::error::Error;
+use super::generation::Generation;
+use super::work::Work;
+
+#[derive(Default)]
+pub struct Effects {
+    /// The usual single wake, kept apart so that it allocates nothing.
+    pub waker: Option<Waker>,
+    pub workers_to_spawn: u32,
+    /// Tasks that ended in this turn, and keep the pool from being idle until their outcomes are
+    /// delivered.
+    pub outcomes: u32,
+    pub rare: Vec<Effect>,
+}
+
+pub enum Effect {
+    Wake(Waker),
+    Discard(Waker),
+    Admitted(oneshot::Sender<()>),
+    End(Work, Error),
+    Drained(Arc<Generation>, Duration),
+    Idle,
+    StartTimer,
+    WakeTimer,
+}
+
+impl Effects {
+    #[inline]
+    pub fn wake(&mut self, waker: Waker) {
+        match self.waker {
+            None => self.waker = Some(waker),
+            Some(_) => self.push(Effect::Wake(waker)),
+        }
+    }
+
+    #[inline]
+    pub fn discard(&mut self, waker: Option<Waker>) {
+        if let Some(waker) = waker {
+            self.push(Effect::Discard(waker));
+        }
+    }
+
+    pub fn end(&mut self, work: Work, error: Error) {
+        self.outcomes += 1;
+        self.push(Effect::End(work, error));
+    }
+
+    #[cold]
+    pub fn push(&mut self, effect: Effect) {
+        self.rare.push(effect);
+    }
+}

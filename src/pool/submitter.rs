@@ -1,0 +1,213 @@
+//! A task's place or worker, for as long as its submitter has the task's code itself.
+
+use std::borrow::Borrow;
+use std::future::poll_fn;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
+
+use tokio::task::coop;
+
+use super::context;
+use super::dispatcher::Dispatcher;
+use super::error::Error;
+use super::panic::contain;
+use super::state::Holder;
+use super::stuck::poll_own;
+use super::watch::{Start, WakerId, Watch};
+use super::work::Work;
+use crate::sched::{End, Phase, Request, Ticket, Time, Until};
+
+/// Dropping it gives back whatever it holds. `P` is the pool, owned or borrowed.
+pub struct Submitter<P: Borrow<Arc<Dispatcher>>> {
+    pool: P,
+    ticket: Option<Ticket>,
+    /// A task of the same pool has waited through this.
+    nested: bool,
+    /// How the task is counted if it is running when this is dropped.
+    pub end: End,
+}
+
+/// What a submitter waits for.
+pub enum Want<'w> {
+    /// To be accepted.
+    Place,
+    /// To be accepted, and then to hand over the code, unless the task runs under `caller-runs`.
+    HandOver(&'w mut Option<Work>),
+    /// To start, and then to poll the task itself.
+    Worker,
+}
+
+/// A wait that came good.
+pub struct Grant {
+    pub start: Start,
+    /// It runs outside the limit, under `caller-runs`.
+    pub caller_runs: bool,
+    /// The pool's `timeout`, for a submitter that wanted a worker.
+    timeout: Option<Duration>,
+}
+
+impl Grant {
+    /// For a submitter that wanted a worker, and last polled with this waker.
+    #[inline]
+    pub fn watch(&self, own_timeout: Option<Duration>, waker: &Waker) -> Watch {
+        Watch::new(self.start, own_timeout.or(self.timeout), Some(WakerId::of(waker)))
+    }
+}
+
+impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
+    #[inline]
+    pub fn new(pool: P, ticket: Option<Ticket>) -> Self {
+        Self { pool, ticket, nested: false, end: End::Cancelled }
+    }
+
+    #[inline]
+    pub fn pool(&self) -> &Arc<Dispatcher> {
+        self.pool.borrow()
+    }
+
+    /// Submits, and waits for what the submitter wants.
+    #[inline]
+    pub async fn wait(
+        &mut self,
+        request: &Request<'_>,
+        mut want: Want<'_>,
+    ) -> Result<Grant, Error> {
+        poll_fn(|cx| poll_own(self.pool().id, || self.poll(cx, request, &mut want))).await
+    }
+
+    /// Submits at the first call, and looks again at later ones. It spends the tokio task's
+    /// cooperative budget, or a loop of submits that never wait would starve the rest of its thread.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: &Request,
+        want: &mut Want<'_>,
+    ) -> Poll<Result<Grant, Error>> {
+        if self.ticket.is_none() {
+            ready!(coop::poll_proceed(cx)).made_progress();
+        } else {
+            context::replace_woke(false);
+        }
+        self.step(cx.waker(), request, want)
+    }
+
+    /// Submits a request whose patience rules out any wait for what it wants.
+    pub fn at_once(&mut self, request: &Request, mut want: Want<'_>) -> Result<Grant, Error> {
+        match self.step(Waker::noop(), request, &mut want) {
+            Poll::Ready(grant) => grant,
+            Poll::Pending => unreachable!("a submitter with no patience is never kept waiting"),
+        }
+    }
+
+    #[inline]
+    fn step(
+        &mut self,
+        waker: &Waker,
+        request: &Request,
+        want: &mut Want<'_>,
+    ) -> Poll<Result<Grant, Error>> {
+        let pool = self.pool.borrow();
+        // Wakers are cloned before the turn and dropped after it, since both can run user code.
+        let mut parent = context::parent_in(pool.id).map(|parent| (parent, waker.clone()));
+        let mut waker = Some(waker.clone());
+        // Looking at a task again decides nothing that depends on the time, unless it begins.
+        let timed = self.ticket.is_none() || matches!(want, Want::Worker) || parent.is_some();
+        let now = if timed { pool.executor.now() } else { Time::default() };
+        let polled = pool.turn_at(now, |state, effects| {
+            let ticket = match self.ticket {
+                Some(ticket) => ticket,
+                None => *self.ticket.insert(state.sched.submit(request, Holder::Submitter(None))?),
+            };
+            state.dispatch(effects);
+            if std::mem::take(&mut self.nested) {
+                state.stop_waiting_for(ticket, effects);
+            }
+            let start = Start { ticket, at: state.sched.now(), signals: pool.signals() };
+            let entry = state.sched.entry_mut(ticket).expect("only its submitter releases it");
+            let (phase, generation) = (entry.phase(), entry.generation());
+            let grant = Grant { start, caller_runs: phase == Phase::CallerRunning, timeout: None };
+            let wants_worker = matches!(want, Want::Worker);
+            if let Phase::Ended(end) = phase {
+                self.ticket = None;
+                state.sched.release(ticket);
+                return Poll::Ready(Err(end));
+            }
+            if !wants_worker && phase != Phase::Blocked {
+                if let Want::HandOver(work) = want
+                    && let Some(work) = work.take_if(|_| !grant.caller_runs)
+                {
+                    self.ticket = None;
+                    state.hand_over(ticket, work, effects);
+                }
+                return Poll::Ready(Ok(grant));
+            }
+            let Holder::Submitter(known) = &mut entry.load else {
+                // It was cancelled between its start and this poll.
+                self.ticket = None;
+                state.sched.finish(ticket, End::Cancelled);
+                return Poll::Ready(Err(End::Cancelled));
+            };
+            std::mem::swap(known, &mut waker);
+            if entry.is_running() {
+                state.sched.begin(ticket);
+                let timeout = state.generation(generation).config.timeout;
+                return Poll::Ready(Ok(Grant { timeout, ..grant }));
+            }
+            if let Some(parent) = parent.take() {
+                self.nested = true;
+                let until = if wants_worker { Until::Ended } else { Until::Accepted };
+                state.wait_for(parent, ticket, until, effects);
+            }
+            Poll::Pending
+        });
+        polled.map_err(|end| Error::from_end(end, request.class))
+    }
+
+    /// Notes that the task is polled in place and is pending, so that any task around it waits too.
+    #[inline]
+    pub fn note_pending(&mut self, waker: &Waker) {
+        let pool = self.pool.borrow();
+        if let Some((parent, ticket)) = context::parent_in(pool.id).zip(self.ticket) {
+            let parent = (parent, waker.clone());
+            self.nested = true;
+            pool.turn(|state, effects| state.wait_for(parent, ticket, Until::Ended, effects));
+        }
+    }
+
+    /// Gives the pool the code of the task, which has been accepted.
+    pub fn hand_over(&mut self, work: Work) {
+        let ticket = self.ticket.take().expect("an accepted task");
+        self.pool().turn(|state, effects| state.hand_over(ticket, work, effects));
+    }
+
+    /// Gives back the task's place or worker, in whatever phase it is.
+    #[inline]
+    pub fn release(&mut self) {
+        let Some(ticket) = self.ticket.take() else { return };
+        let holder = self.pool().turn(|state, effects| {
+            let entry = state.sched.entry(ticket).expect("only its submitter releases it");
+            let holder = match entry.phase() {
+                Phase::Running | Phase::CallerRunning => state.sched.finish(ticket, self.end),
+                Phase::Ended(_) => state.sched.release(ticket),
+                Phase::Blocked | Phase::Queued | Phase::Scheduled => {
+                    state.sched.cancel(ticket);
+                    state.sched.release(ticket)
+                }
+            };
+            if self.nested {
+                state.stop_waiting_for(ticket, effects);
+            }
+            holder
+        });
+        contain(|| drop(holder));
+    }
+}
+
+impl<P: Borrow<Arc<Dispatcher>>> Drop for Submitter<P> {
+    #[inline]
+    fn drop(&mut self) {
+        self.release();
+    }
+}

@@ -1,0 +1,108 @@
+//! A service behind the layer.
+
+use std::future::poll_fn;
+use std::task::{Context, Poll, ready};
+
+use futures_util::future::{BoxFuture, FutureExt};
+use parking_lot::Mutex;
+use tower_layer::Layer;
+use tower_service::Service;
+
+use super::body::{AnyResponse, HoldPermit};
+use super::layer::PoolLayer;
+use super::parts::{Classify, IntoError, OnError, Unclassified};
+use crate::pool::OwnedOptions;
+use crate::{Error, Permit};
+
+/// A service behind a [`PoolLayer`].
+pub struct PoolService<S, H = IntoError, C = Unclassified, B = AnyResponse> {
+    inner: S,
+    layer: PoolLayer<H, C, B>,
+    /// Under backpressure, the wait for the next call's worker. The lock only makes it `Sync`.
+    waiting: Mutex<Option<BoxFuture<'static, Result<Permit, Error>>>>,
+    granted: Option<Result<Permit, Error>>,
+}
+
+impl<S, H: Clone, C: Clone, B: Clone> Layer<S> for PoolLayer<H, C, B> {
+    type Service = PoolService<S, H, C, B>;
+
+    fn layer(&self, inner: S) -> Self::Service {
+        PoolService { inner, layer: self.clone(), waiting: Mutex::new(None), granted: None }
+    }
+}
+
+/// A clone is not ready, whether or not the original is.
+impl<S: Clone, H: Clone, C: Clone, B: Clone> Clone for PoolService<S, H, C, B> {
+    fn clone(&self) -> Self {
+        self.layer.layer(self.inner.clone())
+    }
+}
+
+impl<S, H, C, B, Request> Service<Request> for PoolService<S, H, C, B>
+where
+    S: Service<Request, Future: Send, Error: Send> + Clone + Send + 'static,
+    H: OnError<S::Response, S::Error> + Clone + Send + 'static,
+    C: Classify<Request>,
+    B: HoldPermit<S::Response>,
+    Request: Send + 'static,
+{
+    type Response = B::Response;
+    type Error = S::Error;
+    type Future = BoxFuture<'static, Result<B::Response, S::Error>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
+        if self.layer.backpressure && self.granted.is_none() {
+            let waiting = self.waiting.get_mut();
+            let acquire = waiting.get_or_insert_with(|| {
+                let pool = self.layer.pool.clone();
+                async move { pool.task().wait_for_room().acquire().await }.boxed()
+            });
+            // A refusal goes to the call, since an error here would mean that the service is dead.
+            self.granted = Some(ready!(acquire.poll_unpin(cx)));
+            *waiting = None;
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Request) -> Self::Future {
+        let options = self.layer.classify.classify(&request, self.layer.pool.task());
+        let options = OwnedOptions::new(options);
+        let (mut inner, on_error) = (self.inner.clone(), self.layer.on_error.clone());
+        let mut granted = self.granted.take();
+        // A service may have been ready long before it is called.
+        granted.iter_mut().flatten().for_each(Permit::restart_timeout);
+        // The inner service is readied only once the call has a worker, so that a call which
+        // waits holds none of its capacity.
+        let call = async move {
+            poll_fn(|cx| inner.poll_ready(cx)).await?;
+            inner.call(request).await
+        };
+        Box::pin(async move {
+            let permit = match granted {
+                Some(granted) => granted,
+                None => options.builder().acquire().await,
+            };
+            let error = match permit {
+                Ok(mut permit) => match permit.run(call).await {
+                    Ok(Ok(response)) => return Ok(B::hold(response, Some(permit))),
+                    Ok(Err(error)) => {
+                        permit.fail();
+                        return Err(error);
+                    }
+                    Err(error) => error,
+                },
+                Err(error) => error,
+            };
+            on_error.on_error(error).map(|response| B::hold(response, None))
+        })
+    }
+}
+
+impl<S: std::fmt::Debug, H, C, B> std::fmt::Debug for PoolService<S, H, C, B> {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("PoolService")
+            .field("inner", &self.inner)
+            .field("layer", &self.layer)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,38 @@
+use hotpool::Error;
+
+use super::*;
+
+#[tokio::test(start_paused = true)]
+async fn a_group_gives_results_as_they_finish() {
+    let mut group = pool(Config::new(3)).group();
+    for seconds in [3, 1, 2] {
+        let task = async move { (tokio::time::sleep(seconds * SECOND).await, seconds).1 };
+        group.submit(task).await.unwrap();
+    }
+    assert_eq!((group.join_next().await, group.len()), (Some(Ok(1)), 2));
+    group.cancel_all();
+    for expected in [Some(Err(Error::Cancelled)), Some(Err(Error::Cancelled)), None] {
+        assert_eq!(group.join_next().await, expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn dropping_a_group_cancels_its_own_tasks_only() {
+    let (pool, gate) = (pool(Config::new(4).per_key(1)), Gate::new());
+    let mut group = pool.task().key("a").group();
+    for number in 0..3 {
+        group.submit(gate.task(number)).await.unwrap();
+    }
+    gate.submit(pool.task(), [9]).await;
+    drop(group);
+    settle().await;
+    assert_eq!((gate.started(), gate.running(), pool.stats().totals.cancelled), (vec![0, 9], 1, 3));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handle_can_cancel_on_drop() {
+    let (pool, gate) = (pool(Config::new(1)), Gate::new());
+    drop(gate.submit(pool.task(), [0]).await.remove(0).cancel_on_drop());
+    within_bound(pool.idle()).await;
+    assert_eq!(pool.stats().totals.cancelled, 1);
+}
