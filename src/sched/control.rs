@@ -45,7 +45,7 @@ impl<T> Sched<T> {
     #[cfg(any(test, feature = "daemon"))]
     pub fn probe_at(&mut self, owner: OwnerId, depth: Option<f64>) {
         self.limits.set_probe_depth(owner, depth);
-        self.apply_limits();
+        self.probe_depth = self.limits.probe_depth();
     }
 
     fn apply_limits(&mut self) {

@@ -323,7 +323,9 @@ impl Policy {
     /// Rules 2 and 3.
     fn failed(&mut self, call: &Call, now: Instant) {
         if let Some(hold) = &mut self.hold {
-            if call.began >= hold.since {
+            // A task that got its worker just before the hold may make its call just after. That
+            // is no probe, since none starts until the pause is over.
+            if call.began >= hold.since && Some(call.began) >= self.resume_at {
                 hold.failed_probes += 1;
                 let gap = PROBE_GAPS[hold.failed_probes.min(PROBE_GAPS.len() - 1)];
                 let longest = if call.repeatable { MAX_FREE_GAP } else { Duration::MAX };
