@@ -1,60 +1,60 @@
-//! The workloads. Each checks that every task completed, and gives a figure where more is better.
+//! The ways of giving tasks to a pool. Each checks that every task completed.
 
-use std::cell::Cell;
-use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 
 use hotpool::{Config, Pool};
-use tokio::task::yield_now;
+use rustix::time::{ClockId, clock_gettime};
 
 use crate::contenders::{Contender, Permits, Size, Work};
+use crate::work::{complete, instant, take_completed};
 
-/// A counter for each thread, so that counting is not what is measured.
-#[repr(align(128))]
-struct Shard(AtomicU64);
-
-static SHARDS: [Shard; 64] = [const { Shard(AtomicU64::new(0)) }; 64];
-static THREADS: AtomicUsize = AtomicUsize::new(0);
-
-thread_local! {
-    static SHARD: Cell<usize> = Cell::new(THREADS.fetch_add(1, Relaxed) % SHARDS.len());
+/// Nanoseconds for each task.
+pub struct Cost {
+    pub clock: f64,
+    /// Of all threads together.
+    pub cpu: f64,
 }
 
-fn complete(number: u64) {
-    std::hint::black_box(number);
-    SHARDS[SHARD.get()].0.fetch_add(1, Relaxed);
+impl Cost {
+    pub fn per_second(self) -> f64 {
+        1e9 / self.clock
+    }
 }
 
-/// Completed tasks a second.
-async fn rate(tasks: u64, run: impl Future<Output = ()>) -> f64 {
-    let began = Instant::now();
+impl std::fmt::Display for Cost {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{:.0} / {:.0}", self.clock, self.cpu)
+    }
+}
+
+async fn cost(tasks: u64, run: impl Future<Output = ()>) -> Cost {
+    let cpu = || Duration::try_from(clock_gettime(ClockId::ProcessCPUTime)).unwrap();
+    let (began, cpu_before) = (Instant::now(), cpu());
     run.await;
-    let took = began.elapsed();
-    assert_eq!(SHARDS.iter().map(|shard| shard.0.swap(0, Relaxed)).sum::<u64>(), tasks);
-    tasks as f64 / took.as_secs_f64()
+    let (clock, cpu) = (began.elapsed(), cpu() - cpu_before);
+    assert_eq!(take_completed(), tasks);
+    let each = |time: Duration| time.as_nanos() as f64 / tasks as f64;
+    Cost { clock: each(clock), cpu: each(cpu) }
 }
 
-pub async fn instant(number: u64) -> u64 {
-    complete(number);
-    number
-}
-
-pub async fn yielding(number: u64) -> u64 {
-    yield_now().await;
-    instant(number).await
-}
-
-pub const BURN: Duration = Duration::from_micros(50);
-
-pub async fn burning(number: u64) -> u64 {
-    let began = Instant::now();
-    while began.elapsed() < BURN {}
-    instant(number).await
-}
-
-pub async fn sleeping(number: u64) -> u64 {
-    tokio::time::sleep(Duration::from_millis(5)).await;
-    instant(number).await
+/// The same work with no pool: one plain loop for each worker.
+pub async fn floor<F: Work<u64>>(
+    size: Size,
+    tasks: u64,
+    task: impl Fn(u64) -> F + Copy + Send + 'static,
+) -> Cost {
+    let each = tasks / size.workers as u64;
+    let plain_loop = move || async move {
+        for number in 0..each {
+            task(number).await;
+        }
+    };
+    cost(each * size.workers as u64, async {
+        for running in Vec::from_iter((0..size.workers).map(|_| tokio::spawn(plain_loop()))) {
+            running.await.unwrap();
+        }
+    })
+    .await
 }
 
 async fn from_each<C: Contender, F: Work>(
@@ -62,9 +62,9 @@ async fn from_each<C: Contender, F: Work>(
     senders: u64,
     tasks: u64,
     send: impl Fn(C, u64) -> F,
-) -> f64 {
+) -> Cost {
     let each = tasks / senders;
-    rate(each * senders, async {
+    cost(each * senders, async {
         for sender in Vec::from_iter((0..senders).map(|_| tokio::spawn(send(pool.clone(), each)))) {
             sender.await.unwrap();
         }
@@ -79,7 +79,7 @@ pub async fn submitters<C: Contender, F: Work<u64>>(
     senders: u64,
     tasks: u64,
     task: impl Fn(u64) -> F + Copy + Send + 'static,
-) -> f64 {
+) -> Cost {
     submit_to(C::new(size), senders, tasks, task).await
 }
 
@@ -88,7 +88,7 @@ async fn submit_to<C: Contender, F: Work<u64>>(
     senders: u64,
     tasks: u64,
     task: impl Fn(u64) -> F + Copy + Send + 'static,
-) -> f64 {
+) -> Cost {
     from_each(pool, senders, tasks, |mut pool, each| async move {
         for number in 0..each {
             pool.submit(async move { _ = task(number).await }).await;
@@ -103,7 +103,7 @@ pub async fn callers<C: Contender, F: Work<u64>>(
     senders: u64,
     tasks: u64,
     task: impl Fn(u64) -> F + Copy + Send + 'static,
-) -> f64 {
+) -> Cost {
     from_each(C::new(size), senders, tasks, |mut pool, each| async move {
         for number in 0..each {
             assert_eq!(pool.call(task(number)).await, number);
@@ -119,6 +119,7 @@ pub async fn closures(size: Size, tasks: u64) -> f64 {
         }
     })
     .await
+    .per_second()
 }
 
 pub async fn closures_with_permits(size: Size, tasks: u64) -> f64 {
@@ -129,6 +130,7 @@ pub async fn closures_with_permits(size: Size, tasks: u64) -> f64 {
         }
     })
     .await
+    .per_second()
 }
 
 /// The reciprocal of the median time from submit to start, on a runtime that has gone to sleep.
@@ -160,6 +162,7 @@ pub async fn policy(config: Config, keys: u64, tasks: u64) -> f64 {
         }
     })
     .await
+    .per_second()
 }
 
 /// Tasks a second and the p99 wait, with or without ten resizes a second.
@@ -174,7 +177,7 @@ pub async fn resizing(size: Size, resize: bool, tasks: u64) -> (f64, Duration) {
                 .unwrap();
         }
     });
-    let rate = submit_to(pool.clone(), 1, tasks, instant).await;
+    let rate = submit_to(pool.clone(), 1, tasks, instant).await.per_second();
     resizer.abort();
     (rate, pool.stats().wait.quantile(0.99).unwrap())
 }
