@@ -72,6 +72,22 @@ fn a_request_that_was_read_is_not_sent_again() {
 }
 
 #[test]
+fn a_request_that_drew_part_of_a_reply_is_not_sent_again_after_a_reset() {
+    let (daemon, accepted) = bare_server("http", "");
+    let mut stream = kept_connection(&daemon, &accepted);
+    let closer = std::thread::spawn(move || {
+        stream.peek(&mut [0]).unwrap();
+        stream.write_all(b"HTTP/1.1 200 OK\r\n").unwrap();
+    });
+    let id = daemon.submit("p", "pay");
+    closer.join().unwrap();
+    wait_for("the task's end", || {
+        assert!(accepted.try_recv().is_err(), "it was sent again");
+        (daemon.task(&id)["state"] == "failed").then_some(())
+    });
+}
+
+#[test]
 fn an_empty_payload_has_a_length_and_an_empty_path_a_slash() {
     let (daemon, accepted) = bare_server("http", "");
     daemon.submit("p", "");
@@ -101,12 +117,17 @@ fn a_handshake_that_stalls_is_a_failure_to_connect_and_costs_no_task() {
     assert_eq!(daemon.pool("p")["totals"]["failed"], 0);
 }
 
-/// Answers with no length, and closes with no close_notify.
+/// Keeps the connection after `keep`, and closes it unanswered after `drop`. It answers anything else
+/// with no length, and closes with no close_notify.
 const TLS_SERVER: &str = "
 import http.server, ssl, sys, threading
 class Hello(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
-        self.wfile.write(b'HTTP/1.0 200 OK\\r\\n\\r\\nhi')
+        body = self.rfile.read(int(self.headers['content-length']))
+        open('read', 'ab').write(body)
+        self.close_connection = body != b'keep'
+        replies = {b'keep': b'HTTP/1.1 200 OK\\r\\ncontent-length: 0\\r\\n\\r\\n', b'drop': b''}
+        self.wfile.write(replies.get(body, b'HTTP/1.0 200 OK\\r\\n\\r\\nhi'))
 server = http.server.HTTPServer(('127.0.0.1', 0), Hello)
 tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
 tls.load_cert_chain('ours.pem', 'ours.key')
@@ -147,6 +168,9 @@ fn https_trusts_a_self_signed_ca_file_for_its_own_name_and_no_stranger() {
         daemon.write("pool.toml", config(host, "ours"));
         daemon.serve();
         assert_eq!(output_of(&daemon, "p", ""), "hi");
+        output_of(&daemon, "p", "keep");
+        assert_eq!(daemon.wait(&daemon.submit("p", "drop"))["state"], "failed");
+        assert_eq!(daemon.read("read"), "keepdrop", "a request that was read is sent once");
         for stranger in [config(host, "other"), config(wrong_host, "ours")] {
             daemon.reconfigure(&stranger).expect(200);
             let task = daemon.wait(&daemon.submit("p", ""));

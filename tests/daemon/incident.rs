@@ -3,12 +3,13 @@
 //! The payloads are the files under `HOTPOOL_TEST_DIR` (/usr/share). The full form is:
 //!
 //! ```sh
-//! HOTPOOL_INCIDENT_TASKS=10000 HOTPOOL_INCIDENT_SECONDS=40 \
+//! HOTPOOL_INCIDENT_TASKS=10000 HOTPOOL_INCIDENT_SECONDS=10 HOTPOOL_INCIDENT_HANG=35 \
 //!     cargo test --release --test daemon incident -- --ignored --nocapture
 //! ```
 //!
-//! `HOTPOOL_INCIDENT_SECONDS` is the length of each trouble, and past 30 the hanging calls time
-//! out. `HOTPOOL_INCIDENT_WORKERS` is 16, and `HOTPOOL_BIN` names another binary to run.
+//! `HOTPOOL_INCIDENT_SECONDS` is the length of each trouble, and `HOTPOOL_INCIDENT_HANG` that of
+//! the hang, whose calls time out after 30. `HOTPOOL_INCIDENT_WORKERS` is 16, and `HOTPOOL_BIN`
+//! names another binary to run.
 
 use std::collections::HashMap;
 use std::net::{TcpListener, TcpStream};
@@ -112,6 +113,7 @@ fn the_incident_loses_nothing_repeats_nothing_and_is_never_answered_with_a_grow(
     let (tasks, workers) =
         (size("HOTPOOL_INCIDENT_TASKS", 2500), size("HOTPOOL_INCIDENT_WORKERS", 16));
     let length = Duration::from_secs(size("HOTPOOL_INCIDENT_SECONDS", 4));
+    let hang = Duration::from_secs(size("HOTPOOL_INCIDENT_HANG", length.as_secs()));
     let (phase, acted) = (Arc::new(Mutex::new(Phase::Healthy)), Acted::default());
     let server = downstream(phase.clone(), acted.clone());
     let mut daemon = Daemon::new("");
@@ -157,7 +159,7 @@ fn the_incident_loses_nothing_repeats_nothing_and_is_never_answered_with_a_grow(
             (Phase::Answers(StatusCode::TOO_MANY_REQUESTS), "HTTP 429"),
             (Phase::Answers(StatusCode::SERVICE_UNAVAILABLE), "HTTP 503"),
         ] {
-            let said = go_through(trouble, length);
+            let said = go_through(trouble, if trouble == Phase::Hanging { hang } else { length });
             assert!(said.contains(truth), "{said}");
             assert!(!said.contains(" need ") && !said.contains("waiting for more"), "{said}");
         }

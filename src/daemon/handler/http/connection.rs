@@ -45,7 +45,7 @@ pub struct Connection {
     /// Whether it has carried a request before.
     pub reused: bool,
     /// Does the I/O. It runs only inside a request, so a connection needs no task of its own.
-    io: Fuse<BoxFuture<'static, hyper::Result<()>>>,
+    io: Fuse<BoxFuture<'static, ()>>,
     opened: Instant,
 }
 
@@ -109,7 +109,7 @@ impl Connections {
     pub async fn open(&self) -> Result<Connection, BoxError> {
         let opened = Instant::now();
         let stream = self.tcp.clone().call(self.uri.clone()).await?.into_inner();
-        let socket = Socket::new(stream, opened.elapsed());
+        let socket = Socket::new(stream, opened.elapsed(), self.is_tls());
         match &self.tls {
             Some((tls, name)) => {
                 handshake(tls.connect(name.clone(), socket.clone()).await?, socket, opened).await
@@ -148,7 +148,9 @@ async fn handshake(
 ) -> Result<Connection, BoxError> {
     let (sender, io) =
         Builder::new().max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream)).await?;
-    Ok(Connection { sender, socket, reused: false, io: io.boxed().fuse(), opened })
+    // A close_notify sent to a peer that has closed would draw a reset, as an unread request does.
+    let io = io.without_shutdown().map(drop).boxed().fuse();
+    Ok(Connection { sender, socket, reused: false, io, opened })
 }
 
 /// Closes connections as they have been idle for too long, until none is left.

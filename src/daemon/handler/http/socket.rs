@@ -1,6 +1,6 @@
 //! A TCP connection that can tell, once it has broken, whether the peer read what was last sent.
 
-use std::io::{self, ErrorKind, IoSlice};
+use std::io::{self, IoSlice};
 use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -15,6 +15,9 @@ use tokio::net::TcpStream;
 /// was closing the connection as idle. A later one may be a proxy that gave up on the request.
 const PROMPT: Duration = Duration::from_millis(100);
 
+/// The size of the TLS record with which a server says that it is closing.
+const CLOSE_NOTIFY: usize = 31;
+
 /// One copy carries the bytes, and another is kept to ask about them.
 #[derive(Clone)]
 pub struct Socket(Arc<Inner>);
@@ -23,6 +26,8 @@ struct Inner {
     state: Mutex<Traffic>,
     /// How long it took to connect, which is at least a round trip.
     round_trip: Duration,
+    /// The most that the peer can send without having begun a reply.
+    farewell: usize,
 }
 
 struct Traffic {
@@ -30,19 +35,27 @@ struct Traffic {
     /// The bytes of the present request that have been written, and when the first were.
     written: usize,
     first_write: Option<Instant>,
-    /// Whether the peer has reset the connection.
+    /// The bytes that have come since the request began.
+    received: usize,
+    /// Whether the connection ended in an error, and not in an orderly close.
     reset: bool,
 }
 
 impl Socket {
-    pub fn new(stream: TcpStream, round_trip: Duration) -> Self {
-        let state = Mutex::new(Traffic { stream, written: 0, first_write: None, reset: false });
-        Self(Arc::new(Inner { state, round_trip }))
+    pub fn new(stream: TcpStream, round_trip: Duration, is_tls: bool) -> Self {
+        let state = Mutex::new(Traffic {
+            stream,
+            written: 0,
+            received: 0,
+            first_write: None,
+            reset: false,
+        });
+        Self(Arc::new(Inner { state, round_trip, farewell: if is_tls { CLOSE_NOTIFY } else { 0 } }))
     }
 
     pub fn begin_request(&self) {
         let mut traffic = self.0.state.lock();
-        (traffic.written, traffic.first_write) = (0, None);
+        (traffic.written, traffic.received, traffic.first_write) = (0, 0, None);
     }
 
     /// Whether the peer closed the connection without reading the request.
@@ -50,13 +63,14 @@ impl Socket {
     /// A peer's orderly close acknowledges all that it had received, so a request that is still
     /// unacknowledged came too late. A peer that closes with bytes unread sends a reset instead.
     /// So does one that aborts on purpose, so a reset counts only where closing as idle explains
-    /// it: promptly, and on a connection that was `reused`.
+    /// it: promptly, with no reply begun, on a connection that was `reused`.
     pub async fn left_unread(&self, reused: bool) -> bool {
-        let (written, first_write) = {
+        let (written, received, first_write) = {
             let traffic = self.0.state.lock();
-            (traffic.written, traffic.first_write)
+            (traffic.written, traffic.received, traffic.first_write)
         };
         let Some(first_write) = first_write else { return true };
+        let may_be_idle = reused && received <= self.0.farewell;
         let deadline = first_write + PROMPT + self.0.round_trip;
         loop {
             let prompt = Instant::now() < deadline;
@@ -64,8 +78,8 @@ impl Socket {
             if unacknowledged >= written && (prompt || !reset) {
                 return true;
             }
-            if reset || !prompt || !reused {
-                return reset && prompt && reused;
+            if reset || !prompt || !may_be_idle {
+                return reset && prompt && may_be_idle;
             }
             // A server may shut its side first, and close with the request unread a moment later.
             tokio::time::sleep(Duration::from_millis(5)).await;
@@ -83,14 +97,8 @@ impl Traffic {
         unsafe {
             libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged)
         };
-        if let Ok(Some(error)) = self.stream.take_error() {
-            self.note(&error);
-        }
+        self.reset |= matches!(self.stream.take_error(), Ok(Some(_)));
         (self.reset, unacknowledged as usize)
-    }
-
-    fn note(&mut self, error: &io::Error) {
-        self.reset |= matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe);
     }
 }
 
@@ -101,8 +109,10 @@ impl AsyncRead for Socket {
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
         let mut traffic = self.0.state.lock();
+        let before = buffer.filled().len();
         let read = ready!(Pin::new(&mut traffic.stream).poll_read(cx, buffer));
-        Poll::Ready(read.inspect_err(|error| traffic.note(error)))
+        traffic.received += buffer.filled().len() - before;
+        Poll::Ready(read.inspect_err(|_| traffic.reset = true))
     }
 }
 
@@ -122,7 +132,7 @@ impl AsyncWrite for Socket {
     ) -> Poll<io::Result<usize>> {
         let mut traffic = self.0.state.lock();
         let written = ready!(Pin::new(&mut traffic.stream).poll_write_vectored(cx, slices));
-        let written = written.inspect_err(|error| traffic.note(error))?;
+        let written = written.inspect_err(|_| traffic.reset = true)?;
         traffic.written += written;
         traffic.first_write.get_or_insert_with(Instant::now);
         Poll::Ready(Ok(written))
