@@ -96,6 +96,7 @@ pub(super) fn syntax(error: &toml::de::Error, text: &str, path: &Path) -> Config
     let lookalike = |c: &char| (!c.is_ascii() && c.is_whitespace()) || "\u{200b}‘’“”".contains(*c);
     let cause = match written.chars().take_while(|c| !"#\"'".contains(*c)).find(lookalike) {
         Some(c) => format!("it has U+{:04X} in place of a plain space or quote", c as u32),
+        None if written.starts_with("```") => "it has a Markdown fence".into(),
         None => error.message().into(),
     };
     ConfigError { line, ..ConfigError::new(path, format!("is not valid TOML: {cause}")) }

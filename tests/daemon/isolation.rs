@@ -163,13 +163,14 @@ fn a_program_or_secret_that_is_missing_at_start_up_holds_only_its_pool_until_it_
 #[test]
 fn only_a_save_that_brings_in_something_missing_is_refused() {
     let file = "[pools.job]\nworkers = 1\ncommand = ['./job']\ndir = 'work'\nenv.S.file = 's'\n";
-    let mut daemon = Daemon::new(&format!("{file}{}", cat("p", 1)));
+    let mut daemon = Daemon::new(&format!("{file}{}[service]\ntoken_file = 't'\n", cat("p", 1)));
+    daemon.write("t", "token".repeat(8));
     daemon.script("job", "true");
     daemon.write("s", "hunter2");
     fs::create_dir(daemon.path("work")).unwrap();
     daemon.serve();
     fs::remove_dir(daemon.path("work")).unwrap();
-    ["job", "s"].iter().for_each(|name| fs::remove_file(daemon.path(name)).unwrap());
+    ["job", "s", "t"].iter().for_each(|name| fs::remove_file(daemon.path(name)).unwrap());
 
     assert_eq!(daemon.cli(&["set", "p.workers", "2"]).ok(), "p: workers 1 -> 2, generation 2\n");
     assert_eq!(
@@ -181,7 +182,7 @@ fn only_a_save_that_brings_in_something_missing_is_refused() {
     }
     assert!(daemon.cli(&["status"]).ok().contains("pools.job.command runs \"./job\""));
     assert_fails(&daemon.cli(&["set", "p.command", "['./job']"]), 78, "cannot be found");
-    assert_fails(&daemon.cli(&["check", "--offline"]), 78, "pools.job.");
+    assert_fails(&daemon.cli(&["check", "--offline"]), 78, "cannot be read");
 }
 
 #[test]

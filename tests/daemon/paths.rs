@@ -147,6 +147,22 @@ fn set_works_on_a_bind_mounted_file() {
 }
 
 #[test]
+#[ignore = "needs user namespaces"]
+fn a_daemon_that_is_left_with_a_stale_mount_of_the_file_reports_no_change_as_made() {
+    let mut daemon = Daemon::new("[pools.p]\ncommand = ['cat']\nworkers = 1\n");
+    fs::copy(daemon.path("pool.toml"), daemon.path("stale")).unwrap();
+    fs::hard_link(daemon.path("pool.toml"), daemon.path("twin")).unwrap();
+    let mut command = daemon.program("unshare");
+    let script = r#"mount --bind stale pool.toml && exec "$0" serve"#;
+    command.args(["--user", "--map-root-user", "--mount", "sh", "-c", script, HOTPOOL]);
+    daemon.spawn(command);
+    daemon.wait_ready();
+    for args in [&["set", "p.workers", "2"][..], &["reload"]] {
+        assert_fails(&daemon.cli(args), 70, "mount its folder");
+    }
+}
+
+#[test]
 fn a_program_is_found_in_dir_and_path_can_extend_itself() {
     let keys = "command = ['./job']\ndir = 'work'\nenv.PATH = 'bin:$PATH'";
     let mut daemon = Daemon::new(&format!("[pools.p]\nworkers = 1\n{keys}"));

@@ -164,6 +164,7 @@ fn a_refusal_gives_the_line_the_key_and_the_cause() {
         ("[pools.p]\nworkers = 1\nworkers = 2", "f:3: is not valid TOML: duplicate key"),
         ("[pools.p]\nworkers\u{a0}= 1", "f:2: is not valid TOML: it has U+00A0"),
         ("[pools.p]\nrate = \u{201c}1/s\u{201d}", "f:2: is not valid TOML: it has U+201C"),
+        ("```toml\n[pools.p]", "f:1: is not valid TOML: it has a Markdown fence"),
         ("[pool.p]", "f:1: pool is not a known key; the nearest is `pools`"),
         (
             "[pools.p]\nwrokers = 1",

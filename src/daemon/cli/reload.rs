@@ -9,6 +9,7 @@ use super::exit::Exit;
 use super::locate::{LOCAL_FILE, file_of, folder_of};
 use super::options::GlobalOptions;
 use super::term;
+use crate::config;
 use crate::daemon::service::release::real;
 use crate::daemon::wire::{Change, Reload, ReloadRequest};
 
@@ -34,12 +35,16 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     if meant && ours.exists() && theirs.exists() {
         refuse_another_release(&ours, &theirs, !args.restart.is_empty())?;
     }
+    let text = config::read(&ours).ok();
     let reload = request(&client, args.restart).await.map_err(|error| match Exit::of(&error) {
         exit @ Exit::InvalidConfig => {
             exit.because(format!("{error}; still running the previous settings"))
         }
         _ => error,
     })?;
+    if let Some(text) = text.filter(|_| meant && ours.file_name() == theirs.file_name()) {
+        refuse_stale_copy(&ours, &text, &reload)?;
+    }
     if options.json {
         return Ok(term::json(&reload)?);
     }
@@ -57,6 +62,19 @@ fn refuse_another_release(ours: &Path, theirs: &Path, restarts: bool) -> Result<
          to the new file, such as through the symlink that a deploy swaps",
         theirs.display(),
         folder_of(ours).unwrap_or_default().join(ours.file_name().unwrap_or_default()).display(),
+    )))
+}
+
+/// Fails if the daemon read something else than the `text` that the file had all the while.
+pub fn refuse_stale_copy(file: &Path, text: &str, reload: &Reload) -> Result<()> {
+    if reload.hash == crate::reload::hash(text) || config::read(file).ok().as_deref() != Some(text)
+    {
+        return Ok(());
+    }
+    Err(Exit::Other.because(format!(
+        "the daemon does not see what {} now says. A mount of a single file keeps the old one when \
+         it is replaced, so mount its folder",
+        file.display()
     )))
 }
 

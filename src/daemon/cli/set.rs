@@ -24,8 +24,8 @@ const UNDO_PATIENCE: Duration = Duration::from_secs(2);
 
 /// Change settings in the file, and wait for the swap
 ///
-/// The file keeps its comments, owner, mode and symlinks. If the change is refused, the file is as
-/// it was.
+/// The file keeps its comments, owner, mode and symlinks. If the change is refused, it is taken
+/// back.
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   hotpool set checksum.workers 16
@@ -94,8 +94,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         client.post::<Check>("/v1/check", new.clone().into()).await?;
         let before = client.status().await?.config.reloads.pop().map(|last| last.at);
         save(&new)?;
-        let hash = crate::reload::hash(&new);
-        let mut applying = std::pin::pin!(apply(client, &hash, before));
+        let mut applying = std::pin::pin!(apply(client, &path, &new, before));
         let applied = match tokio::time::timeout(LOCK_PATIENCE, &mut applying).await {
             Ok(applied) => applied,
             Err(_) => {
@@ -126,7 +125,13 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
 
 /// Waits for the saved file to apply, and gives what it changed. `before` is the time of the last
 /// reload before the save.
-async fn apply(client: &Client, hash: &str, before: Option<Timestamp>) -> Result<Vec<Change>> {
+async fn apply(
+    client: &Client,
+    path: &Path,
+    text: &str,
+    before: Option<Timestamp>,
+) -> Result<Vec<Change>> {
+    let hash = crate::reload::hash(text);
     // The watcher may be quicker than the request, and the request also waits for earlier saves
     // whose workers are still starting. So the history says what this save did.
     let recorded = async || {
@@ -147,7 +152,10 @@ async fn apply(client: &Client, hash: &str, before: Option<Timestamp>) -> Result
     };
     match recorded().await? {
         Some(reload) => Ok(reload.changes),
-        None => Ok(answer?.changes),
+        None => {
+            let answer = answer?;
+            reload::refuse_stale_copy(path, text, &answer).map(|()| answer.changes)
+        }
     }
 }
 
