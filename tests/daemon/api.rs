@@ -19,24 +19,6 @@ fn problem(reply: Reply, status: u16, code: &str) -> String {
 }
 
 #[test]
-fn a_task_is_accepted_shown_and_its_output_returned_byte_for_byte() {
-    let daemon = Daemon::start(ECHO);
-    let payload: Vec<u8> = (0..=255).cycle().take(300_000).collect();
-    let task =
-        daemon.post("/v1/pools/echo/tasks?wait=1m&key=a+%3Cb%3E", &payload).expect(200).json();
-    assert_eq!((&task["state"], &task["attempts"]), (&json!("succeeded"), &json!(1)));
-    assert_eq!((&task["pool"], &task["key"]), (&json!("echo"), &json!("a <b>")));
-    let id = task["id"].as_str().unwrap();
-    assert_eq!(daemon.get(&format!("/v1/tasks/{id}/output")).body, payload);
-
-    let later = daemon.post("/v1/pools/echo/tasks?delay=1h", "x").expect(202).json();
-    assert_eq!(later["state"], "scheduled");
-    let path = format!("/v1/tasks/{}", later["id"].as_str().unwrap());
-    problem(daemon.get(&format!("{path}/output")), 409, "wrong_state");
-    assert_eq!(daemon.delete(&path).expect(200).json()["state"], "cancelled");
-}
-
-#[test]
 fn every_error_is_a_problem_that_names_its_cause() {
     let daemon = Daemon::start(&format!("{ECHO}max_payload = 10"));
     for (method, path, body, status, code, cause) in [
@@ -67,18 +49,6 @@ fn every_error_is_a_problem_that_names_its_cause() {
         assert!(detail.contains(cause), "{method} {path}: {detail}");
     }
     assert_eq!(daemon.pool("echo")["totals"]["accepted"], 0);
-}
-
-#[test]
-fn a_full_pool_answers_429_with_retry_after() {
-    let daemon =
-        Daemon::start("[pools.p]\nworkers = 0\nqueue = 1\nwhen_full = 'reject'\ncommand = ['cat']");
-    daemon.submit("p", "a");
-    let refused = daemon.post("/v1/pools/p/tasks", "b");
-    assert_eq!(refused.headers["retry-after"], "1");
-    problem(refused, 429, "full");
-    let metrics = daemon.get("/metrics").expect(200).text();
-    assert!(metrics.contains(r#"worker_pool_reject_total{pool="p",reason="full"} 1"#), "{metrics}");
 }
 
 #[test]

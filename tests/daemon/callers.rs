@@ -1,32 +1,10 @@
-//! Submitters at awkward moments: during a stop, and hanging up under `caller-runs`.
+//! Submitters that hang up under `caller-runs`.
 
 use std::io::Write;
 
-use crate::harness::{Daemon, GATED, Signal, wait_until};
+use crate::harness::{Daemon, GATED, wait_until};
 
 const TASKS: &str = "/v1/pools/p/tasks";
-
-#[test]
-fn a_follow_up_is_stored_during_a_stop_even_if_the_queue_is_full() {
-    let pool = "[pools.p]\nworkers = 1\nqueue = 1\nmax_waiters = 4\n";
-    let mut daemon = Daemon::start(&format!("{pool}{GATED}"));
-    let mut ids = vec![daemon.submit("p", "running"), daemon.submit("p", "queued")];
-    daemon.wait_started(1);
-    daemon.signal(Signal::TERM);
-    wait_until("the stop to begin", || daemon.status()["stopping"] == true);
-
-    let batch = daemon.post("/v1/pools/p/batch", "{\"payload\":\"bulk\"}\n".repeat(9)).lines();
-    ids.extend(batch.iter().filter_map(|line| line["id"].as_str().map(String::from)));
-    assert_eq!((ids.len(), &batch[8]["code"]), (4, &"stopping".into()), "a batch leaves room");
-    ids.extend([daemon.submit("p", "follow-up"), daemon.submit("p", "follow-up")]);
-    assert_eq!(daemon.post(TASKS, "too many").expect(503).json()["code"], "stopping");
-
-    daemon.write("gate", "");
-    assert!(daemon.exit().success());
-    assert_eq!(daemon.wait_started(1), ["running"]);
-    daemon.serve();
-    ids.iter().for_each(|id| assert_eq!(daemon.wait(id)["state"], "succeeded"));
-}
 
 #[test]
 fn a_caller_that_leaves_its_task_running_cannot_add_more() {

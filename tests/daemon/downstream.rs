@@ -106,20 +106,6 @@ fn with_health_an_outage_costs_no_task_after_the_first_wave() {
 }
 
 #[test]
-fn good_tasks_get_past_500_bad_ones_and_each_is_sent_once() {
-    let calls = Arc::new(AtomicUsize::new(0));
-    let called = calls.clone();
-    let mock = Mock::start(move |_, body| {
-        called.fetch_add(1, SeqCst);
-        StatusCode::from_bytes(&body).unwrap()
-    });
-    let daemon = start(&format!("url = '{}'", mock.url), 16, &[("500", 500), ("200", 100)]);
-    let totals = drained(&daemon);
-    assert!(totals["succeeded"] == 100 && totals["failed"] == 500, "{totals}");
-    assert_eq!(calls.load(SeqCst), 600);
-}
-
-#[test]
 fn an_interpreter_that_goes_missing_holds_the_pool_and_fails_nothing() {
     let mut daemon = Daemon::new("");
     std::fs::create_dir(daemon.path("bin")).unwrap();

@@ -102,6 +102,11 @@ pub fn gated(settings: &str) -> String {
     pool(settings, GATED)
 }
 
+/// A gated pool whose tasks ignore SIGTERM.
+pub fn stubborn() -> String {
+    gated("workers = 1\nkill_grace = '1h'").replace("p=$(cat)", "trap \"\" TERM; p=$(cat)")
+}
+
 /// A task's state and its number of attempts.
 pub fn progress(task: &Value) -> (&str, u64) {
     (task["state"].as_str().unwrap(), task["attempts"].as_u64().unwrap())

@@ -9,6 +9,7 @@ on_both_backends! {
     a_bad_line_is_reported_by_its_number_and_the_others_run,
     once_a_line_finds_no_room_so_do_all_that_follow,
     outcomes_come_in_the_order_asked_once_their_tasks_end,
+    the_cli_runs_lines_through_workers_and_prints_their_outputs_in_order,
 }
 
 fn a_batch_longer_than_the_queue_starts_in_its_order(backend: Backend) {
@@ -63,4 +64,13 @@ fn outcomes_come_in_the_order_asked_once_their_tasks_end(backend: Backend) {
     assert_eq!((&outcomes[1]["task"], &outcomes[2]["output"]), (&Value::Null, &json!("text")));
     let bare = daemon.post("/v1/outcomes", json!({ "ids": [text] }).to_string()).json();
     assert_eq!(bare, json!({"id": text, "task": daemon.task(&text)}));
+}
+
+fn the_cli_runs_lines_through_workers_and_prints_their_outputs_in_order(backend: Backend) {
+    let worker =
+        r#"echo {\"ready\":true}; exec sed -u 's/"payload"/"output"/; s/"attempt":[0-9]*,//'"#;
+    let daemon =
+        backend.start(&pool("workers = 4", &format!("process = ['sh', '-c', {worker:?}]")));
+    let lines: String = (0..200).map(|n| format!("{n}\n")).collect();
+    assert_eq!(daemon.cli_with(&["submit", "p", "--lines", "--wait"], &*lines).ok(), lines);
 }

@@ -16,6 +16,7 @@ on_both_backends! {
     a_slow_receiver_holds_no_worker_and_a_failed_delivery_is_repeated,
     a_delivery_outlives_a_kill_and_its_task,
     a_delivery_that_was_given_up_is_listed_and_can_be_sent_again,
+    a_callback_that_leaves_the_file_keeps_its_address_and_then_its_outcomes,
 }
 
 /// A receiver that checks each signature, and answers when the test says how.
@@ -139,4 +140,19 @@ fn a_delivery_that_was_given_up_is_listed_and_can_be_sent_again(backend: Backend
     hook.answer(200);
     daemon.wait_pool("p", |pool| pool["callbacks"]["undelivered"] == 0);
     assert_eq!(daemon.cli(&["undelivered", "p", "--json"]).ok(), "");
+}
+
+fn a_callback_that_leaves_the_file_keeps_its_address_and_then_its_outcomes(backend: Backend) {
+    let hook = Hook::start();
+    let mut daemon = backend.start(&hook.file(CAT, 0));
+    let ids = [(); 2].map(|()| daemon.submit_with("p", "callback=hook&delay=1h", ""));
+    daemon.reconfigure(&pool("workers = 1", CAT));
+    daemon.cancel(&ids[0]).expect(200);
+    assert_eq!(hook.next().1["id"], ids[0]);
+    hook.answer(200);
+
+    daemon.restart();
+    daemon.cancel(&ids[1]).expect(200);
+    daemon.reconfigure(&hook.file(CAT, 0));
+    assert_eq!(hook.next().1["id"], ids[1]);
 }

@@ -1,6 +1,6 @@
 //! Cancelling a task in each of its states.
 
-use super::backend::{BROKEN, Backend, gated, pool, progress};
+use super::backend::{BROKEN, Backend, gated, pool, progress, stubborn};
 
 on_both_backends! {
     a_waiting_task_that_is_cancelled_never_starts,
@@ -8,11 +8,6 @@ on_both_backends! {
     a_task_in_backoff_is_cancelled_and_keeps_its_payload,
     a_task_keeps_its_worker_until_it_has_stopped,
     a_cancel_holds_although_the_daemon_dies_while_the_task_stops,
-}
-
-/// A gated pool whose tasks ignore SIGTERM.
-fn stubborn() -> String {
-    gated("workers = 1\nkill_grace = '1h'").replace("p=$(cat)", "trap \"\" TERM; p=$(cat)")
 }
 
 fn a_waiting_task_that_is_cancelled_never_starts(backend: Backend) {

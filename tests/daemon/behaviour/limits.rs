@@ -1,12 +1,15 @@
 //! The limit, the queue, the rate and the order, and reloads that change them.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::thread;
 use std::time::Duration;
 
+use hyper::StatusCode;
 use serde_json::json;
 
 use super::backend::{Backend, CAT, TASKS, between, gated, pool, progress};
-use crate::harness::wait_until;
+use crate::harness::{Mock, wait_until};
 
 on_both_backends! {
     a_grow_starts_tasks_and_after_a_shrink_none_starts_above_the_limit,
@@ -16,6 +19,8 @@ on_both_backends! {
     starts_keep_to_the_rate,
     classes_follow_the_schedule,
     a_removed_pool_accepts_no_more_and_its_tasks_run_when_it_returns,
+    submitters_that_wait_for_room_are_bounded_by_max_waiters,
+    good_tasks_get_past_500_bad_ones_and_each_is_sent_once,
 }
 
 fn a_grow_starts_tasks_and_after_a_shrink_none_starts_above_the_limit(backend: Backend) {
@@ -150,4 +155,38 @@ fn a_removed_pool_accepts_no_more_and_its_tasks_run_when_it_returns(backend: Bac
     daemon.submit("p", "e");
     assert_eq!(daemon.wait_started(4), ["a", "b", "d", "e"]);
     assert_eq!(daemon.status()["orphaned"], json!([]));
+}
+
+fn submitters_that_wait_for_room_are_bounded_by_max_waiters(backend: Backend) {
+    let file = |workers| {
+        pool(
+            &format!("workers = {workers}\nqueue = 1\nmax_waiters = 2\nsubmit_timeout = '60s'"),
+            CAT,
+        )
+    };
+    let daemon = backend.start(&file(0));
+    daemon.submit("p", "x");
+    thread::scope(|scope| {
+        (0..2).for_each(|_| _ = scope.spawn(|| daemon.submit("p", "x")));
+        daemon.wait_pool("p", |pool| pool["blocked"] == 2);
+        daemon.post(TASKS, "x").expect(429);
+        daemon.reconfigure(&file(1));
+    });
+    assert_eq!(daemon.get("/v1/pools/p?wait=60s").json()["totals"]["succeeded"], 3);
+}
+
+fn good_tasks_get_past_500_bad_ones_and_each_is_sent_once(backend: Backend) {
+    let calls = Arc::new(AtomicUsize::new(0));
+    let called = calls.clone();
+    let mock = Mock::start(move |_, body| {
+        called.fetch_add(1, SeqCst);
+        StatusCode::from_bytes(&body).unwrap()
+    });
+    let file = |workers| pool(&format!("workers = {workers}"), &format!("url = '{}'", mock.url));
+    let daemon = backend.start(&file(0));
+    daemon.submit_all((0..600).map(|n| json!({ "payload": if n < 500 { "500" } else { "200" } })));
+    daemon.reconfigure(&file(16));
+    let totals = daemon.get("/v1/pools/p?wait=60s").json()["totals"].take();
+    assert!(totals["succeeded"] == 100 && totals["failed"] == 500, "{totals}");
+    assert_eq!(calls.load(SeqCst), 600);
 }

@@ -1,6 +1,6 @@
 //! Stops and crashes, and what the next start makes of them.
 
-use super::backend::{Backend, gated, pool, progress, time};
+use super::backend::{Backend, TASKS, gated, pool, progress, stubborn, time};
 use crate::harness::{Signal, wait_until};
 
 on_both_backends! {
@@ -11,6 +11,10 @@ on_both_backends! {
     a_backlog_above_a_smaller_queue_is_recovered_whole,
     delays_and_backoff_survive_a_kill,
     a_task_that_kills_daemons_fails_and_its_neighbour_does_not,
+    a_follow_up_is_stored_during_a_stop_even_if_the_queue_is_full,
+    a_stop_answers_a_submitter_that_is_waiting_for_room,
+    a_second_signal_ends_even_a_task_that_ignores_sigterm,
+    time_spent_down_counts_towards_queue_timeout,
 }
 
 fn a_stop_lets_running_tasks_finish_and_keeps_the_rest_in_order(backend: Backend) {
@@ -30,14 +34,17 @@ fn a_stop_lets_running_tasks_finish_and_keeps_the_rest_in_order(backend: Backend
 fn a_task_that_stops_interrupt_loses_no_retry_and_is_no_suspect(backend: Backend) {
     let file = format!("[service]\nstop_timeout = '1ms'\n{}", gated("workers = 1"));
     let mut daemon = backend.start(&file);
-    let id = daemon.submit("p", "a");
+    let [id, next] = ["a", "b"].map(|payload| daemon.submit("p", payload));
     for starts in 1..=6 {
         daemon.wait_started(starts);
         daemon.restart();
     }
+    daemon.wait_started(7);
     daemon.write("gate", "");
     let task = daemon.wait(&id);
     assert!(progress(&task) == ("succeeded", 1) && task["error"].is_null(), "{task}");
+    daemon.wait(&next);
+    assert_eq!(daemon.wait_started(8).concat(), "aaaaaaab");
 }
 
 fn a_stop_answers_a_waiting_request_with_the_task_as_it_stands(backend: Backend) {
@@ -124,4 +131,63 @@ fn a_task_that_kills_daemons_fails_and_its_neighbour_does_not(backend: Backend) 
     let error = "the daemon died 5 times in a row while this task ran";
     assert_eq!(daemon.wait(&killer)["error"], error);
     assert_eq!(progress(&daemon.wait(&bystander)), ("succeeded", 1));
+}
+
+fn a_follow_up_is_stored_during_a_stop_even_if_the_queue_is_full(backend: Backend) {
+    let mut daemon = backend.start(&gated("workers = 1\nqueue = 1\nmax_waiters = 4"));
+    let mut ids = vec![daemon.submit("p", "running"), daemon.submit("p", "queued")];
+    daemon.wait_started(1);
+    daemon.signal(Signal::TERM);
+    wait_until("the stop to begin", || daemon.status()["stopping"] == true);
+
+    let batch = daemon.post("/v1/pools/p/batch", "{\"payload\":\"bulk\"}\n".repeat(9)).lines();
+    ids.extend(batch.iter().filter_map(|line| line["id"].as_str().map(String::from)));
+    assert_eq!((ids.len(), &batch[8]["code"]), (4, &"stopping".into()), "a batch leaves room");
+    ids.extend([daemon.submit("p", "follow-up"), daemon.submit("p", "follow-up")]);
+    assert_eq!(daemon.post(TASKS, "too many").expect(503).json()["code"], "stopping");
+
+    daemon.write("gate", "");
+    assert!(daemon.exit().success());
+    assert_eq!(daemon.wait_started(1), ["running"]);
+    daemon.serve();
+    ids.iter().for_each(|id| assert_eq!(daemon.wait(id)["state"], "succeeded"));
+}
+
+fn a_stop_answers_a_submitter_that_is_waiting_for_room(backend: Backend) {
+    let mut daemon = backend.start(&gated("workers = 0\nqueue = 1\nsubmit_timeout = '1h'"));
+    daemon.submit("p", "a");
+    let client = daemon.clone();
+    let blocked = std::thread::spawn(move || client.post(TASKS, "b"));
+    daemon.wait_pool("p", |pool| pool["blocked"] == 1);
+    assert!(daemon.stop().success());
+    let reply = blocked.join().unwrap();
+    daemon.serve();
+    assert!(matches!(reply.status, 202 | 503), "{reply:?}");
+    assert_eq!(daemon.list("").len(), 1 + usize::from(reply.status == 202));
+}
+
+fn a_second_signal_ends_even_a_task_that_ignores_sigterm(backend: Backend) {
+    let mut daemon = backend.start(&format!("[service]\nstop_timeout = '1h'\n{}", stubborn()));
+    let id = daemon.submit("p", "a");
+    daemon.wait_started(1);
+    daemon.signal(Signal::INT);
+    wait_until("the stop to begin", || daemon.status()["stopping"] == true);
+    daemon.signal(Signal::INT);
+    assert!(daemon.exit().success());
+    daemon.write("gate", "");
+    daemon.serve();
+    assert_eq!(progress(&daemon.wait(&id)), ("succeeded", 1));
+}
+
+fn time_spent_down_counts_towards_queue_timeout(backend: Backend) {
+    let mut daemon = backend.start(&gated("workers = 0"));
+    let task = daemon.post(TASKS, "a").json();
+    daemon.kill();
+    wait_until("the time to pass", || {
+        time(&task["accepted_at"]).elapsed().is_ok_and(|waited| waited.as_millis() > 500)
+    });
+    daemon.save(&gated("workers = 1\nqueue_timeout = '500ms'"));
+    daemon.write("gate", "");
+    daemon.serve();
+    assert_eq!(progress(&daemon.wait(task["id"].as_str().unwrap())), ("expired", 0));
 }
