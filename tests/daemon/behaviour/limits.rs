@@ -120,7 +120,7 @@ fn classes_follow_the_schedule(backend: Backend) {
         daemon.reconfigure(&file(workers));
         daemon.wait_started(starts)[..starts].concat()
     };
-    assert_eq!(order("", 1, "babba", 5), "babba");
+    assert_eq!(order("schedule = 'fifo'", 1, "babba", 5), "babba");
     assert_eq!(order("schedule = 'priority'", 1, "babba", 5), "aabbb");
     let promoted = order("schedule = 'priority'\npromote_after = '1ms'", 1, "baaaaaaa", 8);
     assert!(promoted[..5].contains('b'), "{promoted}");
