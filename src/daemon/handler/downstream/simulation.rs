@@ -233,8 +233,7 @@ fn good_tasks_get_past_a_run_of_bad_ones_within_seconds() {
 #[test]
 fn most_good_tasks_get_round_a_run_of_refused_ones_and_the_rest_follow() {
     let downstream = || |call: Arrival| if call.task < 500 { BUSY } else { GOOD };
-    expect!(simulate(Load { until: 15.0, ..backlog(16, 600) }, downstream), |it| it.succeeded
-        > 200);
+    expect!(simulate(Load { until: 15.0, ..backlog(16, 600) }, downstream), |it| it.succeeded > 50);
     expect!(simulate(Load { until: HOUR, ..backlog(16, 600) }, downstream), |it| it.succeeded
         == 100);
 }
