@@ -19,6 +19,8 @@ pub struct TokenBucket {
     at: Time,
     /// A task could start but for the balance.
     pub awaited: bool,
+    /// How late the next look at an awaited balance may come.
+    pub slack: Duration,
 }
 
 impl TokenBucket {
@@ -26,19 +28,21 @@ impl TokenBucket {
     pub fn carry_over(old: Option<TokenBucket>, config: &Config, now: Time) -> Option<TokenBucket> {
         let rate = config.rate?;
         let burst = f64::from(config.burst);
-        let (balance, awaited) =
-            old.map_or((burst, false), |old| (old.balance_at(now), old.awaited));
+        let (balance, awaited, slack) = old.map_or((burst, false, TIMER_SLACK), |old| {
+            (old.balance_at(now), old.awaited, old.slack)
+        });
         Some(TokenBucket {
             per_second: rate.starts / rate.per.as_secs_f64(),
             burst,
             balance,
             at: now,
             awaited,
+            slack,
         })
     }
 
     fn balance_at(&self, now: Time) -> f64 {
-        let slack = if self.awaited { TIMER_SLACK.as_secs_f64() * self.per_second } else { 0.0 };
+        let slack = if self.awaited { self.slack.as_secs_f64() * self.per_second } else { 0.0 };
         (self.balance + now.since(self.at).as_secs_f64() * self.per_second).min(self.burst + slack)
     }
 
@@ -50,6 +54,13 @@ impl TokenBucket {
             self.balance -= 1.0;
         }
         enough
+    }
+
+    /// Adds to the balance or takes from it, whatever it is, and returns the starts that it allows.
+    #[cfg(feature = "daemon")]
+    pub fn adjust(&mut self, starts: f64) -> usize {
+        self.balance += starts;
+        self.balance as usize
     }
 
     /// When the awaited start becomes possible.

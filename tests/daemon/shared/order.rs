@@ -64,7 +64,7 @@ fn the_backlog_survives_an_outage_downstream() {
     let daemon = join(&nats, &pool(0));
     batch(&daemon, (0..50).map(|_| json!({ "payload": "x" })));
     daemon.reconfigure(&file(&nats, &pool(1))).expect(200);
-    wait_until("many probes", || calls.load(SeqCst) >= 20);
+    wait_until("many probes", || calls.load(SeqCst) >= 8);
     up.store(true, SeqCst);
     // The four failures before it was known to be an outage have cost a retry.
     let pool = daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 46);

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use async_nats::jetstream::AckKind;
 use futures_util::StreamExt;
@@ -15,11 +15,14 @@ use super::deliveries::UNREADABLE;
 use super::job;
 use super::lease::Lease;
 use super::pulled::{PulledTask, SHORT};
-use super::puller::{self, Demand, Puller, Source};
+use super::puller::{Demand, Puller, Source};
 use super::record::Record;
 use super::streams::Stream;
-use crate::Verdict;
 use crate::daemon::task::{Result, TaskState, Timestamp};
+use crate::sched::Time;
+use crate::sched::order::{Choice, ClassHead, ClassOrder};
+use crate::sched::rate::TokenBucket;
+use crate::{Config, Schedule, Verdict};
 
 /// The most tasks that have run and whose outcome NATS has yet to store.
 const MOST_UNREPORTED: usize = 2048;
@@ -32,6 +35,7 @@ pub struct Dispatcher {
     backlog: Arc<Backlog>,
     held: Mutex<Held>,
     pub freed: Notify,
+    started: Instant,
 }
 
 /// The messages that this daemon holds.
@@ -40,10 +44,13 @@ struct Held {
     /// By number, each with the signal that its task may have been cancelled.
     messages: HashMap<u64, Arc<Notify>>,
     /// Those that have or are about to get a worker, by class.
-    workers: HashMap<Arc<str>, usize>,
-    /// The starts that `rate` has left, and when that was. The pool enforces the rate; this
-    /// keeps the daemon from holding tasks that another machine could start.
-    allowance: Option<(f64, Instant)>,
+    workers: HashMap<usize, usize>,
+    order: ClassOrder,
+    /// The class that was last asked for tasks.
+    choice: Option<Choice>,
+    /// The pool enforces `rate`. This keeps the daemon from holding tasks that another machine
+    /// could start.
+    starts: Option<TokenBucket>,
     /// The tasks and bytes still to be passed over on the way to the newest task.
     to_pass: Option<(u64, usize)>,
     /// Until then, tasks are taken to be short.
@@ -53,17 +60,18 @@ struct Held {
 /// A worker that is kept for a pulled task.
 struct KeptWorker {
     dispatcher: Arc<Dispatcher>,
-    class: Arc<str>,
+    class: ClassHead,
     /// How long the task ran. One that did not does not count against `rate`.
     used_for: Option<Duration>,
 }
 
 impl Drop for KeptWorker {
     fn drop(&mut self) {
-        let mut held = self.dispatcher.held.lock();
-        held.workers.entry(self.class.clone()).and_modify(|workers| *workers -= 1);
+        let (mut held, ClassHead { class, weight, .. }) = (self.dispatcher.held.lock(), self.class);
+        held.workers.entry(class).and_modify(|workers| *workers -= 1);
+        held.order.charge(class, weight, self.used_for.unwrap_or_default());
         match self.used_for {
-            None => held.allowance.iter_mut().for_each(|(starts, _)| *starts += 1.0),
+            None => _ = held.starts.as_mut().map(|starts| starts.adjust(1.0)),
             Some(took) if took < SHORT => held.short_until = Some(Instant::now() + SHORT),
             Some(_) => {}
         }
@@ -72,10 +80,25 @@ impl Drop for KeptWorker {
     }
 }
 
+impl Held {
+    /// A class whose first task has waited since then.
+    fn head(&self, config: &Config, (class, name): (usize, &str), since: SystemTime) -> ClassHead {
+        let (weight, running) = (config.classes.get(name), self.workers.get(&class));
+        let (weight, running) = (weight.copied().unwrap_or(1), running.copied().unwrap_or(0));
+        ClassHead { class, weight, running, arrived: time(since), order: time(since).0 as u64 }
+    }
+}
+
+/// The age of a shared task is known only by the wall clock.
+fn time(moment: SystemTime) -> Time {
+    Time::default() + moment.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+}
+
 impl Dispatcher {
     pub fn start(backlog: &Arc<Backlog>) -> Arc<Self> {
         let (held, freed) = Default::default();
-        let dispatcher = Arc::new(Self { backlog: backlog.clone(), held, freed });
+        let dispatcher =
+            Arc::new(Self { backlog: backlog.clone(), held, freed, started: Instant::now() });
         Puller::start(backlog, Stream::Tasks, dispatcher.clone());
         tokio::spawn(dispatcher.clone().hear_cancels());
         dispatcher
@@ -151,12 +174,13 @@ impl Dispatcher {
                 drop(worker);
                 return pulled.report(Some(&lease.consumer)).await;
             }
+            let began = Instant::now();
             backlog.runner.saw_backlog(name, lease.followers > 0);
             let Some(ran) = job::run(backlog, &pool, pulled).await else {
                 return Ok(AckKind::Nak(None));
             };
             (pulled, verdict) = ran;
-            worker.used_for = verdict.map(|_| Timestamp::now().since(now));
+            worker.used_for = verdict.map(|_| began.elapsed());
         }
         drop(worker);
         // One that is put back goes behind the others, so that an outage does not wear out one task.
@@ -182,15 +206,12 @@ impl Demand for Arc<Dispatcher> {
         let free = stats.held_for.map_or(stats.limit, |_| 0).saturating_sub(busy);
         let room =
             free.min(MOST_UNREPORTED.saturating_sub(held.messages.len().saturating_sub(kept)));
-        held.allowance = config.rate.map(|rate| {
-            let (per_second, burst) =
-                (rate.starts / rate.per.as_secs_f64(), f64::from(config.burst));
-            let now = Instant::now();
-            let (starts, then) = held.allowance.unwrap_or((burst, now));
-            let most = burst + per_second * (2 * LOOK.0).as_secs_f64();
-            ((starts + per_second * (now - then).as_secs_f64()).min(most), now)
-        });
-        held.allowance.map_or(room, |(starts, _)| room.min(starts as usize))
+        let now = Time::default() + self.started.elapsed();
+        held.starts = TokenBucket::carry_over(held.starts.take(), config, now);
+        held.starts.as_mut().map_or(room, |starts| {
+            (starts.awaited, starts.slack) = (true, 2 * LOOK.0);
+            room.min(starts.adjust(0.0))
+        })
     }
 
     fn changed(&self) -> (&Notify, Duration) {
@@ -198,14 +219,32 @@ impl Demand for Arc<Dispatcher> {
         (&self.freed, if has_rate { LOOK.0 } else { LOOK.1 })
     }
 
-    fn choose(&self, open: &[&Source]) -> (usize, usize) {
-        let held = self.held.lock();
-        let running = |class: &str| held.workers.get(class).copied().unwrap_or_default();
-        puller::choose(&self.backlog.wanted.load().pool.config, open, running)
-    }
-
-    fn weight(&self, class: &str) -> u32 {
-        puller::weight(&self.backlog.wanted.load().pool.config, class)
+    fn choose(&self, open: &[(usize, &Source)]) -> (usize, usize) {
+        let (wanted, mut held) = (self.backlog.wanted.load(), self.held.lock());
+        let (config, now) = (&wanted.pool.config, time(SystemTime::now()));
+        let head = |(class, source): &(_, &Source)| {
+            held.head(config, (*class, &source.name), source.since)
+        };
+        let heads = Vec::from_iter(open.iter().map(head));
+        // There is room, so the open classes have at least one worker more than they hold.
+        let running: usize = heads.iter().map(|head| head.running).sum();
+        let others = held.workers.values().sum::<usize>() - running;
+        let workers = config.workers.saturating_sub(others).max(running + 1);
+        held.choice = held.order.choose(config, now, workers, heads.iter().copied());
+        let chosen = heads.iter().find(|head| held.choice.is_some_and(|it| it.class == head.class));
+        let chosen = chosen.unwrap_or(&heads[0]);
+        // It is asked for as many tasks as would be chosen from it in a row.
+        let none_overdue = heads.iter().all(|head| head.arrived + config.promote_after > now);
+        let weights: usize = heads.iter().map(|head| head.weight as usize).sum();
+        let most = match config.schedule {
+            _ if heads.len() == 1 => usize::MAX,
+            Schedule::Priority if none_overdue => usize::MAX,
+            Schedule::Weighted => {
+                (workers * chosen.weight as usize / weights).saturating_sub(chosen.running)
+            }
+            _ => 1,
+        };
+        (chosen.class, most.max(1))
     }
 
     fn take(&self, lease: Lease) {
@@ -215,11 +254,19 @@ impl Demand for Arc<Dispatcher> {
             return;
         }
         let nudge = held.messages.entry(lease.seq).or_default().clone();
-        *held.workers.entry(lease.consumer.clone()).or_default() += 1;
-        held.allowance.iter_mut().for_each(|(starts, _)| *starts -= 1.0);
+        let config = &self.backlog.wanted.load().pool.config;
+        let class = held.head(config, (lease.source, &lease.consumer), SystemTime::now());
+        // A task may also come unasked, from a class that was empty.
+        let asked = held.choice.filter(|choice| choice.class == class.class);
+        let choice = asked.or_else(|| {
+            held.order.choose(config, class.arrived, class.running + 1, [class].into_iter())
+        });
+        choice.into_iter().for_each(|choice| held.order.started(choice));
+        *held.workers.entry(class.class).or_default() += 1;
+        held.starts.as_mut().map(|starts| starts.adjust(-1.0));
         drop(held);
-        let (dispatcher, class) = (self.clone(), lease.consumer.clone());
-        let worker = KeptWorker { dispatcher: self.clone(), class, used_for: None };
+        let (dispatcher, worker) =
+            (self.clone(), KeptWorker { dispatcher: self.clone(), class, used_for: None });
         self.backlog.runner.shutdown().work.spawn(async move {
             let answer = lease.keep_during(dispatcher.serve(&lease, worker, nudge)).await;
             dispatcher.held.lock().messages.remove(&lease.seq);

@@ -12,6 +12,8 @@ pub struct Lease {
     pub connection: Arc<Connection>,
     pub message: Message,
     pub consumer: Arc<str>,
+    /// That consumer's number among those that its puller knows.
+    pub source: usize,
     pub seq: u64,
     /// Times that it has been handed out, this one included.
     pub deliveries: u64,

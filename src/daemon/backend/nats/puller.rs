@@ -1,4 +1,4 @@
-//! Pulls messages from consumers, only as there is room for them, in the order of `schedule`.
+//! Pulls messages from consumers, only as there is room for them.
 //!
 //! A consumer that may have messages is asked for some, and answers at once. One that has none
 //! is watched with a standing request for a single message. If that comes when there is no room,
@@ -23,7 +23,6 @@ use super::lease::Lease;
 use super::record::Record;
 use super::streams::{Stream, Streams};
 use crate::daemon::task::{Result, Timestamp};
-use crate::{Config, Schedule};
 
 /// How long a standing request lasts, and how long after that any request counts as lost.
 const WATCH: Duration = Duration::from_secs(1);
@@ -38,12 +37,9 @@ pub trait Demand: Send + Sync + 'static {
     fn room(&self) -> usize;
     /// Fires when there may be more room. With none, it is also asked after `patience`.
     fn changed(&self) -> (&Notify, Duration);
-    /// Which of `open` to ask next, and for at most how many.
-    fn choose(&self, _open: &[&Source]) -> (usize, usize) {
-        (0, usize::MAX)
-    }
-    fn weight(&self, _source: &str) -> u32 {
-        1
+    /// Which of the consumers that may have messages to ask next, and for at most how many.
+    fn choose(&self, open: &[(usize, &Source)]) -> (usize, usize) {
+        (open[0].0, usize::MAX)
     }
     fn take(&self, lease: Lease);
 }
@@ -54,13 +50,11 @@ pub struct Source {
     /// The number and the end of its standing request, while it is known to be empty.
     watch: Option<(u64, Instant)>,
     /// None of its messages is older than this.
-    since: SystemTime,
+    pub since: SystemTime,
     /// Whether that is only when it was last seen empty.
     was_empty: bool,
     /// The last message that it gave.
     last: u64,
-    /// Messages that it has given, as a sum of 1 / its weight.
-    served: f64,
 }
 
 /// A request that is answered at once.
@@ -149,14 +143,7 @@ impl Puller {
         for name in demand.consumers().iter() {
             if !self.sources.iter().any(|source| *source.name == **name) {
                 let (name, since) = (name.as_str().into(), SystemTime::UNIX_EPOCH);
-                self.sources.push(Source {
-                    name,
-                    watch: None,
-                    since,
-                    was_empty: true,
-                    last: 0,
-                    served: 0.0,
-                });
+                self.sources.push(Source { name, watch: None, since, was_empty: true, last: 0 });
             }
         }
         self.sources.iter_mut().for_each(|source| _ = source.watch.take_if(|watch| watch.1 <= now));
@@ -164,13 +151,13 @@ impl Puller {
             self.learn_ages().await?;
         }
         let open = self.sources.iter().enumerate().filter(|(_, source)| source.watch.is_none());
-        let (places, open): (Vec<_>, Vec<_>) = open.unzip();
+        let open = Vec::from_iter(open);
         if open.is_empty() {
             let ends = self.sources.iter().filter_map(|source| source.watch.map(|watch| watch.1));
             return Ok(ends.min());
         }
-        let (chosen, most) = demand.choose(&open);
-        let (source, left) = (places[chosen], room.min(most).min(BATCH.0));
+        let (source, most) = demand.choose(&open);
+        let left = room.min(most).min(BATCH.0);
         let body =
             BatchConfig { batch: left, max_bytes: BATCH.1, no_wait: true, ..Default::default() };
         let number = self.request(source, body).await?;
@@ -235,11 +222,7 @@ impl Puller {
         let (seq, deliveries, followers) =
             (info.stream_sequence, info.delivered as u64, info.pending);
         let published = SystemTime::from(info.published).into();
-        // A class earns no credit while it is empty.
-        let open = self.sources.iter().filter(|source| source.watch.is_none());
-        let least = open.map(|source| source.served).min_by(f64::total_cmp).unwrap_or_default();
         let source = &mut self.sources[at];
-        source.served = source.served.max(least) + 1.0 / f64::from(demand.weight(&source.name));
         source.watch = None;
         if deliveries == 1 {
             (source.since, source.was_empty, source.last) = (info.published.into(), false, seq);
@@ -255,6 +238,7 @@ impl Puller {
             connection,
             message,
             consumer: source.name.clone(),
+            source: at,
             seq,
             deliveries,
             published,
@@ -265,38 +249,5 @@ impl Puller {
         } else {
             lease.answer(AckKind::Nak(None)).await;
         }
-    }
-}
-
-pub fn weight(config: &Config, class: &str) -> u32 {
-    config.classes.get(class).copied().unwrap_or(1)
-}
-
-/// Which class goes next on this machine, and with at most how many tasks.
-pub fn choose(
-    config: &Config,
-    open: &[&Source],
-    running: impl Fn(&str) -> usize,
-) -> (usize, usize) {
-    let all = || open.iter().enumerate();
-    let weight = |source: &Source| weight(config, &source.name);
-    let oldest = all().min_by_key(|(_, source)| source.since).map_or(0, |(at, _)| at);
-    let overdue = open[oldest].since.elapsed().is_ok_and(|age| age >= config.promote_after);
-    match config.schedule {
-        _ if open.len() == 1 => (0, usize::MAX),
-        Schedule::Priority if !overdue => {
-            (all().max_by_key(|(_, source)| weight(source)).map_or(0, |(at, _)| at), usize::MAX)
-        }
-        Schedule::Weighted => {
-            let held = |source: &Source| running(&source.name) as f64 / f64::from(weight(source));
-            let needier = |a: &Source, b: &Source| {
-                held(a).total_cmp(&held(b)).then(a.served.total_cmp(&b.served))
-            };
-            let at = all().min_by(|a, b| needier(a.1, b.1)).map_or(0, |(at, _)| at);
-            let total: usize = open.iter().map(|source| weight(source) as usize).sum();
-            let share = config.workers * weight(open[at]) as usize / total;
-            (at, share.saturating_sub(running(&open[at].name)).max(1))
-        }
-        _ => (oldest, 1),
     }
 }
