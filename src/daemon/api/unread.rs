@@ -45,7 +45,7 @@ pub async fn send(
 struct Unread {
     spool: Spool,
     /// The answers that follow those in the spool.
-    refused: Option<Refused>,
+    refused: Option<RefusedLines>,
 }
 
 impl Unread {
@@ -55,7 +55,7 @@ impl Unread {
 
     /// `None` if the answers cannot be kept.
     async fn push(&mut self, group: &Arc<Vec<Json<BatchResult>>>) -> Option<()> {
-        let refused = Refused::all_of(group);
+        let refused = RefusedLines::all_of(group);
         if let Some(earlier) = &mut self.refused {
             if let Some(more) = refused.as_ref().filter(|more| earlier.goes_on_with(more)) {
                 earlier.lines.end = more.lines.end;
@@ -97,13 +97,13 @@ impl Unread {
 /// Lines in a row that were refused alike. A full pool does that to all the rest of a batch, and
 /// written out, those answers could be ten times as long as the batch.
 #[derive(Clone)]
-struct Refused {
+struct RefusedLines {
     lines: Range<u64>,
     error: Option<String>,
     code: Option<Code>,
 }
 
-impl Refused {
+impl RefusedLines {
     fn all_of(group: &[Json<BatchResult>]) -> Option<Self> {
         let Json(first) = group.first().filter(|Json(first)| first.id.is_none())?;
         let lines = first.line..first.line + group.len() as u64;
@@ -128,7 +128,7 @@ impl Refused {
     }
 }
 
-impl Content for Refused {
+impl Content for RefusedLines {
     fn write_to(&self, writer: &mut impl Write) -> io::Result<()> {
         self.lines.clone().try_for_each(|line| self.answer(line).write_to(writer))
     }
