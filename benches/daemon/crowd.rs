@@ -14,12 +14,14 @@ use crate::subject::Daemon;
 /// The default `max_connections`, less a few for the client that must still be served.
 const CLIENTS: usize = 1020;
 const MIB: usize = 1 << 20;
-/// The longest that the clients send, and that the daemon then gets to settle. Together they are
-/// under `client_timeout`, so that no client is cut off.
+/// The longest that the clients send, and that the daemon then gets to settle.
 const PHASE: Duration = Duration::from_secs(25);
 
-/// `loud` prints zeros, which take six times the space in JSON.
+/// `loud` prints zeros, which take six times the space in JSON. The long `client_timeout` keeps a
+/// slow machine from cutting clients off, which would flatter the figure.
 const POOLS: &str = r#"command = ["/bin/true"]
+[service]
+client_timeout = "1h"
 [pools.paused]
 workers = 0
 command = ["/bin/true"]
@@ -107,17 +109,13 @@ async fn requests(daemon: &Daemon, load: Load, clients: usize) -> Vec<String> {
 
 /// Checks that the operator and a quick client are served, until the daemon has nothing left to do.
 async fn settle(daemon: &Daemon) {
-    let (deadline, submit) = (Instant::now() + PHASE, "/v1/pools/p/tasks?wait=1m");
+    let deadline = Instant::now() + PHASE;
+    let vital = [("GET", "/v1/status"), ("GET", "/healthz"), ("POST", "/v1/reload")];
     loop {
-        let served = async {
-            for (method, path) in
-                [("GET", "/v1/status"), ("GET", "/healthz"), ("POST", "/v1/reload")]
-            {
-                daemon.call(method, path).await;
-            }
-            Connection::open(daemon.socket()).await.http(&request("POST", submit, "small")).await
-        };
-        timeout(PHASE, served).await.expect("the daemon does not answer");
+        for (method, path) in vital.into_iter().chain([("POST", "/v1/pools/p/tasks")]) {
+            let answered = timeout(PHASE, daemon.call(method, path)).await;
+            answered.unwrap_or_else(|_| panic!("{path} does not answer"));
+        }
         let before = daemon.processor_time();
         sleep(Duration::from_secs(1)).await;
         if daemon.processor_time() - before < Duration::from_millis(200)

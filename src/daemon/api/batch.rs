@@ -15,7 +15,7 @@ use super::reply::{self, Answer};
 use super::request::{self, Name, Request, bad};
 use super::unread;
 use super::upload::Upload;
-use crate::daemon::budget::{BLOCK, Budget, Charge, Payload, Priority};
+use crate::daemon::budget::{Budget, Charge, Payload, Priority};
 use crate::daemon::engine::Batch;
 use crate::daemon::task::{NewTask, TaskError, TaskId};
 use crate::daemon::wire::{BatchLine, BatchResult, Problem, decode_bytes};
@@ -24,8 +24,8 @@ use crate::daemon::wire::{BatchLine, BatchResult, Problem, decode_bytes};
 const WINDOW: usize = 2048;
 /// The most lines that are handed to the engine together, and about the most bytes of payload.
 const CHUNK: (usize, usize) = (256, 1 << 20);
-/// A chunk's first lines, up to this many, count as the one small task of their connection.
-const URGENT_LINES: usize = 8;
+/// The most lines in the window that there was no memory for, which are the connection's own.
+const UNCHARGED_WINDOW: usize = 8;
 /// About what a line costs until it is answered, beyond its payload.
 const LINE_BYTES: usize = 1024;
 
@@ -69,8 +69,9 @@ type Stored = BoxFuture<'static, Result<TaskId, TaskError>>;
 struct Chunk {
     answers: Vec<(u64, Result<Stored, Problem>)>,
     payload_bytes: usize,
-    /// Covers [`LINE_BYTES`] for each line, unless there was no memory for even the first.
+    /// Covers [`LINE_BYTES`] for each line.
     charge: Charge,
+    /// False if there was no memory for its first line or for its last payload.
     is_charged: bool,
 }
 
@@ -79,15 +80,10 @@ impl Chunk {
         Self { answers: Vec::new(), payload_bytes: 0, charge: budget.no_charge(), is_charged: true }
     }
 
-    fn priority(&self) -> Priority {
-        let is_small = self.answers.len() < URGENT_LINES && self.payload_bytes < BLOCK;
-        if is_small { Priority::Urgent } else { Priority::Task }
-    }
-
     /// Whether it takes one more line. It always takes one.
     fn make_room(&mut self) -> bool {
         let fits = self.answers.len() < CHUNK.0 && self.payload_bytes < CHUNK.1 && self.is_charged;
-        let charged = fits && self.charge.try_grow(LINE_BYTES, self.priority());
+        let charged = fits && self.charge.try_grow(LINE_BYTES, Priority::SmallTask);
         if self.answers.is_empty() {
             self.is_charged = charged;
         }
@@ -96,7 +92,7 @@ impl Chunk {
 
     /// The lines of the window that it takes. Few chunks without a charge fit in there.
     fn places(&self) -> u32 {
-        (if self.is_charged { self.answers.len() } else { WINDOW / URGENT_LINES }) as u32
+        (if self.is_charged { self.answers.len() } else { WINDOW / UNCHARGED_WINDOW }) as u32
     }
 }
 
@@ -130,8 +126,7 @@ impl Reader {
     async fn chunk(&mut self) -> Option<Chunk> {
         let mut chunk = Chunk::new(self.budget);
         while chunk.make_room()
-            && let Some((number, task)) =
-                self.task(chunk.answers.is_empty(), chunk.priority()).await
+            && let Some((number, task)) = self.task(chunk.answers.is_empty()).await
         {
             if let Err(problem) = &task
                 && problem.code.is_transient()
@@ -141,7 +136,10 @@ impl Reader {
             chunk.payload_bytes += match task.as_ref().map(|task| &task.payload) {
                 Ok(Payload::Held(bytes)) => bytes.len(),
                 // This ends the chunk, so that a backend never loads two at once.
-                Ok(Payload::Spooled(_)) => CHUNK.1,
+                Ok(Payload::Spooled(_)) => {
+                    chunk.is_charged = false;
+                    0
+                }
                 Err(_) => 0,
             };
             chunk.answers.push((number, task.map(|task| self.batch.add(task))));
@@ -151,11 +149,7 @@ impl Reader {
 
     /// The next line that is not blank. `None` at the end, or if that is not at hand and it may not
     /// wait.
-    async fn task(
-        &mut self,
-        may_wait: bool,
-        priority: Priority,
-    ) -> Option<(u64, Result<NewTask, Problem>)> {
+    async fn task(&mut self, may_wait: bool) -> Option<(u64, Result<NewTask, Problem>)> {
         loop {
             let Some((number, line)) = self.lines.next().await else {
                 let upload =
@@ -171,7 +165,7 @@ impl Reader {
             let task = match (line, &self.refusal) {
                 (Ok(Line::Short(text)), _) if request::trimmed(&text).is_empty() => None,
                 (_, Some(refusal)) => Some(Err(refusal.clone())),
-                (Ok(line), None) => parse(self.budget, line, priority).await.transpose(),
+                (Ok(line), None) => parse(self.budget, line).await.transpose(),
                 (Err(problem), None) => Some(Err(problem)),
             };
             if let Some(task) = task {
@@ -182,11 +176,7 @@ impl Reader {
 }
 
 /// `None` for a blank line.
-async fn parse(
-    budget: &'static Budget,
-    line: Line,
-    priority: Priority,
-) -> Result<Option<NewTask>, Problem> {
+async fn parse(budget: &'static Budget, line: Line) -> Result<Option<NewTask>, Problem> {
     let (text, _permit) = match line {
         Line::Short(text) => (text, None),
         // The line, the parser's copy of a string with escapes, and the payload.
@@ -194,7 +184,7 @@ async fn parse(
     };
     let Some((line, payload)) = fields(&text)? else { return Ok(None) };
     drop(text);
-    Ok(Some(line.into_task(Payload::new(budget, payload, priority).await?)))
+    Ok(Some(line.into_task(Payload::new(budget, payload).await?)))
 }
 
 fn fields(text: &[u8]) -> Result<Option<(BatchLine, Vec<u8>)>, Problem> {
@@ -260,7 +250,7 @@ mod tests {
             for chunk in input.chunks(chunk).chain([&b"\n"[..]]) {
                 lines.feed(Bytes::copy_from_slice(chunk));
                 while let Some((number, line)) = lines.next().await {
-                    match async { parse(budget, line?, Priority::Task).await }.await {
+                    match async { parse(budget, line?).await }.await {
                         Ok(None) => {}
                         Ok(Some(task)) => {
                             all.push((number, Ok(task.payload.load().await.unwrap().into())));

@@ -29,7 +29,7 @@ impl Context {
 
     /// The same for the operator, who must be heard when memory is short and the disk hangs.
     pub fn vital_spool(&self) -> Spool {
-        Spool::new(self.engine.budget, Priority::Urgent)
+        Spool::new(self.engine.budget, Priority::Operator)
     }
 }
 

@@ -147,7 +147,7 @@ async fn vital_body(
     request: &mut Request,
 ) -> Result<(Vec<u8>, Option<Charge>), Problem> {
     let body = request.other_body(api.vital_spool()).await?;
-    let charge = api.engine.budget.try_charge(body.len(), Priority::Urgent);
+    let charge = api.engine.budget.try_charge(body.len(), Priority::Operator);
     if charge.is_none() && body.len() > BLOCK {
         return Err(Problem::new(Code::Overloaded, "too many large requests are under way"));
     }

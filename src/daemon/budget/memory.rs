@@ -19,10 +19,12 @@ const DISK_THREADS: usize = 2;
 pub enum Priority {
     /// Bytes that move at a client's pace.
     Client,
-    /// Tasks on their way into a pool.
-    Task,
-    /// One small task for each connection, and whatever the operator asks for.
-    Urgent,
+    /// Large payloads on their way into a pool.
+    LargeTask,
+    /// Small ones, and the lines of a batch.
+    SmallTask,
+    /// What the operator sends and asks for.
+    Operator,
 }
 
 impl Priority {
@@ -30,8 +32,9 @@ impl Priority {
     fn ceiling(self) -> usize {
         match self {
             Self::Client => 16 * MIB,
-            Self::Task => 32 * MIB,
-            Self::Urgent => 48 * MIB,
+            Self::LargeTask => 28 * MIB,
+            Self::SmallTask => 44 * MIB,
+            Self::Operator => 48 * MIB,
         }
     }
 }

@@ -14,13 +14,8 @@ pub enum Payload {
 }
 
 impl Payload {
-    pub async fn new(
-        budget: &'static Budget,
-        bytes: Vec<u8>,
-        priority: Priority,
-    ) -> Result<Self, SpillError> {
-        // Only small ones are urgent, so that the memory that is kept for those lasts for all.
-        let priority = if bytes.len() <= BLOCK { priority } else { Priority::Task };
+    pub async fn new(budget: &'static Budget, bytes: Vec<u8>) -> Result<Self, SpillError> {
+        let priority = if bytes.len() <= BLOCK { Priority::SmallTask } else { Priority::LargeTask };
         if let Some(charge) = budget.try_charge(bytes.capacity(), priority) {
             return Ok(Self::Held(counted(bytes, charge)));
         }
@@ -32,9 +27,9 @@ impl Payload {
     /// The whole of a request's body.
     pub async fn of_body(mut body: Spool) -> Result<Self, SpillError> {
         if let Some(bytes) = body.take_small() {
-            return Self::new(body.budget, bytes, Priority::Urgent).await;
+            return Self::new(body.budget, bytes).await;
         }
-        Ok(match body.budget.try_charge(body.len(), Priority::Task) {
+        Ok(match body.budget.try_charge(body.len(), Priority::LargeTask) {
             Some(charge) => Self::Held(counted(body.to_vec().await?, charge)),
             None => Self::Spooled(body.into()),
         })
@@ -54,6 +49,10 @@ impl Payload {
             Self::Spooled(spool) => spool,
         };
         let load = async {
+            // This much is its connection's own, so that a small task never waits behind large ones.
+            if spool.len() <= BLOCK {
+                return Ok(spool.to_vec().await?.into());
+            }
             let permit = spool.budget.permit(spool.len()).await;
             Ok(counted(spool.to_vec().await?, permit))
         };
@@ -79,4 +78,28 @@ fn counted(bytes: Vec<u8>, count: impl Send + 'static) -> Bytes {
         }
     }
     Bytes::from_owner(Counted { bytes, _count: count })
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn with_no_memory_left_a_small_payload_goes_on_and_a_large_one_waits_its_turn() {
+        let budget = Budget::new(std::env::temp_dir());
+        let (mut charge, permit) = (budget.no_charge(), budget.permit(usize::MAX).await);
+        while charge.try_grow(BLOCK, Priority::Operator) {}
+        let small = Payload::new(budget, vec![1; BLOCK]).now_or_never().unwrap().unwrap();
+        assert!(small.load().now_or_never().unwrap().unwrap() == vec![1; BLOCK]);
+
+        let large = Payload::new(budget, vec![2; BLOCK + 1]).await.unwrap();
+        assert!(large.load().now_or_never().is_none());
+        drop(permit);
+        let loaded = large.load().await.unwrap();
+        assert!(loaded == vec![2; BLOCK + 1] && budget.try_permit(usize::MAX).is_none());
+        drop(loaded);
+        assert!(budget.try_permit(usize::MAX).is_some());
+    }
 }
