@@ -19,6 +19,7 @@ mod replace;
 mod retry;
 mod set;
 mod show;
+mod socket;
 mod status;
 mod submit;
 mod term;
@@ -71,6 +72,8 @@ enum Verb {
     Set(set::Args),
     /// Print a link that signs in to the dashboard
     Dashboard,
+    /// Print the path of the socket that the daemon listens on
+    Socket,
     #[command(flatten)]
     Generate(generate::Document),
 }
@@ -102,6 +105,7 @@ fn run(verb: Verb, options: &GlobalOptions) -> anyhow::Result<()> {
             Verb::Reload(args) => reload::run(args, options).await,
             Verb::Set(args) => set::run(args, options).await,
             Verb::Dashboard => dashboard::run(options).await,
+            Verb::Socket => socket::run(options).await,
             Verb::Generate(verb) => generate::run(verb, Cli::command()),
         }
     });
