@@ -1,0 +1,58 @@
+// Submits, as the API takes them.
+
+import { Buffer } from "node:buffer";
+import { randomUUID } from "node:crypto";
+
+import { asBytes, toCall, toData, toDuration, toField } from "./values.js";
+
+/** @import { Options } from "./types.js" */
+
+const DURATIONS = ["delay", "timeout", "submit_timeout"];
+const HEADERS = ["content_type", "traceparent", "tracestate"];
+
+/** An idempotency key. Keys that sort by time are the cheapest for the daemon to index.
+ * @returns {string} */
+export function newKey() {
+  return `${Date.now().toString(16)}${randomUUID().replaceAll("-", "").slice(-20)}`;
+}
+
+/** @param {unknown} payload @param {Options} options
+ * @returns {{ body: string | Buffer, fields: Record<string, any> }} */
+function encode(payload, { function: name, idempotencyKey: _key, signal: _signal, ...options }) {
+  /** @type {Record<string, any>} */
+  const fields = {};
+  if (!name && typeof payload !== "string" && !asBytes(payload)) {
+    fields.content_type = "application/json";
+  }
+  for (const [option, value] of Object.entries(options)) {
+    const field = option.replaceAll(/[A-Z]/g, (capital) => `_${capital.toLowerCase()}`);
+    if (value !== undefined && value !== null) {
+      fields[field] = DURATIONS.includes(field) ? toDuration(value) : value;
+    }
+  }
+  return { body: name ? toCall(name, payload) : toData(payload), fields };
+}
+
+/** @param {string} pool @param {unknown} payload @param {Options} options @param {string} key
+ * @returns {{ path: string, body: string | Buffer, headers: Record<string, string> }} */
+export function submitRequest(pool, payload, options, key) {
+  const { body, fields } = encode(payload, options);
+  // In quotes, a key may hold any character. Node takes a header's bytes as Latin-1.
+  const quoted = Buffer.from(JSON.stringify(key)).toString("latin1");
+  /** @type {Record<string, string>} */
+  const headers = { "idempotency-key": quoted };
+  const query = new URLSearchParams();
+  for (const [name, value] of Object.entries(fields)) {
+    if (HEADERS.includes(name)) headers[name.replace("_", "-")] = value;
+    else for (const each of [value].flat()) query.append(name, each);
+  }
+  const path = `/v1/pools/${encodeURIComponent(pool)}/tasks`;
+  return { path: query.size ? `${path}?${query}` : path, body, headers };
+}
+
+/** One task's line in a batch.
+ * @param {unknown} payload @param {Options} options @param {string} key @returns {string} */
+export function batchLine(payload, options, key) {
+  const { body, fields } = encode(payload, options);
+  return `${JSON.stringify({ ...toField("payload", body), idempotency_key: key, ...fields })}\n`;
+}

@@ -1,0 +1,70 @@
+"""Submits, as the API takes them."""
+
+import os
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from ._values import BYTES, to_bytes, to_call, to_duration, to_field, to_json
+
+_DURATIONS = ("delay", "timeout", "submit_timeout")
+_HEADERS = ("content_type", "traceparent", "tracestate")
+
+
+def new_key() -> str:
+    """An idempotency key. Keys that sort by time are the cheapest for the daemon to index."""
+    return f"{time.time_ns():x}{os.urandom(8).hex()}"
+
+
+@dataclass(slots=True)
+class Submit:
+    """What one or many submits say besides the payload."""
+
+    function: str | None
+    key: str | None
+    room_wait: float
+    """The seconds that the daemon is asked to wait for room, if they are known."""
+    fields: dict[str, Any]
+
+    @classmethod
+    def of(cls, options: Mapping[str, Any]) -> "Submit":
+        fields = {name.rstrip("_"): value for name, value in options.items() if value is not None}
+        wait = fields.get("submit_timeout", 0)
+        wait = wait.total_seconds() if isinstance(wait, timedelta) else wait
+        for name in _DURATIONS:
+            if name in fields:
+                fields[name] = to_duration(fields[name])
+        function, key = fields.pop("function", None), fields.pop("idempotency_key", None)
+        return cls(function, key, 0 if isinstance(wait, str) else wait, fields)
+
+    def _encode(self, payload: object) -> tuple[bytes, dict[str, Any]]:
+        if self.function is not None:
+            return to_call(self.function, payload), self.fields
+        if isinstance(payload, (str, *BYTES)):
+            return to_bytes(payload), self.fields
+        return to_json(payload), {"content_type": "application/json", **self.fields}
+
+    def request(self, pool: str, payload: object, key: str) -> tuple[str, bytes, str]:
+        """The path, the body and the headers that submit one task."""
+        body, fields = self._encode(payload)
+        path = f"/v1/pools/{quote(pool, safe='')}/tasks"
+        # In quotes, a key may hold any character.
+        headers = f"idempotency-key: {to_json(key).decode()}\r\n"
+        query = {}
+        for name, value in fields.items():
+            if name not in _HEADERS:
+                query[name] = value
+            elif value.isprintable():
+                headers += f"{name.replace('_', '-')}: {value}\r\n"
+            else:
+                raise ValueError(f"{name} holds a control character")
+        return f"{path}?{urlencode(query, doseq=True)}" if query else path, body, headers
+
+    def line(self, payload: object, key: str) -> bytes:
+        """One task's line in a batch."""
+        body, fields = self._encode(payload)
+        more = b"," + to_json(fields)[1:-1] if fields else b""
+        return b'{%b,"idempotency_key":%b%b}\n' % (to_field(b"payload", body), to_json(key), more)
