@@ -25,6 +25,18 @@
 
 #[cfg(feature = "reload")]
 pub mod config;
+/// The part of it that reading a [`Config`] needs.
+#[cfg(all(feature = "serde", not(feature = "reload")))]
+#[allow(dead_code)]
+mod config {
+    mod change;
+    mod de;
+    mod deserialize;
+    mod error;
+    mod hints;
+    mod scheduling;
+    mod values;
+}
 #[cfg(feature = "daemon")]
 mod daemon;
 #[cfg(feature = "metrics")]

@@ -15,6 +15,7 @@ mod url;
 
 mod change;
 mod de;
+mod deserialize;
 mod error;
 mod executable;
 mod hints;

@@ -20,7 +20,7 @@ keys! {
         schedule: Option<ScheduleName>,
         /// Each class's rank (higher first) or share of the workers. "default" is 1 unless listed.
         classes: Option<BTreeMap<String, Count<1, 1_000_000>>>,
-        /// Under "priority", a task that waited this long goes next. Default "30s".
+        /// Under "priority", tasks that waited this long get one start in four. Default "30s".
         promote_after: Option<WaitTime>,
         /// Tasks with one key that may run at once. Default: no cap.
         per_key: Option<Count<1, { Config::MAX_WORKERS }>>,

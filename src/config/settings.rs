@@ -57,14 +57,16 @@ impl Settings {
     /// Checks the text of a file. `path` names it in errors, and relative paths start from its
     /// folder.
     pub fn parse(text: &str, path: impl AsRef<Path>, mode: Mode) -> Result<Self, ConfigError> {
-        Self::parse_with(text, path.as_ref(), mode, Missing::Refuse)
+        Self::parse_with(text, path.as_ref(), mode, Missing::Refuse, None)
     }
 
+    /// With a `section`, a dotted key, the pools are that table's and the rest of the file is not read.
     pub(crate) fn parse_with(
         text: &str,
         path: &Path,
         mode: Mode,
         missing: Missing,
+        section: Option<&str>,
     ) -> Result<Self, ConfigError> {
         check_size(text.len(), path)?;
         if text.trim_start_matches('\u{feff}').trim().is_empty() {
@@ -75,12 +77,20 @@ impl Settings {
             std::path::absolute(path).map_err(|e| ConfigError::new(path, unreadable(&e)))?;
         folder.pop();
         let machine = Machine::new(folder, mode, missing);
-        let checked =
-            de::read(&toml::Value::Table(document)).and_then(|file| check(file, &machine));
-        let settings = checked.map_err(|fault| fault.locate(text, path))?;
+        let locate = |mut fault: Fault| {
+            if let Some(section) = section {
+                fault.key.splice(..1, section.split('.').map(String::from));
+            }
+            fault.locate(text, path)
+        };
+        let file = match section {
+            Some(section) => only_section(document, section),
+            None => de::read(&toml::Value::Table(document)),
+        };
+        let settings = file.and_then(|file| check(file, &machine)).map_err(locate)?;
         // Finding a line parses the file again, so there is a bound.
         let warnings = machine.lookups.warnings.take().into_iter().take(MAX_WARNINGS);
-        Ok(Self { warnings: warnings.map(|fault| fault.locate(text, path)).collect(), ..settings })
+        Ok(Self { warnings: warnings.map(locate).collect(), ..settings })
     }
 
     /// The changes under `[service]`, unless one of them, or one under `[nats]`, needs a restart.
@@ -89,6 +99,16 @@ impl Settings {
         nats::diff(self.nats.as_ref(), new.nats.as_ref())?;
         Ok(changes)
     }
+}
+
+/// The file as if it held only this table, under the name `pools`.
+fn only_section(document: toml::Table, section: &str) -> Result<Document, Fault> {
+    let document = toml::Value::Table(document);
+    let Some(pools) = section.split('.').try_fold(&document, |table, key| table.get(key)) else {
+        let cause = format!("is missing: add a table such as [{section}.NAME]");
+        return Err(Fault::new("pools", cause));
+    };
+    de::read(&toml::Value::Table([("pools".into(), pools.clone())].into_iter().collect()))
 }
 
 fn check(file: Document, machine: &Machine) -> Result<Settings, Fault> {

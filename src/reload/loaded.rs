@@ -27,13 +27,16 @@ pub(super) struct Origin {
     /// For reading, whatever the working directory becomes.
     pub(super) absolute: PathBuf,
     mode: Mode,
+    /// The table that holds the pools, in a file that is a program's own.
+    section: Option<String>,
 }
 
 impl Origin {
     fn parse(&self, text: &str, missing: Missing) -> Result<Settings, ConfigError> {
         let as_given = |error| ConfigError { path: self.given.clone(), ..error };
         let mut settings =
-            Settings::parse_with(text, &self.absolute, self.mode, missing).map_err(as_given)?;
+            Settings::parse_with(text, &self.absolute, self.mode, missing, self.section.as_deref())
+                .map_err(as_given)?;
         settings.warnings = settings.warnings.into_iter().map(as_given).collect();
         Ok(settings)
     }
@@ -67,11 +70,19 @@ pub struct Loaded {
 impl Loaded {
     /// Reads and checks a file, waiting up to two seconds for a writer that has it open.
     pub async fn read(path: impl AsRef<Path>, mode: Mode) -> Result<Self, ConfigError> {
-        let given = path.as_ref().to_owned();
-        blocking(path.as_ref(), move || {
+        Self::read_section(path.as_ref(), mode, None).await
+    }
+
+    pub(super) async fn read_section(
+        path: &Path,
+        mode: Mode,
+        section: Option<String>,
+    ) -> Result<Self, ConfigError> {
+        let given = path.to_owned();
+        blocking(path, move || {
             let absolute = std::path::absolute(&given).map_err(|e| ConfigError::new(&given, e))?;
             let mut source = FileReader::new(absolute.clone());
-            let origin = Origin { given, absolute, mode };
+            let origin = Origin { given, absolute, mode, section };
             let reading = source.read();
             let text = source::text(reading.clone(), &origin.given)?;
             let settings = Arc::new(origin.parse(&text, Missing::HoldPool)?);

@@ -66,11 +66,21 @@ impl Pools {
     /// Starts the pools of a file and watches it. A later save that is refused changes nothing; it
     /// is logged, and shown by [`status`](Self::status). SIGHUP is left alone.
     pub async fn watch(path: impl AsRef<Path>) -> Result<Self, ConfigError> {
-        let loaded = Loaded::read(path, Mode::Library).await?;
+        Ok(Self::follow(Loaded::read(path, Mode::Library).await?))
+    }
+
+    /// Like [`watch`](Self::watch), for a TOML file of the program's own. The pools are the tables
+    /// under `section`, a dotted key such as `app.limits`, and the file's other keys are ignored.
+    pub async fn watch_section(path: impl AsRef<Path>, section: &str) -> Result<Self, ConfigError> {
+        let loaded = Loaded::read_section(path.as_ref(), Mode::Library, Some(section.into()));
+        Ok(Self::follow(loaded.await?))
+    }
+
+    fn follow(loaded: Loaded) -> Self {
         let set = PoolSet::keeping(MAX_POOLS);
         let follow = Follow(set.clone());
         follow.commit(loaded.settings(), &[]);
-        Ok(Self { set, reloader: Reloader::start(loaded, follow) })
+        Self { set, reloader: Reloader::start(loaded, follow) }
     }
 
     /// A pool by name. The handle stays valid across every swap. While the pool is out of the

@@ -72,14 +72,14 @@ impl<T> Index<Id> for Table<T> {
 
     #[inline]
     fn index(&self, id: Id) -> &T {
-        &self.0[id.index()]
+        self.get(id).expect("a live id")
     }
 }
 
 impl<T> IndexMut<Id> for Table<T> {
     #[inline]
     fn index_mut(&mut self, id: Id) -> &mut T {
-        &mut self.0[id.index()]
+        self.get_mut(id).expect("a live id")
     }
 }
 

@@ -105,3 +105,31 @@ async fn sighup_reloads_when_asked_for() {
     };
     tokio::time::timeout(Duration::from_secs(60), signalled).await.unwrap();
 }
+
+#[tokio::test]
+async fn one_section_of_a_programs_own_file_is_watched_and_the_rest_is_left_alone() {
+    let text =
+        |workers| format!("service = 'shop'\npools = 3\n[app.limits.mail]\nworkers = {workers}\n");
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().join("pool.toml");
+    std::fs::write(&path, text(2)).unwrap();
+    let missing = Pools::watch_section(&path, "app.limit").await.unwrap_err().to_string();
+    assert!(missing.contains(":3: app.limit is missing"), "{missing}");
+
+    let watched = Watched { pools: Pools::watch_section(&path, "app.limits").await.unwrap(), dir };
+    watched.save(&text(5)).await;
+    let refusal = watched.save(&text(-1)).await;
+    assert!(refusal.contains(":4: app.limits.mail.workers is -1"), "{refusal}");
+    assert_eq!(watched.pools.get("mail").unwrap().config().workers, 5);
+}
+
+#[test]
+fn a_config_is_read_and_checked_within_a_programs_own_settings() {
+    let read = toml::from_str::<std::collections::BTreeMap<String, hotpool::Config>>;
+    let config = hotpool::Config::new(2).timeout(Duration::from_secs(30));
+    assert_eq!(read("mail = { workers = 2, timeout = '30s' }").unwrap()["mail"], config);
+    for (keys, cause) in [("workers = -1", "workers is -1"), ("workers = 1, qeue = 1", "`queue`")] {
+        let error = read(format!("mail = {{ {keys} }}").leak()).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+}
