@@ -63,8 +63,8 @@ impl Pool {
     }
 
     /// Like [`reconfigure`](Self::reconfigure), but always swaps, and gives the new generation
-    /// resources, such as a client or started processes, which a [`Job`] gets from its
-    /// [`Attempt`]. The pool drops the old generation's once its last running task has stopped.
+    /// resources, such as a client or started processes, which a [`Job`](crate::Job) gets from its
+    /// [`Attempt`](crate::Attempt). The pool drops the old generation's once its last running task has stopped.
     pub fn reconfigure_with(
         &self,
         config: Config,
@@ -93,7 +93,7 @@ impl Pool {
         Limiter::new(self.dispatcher(), owner)
     }
 
-    /// Cancels one of this pool's tasks, as [`Task::cancel`] does. False if it has ended.
+    /// Cancels one of this pool's tasks, as [`Task::cancel`](crate::Task::cancel) does. False if it has ended.
     pub fn cancel(&self, ticket: Ticket) -> bool {
         self.dispatcher().cancel(ticket)
     }
@@ -116,7 +116,7 @@ impl Pool {
         self.dispatcher().turn(|state, _| state.sched.stats())
     }
 
-    /// The name given to [`Builder::name`].
+    /// The name given to [`Builder::name`](crate::Builder::name).
     pub fn name(&self) -> &str {
         &self.dispatcher().name
     }
