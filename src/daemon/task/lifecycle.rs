@@ -162,6 +162,20 @@ impl Task {
         self.finish(how, Some(error), now);
     }
 
+    /// Fails a task that cannot be run as it was submitted, since what is stored of it is damaged.
+    pub fn fail_damaged(&mut self, now: Timestamp) {
+        let error = "what was stored of this task is damaged, so it cannot run; submit it again";
+        self.finish(Ending::Failed, Some(error.into()), now);
+    }
+
+    /// Has a task that has ended say that its output is missing, and why. Its outcome stands.
+    pub fn lose_output(&mut self, why: &str) {
+        if let TaskState::Ended { output_cut, .. } = &mut self.state {
+            *output_cut = true;
+            self.error.get_or_insert_with(|| why.into());
+        }
+    }
+
     /// The task queued afresh with all its retries, if it ended without success.
     pub fn revive(self, now: Timestamp) -> Option<Self> {
         let (can, wait) = (self.can_be_retried(), Wait::new(now, Duration::ZERO));

@@ -10,9 +10,10 @@ use bytes::Bytes;
 
 use super::job;
 use super::local_pool::LocalPool;
-use super::store::{self, Known, LiveRow, Seq, Store};
+use super::quota::Charge;
+use super::store::{self, Known, LiveRow, Seq, Store, Stored};
 use super::writer::{Write, unwritable};
-use crate::daemon::backend::interface::{Accepted, Detail, Reply, Submission};
+use crate::daemon::backend::interface::{Accepted, Detail, Reply, Submission, Want};
 use crate::daemon::backend::keys_in_use::{KeyGuard, KeysInUse, Run};
 use crate::daemon::task::{Result, Task, TaskError, TaskId, TaskState, Timestamp, Wait};
 use crate::{Error, Pool, Reservation, Ticket};
@@ -45,11 +46,12 @@ impl Acceptor {
         }
         for (submission, key) in run {
             let known = known.as_mut().map_err(|error| error.clone());
-            let known = known.map(|all| key.as_ref().and_then(|_| all.next().flatten()));
+            let known = known.map(|all| key.as_ref().and_then(|_| all.next()));
             match submission.reply.earlier_refusal().and(known) {
                 Err(error) => submission.reply.send(Err(error)),
-                Ok(Some(known)) => submission.reply.send(repeat(local, known)),
-                Ok(None) => match reserve(local, &submission).await {
+                Ok(Some(Stored::Sound(known))) => submission.reply.send(repeat(local, known)),
+                Ok(Some(Stored::Damaged)) => submission.reply.send(Err(damaged_key())),
+                Ok(Some(Stored::Missing) | None) => match reserve(local, &submission).await {
                     Ok(reserved) => self.store(local, submission, key, reserved).await,
                     Err(error) => submission.reply.send(Err(error)),
                 },
@@ -62,7 +64,7 @@ impl Acceptor {
         local: &Arc<LocalPool>,
         Submission { task: new, reply, deadline }: Submission,
         key: Option<KeyGuard>,
-        (reservation, payload): (Reservation, Bytes),
+        (reservation, charge, payload): (Reservation, Charge, Bytes),
     ) {
         let (seq, context) = (self.last_seq.fetch_add(1, Relaxed) + 1, &local.context);
         let (id, wait) =
@@ -76,6 +78,7 @@ impl Acceptor {
                 seq,
                 row,
                 reservation,
+                charge,
                 key,
                 reply,
             });
@@ -83,7 +86,7 @@ impl Acceptor {
         // Under `caller-runs` the submitter gets no answer, and sends no more, until the task ends.
         let _waiting = Caller(local.clone(), reservation.ticket());
         let (caller, (reply, stored)) = (reply, Reply::new(Detail::TaskAndEnd, None));
-        context.writer.request(AcceptWrite { local, seq, row, reservation, key, reply });
+        context.writer.request(AcceptWrite { local, seq, row, reservation, charge, key, reply });
         let mut answer = stored.await;
         if let Ok(Accepted::Task(found)) = &mut answer
             && let Some(end) = found.end.take()
@@ -102,17 +105,28 @@ fn repeat(local: &LocalPool, known: Known) -> Result<Accepted> {
     known.same_payload.then(id).ok_or(TaskError::IdempotencyMismatch)
 }
 
-/// A place for the task, and then its payload.
-async fn reserve(local: &LocalPool, submission: &Submission) -> Result<(Reservation, Bytes)> {
+fn damaged_key() -> TaskError {
+    let why = "this idempotency key came before, but its record is damaged in the journal; \
+        use another key to run the task again";
+    TaskError::Unreadable(why.into())
+}
+
+/// Room and a place for the task, and then its payload.
+async fn reserve(
+    local: &LocalPool,
+    submission: &Submission,
+) -> Result<(Reservation, Charge, Bytes)> {
     let (context, task) = (&local.context, &submission.task);
-    let names = task.options.callback.clone().map(|callback| (local.name.clone(), callback));
-    let undelivered = names.and_then(|names| context.undelivered.lock().get(&names).copied());
-    context.runner.check(&local.name, task, undelivered.unwrap_or_default().count).await?;
+    let undelivered = context.undelivered(&local.name, task.options.callback.as_ref());
+    context.runner.check(&local.name, task, undelivered.count).await?;
     let pool = open_pool(local).await?;
+    // This comes first, so that a task that is refused evicts none.
+    let texts = local.name.len() + task.options.size();
+    let charge = local.charge(store::backlog_bytes(texts, task.payload.len()))?;
     let reserved = find_place(local, &pool, submission);
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
     let reservation = reserved.map_err(|why| context.runner.refuse(&local.name, &why))?;
-    Ok((reservation, task.payload.load().await?))
+    Ok((reservation, charge, task.payload.load().await?))
 }
 
 async fn find_place(
@@ -175,6 +189,7 @@ struct AcceptWrite {
     seq: Seq,
     row: Box<LiveRow>,
     reservation: Reservation,
+    charge: Charge,
     key: Option<KeyGuard>,
     reply: Reply,
 }
@@ -183,16 +198,18 @@ impl Write for AcceptWrite {
     fn apply(&mut self, store: &mut Store) -> store::Result<()> {
         let LiveRow { task, payload } = &*self.row;
         if let Some(key) = &self.key {
-            store.add_key(&key.idempotency, self.seq, task.accepted_at)?;
+            store.add_key(&key.idempotency, self.seq)?;
         }
         store.add_live(self.seq, task, payload)
     }
 
     fn synced(self: Box<Self>) {
-        let Self { local, seq, row, reservation, reply, .. } = *self;
-        let accepted = reply.accepted(&row.task, || local.watch(seq, true));
+        let Self { local, seq, row, reservation, charge, reply, .. } = *self;
+        let accepted = reply
+            .accepted(&row.task, || local.watch(seq, Want { urgent: true, ..Want::default() }));
         let delayed = matches!(row.task.state, TaskState::Scheduled(_));
-        job::enqueue(&local, seq, reservation, delayed, Some(row));
+        job::enqueue(&local, seq, reservation, charge.bytes, delayed, Some(row));
+        drop(charge);
         reply.send(Ok(accepted));
     }
 
@@ -201,6 +218,6 @@ impl Write for AcceptWrite {
     }
 
     fn bytes(&self) -> usize {
-        self.row.payload.len()
+        self.row.task.size() + self.row.payload.len()
     }
 }

@@ -10,6 +10,7 @@ use super::accept::open_pool;
 use super::job;
 use super::local_pool::LocalPool;
 use super::pools::LocalPools;
+use super::quota::Charge;
 use super::store::{self, Seq, Store};
 use super::writer::Write;
 use crate::daemon::backend::interface::Retried;
@@ -32,23 +33,32 @@ pub async fn retry(
     local: &Arc<LocalPool>,
     seq: Seq,
     task: Task,
+    payload_size: usize,
 ) -> Result<impl Future<Output = Result<Option<Task>>> + use<>> {
     let (pool, (reply, synced)) = (open_pool(local).await?, oneshot::channel());
     // A class that has left the file must not make its tasks impossible to retry.
     let class =
         task.options.class.clone().filter(|class| pool.config().classes.contains_key(class));
     let options = Options { class, ..task.options.clone() };
+    let task = task.revive(Timestamp::now());
+    let charge =
+        local.charge(store::backlog_bytes(task.as_ref().map_or(0, Task::size), payload_size))?;
     let reserved = job::describe(&pool, &options, Duration::ZERO).reserve().await;
     let reservation = reserved.map_err(|why| local.context.runner.refuse(&local.name, &why))?;
-    let task = task.revive(Timestamp::now());
     local.context.writer.request(RetryWrite {
         local: local.clone(),
         seq,
         task,
         reservation,
+        charge,
         reply,
     });
     Ok(async { synced.await.unwrap_or(Err(TaskError::Stopping)) })
+}
+
+/// A finished task, and the size of its payload.
+pub fn retryable(store: &Store, seq: Seq) -> store::Result<Option<(Task, usize)>> {
+    Ok(store.finished(seq)?.sound().map(|row| (row.task, row.payload.size())))
 }
 
 pub async fn retry_failed(local: &Arc<LocalPool>) -> Result<Retried> {
@@ -60,21 +70,21 @@ pub async fn retry_failed(local: &Arc<LocalPool>) -> Result<Retried> {
         let read = writer.read(move |store| {
             let failed = store.earliest(Some(&name), &[Ending::Failed], after, CHUNK)?;
             let failed = failed.into_iter().filter(|(turn, _)| *turn <= last);
-            failed.map(|(turn, seq)| Ok((turn, seq, store.finished(seq)?))).collect()
+            failed.map(|(turn, seq)| Ok((turn, seq, retryable(store, seq)?))).collect()
         });
         let failed: Vec<_> = read.await?;
         more = !failed.is_empty();
         let mut writes = Vec::new();
         for (turn, seq, task) in failed {
             after = turn;
-            let Some(task) = task else { continue };
+            let Some((task, payload_size)) = task else { continue };
             // Old failures must not evict the backlog, or hold this request while they run.
             let (config, stats) = (pool.config(), pool.stats());
             let makes_room =
                 matches!(config.when_full, WhenFull::DropOldest | WhenFull::CallerRuns);
             more = !makes_room || stats.queued + stats.running < config.queue + config.workers;
             if more {
-                match retry(local, seq, task).await {
+                match retry(local, seq, task, payload_size).await {
                     Ok(synced) => writes.push(synced),
                     Err(TaskError::Full(_)) => more = false,
                     Err(error) => return Err(error),
@@ -104,8 +114,8 @@ impl Write for CancelWrite {
     }
 
     fn synced(self: Box<Self>) {
-        if let Some(pool) = self.pool {
-            self.pools.get(&pool).cancel(self.seq);
+        if let Some(local) = self.pool.and_then(|pool| self.pools.holding(&pool, self.seq)) {
+            local.cancel(self.seq);
         }
         let _ = self.reply.send(Ok(()));
     }
@@ -121,6 +131,7 @@ struct RetryWrite {
     /// The task as queued again, for as long as that may come true.
     task: Option<Task>,
     reservation: Reservation,
+    charge: Charge,
     reply: oneshot::Sender<Result<Option<Task>>>,
 }
 
@@ -136,7 +147,7 @@ impl Write for RetryWrite {
 
     fn synced(self: Box<Self>) {
         if self.task.is_some() {
-            job::enqueue(&self.local, self.seq, self.reservation, false, None);
+            job::enqueue(&self.local, self.seq, self.reservation, self.charge.bytes, false, None);
         }
         let _ = self.reply.send(Ok(self.task));
     }

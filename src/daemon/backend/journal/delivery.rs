@@ -7,6 +7,8 @@ use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::context::Context;
+use super::outcome_memory::CallbackMemory;
+use super::quota::{Account, Charge};
 use super::store::{self, PendingDelivery, Store};
 use super::writer::Write;
 use crate::daemon::backend::runner::{Delivered, Delivery};
@@ -17,22 +19,38 @@ use crate::{Attempt, Error, Job, Verdict};
 const UNREADABLE: Duration = Duration::from_secs(1);
 
 /// Starts on a delivery that is on disk.
-pub fn enqueue(context: &Arc<Context>, pending: PendingDelivery) {
+pub fn enqueue(context: &Arc<Context>, backlog: &Arc<Account>, pending: PendingDelivery) {
     let PendingDelivery { turn, pool, callback, attempts, size, wait } = pending;
     let (outbox, names) = (context.runner.outbox(&pool, &callback), (pool, callback));
-    let mut all = context.undelivered.lock();
-    let waiting = all.entry(names.clone()).or_default();
-    (waiting.count, waiting.bytes) = (waiting.count + 1, waiting.bytes + u64::from(size));
+    let mut all = context.callbacks.lock();
+    let callback = all.entry(names.clone()).or_default();
+    callback.undelivered.count += 1;
+    callback.undelivered.bytes += u64::from(size);
+    let (memory, charge) = (callback.memory.clone(), backlog.charge(size));
     drop(all);
     let task = outbox.task().delay(wait.left(Timestamp::now()));
-    let job = DeliveryJob { context: context.clone(), names, turn, size, cause: None, work: None };
+    let job = DeliveryJob {
+        context: context.clone(),
+        names,
+        turn,
+        charge,
+        memory,
+        cause: None,
+        work: None,
+    };
     task.restore(attempts, Duration::ZERO).submit_job(job);
 }
 
 /// Starts again on a delivery that was given up. False if it no longer stands so.
-pub async fn resend(context: &Arc<Context>, turn: i64) -> Result<bool> {
+pub async fn resend(context: &Arc<Context>, backlog: Arc<Account>, turn: i64) -> Result<bool> {
     let (reply, synced) = oneshot::channel();
-    context.writer.request(ResendWrite { context: context.clone(), turn, pending: None, reply });
+    context.writer.request(ResendWrite {
+        context: context.clone(),
+        backlog,
+        turn,
+        pending: None,
+        reply,
+    });
     synced.await.unwrap_or(Err(TaskError::Stopping))
 }
 
@@ -41,7 +59,8 @@ struct DeliveryJob {
     /// The pool and the callback.
     names: (String, String),
     turn: i64,
-    size: u32,
+    charge: Charge,
+    memory: CallbackMemory,
     /// Why it was given up.
     cause: Option<String>,
     /// Held from the start of a try until its result has reached the writer.
@@ -50,13 +69,20 @@ struct DeliveryJob {
 
 impl Job for DeliveryJob {
     async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
-        let (Context { writer, runner, .. }, turn) = (&*self.context, self.turn);
-        self.work = Some(runner.shutdown().work.token());
+        let (Context { writer, runner, outcome_memory, .. }, turn) = (&*self.context, self.turn);
+        let (shutdown, size) = (runner.shutdown(), self.charge.bytes as usize);
+        let mut memory = outcome_memory.for_delivery(&self.memory, size).await;
+        self.work = Some(shutdown.work.token());
+        if shutdown.stopping.is_cancelled() {
+            runner.outbox(&self.names.0, &self.names.1).hold(UNREADABLE);
+            return Verdict::Requeue;
+        }
         let Ok(found) = writer.read(move |store| store.delivery(turn)).await else {
             runner.outbox(&self.names.0, &self.names.1).hold(UNREADABLE);
             return Verdict::Requeue;
         };
         let Some((task, output, first_try)) = found else { return Verdict::Succeeded };
+        memory.fit(size, &output);
         let (id, number) = (format!("{}-{turn}", task.id), attempt.number());
         match runner.deliver(Delivery { id, task, output, number, first_try }).await {
             Delivered::Done => Verdict::Succeeded,
@@ -77,15 +103,16 @@ impl Job for DeliveryJob {
     }
 
     fn ended(self, outcome: Result<(), Error>) {
-        let Self { context, names, turn, size, cause, work: _work } = self;
+        let Self { context, names, turn, charge, cause, work: _work, .. } = self;
         let cause = match outcome {
             Ok(()) => None,
             // Only the end of the runtime cancels a delivery, which then stays in the journal.
             Err(Error::Cancelled) => return,
             Err(why) => Some(cause.unwrap_or_else(|| why.to_string())),
         };
-        context.undelivered.lock().entry(names).and_modify(|waiting| {
-            (waiting.count, waiting.bytes) = (waiting.count - 1, waiting.bytes - u64::from(size));
+        context.callbacks.lock().entry(names).and_modify(|callback| {
+            callback.undelivered.count -= 1;
+            callback.undelivered.bytes -= u64::from(charge.bytes);
         });
         let write = move |store: &mut Store| match &cause {
             None => store.forget_delivery(turn),
@@ -97,6 +124,7 @@ impl Job for DeliveryJob {
 
 struct ResendWrite {
     context: Arc<Context>,
+    backlog: Arc<Account>,
     turn: i64,
     pending: Option<PendingDelivery>,
     reply: oneshot::Sender<Result<bool>>,
@@ -108,7 +136,7 @@ impl Write for ResendWrite {
     }
 
     fn synced(self: Box<Self>) {
-        let resent = self.pending.map(|pending| enqueue(&self.context, pending));
+        let resent = self.pending.map(|pending| enqueue(&self.context, &self.backlog, pending));
         let _ = self.reply.send(Ok(resent.is_some()));
     }
 

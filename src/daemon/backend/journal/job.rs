@@ -12,11 +12,18 @@ use super::local_pool::LocalPool;
 use super::running::Slot;
 use super::store::{LiveRow, Seq, Store};
 use crate::daemon::backend::runner::Handout;
+use crate::daemon::flood;
 use crate::daemon::task::{Options, Task, TaskState, Timestamp};
 use crate::{Attempt, Error, Job, Pool, Reservation, TaskBuilder, Verdict};
 
 /// The wait after a task could not be read.
 const UNREADABLE: Duration = Duration::from_secs(1);
+/// The wait for a journal that is behind.
+const BEHIND: Duration = Duration::from_millis(10);
+/// Outcomes that wait for one callback may always take this much before its tasks stop starting.
+const LEAST_UNDELIVERED: u64 = 64 << 20;
+/// The wait before another look at a callback that has too many.
+const UNDELIVERED: Duration = Duration::from_secs(1);
 
 /// Tells the scheduler about a task.
 pub fn describe<'a>(pool: &'a Pool, options: &'a Options, delay: Duration) -> TaskBuilder<'a> {
@@ -30,11 +37,12 @@ pub fn enqueue(
     local: &Arc<LocalPool>,
     seq: Seq,
     reservation: Reservation,
+    bytes: u32,
     delayed: bool,
     row: Option<Box<LiveRow>>,
 ) {
     let mut live = local.live.lock();
-    live.enter(seq, Place::Pool(reservation.ticket()), delayed);
+    live.enter(seq, Place::Pool(reservation.ticket()), bytes, delayed);
     if let Some(row) = row.filter(|_| !delayed) {
         live.offer_row(seq, row);
     }
@@ -55,6 +63,7 @@ struct Turn {
     row: Option<Box<LiveRow>>,
     output: Bytes,
     slot: Option<Slot>,
+    is_damaged: bool,
     _work: TaskTrackerToken,
 }
 
@@ -66,26 +75,44 @@ impl Job for LocalJob {
     async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
         let (local, seq, context) = (&self.local, self.seq, &self.local.context);
         let _work = context.runner.shutdown().work.token();
-        let turn = Box::new(Turn { row: None, output: Bytes::new(), slot: None, _work });
-        let Turn { row, output, slot, .. } = &mut **self.turn.insert(turn);
+        let turn = Box::new(Turn {
+            row: None,
+            output: Bytes::new(),
+            slot: None,
+            is_damaged: false,
+            _work,
+        });
+        let Turn { row, output, slot, is_damaged, .. } = &mut **self.turn.insert(turn);
+        // Waiting with the worker keeps the order of the queue.
+        while context.writer.is_behind() {
+            Box::pin(tokio::time::sleep(BEHIND)).await;
+        }
         if let Some(pause) = context.writer.pause() {
             local.hold(pause);
             return Verdict::Requeue;
         }
         let cached = local.live.lock().take_row(seq);
         let loaded = match cached {
-            Some(row) => Ok(row),
+            Some(row) => Ok(Some(row)),
             // Boxed, to keep the usual attempt's future small.
             None => Box::pin(local.load(seq)).await,
         };
         let LiveRow { task, payload } = match loaded {
-            Ok(loaded) => &mut **row.insert(loaded),
+            Ok(Some(loaded)) => &mut **row.insert(loaded),
+            Ok(None) => {
+                *is_damaged = true;
+                return Verdict::Failed;
+            }
             Err(error) => {
                 tracing::error!(pool = local.name, "{}: {error}", local.name);
                 local.hold(UNREADABLE);
                 return Verdict::Requeue;
             }
         };
+        if is_callback_full(local, task) {
+            local.hold(UNDELIVERED);
+            return Verdict::Requeue;
+        }
         // The record of the attempt before may still be on its way to the disk.
         task.attempts = attempt.number() - 1;
         let mut handout = LocalHandout { local, seq, attempt, slot };
@@ -104,6 +131,7 @@ impl Job for LocalJob {
         }
         let mut live = self.local.live.lock();
         live.put_back(seq, !delay.is_zero());
+        row.iter().for_each(|row| live.set_bytes(seq, row.backlog_bytes()));
         row.filter(|_| delay.is_zero()).into_iter().for_each(|row| live.offer_row(seq, row));
     }
 
@@ -115,15 +143,34 @@ impl Job for LocalJob {
             return self.retrying(0, Duration::ZERO);
         }
         let (Self { local, seq, turn }, why) = (self, outcome.err().unwrap_or(Error::Failed));
-        let Some(Turn { row: Some(mut row), output, slot, _work }) = turn.map(|turn| *turn) else {
+        if turn.as_ref().is_some_and(|turn| turn.is_damaged) {
+            return local.fail_damaged(seq);
+        }
+        let Some(Turn { row: Some(mut row), output, slot, _work, .. }) = turn.map(|turn| *turn)
+        else {
             return local.abandon(seq, why);
         };
         slot.into_iter().for_each(|slot| local.context.running.release(slot));
         if !row.task.has_ended() {
             row.task.abandon(&why, Timestamp::now());
         }
-        local.end(seq, row, output);
+        local.end(seq, *row, output);
     }
+}
+
+/// Small tasks can have large outputs, so refusing submits alone does not bound what waits.
+fn is_callback_full(local: &LocalPool, task: &Task) -> bool {
+    let (context, pool, callback) = (&local.context, &local.name, task.options.callback.as_ref());
+    let waiting = context.undelivered(pool, callback).bytes;
+    let is_full = waiting > context.backlog.limit().max(LEAST_UNDELIVERED);
+    if is_full && flood::admits(pool, "holds by backlog_size") {
+        tracing::warn!(
+            pool,
+            "{pool}: held, since outcomes that wait for a callback have filled backlog_size; \
+             bring back its receiver, or raise backlog_size"
+        );
+    }
+    is_full
 }
 
 struct LocalHandout<'a> {

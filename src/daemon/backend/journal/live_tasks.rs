@@ -1,16 +1,19 @@
 //! What memory holds about a pool's unfinished tasks. The journal holds the rest.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
+use std::sync::Arc;
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
+use super::quota::Account;
 use super::store::{LiveRow, Seq};
 use crate::Ticket;
 use crate::daemon::task::{StateName, Task, Timestamp};
 
-/// New tasks keep their rows in memory up to this many bytes, and reading ahead may double it.
-const CACHE_BYTES: usize = 2 << 20;
+/// The most bytes of one pool's rows that are kept in memory. Other pools may leave it less.
+const CACHE_BYTES: u64 = 4 << 20;
 
 /// Where an unfinished task is.
 #[derive(Clone, Copy)]
@@ -33,37 +36,60 @@ pub struct Running {
 
 /// A request that waits for a task to end.
 pub struct Watcher {
-    pub reply: oneshot::Sender<Box<(Task, Bytes)>>,
+    /// It gets no output if it must read that from the journal.
+    pub reply: oneshot::Sender<Box<(Task, Option<Bytes>)>>,
+    pub wants_output: bool,
     /// Whether the end deserves a sync of its own.
     pub urgent: bool,
 }
 
-#[derive(Default)]
 pub struct LiveTasks {
-    places: BTreeMap<Seq, Place>,
+    /// Each with the bytes that it counts for in `backlog`.
+    places: BTreeMap<Seq, (Place, u32)>,
+    backlog: Arc<Account>,
     /// Tasks that were delayed or backing off, until they start.
     delayed: BTreeSet<Seq>,
     running: BTreeMap<Seq, Running>,
     watchers: HashMap<Seq, Vec<Watcher>>,
     cache: BTreeMap<Seq, Box<LiveRow>>,
-    cached_bytes: usize,
+    cached: Arc<Account>,
 }
 
 impl LiveTasks {
+    pub fn new(backlog: Arc<Account>, cached: Arc<Account>) -> Self {
+        let (places, delayed, running, watchers, cache) = Default::default();
+        Self { places, backlog, delayed, running, watchers, cache, cached }
+    }
+
     pub fn len(&self) -> u64 {
         self.places.len() as u64
     }
 
     pub fn place(&self, seq: Seq) -> Option<Place> {
-        self.places.get(&seq).copied()
+        self.places.get(&seq).map(|(place, _)| *place)
     }
 
     pub fn running(&self, seq: Seq) -> Option<Running> {
         self.running.get(&seq).copied()
     }
 
-    pub fn enter(&mut self, seq: Seq, place: Place, delayed: bool) {
-        self.places.insert(seq, place);
+    /// Moves a task that is live.
+    pub fn set_place(&mut self, seq: Seq, place: Place) {
+        self.places.entry(seq).and_modify(|entry| entry.0 = place);
+    }
+
+    /// Follows a change in the size of a live task's row.
+    pub fn set_bytes(&mut self, seq: Seq, bytes: u32) {
+        if let Some(place) = self.place(seq) {
+            self.enter(seq, place, bytes, false);
+        }
+    }
+
+    pub fn enter(&mut self, seq: Seq, place: Place, bytes: u32, delayed: bool) {
+        self.backlog.add(bytes.into());
+        if let Some((_, before)) = self.places.insert(seq, (place, bytes)) {
+            self.backlog.remove(before.into());
+        }
         if delayed {
             self.delayed.insert(seq);
         }
@@ -84,13 +110,13 @@ impl LiveTasks {
 
     /// Notes that a task has ended, and says whether somebody is in a hurry to know.
     pub fn ending(&mut self, seq: Seq) -> bool {
-        self.places.insert(seq, Place::Ending);
+        self.set_place(seq, Place::Ending);
         self.watchers.get(&seq).is_some_and(|all| all.iter().any(|watcher| watcher.urgent))
     }
 
     /// Forgets a task whose end is on disk, and returns who waits for it.
     pub fn remove(&mut self, seq: Seq) -> Vec<Watcher> {
-        self.places.remove(&seq);
+        self.backlog.remove(self.places.remove(&seq).map_or(0, |(_, bytes)| bytes.into()));
         self.delayed.remove(&seq);
         self.running.remove(&seq);
         self.take_row(seq);
@@ -110,39 +136,56 @@ impl LiveTasks {
         }
     }
 
-    /// The newest tasks below `before` that may be in `state`.
-    pub fn candidates(&self, state: Option<StateName>, before: Seq, limit: usize) -> Vec<Seq> {
+    /// The newest tasks within a range that may be in `state`.
+    pub fn candidates(
+        &self,
+        state: Option<StateName>,
+        within: Range<Seq>,
+        limit: usize,
+    ) -> Vec<Seq> {
         fn newest<'a>(all: impl DoubleEndedIterator<Item = &'a Seq>, limit: usize) -> Vec<Seq> {
             all.rev().take(limit).copied().collect()
         }
         match state {
-            Some(StateName::Scheduled) => newest(self.delayed.range(..before), limit),
-            Some(StateName::Running) => newest(self.running.range(..before).map(|t| t.0), limit),
-            _ => newest(self.places.range(..before).map(|task| task.0), limit),
+            Some(StateName::Scheduled) => newest(self.delayed.range(within), limit),
+            Some(StateName::Running) => newest(self.running.range(within).map(|t| t.0), limit),
+            _ => newest(self.places.range(within).map(|task| task.0), limit),
         }
     }
 
     pub fn take_row(&mut self, seq: Seq) -> Option<Box<LiveRow>> {
-        self.cache.remove(&seq).inspect(|row| self.cached_bytes -= row.size())
+        self.cache.remove(&seq).inspect(|row| self.cached.remove(row.size() as u64))
     }
 
-    /// Keeps a waiting task's row if there is room, which there is unless the backlog is long.
+    fn cache_room(&self) -> usize {
+        self.cached.room().min(CACHE_BYTES.saturating_sub(self.cached.used())) as usize
+    }
+
+    /// Keeps a waiting task's row if there is room, which there is unless the backlog is long. As
+    /// much again is left for reading ahead.
     pub fn offer_row(&mut self, seq: Seq, mut row: Box<LiveRow>) {
         self.take_row(seq);
-        if self.cached_bytes + row.size() <= CACHE_BYTES {
+        if self.cached.used() as usize + 2 * row.size() <= self.cache_room() {
             // The submitter's own bytes count against the budget for requests until they are freed.
             row.payload = Bytes::copy_from_slice(&row.payload);
             self.keep_row(seq, row);
         }
     }
 
-    /// Keeps a row that was read ahead. If wrong guesses have filled the cache, it starts afresh.
+    /// The bytes, up to `wanted`, that may be read ahead. If wrong guesses have filled the cache,
+    /// it starts afresh.
+    pub fn room_to_read_ahead(&mut self, wanted: usize) -> usize {
+        if self.cache_room() < wanted.min(self.cached.used() as usize / 2) {
+            self.cached.remove(self.cached.used());
+            self.cache.clear();
+        }
+        self.cache_room().min(wanted)
+    }
+
+    /// Keeps a row for which there is room.
     pub fn keep_row(&mut self, seq: Seq, row: Box<LiveRow>) {
         self.take_row(seq);
-        if self.cached_bytes + row.size() > 2 * CACHE_BYTES {
-            (self.cache, self.cached_bytes) = Default::default();
-        }
-        self.cached_bytes += row.size();
+        self.cached.add(row.size() as u64);
         self.cache.insert(seq, row);
     }
 

@@ -8,15 +8,18 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
+use indicatif::HumanBytes;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::context::Context;
 use super::delivery;
 use super::live_tasks::{LiveTasks, Place, Watcher};
-use super::store::{self, LiveRow, PendingDelivery, Seq, Store};
+use super::quota::{Account, Charge};
+use super::store::{self, Body, LiveRow, PendingDelivery, Seq, Store, Stored};
 use super::writer::Write;
-use crate::daemon::backend::interface::End;
+use crate::daemon::backend::interface::{End, Want};
+use crate::daemon::flood;
 use crate::daemon::task::{Result, Task, TaskError, Timestamp, Wait};
 use crate::{Error, Limiter, Pool, Ticket};
 
@@ -27,6 +30,8 @@ pub struct LocalPool {
     pub name: String,
     pub context: Arc<Context>,
     pub live: Mutex<LiveTasks>,
+    /// What its unfinished tasks and waiting deliveries take of `backlog_size`.
+    pub backlog: Arc<Account>,
     /// Whether the journal has a backlog for this pool that no pool has taken.
     pub parked: AtomicBool,
     /// Tasks under `caller-runs` whose callers no longer wait for them. Some may have ended.
@@ -39,12 +44,33 @@ pub struct LocalPool {
 
 impl LocalPool {
     pub fn new(name: &str, context: Arc<Context>) -> Self {
-        let (live, parked, unattended, reading, holding) = Default::default();
-        Self { name: name.into(), context, live, parked, unattended, reading, holding }
+        let backlog = context.backlog.account();
+        let live = Mutex::new(LiveTasks::new(backlog.clone(), context.cache.account()));
+        let (parked, unattended, reading, holding) = Default::default();
+        Self { name: name.into(), context, live, backlog, parked, unattended, reading, holding }
     }
 
     pub fn pool(&self) -> Option<Pool> {
         self.context.runner.pool(&self.name)
+    }
+
+    /// Takes room in `backlog_size` for a task that is about to be stored.
+    pub fn charge(&self, bytes: u32) -> Result<Charge> {
+        self.backlog.try_charge(bytes).ok_or_else(|| {
+            let (name, quota) = (&self.name, &self.context.backlog);
+            let why = format!(
+                "{name}: backlog_size is reached: unfinished tasks and undelivered callbacks take \
+                 {} of {}, and this pool has {} of that",
+                HumanBytes(quota.used()),
+                HumanBytes(quota.limit()),
+                HumanBytes(self.backlog.used())
+            );
+            if flood::admits(name, "refusals by backlog_size") {
+                tracing::warn!(pool = name, "{why}; raise it, or cancel tasks");
+            }
+            self.context.runner.refuse(name, &Error::Full);
+            TaskError::Full(why)
+        })
     }
 
     /// Starts none of the pool's tasks for a while.
@@ -55,42 +81,55 @@ impl LocalPool {
         let _earlier = std::mem::replace(&mut *self.holding.lock(), limiter);
     }
 
-    /// Reads the row of a task that has a worker, and of those likely to get one next.
-    pub async fn load(self: &Arc<Self>, seq: Seq) -> Result<Box<LiveRow>> {
+    /// Reads the row of a task that has a worker, and of those likely to get one next. `None` if it
+    /// is damaged or lost.
+    pub async fn load(self: &Arc<Self>, seq: Seq) -> Result<Option<Box<LiveRow>>> {
         let _reading = self.reading.lock().await;
         if let Some(row) = self.live.lock().take_row(seq) {
-            return Ok(row);
+            return Ok(Some(row));
         }
         let local = self.clone();
         let read = self.context.writer.read(move |store| {
-            let Some(own) = store.live_row(seq)? else { return Ok(None) };
-            let (next, mut bytes) = (local.live.lock().ahead(seq, READ_AHEAD.0), own.size());
+            let own = store.live_row(seq, usize::MAX)?;
+            let next = local.live.lock().ahead(seq, READ_AHEAD.0);
+            let mut room = local.live.lock().room_to_read_ahead(READ_AHEAD.1);
             for seq in next {
-                if bytes > READ_AHEAD.1 {
-                    break;
-                }
-                let Some(row) = store.live_row(seq)? else { continue };
-                bytes += row.size();
+                // Whatever is wrong with this one is found again when its own turn comes.
+                let Ok(Some(row)) = store.live_row(seq, room) else { break };
+                let Some(left) = room.checked_sub(row.size()) else { break };
+                room = left;
                 local.live.lock().keep_row(seq, Box::new(row));
             }
-            Ok(Some(Box::new(own)))
+            Ok(own.map(Box::new))
         });
-        read.await?.ok_or_else(|| TaskError::Unreadable("the journal has lost the task".into()))
+        read.await
     }
 
     /// Records a task that has ended.
-    pub fn end(self: Arc<Self>, seq: Seq, row: Box<LiveRow>, output: Bytes) {
-        self.record_end(seq, Ended::Known(row, output));
+    pub fn end(self: Arc<Self>, seq: Seq, LiveRow { task, payload }: LiveRow, output: Bytes) {
+        let payload = Some(Body::of(&payload));
+        self.record_end(seq, Ended::Known(Box::new(Outcome { task, payload, output })));
     }
 
     /// Ends a task that is not running, and whose row is not at hand.
     pub fn abandon(self: Arc<Self>, seq: Seq, why: Error) {
-        self.record_end(seq, Ended::Abandoned(why, Timestamp::now()));
+        self.record_end(seq, Ended::Abandoned(Some(why), Timestamp::now()));
+    }
+
+    /// Fails a task that cannot be read.
+    pub fn fail_damaged(self: Arc<Self>, seq: Seq) {
+        self.record_end(seq, Ended::Abandoned(None, Timestamp::now()));
     }
 
     fn record_end(self: Arc<Self>, seq: Seq, ended: Ended) {
         let (urgent, writer) = (self.live.lock().ending(seq), self.context.writer.clone());
-        writer.record(EndWrite { local: self, seq, ended, delivery: None }, urgent);
+        let in_bulk = matches!(ended, Ended::Abandoned(Some(Error::Expired | Error::Dropped), _));
+        let write = EndWrite { local: self, seq, ended, delivery: None };
+        if in_bulk && !urgent {
+            writer.record_in_background(write)
+        } else {
+            writer.record(write, urgent)
+        }
     }
 
     /// Cancels a task. Call it only on the journal's thread, where parked tasks are adopted.
@@ -98,7 +137,7 @@ impl LocalPool {
         let mut live = self.live.lock();
         match (live.place(seq), self.pool()) {
             (Some(Place::Pool(ticket)), Some(pool)) => {
-                live.enter(seq, Place::Cancelling, false);
+                live.set_place(seq, Place::Cancelling);
                 drop(live);
                 pool.cancel(ticket);
             }
@@ -111,9 +150,11 @@ impl LocalPool {
     }
 
     /// Starts waiting for the end of a live task. Call it only on the journal's thread.
-    pub fn watch(self: &Arc<Self>, seq: Seq, urgent: bool) -> End {
+    pub fn watch(self: &Arc<Self>, seq: Seq, want: Want) -> End {
         let (reply, end) = oneshot::channel();
-        self.live.lock().watch(seq, Watcher { reply, urgent });
+        self.live
+            .lock()
+            .watch(seq, Watcher { reply, wants_output: want.output, urgent: want.urgent });
         let mut watch = Watch { local: self.clone(), seq, end };
         async move { watch.end().await }.boxed()
     }
@@ -142,12 +183,25 @@ impl LocalPool {
 struct Watch {
     local: Arc<LocalPool>,
     seq: Seq,
-    end: oneshot::Receiver<Box<(Task, Bytes)>>,
+    end: oneshot::Receiver<Box<(Task, Option<Bytes>)>>,
 }
 
 impl Watch {
     async fn end(&mut self) -> Option<(Task, Bytes)> {
-        (&mut self.end).await.ok().map(|end| *end)
+        let (seq, (task, output)) = (self.seq, *(&mut self.end).await.ok()?);
+        if let Some(output) = output {
+            return Some((task, output));
+        }
+        let read = self.local.context.writer.read(move |store| {
+            let Some(mut row) = store.finished(seq)?.sound() else { return Ok(None) };
+            store.output(row.turn, &row.output, &mut row.task)
+        });
+        let mut task = task;
+        let output = read.await.ok()?.unwrap_or_else(|| {
+            task.lose_output("its output was deleted or damaged before it was read");
+            Bytes::new()
+        });
+        Some((task, output))
     }
 }
 
@@ -161,9 +215,16 @@ impl Drop for Watch {
 }
 
 enum Ended {
-    /// The task as it ended, and its output.
-    Known(Box<LiveRow>, Bytes),
-    Abandoned(Error, Timestamp),
+    Known(Box<Outcome>),
+    /// With no cause if it is that the task cannot be read.
+    Abandoned(Option<Error>, Timestamp),
+}
+
+struct Outcome {
+    task: Task,
+    /// `None` if the task's row is damaged or lost.
+    payload: Option<Body>,
+    output: Bytes,
 }
 
 /// A task's end, on its way to the disk.
@@ -171,45 +232,73 @@ struct EndWrite {
     local: Arc<LocalPool>,
     seq: Seq,
     ended: Ended,
-    delivery: Option<PendingDelivery>,
+    delivery: Option<Box<PendingDelivery>>,
+}
+
+impl EndWrite {
+    fn read_abandoned(
+        &self,
+        store: &Store,
+        why: Option<&Error>,
+        at: Timestamp,
+    ) -> store::Result<Outcome> {
+        let (seq, pool) = (self.seq, self.local.name.clone());
+        let (mut task, payload) = match store.live(seq)? {
+            Stored::Sound((task, payload)) => (task, Some(payload)),
+            Stored::Damaged | Stored::Missing => {
+                let (options, wait) = (Default::default(), Wait::new(at, Duration::ZERO));
+                let lost = || Task::new(store.id(seq), String::new(), options, wait);
+                (Task { pool, ..store.damaged_live(seq)?.unwrap_or_else(lost) }, None)
+            }
+        };
+        match why.filter(|_| payload.is_some()) {
+            Some(why) => task.abandon(why, at),
+            None => {
+                store::report_damage(format_args!("task {} cannot be read, and fails", task.id));
+                task.fail_damaged(at);
+            }
+        }
+        Ok(Outcome { task, payload, output: Bytes::new() })
+    }
 }
 
 impl Write for EndWrite {
     fn apply(&mut self, store: &mut Store) -> store::Result<()> {
-        if let Ended::Abandoned(why, at) = &self.ended
-            && let Some(mut row) = store.live_row(self.seq)?
-        {
-            row.task.abandon(why, *at);
-            self.ended = Ended::Known(Box::new(row), Bytes::new());
+        if let Ended::Abandoned(why, at) = &self.ended {
+            self.ended = Ended::Known(Box::new(self.read_abandoned(store, why.as_ref(), *at)?));
         }
-        let Ended::Known(row, output) = &mut self.ended else { return Ok(()) };
-        let LiveRow { task, payload } = &**row;
-        let turn = store.finish(self.seq, task, payload, output)?;
-        let Some(callback) = task.options.callback.clone() else { return Ok(()) };
+        let Ended::Known(outcome) = &self.ended else { unreachable!("it has just been read") };
+        let Outcome { task, payload, output } = &**outcome;
+        let stored = store.finish(self.seq, task, payload.as_ref(), output)?;
+        let Some(((turn, body), callback)) = stored.zip(task.options.callback.clone()) else {
+            return Ok(());
+        };
         let (pool, wait) = (task.pool.clone(), Wait::new(Timestamp::now(), Duration::ZERO));
-        let size = (task.size() + output.len()) as u32;
-        let pending = PendingDelivery { turn, pool, callback, attempts: 0, size, wait };
-        store.add_delivery(self.delivery.insert(pending), self.seq, task, None)
+        let size = store::backlog_bytes(task.size(), output.len());
+        let pending = Box::new(PendingDelivery { turn, pool, callback, attempts: 0, size, wait });
+        store.add_delivery(self.delivery.insert(pending), self.seq, task, body)
     }
 
     fn synced(self: Box<Self>) {
         let Self { local, seq, ended, delivery } = *self;
-        if let Ended::Known(row, _) = &ended {
-            local.context.runner.ended(&row.task);
+        let Ended::Known(outcome) = ended else { unreachable!("it was read as it was written") };
+        let (Outcome { task, output, .. }, context) = (*outcome, &local.context);
+        context.runner.ended(&task);
+        if let Some(pending) = delivery {
+            delivery::enqueue(context, &local.backlog, *pending);
         }
         let watchers = local.live.lock().remove(seq);
-        if let Ended::Known(row, output) = ended {
-            for watcher in watchers {
-                let _ = watcher.reply.send(Box::new((row.task.clone(), output.clone())));
-            }
-        }
-        if let Some(pending) = delivery {
-            delivery::enqueue(&local.context, pending);
+        let is_wanted = watchers.iter().any(|watcher| watcher.wants_output);
+        let output = is_wanted.then(|| context.outcome_memory.hand_over(output)).flatten();
+        for watcher in watchers {
+            let output = if watcher.wants_output { output.clone() } else { Some(Bytes::new()) };
+            let _ = watcher.reply.send(Box::new((task.clone(), output)));
         }
     }
 
     fn bytes(&self) -> usize {
-        let Ended::Known(row, output) = &self.ended else { return 0 };
-        row.task.size() + row.payload.len() + output.len()
+        let Ended::Known(outcome) = &self.ended else { return 0 };
+        let payload = outcome.payload.as_ref().map_or(0, Body::inline_size);
+        outcome.task.size() + payload + outcome.output.len()
     }
 }

@@ -7,27 +7,31 @@ mod accept;
 mod context;
 mod control;
 mod delivery;
+mod file;
 mod job;
 mod live_tasks;
 mod local_pool;
+mod outcome_memory;
 mod pools;
 mod query;
+mod quota;
 mod running;
 mod store;
 mod writer;
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
 use self::accept::Acceptor;
 use self::context::Context;
+use self::file::JournalFile;
 use self::pools::LocalPools;
 use self::query::Cursor;
+use self::quota::Quota;
 use self::running::RunningFile;
-use self::store::{Opened, Retention, Store};
+use self::store::{Retention, Store};
 use self::writer::Writer;
 use super::interface::{
     Backend, Filter, Found, GivenUp, Page, Retried, Submission, Undelivered, Want,
@@ -36,48 +40,80 @@ use super::runner::Runner;
 use crate::config::Settings;
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
 
+/// The memory for the rows of waiting tasks, in all pools together.
+const CACHE_BYTES: u64 = 16 << 20;
+
 pub struct Journal {
     pools: Arc<LocalPools>,
     acceptor: Acceptor,
-    _lock: File,
 }
 
 impl Journal {
     /// Locks the state directory, and opens the journal in it.
     pub async fn open(settings: &Settings, runner: Arc<dyn Runner>) -> anyhow::Result<Self> {
         let dir = settings.service.state_dir.clone();
-        let Opened { store, running, lock } =
-            tokio::task::spawn_blocking(move || store::open(&dir)).await??;
-        let (running, suspects) = RunningFile::open(running)?;
-        // A full disk must not keep the daemon from starting.
-        if let Err(error) = store.count_crash(&suspects) {
-            tracing::warn!("cannot record which tasks ran when the daemon died: {error}");
-        }
-        let (prefix, recovered_up_to) = (store.prefix.clone(), store.last_seq()?);
-        let (writer, undelivered) =
-            (Writer::start(store, Retention::of(settings))?, Default::default());
-        let context = Context { writer, runner, prefix, running, recovered_up_to, undelivered };
-        let pools = Arc::new(LocalPools::new(context));
-        Ok(Self { pools, acceptor: Acceptor::new(recovered_up_to), _lock: lock })
+        let file = tokio::task::spawn_blocking(move || JournalFile::open(&dir)).await??;
+        let (running, suspects) = RunningFile::open(file.running()?)?;
+        let (prefix, recovered_up_to) = (file.store.prefix.clone(), file.store.last_seq()?);
+        let writer = Writer::start(file, Retention::of(settings))?;
+        writer.record(move |store: &mut Store| store.count_crash(&suspects), true);
+        let pools = Arc::new(LocalPools::new(Context {
+            writer,
+            runner,
+            prefix,
+            running,
+            recovered_up_to,
+            callbacks: Default::default(),
+            backlog: Quota::new(8),
+            cache: Quota::new(2),
+            outcome_memory: Default::default(),
+        }));
+        let journal = Self { pools, acceptor: Acceptor::new(recovered_up_to) };
+        journal.set_limits(settings);
+        Ok(journal)
+    }
+
+    fn set_limits(&self, settings: &Settings) {
+        let (context, pools) = (&self.pools.context, settings.pools.len());
+        context.writer.retain(Retention::of(settings));
+        context.backlog.set(settings.service.backlog_size, pools);
+        context.cache.set(CACHE_BYTES, pools);
     }
 
     /// Hands out the tasks and deliveries that an earlier daemon left. Call it once the pools exist.
     pub async fn recover(&self) -> Result<()> {
         self.read(|pools, store| {
             pools.recover(store, None)?;
-            store.each_delivery(|pending| delivery::enqueue(&pools.context, pending))
+            let damaged = store.each_delivery(|pending| {
+                delivery::enqueue(&pools.context, &pools.get(&pending.pool).backlog, pending);
+            })?;
+            for turn in damaged {
+                pools
+                    .context
+                    .writer
+                    .record(move |store: &mut Store| store.forget_delivery(turn), false);
+            }
+            Ok(())
         })
         .await
     }
 
-    /// Why the journal cannot be written, while it cannot.
+    /// The bytes that count against `backlog_size`.
+    pub fn backlog_bytes(&self) -> u64 {
+        self.pools.context.backlog.used()
+    }
+
+    /// Why the journal takes no new tasks, while it does not.
     pub fn error(&self) -> Option<String> {
         self.writer().error()
     }
 
-    /// Returns once the journal's thread has committed what it holds.
+    /// Returns once the journal's thread has committed what it holds. A repair can take long, and
+    /// must not look like a hang to a watchdog, whose kill would lose a journal that was deleted.
     pub async fn ping(&self) {
-        let _ = self.writer().fresh().read(|_| Ok(())).await;
+        if self.writer().pause().is_none() {
+            let _ = self.writer().fresh().read(|_| Ok(())).await;
+        }
     }
 
     fn writer(&self) -> &Writer {
@@ -101,7 +137,7 @@ impl Journal {
 #[async_trait]
 impl Backend for Journal {
     async fn apply(&self, settings: &Settings) -> Result<()> {
-        self.writer().retain(Retention::of(settings));
+        self.set_limits(settings);
         self.pools.sweep();
         let mut returned = self.pools.parked();
         returned.retain(|local| local.pool().is_some());
@@ -129,7 +165,7 @@ impl Backend for Journal {
             query::find_some(pools, store, &mut rest, want).map(|found| (found, rest))
         };
         (found, *ids) = self.read(read).await?;
-        Ok(found)
+        found
     }
 
     async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
@@ -143,7 +179,10 @@ impl Backend for Journal {
     }
 
     async fn retry(&self, task: Task) -> Result<Option<Task>> {
-        control::retry(&self.pools.get(&task.pool), self.seq(&task.id)?, task).await?.await
+        let seq = self.seq(&task.id)?;
+        let found = self.read(move |_, store| control::retryable(store, seq)).await?;
+        let Some((task, payload_size)) = found else { return Ok(None) };
+        control::retry(&self.pools.get(&task.pool), seq, task, payload_size).await?.await
     }
 
     async fn retry_failed(&self, pool: &str) -> Result<Retried> {
@@ -156,10 +195,10 @@ impl Backend for Journal {
     }
 
     fn undelivered(&self, pool: &str) -> Undelivered {
-        let all = self.pools.context.undelivered.lock();
+        let all = self.pools.context.callbacks.lock();
         let own =
             all.range((pool.to_owned(), String::new())..).take_while(|(key, _)| key.0 == pool);
-        own.map(|(_, waiting)| *waiting).sum()
+        own.map(|(_, callback)| callback.undelivered).sum()
     }
 
     async fn given_up(&self, pool: &str, after: u64, limit: usize) -> Result<Vec<(u64, GivenUp)>> {
@@ -167,8 +206,9 @@ impl Backend for Journal {
         self.writer().fresh().read(move |store| store.given_up(&pool, after, limit)).await
     }
 
-    async fn resend(&self, _pool: &str, position: u64) -> Result<bool> {
-        delivery::resend(&self.pools.context, position as i64).await
+    async fn resend(&self, pool: &str, position: u64) -> Result<bool> {
+        delivery::resend(&self.pools.context, self.pools.get(pool).backlog.clone(), position as i64)
+            .await
     }
 
     fn orphaned(&self) -> Vec<(String, u64)> {

@@ -10,7 +10,7 @@ use super::context::Context;
 use super::job;
 use super::live_tasks::Place;
 use super::local_pool::LocalPool;
-use super::store::{Result, Store, Unfinished};
+use super::store::{Result, Seq, Store, Unfinished};
 use crate::daemon::task::Timestamp;
 use crate::{Error, Pool};
 
@@ -34,6 +34,13 @@ impl LocalPools {
         all.entry(name.into()).or_insert(local).clone()
     }
 
+    /// The pool that has a live task. A damaged row may name another.
+    pub fn holding(&self, named: &str, seq: Seq) -> Option<Arc<LocalPool>> {
+        let holds = |local: &Arc<LocalPool>| local.live.lock().place(seq).is_some();
+        let named = self.by_name.lock().get(named).cloned();
+        named.filter(holds).or_else(|| self.all(None).into_iter().find(holds))
+    }
+
     /// Every pool, or only the one named.
     pub fn all(&self, only: Option<&str>) -> Vec<Arc<LocalPool>> {
         let all = self.by_name.lock();
@@ -47,7 +54,7 @@ impl LocalPools {
     /// Forgets those that have no task, and that nothing else refers to.
     pub fn sweep(&self) {
         let is_used = |local: &Arc<LocalPool>| Arc::strong_count(local) > 1;
-        self.by_name.lock().retain(|_, local| is_used(local) || local.live.lock().len() > 0);
+        self.by_name.lock().retain(|_, local| is_used(local) || local.backlog.used() > 0);
     }
 
     /// Hands live tasks to their pools, oldest first, and parks those that have none. With
@@ -74,6 +81,17 @@ impl LocalPools {
                 restore(local, pool.as_ref(), &task, now);
             }
         });
+        let damaged = result.as_deref().unwrap_or_default();
+        for (seq, pool) in damaged {
+            // A task that was parked is in the pool that it was read with at the start.
+            let is_parked = |local: &&Arc<LocalPool>| {
+                matches!(local.live.lock().place(*seq), Some(Place::Parked))
+            };
+            let parked = pools.values().map(|(local, ..)| local).find(is_parked).cloned();
+            if let Some(local) = parked.or_else(|| at_start.then(|| self.get(pool))) {
+                enter_ending(&local, *seq, 0).fail_damaged(*seq);
+            }
+        }
         for (name, (local, pool, _limiter)) in pools {
             let tasks = local.live.lock().len();
             local.parked.store(pool.is_none(), Release);
@@ -88,22 +106,28 @@ impl LocalPools {
                 ),
             }
         }
-        result
+        result.map(drop)
     }
+}
+
+/// Takes back a task that is about to end without running.
+fn enter_ending(local: &Arc<LocalPool>, seq: Seq, bytes: u32) -> Arc<LocalPool> {
+    local.context.runner.accepted(&local.name);
+    local.live.lock().enter(seq, Place::Ending, bytes, false);
+    local.clone()
 }
 
 fn restore(local: &Arc<LocalPool>, pool: Option<&Pool>, task: &Unfinished, now: Timestamp) {
     let delay = task.wait.left(now);
     match pool {
         _ if task.cancelling => {
-            local.context.runner.accepted(&local.name);
-            local.clone().abandon(task.seq, Error::Cancelled);
+            enter_ending(local, task.seq, task.bytes).abandon(task.seq, Error::Cancelled)
         }
-        None => local.live.lock().enter(task.seq, Place::Parked, !delay.is_zero()),
+        None => local.live.lock().enter(task.seq, Place::Parked, task.bytes, !delay.is_zero()),
         Some(pool) => {
             let described = job::describe(pool, &task.options, delay);
             let reservation = described.restore(task.attempts, task.wait.overdue(now));
-            job::enqueue(local, task.seq, reservation, !delay.is_zero(), None);
+            job::enqueue(local, task.seq, reservation, task.bytes, !delay.is_zero(), None);
         }
     }
 }

@@ -1,13 +1,13 @@
 //! Finds and lists tasks, on the journal's thread, at a cost that does not grow with their number.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 
 use bytes::Bytes;
 
 use super::pools::LocalPools;
-use super::store::{ENDINGS, Result, Seq, Store};
+use super::store::{ENDINGS, Result, Seq, Store, Stored};
 use crate::daemon::backend::interface::{Filter, Found, Page, READ_BYTES, Want};
-use crate::daemon::task::{StateName, TaskId};
+use crate::daemon::task::{self, StateName, TaskError, TaskId};
 
 /// What a task counts for in a read, beyond its texts and output.
 const TASK_BYTES: usize = 1024;
@@ -16,34 +16,55 @@ fn size(found: Option<&Found>) -> usize {
     TASK_BYTES + found.map_or(0, |found| found.task.size() + found.output.len())
 }
 
-fn find(pools: &LocalPools, store: &Store, seq: Seq, want: Want) -> Result<Option<Found>> {
-    if let Some(task) = store.finished(seq)? {
-        let output = if want.output { store.output(seq)? } else { Bytes::new() };
-        return Ok(Some(Found { task, output, end: None }));
+/// Also says whether the task's outcome is damaged, or an output that is wanted.
+fn find(pools: &LocalPools, store: &Store, seq: Seq, want: Want) -> Result<(Option<Found>, bool)> {
+    match store.finished(seq)? {
+        Stored::Sound(mut row) => {
+            let read = want.output.then(|| store.output(row.turn, &row.output, &mut row.task));
+            let output = read.unwrap_or(Ok(Some(Bytes::new())))?;
+            let is_damaged = output.is_none();
+            let found = Found { task: row.task, output: output.unwrap_or_default(), end: None };
+            return Ok((Some(found), is_damaged));
+        }
+        Stored::Damaged => return Ok((None, true)),
+        Stored::Missing => {}
     }
-    Ok(store.live(seq)?.map(|mut task| {
-        let local = pools.get(&task.pool);
+    let task = match store.live(seq)? {
+        Stored::Sound((task, _)) => Some(task),
+        Stored::Damaged => store.damaged_live(seq)?,
+        Stored::Missing => None,
+    };
+    let found = task.and_then(|mut task| {
+        let local = pools.holding(&task.pool, seq)?;
+        task.pool.clone_from(&local.name);
         local.observe(seq, &mut task);
-        Found { task, output: Bytes::new(), end: want.end.then(|| local.watch(seq, want.urgent)) }
-    }))
+        Some(Found { task, output: Bytes::new(), end: want.end.then(|| local.watch(seq, want)) })
+    });
+    Ok((found, false))
 }
 
 /// Takes ids from the front, up to and including the first whose end has to be waited for.
+/// Damage is an error for whoever asks about one task. Among many, it must not cost the others.
 pub fn find_some(
     pools: &LocalPools,
     store: &Store,
     ids: &mut VecDeque<TaskId>,
     want: Want,
-) -> Result<Vec<(TaskId, Option<Found>)>> {
+) -> Result<task::Result<Vec<(TaskId, Option<Found>)>>> {
     let (mut all, mut bytes, mut waits) = (Vec::new(), 0, false);
     while let Some(id) = ids.pop_front_if(|_| !waits && bytes <= READ_BYTES) {
         let found = id.as_local(&store.prefix).map(|seq| find(pools, store, seq, want));
-        let found = found.transpose()?.flatten();
+        let (found, is_damaged) = found.transpose()?.unwrap_or_default();
+        if is_damaged && want.urgent {
+            let what = if found.is_some() { "output" } else { "outcome" };
+            let why = format!("task {id} has ended, but its {what} is damaged in the journal");
+            return Ok(Err(TaskError::Unreadable(why)));
+        }
         bytes += size(found.as_ref());
         waits = found.as_ref().is_some_and(|found| found.end.is_some());
         all.push((id, found));
     }
-    Ok(all)
+    Ok(Ok(all))
 }
 
 /// Where a page starts: below this number among the live, or below this turn among the finished.
@@ -88,12 +109,20 @@ pub fn page(
         let next: Vec<(Cursor, Seq)> = match cursor {
             Cursor::Live(_) if state.is_some_and(StateName::is_final) => Vec::new(),
             Cursor::Live(before) => {
-                let all = pools.all(pool).into_iter();
-                let newest =
-                    all.flat_map(|pool| pool.live.lock().candidates(state, before, wanted));
-                let mut newest = Vec::from_iter(newest);
-                newest.sort_unstable();
-                newest.into_iter().rev().take(wanted).map(|n| (Cursor::Live(n), n)).collect()
+                let mut newest = BTreeSet::new();
+                for local in pools.all(pool) {
+                    let lowest =
+                        newest.first().filter(|_| newest.len() == wanted).map_or(0, |n| *n);
+                    newest.extend(local.live.lock().candidates(
+                        state,
+                        lowest.min(before)..before,
+                        wanted,
+                    ));
+                    while newest.len() > wanted {
+                        newest.pop_first();
+                    }
+                }
+                newest.into_iter().rev().map(|n| (Cursor::Live(n), n)).collect()
             }
             Cursor::Finished(before) => {
                 let latest = store.latest(pool, &endings, before, wanted)?.into_iter();
@@ -110,7 +139,7 @@ pub fn page(
                 return Ok(Page { tasks, next: Some(cursor.text()) });
             }
             cursor = after;
-            let found = find(pools, store, seq, Want::default())?;
+            let (found, _) = find(pools, store, seq, Want::default())?;
             bytes += size(found.as_ref());
             tasks.extend(found.map(|found| found.task).filter(|task| filter.matches(task)));
         }

@@ -9,22 +9,57 @@ use crate::daemon::task::{Ending, Options, Task, TaskId, TaskState, Timestamp, W
 pub const ENDINGS: [Ending; 5] =
     [Ending::Succeeded, Ending::Failed, Ending::Cancelled, Ending::Dropped, Ending::Expired];
 
-/// Reads a row that starts with `pool, accepted, attempts, started, options, error, stderr`.
+/// Reads a row that starts with `seq, pool, accepted, attempts, started, options, error, stderr`.
 pub fn task(row: &Row, id: TaskId, state: TaskState) -> Result<Task> {
-    let accepted = row.get(1)?;
+    let accepted = row.get(2)?;
     Ok(Task {
         state,
-        attempts: row.get(2)?,
-        started_at: row.get(3)?,
-        error: row.get(5)?,
-        stderr: row.get(6)?,
-        ..Task::new(id, row.get(0)?, row.get(4)?, Wait { since: accepted, due: accepted })
+        attempts: row.get(3)?,
+        started_at: row.get(4)?,
+        error: row.get(6)?,
+        stderr: row.get(7)?,
+        ..Task::new(id, row.get(1)?, row.get(5)?, Wait { since: accepted, due: accepted })
     })
+}
+
+/// The columns that [`task`] reads. `options` comes from [`options_json`].
+pub fn of_task<'a>(seq: i64, task: &'a Task, options: &'a Option<String>) -> [ValueRef<'a>; 8] {
+    [
+        int(seq),
+        task.pool.as_str().into(),
+        time(task.accepted_at),
+        int(task.attempts),
+        task.started_at.map_or(ValueRef::Null, time),
+        text(options),
+        text(&task.error),
+        text(&task.stderr),
+    ]
+}
+
+pub fn options_json(options: &Options) -> Option<String> {
+    let json = || serde_json::to_string(options).expect("options are plain data");
+    (*options != Options::default()).then(json)
 }
 
 /// Reads the columns `since, due`, of which the first has this index.
 pub fn wait(row: &Row, index: usize) -> Result<Wait> {
     Ok(Wait { since: row.get(index)?, due: row.get(index + 1)? })
+}
+
+pub fn int(number: impl Into<i64>) -> ValueRef<'static> {
+    ValueRef::Integer(number.into())
+}
+
+pub fn time(at: Timestamp) -> ValueRef<'static> {
+    int(at.millis())
+}
+
+pub fn text(text: &Option<String>) -> ValueRef<'_> {
+    text.as_deref().map_or(ValueRef::Null, ValueRef::from)
+}
+
+pub fn ending(how: Ending) -> ValueRef<'static> {
+    int(ENDINGS.iter().take_while(|other| **other != how).count() as i64)
 }
 
 impl ToSql for Timestamp {
@@ -39,12 +74,6 @@ impl FromSql for Timestamp {
     }
 }
 
-impl ToSql for Ending {
-    fn to_sql(&self, to: Assign) -> Result<()> {
-        (ENDINGS.iter().take_while(|other| *other != self).count() as i64).to_sql(to)
-    }
-}
-
 impl FromSql for Ending {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
         let number = value.as_i64()?;
@@ -52,23 +81,10 @@ impl FromSql for Ending {
     }
 }
 
-impl ToSql for Options {
-    fn to_sql(&self, to: Assign) -> Result<()> {
-        let json = || serde_json::to_string(self).expect("options are plain data");
-        (*self != Self::default()).then(json).to_sql(to)
-    }
-}
-
 impl FromSql for Options {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
         let json = value.as_str_or_null()?;
         json.map_or(Ok(Self::default()), serde_json::from_str).map_err(FromSqlError::other)
-    }
-}
-
-impl ToSql for Task {
-    fn to_sql(&self, to: Assign) -> Result<()> {
-        serde_json::to_string(self).expect("a task is plain data").to_sql(to)
     }
 }
 

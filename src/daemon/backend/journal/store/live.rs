@@ -1,11 +1,15 @@
 //! Accepted tasks that have not ended. One that is running is stored as it was before it started.
 
-use bytes::Bytes;
-use rusqlite::{Result, params};
+use std::time::Duration;
 
-use super::columns;
-use super::tables::{Seq, Store, each};
-use crate::daemon::task::{Options, Task, TaskState, Wait};
+use bytes::Bytes;
+use rusqlite::{Result, Row};
+
+use super::bodies::{Apart, Body};
+use super::columns::{self, int, time};
+use super::rows::{LIVE, Stored};
+use super::tables::{OVERHEAD, Seq, Store, each};
+use crate::daemon::task::{Options, Task, TaskState, Timestamp, Wait};
 
 /// All that is needed to run a task.
 pub struct LiveRow {
@@ -14,10 +18,19 @@ pub struct LiveRow {
 }
 
 impl LiveRow {
+    pub fn backlog_bytes(&self) -> u32 {
+        backlog_bytes(self.task.size(), self.payload.len())
+    }
+
     /// About the bytes that it takes in memory.
     pub fn size(&self) -> usize {
         size_of::<Self>() + 64 + self.task.size() + self.payload.len()
     }
+}
+
+/// What counts against `backlog_size` for a task with this many bytes of texts and of payload.
+pub fn backlog_bytes(texts: usize, payload: usize) -> u32 {
+    (OVERHEAD + texts + payload) as u32
 }
 
 /// What the scheduler needs to take a task back.
@@ -28,77 +41,102 @@ pub struct Unfinished<'a> {
     pub wait: Wait,
     pub attempts: u32,
     pub cancelling: bool,
-}
-
-fn wait_of(task: &Task) -> Wait {
-    task.state.wait().expect("only a waiting task is stored as live")
+    /// See [`backlog_bytes`].
+    pub bytes: u32,
 }
 
 impl Store {
-    pub fn add_live(&self, seq: Seq, task: &Task, payload: &[u8]) -> Result<()> {
-        let sql = "INSERT INTO live (seq, pool, accepted, since, due, attempts, crashes, cancelling,
-            started, options, error, stderr, payload) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)";
-        let Task { pool, accepted_at, attempts, crashes, cancelling, started_at, .. } = task;
-        let (Task { options, error, stderr, .. }, Wait { since, due }) = (task, wait_of(task));
-        #[rustfmt::skip]
-        let values = params![
-            seq, pool, accepted_at, since, due, attempts, crashes, cancelling,
-            started_at, options, error, stderr, payload
-        ];
-        self.run(sql, values).map(drop)
+    pub fn add_live(&self, seq: Seq, task: &Task, payload: &Bytes) -> Result<()> {
+        self.put_live(seq, task, &self.add_body(Apart::Payload(seq), payload)?)
+    }
+
+    pub(super) fn put_live(&self, seq: Seq, task: &Task, payload: &Body) -> Result<()> {
+        let Wait { since, due } = task.state.wait().expect("only a waiting task is stored as live");
+        let state = [time(since), time(due), int(task.crashes), int(task.cancelling)];
+        let options = columns::options_json(&task.options);
+        let task = columns::of_task(seq, task, &options);
+        self.put(&LIVE, &[&task, &state, &payload.columns()], &[payload.inline()])
+    }
+
+    /// Changes a task, and returns it. A damaged row stays as it is, to be noticed later.
+    fn change_live(&self, seq: Seq, change: impl FnOnce(&mut Task)) -> Result<Option<Task>> {
+        let Some((mut task, payload)) = self.live(seq)?.sound() else { return Ok(None) };
+        change(&mut task);
+        self.put_live(seq, &task, &payload).map(|()| Some(task))
     }
 
     /// Records an attempt that another will follow.
     pub fn update_live(&self, seq: Seq, task: &Task) -> Result<()> {
-        let sql = "UPDATE live SET since = ?, due = ?, attempts = ?, crashes = ?, started = ?,
-            error = ?, stderr = ? WHERE seq = ?";
-        let Task { attempts, crashes, started_at, error, stderr, .. } = task;
-        let Wait { since, due } = wait_of(task);
-        self.run(sql, (since, due, attempts, crashes, started_at, error, stderr, seq)).map(drop)
+        let update = |old: &mut Task| *old = Task { cancelling: old.cancelling, ..task.clone() };
+        self.change_live(seq, update).map(drop)
     }
 
     /// Marks a task so that it does not run again after a restart. Returns its pool, if it is live.
     pub fn mark_cancelling(&self, seq: Seq) -> Result<Option<String>> {
-        self.run("UPDATE live SET cancelling = 1 WHERE seq = ?", [seq])?;
-        self.first("SELECT pool FROM live WHERE seq = ?", [seq], |row| row.get(0))
+        let marked = self.change_live(seq, |task| task.cancelling = true)?;
+        Ok(marked.or(self.damaged_live(seq)?).map(|task| task.pool))
     }
 
     pub fn count_crash(&self, tasks: &[Seq]) -> Result<()> {
-        let sql = "UPDATE live SET crashes = crashes + 1
-            WHERE seq IN (SELECT value FROM json_each(?))";
-        self.run(sql, [format!("{tasks:?}")]).map(drop)
+        tasks.iter().try_for_each(|seq| self.change_live(*seq, |task| task.crashes += 1).map(drop))
     }
 
-    pub fn live(&self, seq: Seq) -> Result<Option<Task>> {
-        let sql = "SELECT pool, accepted, attempts, started, options, error, stderr, since, due,
-            crashes, cancelling FROM live WHERE seq = ?";
-        self.first(sql, [seq], |row| {
-            let task = columns::task(row, self.id(seq), TaskState::after(columns::wait(row, 7)?))?;
-            Ok(Task { crashes: row.get(9)?, cancelling: row.get(10)?, ..task })
+    pub fn live(&self, seq: Seq) -> Result<Stored<(Task, Body)>> {
+        self.get(&LIVE, seq, |row| {
+            let task = columns::task(row, self.id(seq), TaskState::after(columns::wait(row, 8)?))?;
+            let task = Task { crashes: row.get(10)?, cancelling: row.get(11)?, ..task };
+            Ok((task, Body::read(row, 12, 15)?))
         })
     }
 
-    pub fn live_row(&self, seq: Seq) -> Result<Option<LiveRow>> {
-        let sql = "SELECT payload FROM live WHERE seq = ?";
-        let payload = self.first(sql, [seq], |row| row.get::<_, Vec<u8>>(0))?;
-        let row = |(task, payload): (_, Vec<u8>)| LiveRow { task, payload: payload.into() };
-        Ok(self.live(seq)?.zip(payload).map(row))
+    /// A task and its payload, unless either is damaged or lost, or they have over `most` bytes.
+    pub fn live_row(&self, seq: Seq, most: usize) -> Result<Option<LiveRow>> {
+        let Some((task, payload)) = self.live(seq)?.sound() else { return Ok(None) };
+        if task.size() + payload.size() > most {
+            return Ok(None);
+        }
+        Ok(self.body(Apart::Payload(seq), &payload)?.map(|payload| LiveRow { task, payload }))
     }
 
-    /// Visits every live task, oldest first.
-    pub fn each_unfinished(&self, mut visit: impl FnMut(Unfinished)) -> Result<()> {
-        let sql = "SELECT seq, pool, options, since, due, attempts, cancelling FROM live
-            ORDER BY seq";
-        each(&self.db, sql, |row| {
+    /// What can be made out of a damaged row: enough to say that the task failed, but not to run it.
+    pub fn damaged_live(&self, seq: Seq) -> Result<Option<Task>> {
+        self.first(&LIVE.select, [seq], |row| {
+            let accepted = row.get(2).unwrap_or(Timestamp::now());
+            let (options, wait) =
+                (row.get(5).unwrap_or_default(), Wait::new(accepted, Duration::ZERO));
+            Ok(Task::new(self.id(seq), damaged_pool(row), options, wait))
+        })
+    }
+
+    /// Visits every live task, oldest first. Returns the damaged ones, each with its likely pool.
+    pub fn each_unfinished(&self, mut visit: impl FnMut(Unfinished)) -> Result<Vec<(Seq, String)>> {
+        let mut damaged = Vec::new();
+        each(&self.db, "SELECT * FROM live", |row| {
+            let seq = row.get(0)?;
+            if !LIVE.is_sound(row) {
+                damaged.push((seq, damaged_pool(row)));
+                return Ok(());
+            }
+            let text = |column| Result::<_>::Ok(row.get_ref(column)?.as_str().unwrap_or_default());
+            let (pool, options) = (text(1)?, row.get::<_, Options>(5)?);
+            let texts = pool.len() + options.size() + text(6)?.len() + text(7)?.len();
             visit(Unfinished {
-                seq: row.get(0)?,
-                pool: row.get_ref(1)?.as_str()?,
-                options: row.get(2)?,
-                wait: columns::wait(row, 3)?,
-                attempts: row.get(5)?,
-                cancelling: row.get(6)?,
+                seq,
+                pool,
+                options,
+                wait: columns::wait(row, 8)?,
+                attempts: row.get(3)?,
+                cancelling: row.get(11)?,
+                bytes: backlog_bytes(texts, row.get::<_, u32>(12)? as usize),
             });
             Ok(())
-        })
+        })?;
+        Ok(damaged)
     }
+}
+
+fn damaged_pool(row: &Row) -> String {
+    let name = row.get_ref_unwrap(1).as_str().ok();
+    let is_plain = |name: &&str| name.len() <= 128 && name.bytes().all(|b| b.is_ascii_graphic());
+    name.filter(is_plain).filter(|name| !name.is_empty()).unwrap_or("unknown").into()
 }

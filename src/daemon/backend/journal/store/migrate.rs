@@ -1,17 +1,19 @@
 //! Copies a journal of format 1 into an empty one of the present format.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
+use bytes::Bytes;
 use rusqlite::types::FromSqlError;
-use rusqlite::{Connection, Result};
+use rusqlite::{Connection, Result, Row};
 use serde::Deserialize;
 
+use super::bodies::{Apart, Body};
 use super::tables::{Store, each};
 use super::{columns, deliveries};
 use crate::daemon::backend::format_1;
-use crate::daemon::task::{Task, TaskState};
+use crate::daemon::task::{Idempotency, Task, TaskState};
 
 /// The columns that [`columns::task`] reads. Format 1 had one for each option.
-const TASK: &str = "pool, accepted, attempts, started, json_object('class', class, 'key', key,
+const TASK: &str = "seq, pool, accepted, attempts, started, json_object('class', class, 'key', key,
     'callback', callback, 'content_type', content_type, 'traceparent', traceparent), error, stderr";
 
 /// The output in the JSON that format 1 kept for a callback.
@@ -22,46 +24,55 @@ struct Output {
 }
 
 pub fn from_format_1(old: &Connection, new: &mut Store) -> Result<()> {
-    let (prefix, last_seq): (String, i64) =
+    (new.prefix, new.tally.last_seq) =
         old.query_one("SELECT prefix, last_seq FROM meta", [], |row| row.try_into())?;
-    new.run("UPDATE meta SET prefix = ?, last_seq = ?", (&prefix, last_seq))?;
+    // A new journal's age is the wall clock's reading, so a time that is past can stand for an age.
+    let now = new.clock.age;
 
     let sql =
-        format!("SELECT {TASK}, since, since + delay, seq, crashes, cancelling, payload FROM live");
+        format!("SELECT {TASK}, since, since + delay, crashes, cancelling, payload FROM live");
     each(old, &sql, |row| {
-        let (seq, state) = (row.get(9)?, TaskState::after(columns::wait(row, 7)?));
+        let (seq, state) = (row.get(0)?, TaskState::after(columns::wait(row, 8)?));
         let task = columns::task(row, new.id(seq), state)?;
         let task = Task { crashes: row.get(10)?, cancelling: row.get(11)?, ..task };
-        new.add_live(seq, &task, row.get_ref(12)?.as_blob()?)
+        new.add_live(seq, &task, &bytes(row, 12)?)
     })?;
 
-    let sql = format!(
-        "SELECT {TASK}, state, ended, output_cut, seq, turn, payload, output FROM finished"
-    );
+    let sql =
+        format!("SELECT {TASK}, state, ended, output_cut, turn, payload, output FROM finished");
     each(old, &sql, |row| {
-        let state = TaskState::Ended { how: row.get(7)?, at: row.get(8)?, output_cut: row.get(9)? };
-        let (seq, payload) =
-            (row.get(10)?, row.get_ref(12)?.as_blob_or_null()?.unwrap_or_default());
+        let state =
+            TaskState::Ended { how: row.get(8)?, at: row.get(9)?, output_cut: row.get(10)? };
+        let (seq, turn, age) = (row.get(0)?, row.get(11)?, now.min(row.get(9)?));
         let task = columns::task(row, new.id(seq), state)?;
-        new.add_finished(seq, row.get(11)?, &task, payload, row.get_ref(13)?.as_blob()?)
+        let payload = match task.can_be_retried() {
+            true => new.add_body(Apart::Payload(seq), &bytes(row, 12)?)?,
+            false => Body::NONE,
+        };
+        let output = new.add_body(Apart::Output { turn }, &bytes(row, 13)?)?;
+        new.put_finished(seq, (turn, age), &task, &payload, &output)
     })?;
 
-    each(old, "SELECT n, key, digest, seq, at FROM keys", |row| {
-        let values: (i64, [u8; 32], [u8; 32], i64, i64) = row.try_into()?;
-        new.run("INSERT INTO keys (n, key, digest, seq, at) VALUES (?, ?, ?, ?, ?)", values)
-            .map(drop)
+    each(old, "SELECT key, digest, seq, at FROM keys ORDER BY n", |row| {
+        let (key, digest, seq, at) = row.try_into()?;
+        new.put_key(&Idempotency { key, digest }, seq, now.min(at))
     })?;
 
-    each(
-        old,
-        "SELECT turn, pool, name, attempts, length(body), since, since + delay, seq, body
-        FROM callbacks",
-        |row| {
-            let (task, output) =
-                outcome(row.get_ref(8)?.as_blob()?).ok_or(FromSqlError::InvalidType)?;
-            new.add_delivery(&deliveries::pending(row)?, row.get(7)?, &task, Some(&output))
-        },
-    )
+    let sql = "SELECT turn, pool, name, attempts, length(body), since, since + delay, seq, body
+        FROM callbacks";
+    each(old, sql, |row| {
+        let (task, output) =
+            outcome(row.get_ref(8)?.as_blob()?).ok_or(FromSqlError::InvalidType)?;
+        let pending = deliveries::pending(row)?;
+        new.tally.last_turn = new.tally.last_turn.max(pending.turn);
+        let output = new.add_body(Apart::Output { turn: pending.turn }, &output.into())?;
+        new.add_delivery(&pending, row.get(7)?, &task, output)
+    })?;
+    new.save_meta()
+}
+
+fn bytes(row: &Row, column: usize) -> Result<Bytes> {
+    Ok(row.get::<_, Option<Vec<u8>>>(column)?.unwrap_or_default().into())
 }
 
 fn outcome(json: &[u8]) -> Option<(Task, Vec<u8>)> {

@@ -1,0 +1,111 @@
+//! Payloads and outputs: small ones in their task's row, and large ones apart.
+
+use bytes::Bytes;
+use rusqlite::types::ValueRef;
+use rusqlite::{Result, Row};
+
+use super::columns::int;
+use super::rows::checksum;
+use super::tables::{Seq, Store};
+
+/// The largest body that stands in a row. With the other columns, it fits in a page.
+const INLINE: usize = 3 << 10;
+
+/// What a row holds of a payload or an output.
+#[derive(Clone)]
+pub struct Body {
+    size: u32,
+    checksum: i64,
+    /// Empty if the body is kept apart.
+    inline: Bytes,
+}
+
+/// Where a body is kept if it is large.
+#[derive(Clone, Copy)]
+pub(super) enum Apart {
+    Payload(Seq),
+    Output { turn: i64 },
+}
+
+impl Body {
+    /// A body that is not kept. It reads as damaged, so it cannot be taken for an empty one.
+    pub const NONE: Self = Self { size: 0, checksum: 0, inline: Bytes::new() };
+
+    pub fn of(bytes: &Bytes) -> Self {
+        let inline = if bytes.len() <= INLINE { bytes.clone() } else { Bytes::new() };
+        Self { size: bytes.len() as u32, checksum: checksum([ValueRef::Blob(bytes)]), inline }
+    }
+
+    /// Reads the columns `size, checksum`, of which the first has the index `at`, and the bytes.
+    pub(super) fn read(row: &Row, at: usize, inline: usize) -> Result<Self> {
+        let inline = Bytes::copy_from_slice(row.get_ref(inline)?.as_bytes().unwrap_or_default());
+        Ok(Self { size: row.get(at)?, checksum: row.get(at + 1)?, inline })
+    }
+
+    pub(super) fn columns(&self) -> [ValueRef<'static>; 2] {
+        [int(self.size), int(self.checksum)]
+    }
+
+    pub(super) fn inline(&self) -> ValueRef<'_> {
+        if self.inline.is_empty() { ValueRef::Null } else { ValueRef::Blob(&self.inline) }
+    }
+
+    pub fn size(&self) -> usize {
+        self.size as usize
+    }
+
+    /// The bytes of it that are in memory.
+    pub fn inline_size(&self) -> usize {
+        self.inline.len()
+    }
+
+    pub(super) fn is_apart(&self) -> bool {
+        self.size() > INLINE
+    }
+}
+
+impl Apart {
+    /// A statement with the name of the table in place of `TABLE`, and the key.
+    fn sql(self, statement: &str) -> (String, i64) {
+        let (table, key) = match self {
+            Self::Payload(seq) => ("payloads", seq),
+            Self::Output { turn } => ("outputs", turn),
+        };
+        (statement.replace("TABLE", table), key)
+    }
+}
+
+impl Store {
+    /// Stores the bytes if they are large, and returns what their row must hold.
+    pub(super) fn add_body(&self, apart: Apart, bytes: &Bytes) -> Result<Body> {
+        let body = Body::of(bytes);
+        if body.is_apart() {
+            let (sql, key) = apart.sql("INSERT OR REPLACE INTO TABLE VALUES (?1, ?2)");
+            self.run(&sql, (key, &bytes[..]))?;
+            self.count_written(bytes.len());
+        }
+        Ok(body)
+    }
+
+    /// A body's bytes, unless they are damaged.
+    pub(super) fn body(&self, apart: Apart, body: &Body) -> Result<Option<Bytes>> {
+        let mut bytes = body.inline.clone();
+        if body.is_apart() {
+            let (sql, key) = apart.sql("SELECT bytes FROM TABLE WHERE rowid = ?1");
+            let copy = |row: &Row| Ok(row.get_ref(0)?.as_bytes().unwrap_or_default().to_vec());
+            bytes = self.first(&sql, [key], copy)?.unwrap_or_default().into();
+        }
+        Ok((checksum([ValueRef::Blob(&bytes)]) == body.checksum).then_some(bytes))
+    }
+
+    /// Deletes what is kept apart of a body, or of one whose row is damaged.
+    pub(super) fn forget_body(&self, apart: Apart, body: Option<&Body>) -> Result<()> {
+        if body.is_none_or(Body::is_apart) {
+            let (sql, key) = apart.sql("DELETE FROM TABLE WHERE rowid = ?1");
+            self.run(&sql, [key])?;
+            // Freeing a page costs a small part of writing it.
+            self.count_written(body.map_or(0, Body::size) / 8);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,115 @@
+//! A handle on the journal's thread.
+//!
+//! The thread owns the only connection, and runs reads between commits. So a read sees only what is
+//! synced, and sees memory as [`Write::synced`] left it.
+
+mod inbox;
+mod thread;
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use tokio::sync::oneshot;
+
+use self::inbox::{Inbox, Kind};
+pub use self::inbox::{Write, unwritable};
+use super::file::JournalFile;
+use super::store::{Result, Retention, Store};
+use crate::daemon::task::TaskError;
+
+/// With this much still to be written, the journal is behind.
+const BEHIND_BYTES: usize = 16 << 20;
+
+#[derive(Clone)]
+pub struct Writer(Arc<Inbox>);
+
+impl Writer {
+    /// Starts the thread. It runs within the caller's runtime, so writes may spawn tasks.
+    pub fn start(file: JournalFile, retention: Retention) -> std::io::Result<Self> {
+        let inbox = Arc::new(Inbox::new(retention));
+        let (writer, runtime) = (Self(inbox.clone()), tokio::runtime::Handle::current());
+        std::thread::Builder::new().name("journal".into()).spawn(move || {
+            let _runtime = runtime.enter();
+            // Without this thread every request would hang, whereas a restart recovers everything.
+            if catch_unwind(AssertUnwindSafe(|| thread::serve(inbox, file))).is_err() {
+                std::process::abort();
+            }
+        })?;
+        Ok(writer)
+    }
+
+    /// Writes for somebody who is refused if that fails.
+    pub fn request(&self, write: impl Write + 'static) {
+        self.0.push(Box::new(write), Kind::Request, true);
+    }
+
+    /// Writes down something that has happened, trying until it works. Unless it is `urgent`, it
+    /// waits a moment to share another write's sync.
+    pub fn record(&self, write: impl Write + 'static, urgent: bool) {
+        self.0.push(Box::new(write), Kind::Record, urgent);
+    }
+
+    /// Records something small that can happen to a whole backlog at once. Later writes go first.
+    pub fn record_in_background(&self, write: impl Write + 'static) {
+        self.0.push(Box::new(write), Kind::Background, false);
+    }
+
+    /// Reads what is on disk. The read is queued at once, even if the future is never polled.
+    pub fn read<T, F>(&self, read: F) -> impl Future<Output = Result<T, TaskError>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&Store) -> Result<T> + Send + 'static,
+    {
+        let (reply, answer) = oneshot::channel();
+        let mut state = self.0.state.lock();
+        if !state.closed {
+            state.reads.push(Box::new(move |store| drop(reply.send(store.note(read(store))))));
+            self.0.rouse(state, true);
+        }
+        async {
+            let result = answer.await.map_err(|_| TaskError::Stopping)?;
+            result.map_err(|e| TaskError::Unavailable(format!("the journal cannot be read: {e}")))
+        }
+    }
+
+    /// Has the next read commit what lingers before it runs.
+    pub fn fresh(&self) -> &Self {
+        self.0.state.lock().urgent = true;
+        self
+    }
+
+    pub fn retain(&self, retention: Retention) {
+        self.0.state.lock().retention = retention;
+    }
+
+    /// Why the journal takes no new tasks, while it does not.
+    pub fn error(&self) -> Option<String> {
+        self.0.error()
+    }
+
+    /// How long to start no task, while nothing at all can be written.
+    pub fn pause(&self) -> Option<Duration> {
+        self.0.is_failing().then_some(thread::RETRY)
+    }
+
+    /// Whether outcomes are piling up in memory, although they are being written.
+    pub fn is_behind(&self) -> bool {
+        self.0.bytes.load(Relaxed) > BEHIND_BYTES && !self.0.is_failing()
+    }
+
+    /// Commits what is left, if it can, and closes the file.
+    pub async fn close(&self) {
+        let (reply, closed) = oneshot::channel();
+        {
+            let mut state = self.0.state.lock();
+            if state.closed {
+                return;
+            }
+            (state.closing, state.closed) = (Some(reply), true);
+            self.0.rouse(state, true);
+        }
+        let _ = closed.await;
+    }
+}
