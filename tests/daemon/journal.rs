@@ -1,6 +1,7 @@
 //! The journal's file: its format, its lock, its size, and a disk with no room for it.
 
 use std::fs;
+use std::process::Command;
 
 use serde_json::json;
 
@@ -175,24 +176,138 @@ fn writes_that_fail_refuse_tasks_and_lose_no_outcome() {
 #[test]
 #[ignore = "needs root, to mount a tmpfs"]
 fn a_full_disk_refuses_tasks_and_loses_no_outcome() {
-    use std::process::Command;
-
-    struct Mount(tempfile::TempDir);
-    impl Drop for Mount {
-        fn drop(&mut self) {
-            let _ = Command::new("umount").arg("--lazy").arg(self.0.path()).status();
-        }
-    }
-    let disk = Mount(tempfile::tempdir().unwrap());
-    let mount = ["-t", "tmpfs", "-o", "size=4m,mode=700", "tmpfs"];
-    assert!(Command::new("mount").args(mount).arg(disk.0.path()).status().unwrap().success());
-    let mut daemon = Daemon::new(&format!("[pools.p]\nworkers = 1\n{GATED}"));
-    std::os::unix::fs::symlink(disk.0.path(), daemon.path(".hotpool")).unwrap();
-    daemon.serve();
+    let (daemon, disk) = on_volume("4m", &format!("[pools.p]\nworkers = 1\n{GATED}"));
     let filler = disk.0.path().join("filler");
     survives_no_room(
         daemon,
         |_| drop(fs::write(&filler, vec![1; 4 << 20]).unwrap_err()),
         |_| fs::remove_file(&filler).unwrap(),
     );
+}
+
+struct Mount(tempfile::TempDir);
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        let _ = Command::new("umount").arg("--lazy").arg(self.0.path()).status();
+    }
+}
+
+/// Starts a daemon whose state is on a volume of its own.
+fn on_volume(size: &str, config: &str) -> (Daemon, Mount) {
+    let disk = Mount(tempfile::tempdir().unwrap());
+    let mount = ["-t", "tmpfs", "-o", &format!("size={size},mode=700"), "tmpfs"];
+    assert!(Command::new("mount").args(mount).arg(disk.0.path()).status().unwrap().success());
+    let mut daemon = Daemon::new(config);
+    std::os::unix::fs::symlink(disk.0.path(), daemon.path(".hotpool")).unwrap();
+    daemon.serve();
+    (daemon, disk)
+}
+
+#[test]
+#[ignore = "needs root, to mount a tmpfs"]
+fn a_full_volume_gets_room_from_finished_tasks_while_it_runs_and_at_a_start() {
+    let payload = "x".repeat(200_000);
+    for before_the_stop in [15, 70] {
+        let (mut daemon, disk) = on_volume("8m", CAT);
+        let run = |daemon: &Daemon| {
+            let id = daemon.submit_with("p", "wait=60s", &payload);
+            assert!(daemon.output(&id) == payload);
+            id
+        };
+        let ids = Vec::from_iter((0..before_the_stop).map(|_| run(&daemon)));
+        assert!(daemon.stop().success());
+        fs::write(disk.0.path().join("filler"), vec![1; 8 << 20]).unwrap_err();
+        daemon.serve();
+        (0..20).for_each(|_| drop(run(&daemon)));
+        assert!(!is_kept(&daemon, &ids[0]));
+        daemon.get("/healthz").expect(200);
+    }
+}
+
+#[test]
+#[ignore = "needs root, to mount a tmpfs"]
+fn a_backlog_that_fills_its_volume_still_runs() {
+    let (daemon, _disk) = on_volume("8m", &CAT.replace('2', "0"));
+    let submit = || daemon.post("/v1/pools/p/tasks", "x".repeat(100_000));
+    wait_until("a refusal", || submit().status == 503);
+    daemon.get("/healthz").expect(503);
+    let accepted = daemon.pool("p")["queued"].clone();
+    daemon.reconfigure(CAT).expect(200);
+    daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == accepted);
+    wait_until("room", || submit().status == 202);
+}
+
+#[test]
+fn freed_space_goes_back_to_the_disk() {
+    let daemon = Daemon::start(CAT);
+    (0..32).for_each(|_| drop(daemon.submit_with("p", "wait=60s", "x".repeat(1 << 20))));
+    let size = || fs::metadata(daemon.path(JOURNAL)).unwrap().len() >> 20;
+    assert!(size() > 24);
+    for (retain_size, most) in [("12MiB", 15), ("1MiB", 2)] {
+        daemon.reconfigure(&format!("[service]\nretain_size = '{retain_size}'\n{CAT}")).expect(200);
+        wait_until("the journal to shrink", || size() <= most);
+    }
+}
+
+#[test]
+fn a_list_of_all_pools_is_in_the_order_of_ending() {
+    let pools = (0..7).map(|n| format!("[pools.p{n}]\nworkers = 0\ncommand = ['cat']\n"));
+    let daemon = Daemon::start(&String::from_iter(pools));
+    let ids = Vec::from_iter((0..40).map(|n| daemon.submit(&format!("p{}", n * n % 7), "")));
+    ids[..25].iter().for_each(|id| drop(daemon.delete(&format!("/v1/tasks/{id}"))));
+    let (mut listed, mut after) = (Vec::new(), Some(String::new()));
+    while let Some(cursor) = after {
+        let page = daemon.get(&format!("/v1/tasks?limit=9{cursor}")).json();
+        listed.extend(page["tasks"].as_array().unwrap().iter().map(|task| task["id"].clone()));
+        after = page["next"].as_str().map(|next| format!("&after={next}"));
+    }
+    listed.reverse();
+    assert_eq!(listed, ids);
+}
+
+/// Attaches strace to the daemon, which is then traced to the file `trace` until it ends.
+fn trace(daemon: &Daemon, options: &[&str]) -> std::process::Child {
+    let mut command = daemon.program("strace");
+    command.args(["-fy", "-o", "trace", "-p", &daemon.pid().to_string()]).args(options);
+    let log = fs::File::create(daemon.path("strace.log")).unwrap();
+    let strace = command.stderr(log).spawn().unwrap();
+    wait_until("strace to attach", || daemon.read("strace.log").contains("attached"));
+    strace
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn each_acknowledgement_follows_a_sync_of_what_was_written() {
+    let mut daemon = Daemon::start(&CAT.replace('2', "0"));
+    let mut strace = trace(&daemon, &["-e", "trace=pwrite64,fsync,fdatasync,write,writev,sendto"]);
+    (0..5).for_each(|_| drop(daemon.submit("p", "a")));
+    daemon.kill();
+    strace.wait().unwrap();
+    let (mut written, mut synced, mut acknowledged) = (false, false, 0);
+    for line in daemon.read("trace").lines() {
+        if line.contains("pwrite64(") && line.contains("journal.db-wal") {
+            (written, synced) = (true, false);
+        } else if line.contains("sync") && line.ends_with("= 0") {
+            synced = written;
+        } else if line.contains("HTTP/1.1 202") {
+            assert!(synced, "{}", daemon.read("trace"));
+            (written, synced, acknowledged) = (false, false, acknowledged + 1);
+        }
+    }
+    assert_eq!(acknowledged, 5);
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn a_task_whose_sync_fails_is_refused_and_does_not_return_after_a_kill() {
+    let mut daemon = Daemon::start(&CAT.replace('2', "0"));
+    daemon.submit("p", "kept");
+    let mut strace = trace(&daemon, &["-e", "inject=fsync,fdatasync:error=EIO"]);
+    daemon.post("/v1/pools/p/tasks", "refused").expect(503);
+    daemon.get("/healthz").expect(503);
+    daemon.kill();
+    strace.wait().unwrap();
+    daemon.serve();
+    assert_eq!(daemon.pool("p")["queued"], 1);
 }

@@ -3,6 +3,7 @@
 
 mod access;
 mod api;
+mod backlog;
 mod behaviour;
 mod budget;
 mod callers;
@@ -10,6 +11,7 @@ mod cli;
 mod clock;
 mod command;
 mod connections;
+mod damage;
 mod downstream;
 mod exits;
 mod harness;
@@ -28,6 +30,7 @@ mod recovery;
 mod reload;
 mod service;
 mod shared;
+mod state_dir;
 mod torture;
 mod upgrade;
 mod url;

@@ -40,7 +40,17 @@ struct DaemonMetrics(Engine);
 
 impl Collector for DaemonMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let pools = self.0.pools();
+        let (pools, (bytes, size)) = (self.0.pools(), self.0.backlog());
+        for (name, help, value) in [
+            (
+                "worker_pool_backlog_bytes",
+                "Unfinished tasks and undelivered callbacks on disk.",
+                bytes,
+            ),
+            ("worker_pool_backlog_size_bytes", "The limit on those, backlog_size.", size),
+        ] {
+            encoder.encode_descriptor(name, help, None, MetricType::Gauge)?.encode_gauge(&value)?;
+        }
         for (name, help, kind, value) in BY_POOL {
             let mut family = encoder.encode_descriptor(name, help, None, kind)?;
             for view in &pools {

@@ -52,6 +52,7 @@ pub async fn status(api: Daemon) -> Answer {
     let reloads = file.history.iter().map(|r| record(r.at.into(), r.trigger, &r.result));
     let pools = api.engine.pools().into_iter().map(|view| api.monitor.describe(&view));
     let service = &api.reloader.settings().service;
+    let (backlog_bytes, backlog_size) = api.engine.backlog();
     let token_file = service.token_path();
     let base64 = |path: &Path| encode_bytes(path.as_os_str().as_bytes()).1;
     let status = Status {
@@ -63,6 +64,8 @@ pub async fn status(api: Daemon) -> Answer {
         token_file: api.listen.map(|_| token_file.display().to_string()),
         token_file_base64: api.listen.and_then(|_| base64(&token_file)),
         retain_size: service.retain_size,
+        backlog_bytes,
+        backlog_size,
         log_lines_dropped: crate::daemon::stderr::dropped(),
         journal_error: api.engine.journal_error(),
         config: ConfigStatus {

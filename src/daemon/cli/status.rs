@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use console::style;
+use indicatif::HumanBytes;
 
 use super::client::{Client, segment};
 use super::exit::Exit;
@@ -104,6 +105,14 @@ fn render(status: &Status) -> String {
     });
     let warnings = status.config.pending.iter().chain(&status.config.warnings).chain(&dropped);
     lines.extend(warnings.map(|warning| style(term::line(warning)).yellow().to_string()));
+    let (bytes, size) = (status.backlog_bytes, status.backlog_size);
+    let backlog =
+        format!("the backlog takes {} of backlog_size, {}", HumanBytes(bytes), HumanBytes(size));
+    if bytes > size / 2 {
+        lines.push(style(format!("{backlog}; at that, submits are refused")).yellow().to_string());
+    } else if bytes >= 1 << 20 {
+        lines.push(backlog);
+    }
     for orphan in &status.orphaned {
         let (name, tasks) = (term::line(&orphan.pool), term::count(orphan.tasks, "task"));
         lines.push(format!("{name}: not in the file; keeping {tasks} until it returns"));

@@ -88,7 +88,12 @@ impl Engine {
         self.backends.all().flat_map(|backend| backend.orphaned()).filter(|(_, tasks)| *tasks > 0)
     }
 
-    /// Why the journal cannot be written, while it cannot.
+    /// The bytes that count against `backlog_size`, and that limit.
+    pub fn backlog(&self) -> (u64, u64) {
+        self.backends.journal.backlog()
+    }
+
+    /// Why the journal takes no new tasks, while it does not.
     pub fn journal_error(&self) -> Option<String> {
         self.backends.journal.error()
     }

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 use std::net::SocketAddr;
 use std::os::fd::{FromRawFd, OwnedFd};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 use std::{fmt, fs, io};
 
@@ -34,7 +36,40 @@ enum Listener {
 pub struct Listeners {
     all: Vec<Arc<Listener>>,
     inherited: bool,
-    made: Option<PathBuf>,
+    made: Option<Arc<SocketFile>>,
+}
+
+/// The socket's file in the state directory, which may be deleted along with that.
+struct SocketFile {
+    path: PathBuf,
+    inode: AtomicU64,
+}
+
+impl SocketFile {
+    fn bind(&self) -> io::Result<Arc<Listener>> {
+        let _ = fs::remove_file(&self.path);
+        let listener = UnixListener::bind(&SocketPath::new(&self.path)?.path)?;
+        self.inode.store(fs::metadata(&self.path)?.ino(), Relaxed);
+        fs::set_permissions(&self.path, fs::Permissions::from_mode(0o600))?;
+        Ok(Arc::new(Listener::Unix(listener)))
+    }
+
+    fn is_ours(&self) -> bool {
+        fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode.load(Relaxed))
+    }
+
+    /// Listens again whenever the file has gone, so that `status` can say what has happened.
+    async fn keep(self: Arc<Self>, api: Arc<Api>, stop: CancellationToken) {
+        let mut again = JoinSet::new();
+        while stop.run_until_cancelled(tokio::time::sleep(Duration::from_secs(1))).await.is_some() {
+            if !self.path.exists()
+                && let Ok(listener) = self.bind()
+            {
+                again.spawn(accept(listener, api.clone(), stop.clone()));
+            }
+        }
+        again.join_all().await;
+    }
 }
 
 impl Listeners {
@@ -91,12 +126,8 @@ impl Listeners {
         {
             return Ok(());
         }
-        let _ = fs::remove_file(path);
-        let listener = SocketPath::new(path).and_then(|short| UnixListener::bind(&short.path));
-        let listener = listener.with_context(|| format!("cannot listen on {}", path.display()))?;
-        self.made = Some(path.into());
-        fs::set_permissions(path, fs::Permissions::from_mode(0o600))?;
-        self.all.push(Arc::new(Listener::Unix(listener)));
+        let file = self.made.insert(Arc::new(SocketFile { path: path.into(), inode: 0.into() }));
+        self.all.push(file.bind().with_context(|| format!("cannot listen on {}", path.display()))?);
         Ok(())
     }
 
@@ -117,15 +148,19 @@ impl Listeners {
     pub fn accept(&self, api: &Arc<Api>) -> Accepting {
         let stop = CancellationToken::new();
         let accept = |listener: &Arc<Listener>| accept(listener.clone(), api.clone(), stop.clone());
-        Accepting { loops: self.all.iter().map(accept).collect(), stop }
+        let mut loops = JoinSet::from_iter(self.all.iter().map(accept));
+        loops.extend(self.made.clone().map(|file| file.keep(api.clone(), stop.clone())));
+        Accepting { loops, stop }
     }
 }
 
 impl fmt::Display for Listeners {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         // The address of the one that was made here may be a way round a long path.
-        let unix =
-            self.unix().filter(|path| !path.starts_with("/proc/self")).chain(self.made.clone());
+        let unix = self
+            .unix()
+            .filter(|path| !path.starts_with("/proc/self"))
+            .chain(self.made.iter().map(|file| file.path.clone()));
         let unix = BTreeSet::from_iter(unix).into_iter().map(|path| path.display().to_string());
         let tcp = self.tcp().map(|address| format!("http://{address}"));
         f.write_str(&unix.chain(tcp).collect::<Vec<_>>().join(" and "))
@@ -134,8 +169,8 @@ impl fmt::Display for Listeners {
 
 impl Drop for Listeners {
     fn drop(&mut self) {
-        if let Some(path) = &self.made {
-            let _ = fs::remove_file(path);
+        if let Some(file) = self.made.as_ref().filter(|file| file.is_ours()) {
+            let _ = fs::remove_file(&file.path);
         }
     }
 }

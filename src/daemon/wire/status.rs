@@ -21,6 +21,10 @@ pub struct Status {
     pub token_file_base64: Option<String>,
     /// The bytes that finished tasks may take up.
     pub retain_size: u64,
+    /// The bytes of the journal's unfinished tasks and undelivered callbacks.
+    pub backlog_bytes: u64,
+    /// The limit on those, at which submits get 429.
+    pub backlog_size: u64,
     /// Log lines that were lost, since stderr was not read fast enough.
     pub log_lines_dropped: u64,
     /// Null unless the journal cannot be written, in which case submits get 503.

@@ -98,9 +98,10 @@ impl Journal {
         .await
     }
 
-    /// The bytes that count against `backlog_size`.
-    pub fn backlog_bytes(&self) -> u64 {
-        self.pools.context.backlog.used()
+    /// The bytes that count against `backlog_size`, and that limit.
+    pub fn backlog(&self) -> (u64, u64) {
+        let quota = &self.pools.context.backlog;
+        (quota.used(), quota.limit())
     }
 
     /// Why the journal takes no new tasks, while it does not.
