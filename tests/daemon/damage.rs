@@ -39,7 +39,6 @@ fn assert_failed_as_damaged(daemon: &Daemon, id: &str) {
         task["state"] == "failed" && task["error"].as_str().unwrap().contains("damaged"),
         "{task}"
     );
-    daemon.wait_log(&format!("task {id} cannot be read"));
 }
 
 #[test]
@@ -51,6 +50,7 @@ fn a_damaged_payload_fails_its_task_alone_and_a_retry_does_not_run_it() {
     assert_eq!(daemon.wait(&sound)["state"], "succeeded");
     for id in [small, large] {
         assert_failed_as_damaged(&daemon, &id);
+        daemon.wait_log(&format!("task {id} cannot be read"));
         daemon.post(&format!("/v1/tasks/{id}/retry"), "");
         assert_failed_as_damaged(&daemon, &id);
     }

@@ -24,7 +24,9 @@ pub fn open(path: &Path) -> anyhow::Result<Store> {
     let length = |path: &Path| fs::metadata(path).map_or(0, |file| file.len());
     let orphaned_log = length(path) == 0 && length(&log_of(path)) > 0;
     ensure!(!orphaned_log, "it is missing or empty, but journal.db-wal is not; {REMEDY}");
-    let _ = fs::remove_file(draft_of(path));
+    if draft_of(path).exists() {
+        fs::remove_file(draft_of(path))?;
+    }
     open_any_format(path).map_err(explain)
 }
 

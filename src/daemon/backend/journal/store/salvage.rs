@@ -58,7 +58,8 @@ fn copy_table(
     table: Option<&Table>,
     losses: &mut Losses,
 ) -> Result<()> {
-    let mut scan = old.db.prepare(&format!("SELECT * FROM {name} WHERE rowid > ?"))?;
+    // With `>`, the search would start on the page of the row before, which may be the lost one.
+    let mut scan = old.db.prepare(&format!("SELECT * FROM {name} WHERE rowid >= ? + 1"))?;
     let columns = scan.column_count();
     let [replace, ignore] = ["REPLACE", "IGNORE"].map(|how| rows::insert_sql(how, name, columns));
     let (mut after, mut skipped) = (0_i64, 0_i64);
@@ -87,7 +88,7 @@ fn copy_table(
                 Err(error) => return Err(error),
             }
         }
-        let next = format!("SELECT rowid FROM {name} WHERE rowid > ? LIMIT 1");
+        let next = format!("SELECT rowid FROM {name} WHERE rowid >= ? + 1 LIMIT 1");
         match old.first(&next, [after], |row| row.get::<_, i64>(0)) {
             Ok(Some(key)) if key > after => {
                 (after, losses.rows) = (key, losses.rows + 1);
