@@ -43,6 +43,8 @@ fn find(pools: &LocalPools, store: &Store, seq: Seq, want: Want) -> Result<(Opti
     Ok((found, false))
 }
 
+type Answers = Vec<(TaskId, Option<Found>)>;
+
 /// Takes ids from the front, up to and including the first whose end has to be waited for.
 /// Damage is an error for whoever asks about one task. Among many, it must not cost the others.
 pub fn find_some(
@@ -50,7 +52,7 @@ pub fn find_some(
     store: &Store,
     ids: &mut VecDeque<TaskId>,
     want: Want,
-) -> Result<task::Result<Vec<(TaskId, Option<Found>)>>> {
+) -> Result<task::Result<Answers>> {
     let (mut all, mut bytes, mut waits) = (Vec::new(), 0, false);
     while let Some(id) = ids.pop_front_if(|_| !waits && bytes <= READ_BYTES) {
         let found = id.as_local(&store.prefix).map(|seq| find(pools, store, seq, want));
