@@ -107,7 +107,11 @@ impl LocalPool {
 
     /// Records a task that has ended.
     pub fn end(self: Arc<Self>, seq: Seq, LiveRow { task, payload }: LiveRow, output: Bytes) {
-        let payload = Some(Body::of(&payload));
+        let payload = Some(if task.can_be_retried() {
+            Body::of(&payload)
+        } else {
+            Body::to_delete(&payload)
+        });
         self.record_end(seq, Ended::Known(Box::new(Outcome { task, payload, output })));
     }
 

@@ -36,6 +36,11 @@ impl Body {
         Self { size: bytes.len() as u32, checksum: checksum([ValueRef::Blob(bytes)]), inline }
     }
 
+    /// Only enough of a body to delete it, which saves reading its bytes.
+    pub fn to_delete(bytes: &Bytes) -> Self {
+        Self { size: bytes.len() as u32, ..Self::NONE }
+    }
+
     /// Reads the columns `size, checksum`, of which the first has the index `at`, and the bytes.
     pub(super) fn read(row: &Row, at: usize, inline: usize) -> Result<Self> {
         let inline = Bytes::copy_from_slice(row.get_ref(inline)?.as_bytes().unwrap_or_default());
