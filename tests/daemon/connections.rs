@@ -3,6 +3,7 @@
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::mpsc::{Receiver, channel};
+use std::time::Duration;
 
 use crate::command::output_of;
 use crate::harness::{Daemon, wait_for};
@@ -69,6 +70,30 @@ fn a_request_that_was_read_is_not_sent_again() {
         assert!(task["error"].as_str().unwrap().starts_with("no reply from"), "{task}");
         assert!(accepted.try_recv().is_err());
     }
+}
+
+#[test]
+fn a_request_that_was_read_on_a_new_connection_is_not_sent_again_after_a_reset() {
+    use rustix::net::sockopt;
+
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    // A server delays its acknowledgements like this after a TLS handshake, and HAProxy always.
+    sockopt::set_tcp_quickack(&listener, false).unwrap();
+    let url = format!("http://{}", listener.local_addr().unwrap());
+    let daemon = Daemon::start(&format!("[pools.p]\nworkers = 1\nurl = '{url}'"));
+    let (tell, read) = channel();
+    std::thread::spawn(move || {
+        listener.incoming().map(Result::unwrap).try_for_each(|stream| {
+            sockopt::set_socket_linger(&stream, Some(Duration::ZERO)).unwrap();
+            tell.send(read_request(&stream))
+        })
+    });
+    let id = daemon.submit("p", "pay");
+    read.recv().unwrap();
+    wait_for("the task's end", || {
+        assert!(read.try_recv().is_err(), "it was sent again");
+        (daemon.task(&id)["state"] == "failed").then_some(())
+    });
 }
 
 #[test]

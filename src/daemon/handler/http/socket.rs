@@ -1,6 +1,6 @@
 //! A TCP connection that can tell, once it has broken, whether the peer read what was last sent.
 
-use std::io::{self, IoSlice};
+use std::io::{self, ErrorKind, IoSlice};
 use std::os::fd::AsRawFd;
 use std::pin::Pin;
 use std::sync::Arc;
@@ -37,19 +37,15 @@ struct Traffic {
     first_write: Option<Instant>,
     /// The bytes that have come since the request began.
     received: usize,
-    /// Whether the connection ended in an error, and not in an orderly close.
-    reset: bool,
+    /// The first error, if the connection has had one. A reset that follows the peer's orderly
+    /// close is a broken pipe.
+    error: Option<ErrorKind>,
 }
 
 impl Socket {
     pub fn new(stream: TcpStream, round_trip: Duration, is_tls: bool) -> Self {
-        let state = Mutex::new(Traffic {
-            stream,
-            written: 0,
-            received: 0,
-            first_write: None,
-            reset: false,
-        });
+        let state =
+            Mutex::new(Traffic { stream, written: 0, received: 0, first_write: None, error: None });
         Self(Arc::new(Inner { state, round_trip, farewell: if is_tls { CLOSE_NOTIFY } else { 0 } }))
     }
 
@@ -62,8 +58,9 @@ impl Socket {
     ///
     /// A peer's orderly close acknowledges all that it had received, so a request that is still
     /// unacknowledged came too late. A peer that closes with bytes unread sends a reset instead.
-    /// So does one that aborts on purpose, so a reset counts only where closing as idle explains
-    /// it: promptly, with no reply begun, on a connection that was `reused`.
+    /// So does one that aborts on purpose, and a reset acknowledges nothing, even what was read. So
+    /// a reset counts only where closing as idle explains it: promptly, with no reply begun, on a
+    /// connection that was `reused`.
     pub async fn left_unread(&self, reused: bool) -> bool {
         let (written, received, first_write) = {
             let traffic = self.0.state.lock();
@@ -74,12 +71,12 @@ impl Socket {
         let deadline = first_write + PROMPT + self.0.round_trip;
         loop {
             let prompt = Instant::now() < deadline;
-            let (reset, unacknowledged) = self.0.state.lock().inspect();
-            if unacknowledged >= written && (prompt || !reset) {
+            let (error, unacknowledged) = self.0.state.lock().inspect();
+            if unacknowledged >= written && matches!(error, None | Some(ErrorKind::BrokenPipe)) {
                 return true;
             }
-            if reset || !prompt || !may_be_idle {
-                return reset && prompt && may_be_idle;
+            if error.is_some() || !prompt || !may_be_idle {
+                return error.is_some() && prompt && may_be_idle;
             }
             // A server may shut its side first, and close with the request unread a moment later.
             tokio::time::sleep(Duration::from_millis(5)).await;
@@ -88,8 +85,12 @@ impl Socket {
 }
 
 impl Traffic {
-    /// Whether the connection has been reset, and the bytes that the peer has not acknowledged.
-    fn inspect(&mut self) -> (bool, usize) {
+    fn note(&mut self, error: &io::Error) {
+        self.error.get_or_insert(error.kind());
+    }
+
+    /// The connection's first error, and the bytes that the peer has not acknowledged.
+    fn inspect(&mut self) -> (Option<ErrorKind>, usize) {
         let mut unacknowledged: libc::c_int = 0;
         // SAFETY: The descriptor is open, and this request writes one int. On a socket, TIOCOUTQ
         // is SIOCOUTQ.
@@ -97,8 +98,10 @@ impl Traffic {
         unsafe {
             libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged)
         };
-        self.reset |= matches!(self.stream.take_error(), Ok(Some(_)));
-        (self.reset, unacknowledged as usize)
+        if let Ok(Some(error)) = self.stream.take_error() {
+            self.note(&error);
+        }
+        (self.error, unacknowledged as usize)
     }
 }
 
@@ -112,7 +115,7 @@ impl AsyncRead for Socket {
         let before = buffer.filled().len();
         let read = ready!(Pin::new(&mut traffic.stream).poll_read(cx, buffer));
         traffic.received += buffer.filled().len() - before;
-        Poll::Ready(read.inspect_err(|_| traffic.reset = true))
+        Poll::Ready(read.inspect_err(|error| traffic.note(error)))
     }
 }
 
@@ -132,7 +135,7 @@ impl AsyncWrite for Socket {
     ) -> Poll<io::Result<usize>> {
         let mut traffic = self.0.state.lock();
         let written = ready!(Pin::new(&mut traffic.stream).poll_write_vectored(cx, slices));
-        let written = written.inspect_err(|_| traffic.reset = true)?;
+        let written = written.inspect_err(|error| traffic.note(error))?;
         traffic.written += written;
         traffic.first_write.get_or_insert_with(Instant::now);
         Poll::Ready(Ok(written))
