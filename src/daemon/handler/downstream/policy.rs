@@ -6,7 +6,8 @@
 //!    running; with none, the pool pauses.
 //! 2. A call that failed costs its task an attempt. Five failures among fewer than 20 answers halve
 //!    the limit for a while.
-//! 3. Five failures in a row, or five pauses, hold the pool. It probes with one task at a time.
+//! 3. Five failures in a row, or five pauses, hold the pool. It probes with one task at a time,
+//!    and does not wait for a probe that has run for a minute.
 //! 4. A probe that is answered ends the hold. The limit starts at 1, and each answer adds one.
 //! 5. If failures go on at a quarter of the limit, or between probes that succeed, load is not
 //!    their cause: the limit is lifted, and rules 2 and 3 wait for four times as many.
@@ -39,6 +40,8 @@ const PROBE_GAPS: [u64; 8] = [250, 1000, 2000, 4000, 8000, 16_000, 32_000, 59_00
 const SPREAD_PROBES: usize = 32;
 /// The longest gap where a probe costs no task.
 const MAX_FREE_GAP: Duration = Duration::from_secs(5);
+/// How long a probe runs before another starts beside it. With no `timeout`, one may never end.
+const PROBE_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A halved limit stays for the first of these, and four times as long after each relapse.
 const MIN_STAY: Duration = Duration::from_secs(1);
@@ -140,8 +143,18 @@ struct Hold {
     width: usize,
     /// Those of them that have yet to end. A probe does not wait for them.
     older: usize,
+    /// The probes that have run for too long to be waited for, and any calls beside them. It holds
+    /// until the next call ends.
+    overdue: usize,
     by_failures: bool,
     failed_probes: usize,
+}
+
+impl Hold {
+    /// The calls that a probe may run beside.
+    fn not_awaited(&self) -> usize {
+        self.older.max(self.overdue)
+    }
 }
 
 /// The time for which no call has ended.
@@ -149,6 +162,8 @@ struct Stall {
     since: Instant,
     patience: Duration,
     workers: usize,
+    /// In a hold, the calls that were left running as it began.
+    running: usize,
 }
 
 /// A limit that holds for a while, since a higher one brought failures.
@@ -165,11 +180,13 @@ impl Policy {
     pub fn settle(&mut self, call: &Call, now: Instant) -> bool {
         self.has_replied |=
             matches!(call.signal, Signal::Answered | Signal::Refused(_) | Signal::Failed);
-        self.stall = Some(Stall { since: now, patience: MIN_STAY, workers: call.workers });
+        let (workers, running) = (call.workers, call.running.saturating_sub(1));
+        self.stall = Some(Stall { since: now, patience: MIN_STAY, workers, running });
         if let Some(hold) = &mut self.hold {
+            hold.overdue = 0;
             hold.older = hold.older.saturating_sub(usize::from(call.began < hold.since));
             // A call that was cancelled ends unseen.
-            hold.older = hold.older.min(call.running.saturating_sub(1));
+            hold.older = hold.older.min(running);
         }
         match call.signal {
             Signal::Answered => {
@@ -206,10 +223,18 @@ impl Policy {
     /// waiting. The wait for the next step doubles.
     pub fn tick(&mut self, now: Instant) {
         let is_paused = self.limits().paused_until.is_some_and(|until| until > now);
-        let (Some(cap), Some(stall)) = (self.cap, &mut self.stall) else { return };
-        if is_paused || self.hold.is_some() {
+        let Some(stall) = &mut self.stall else { return };
+        if is_paused {
             stall.since = now;
-        } else if now - stall.since >= self.ceiling.map_or(stall.patience, |_| MAX_STAY) {
+        } else if let Some(hold) = &mut self.hold {
+            let patience = stall.patience.max(PROBE_PATIENCE);
+            if now - stall.since >= patience {
+                (stall.since, stall.patience) = (now, 2 * patience);
+                hold.overdue = (hold.not_awaited() + 1).max(stall.running);
+            }
+        } else if let Some(cap) = self.cap
+            && now - stall.since >= self.ceiling.map_or(stall.patience, |_| MAX_STAY)
+        {
             (stall.since, stall.patience) = (now, (2 * stall.patience).min(MAX_STAY));
             self.cap = Some(cap + 1).filter(|cap| *cap < stall.workers);
             self.ceiling.take_if(|_| self.cap.is_none());
@@ -219,11 +244,15 @@ impl Policy {
     /// Takes in that the `health` address has come back, which makes the next probe due.
     pub fn health_returned(&mut self) {
         self.resume_at = None;
+        // No call has ended for a while only because none was allowed to start.
+        if let Some(hold) = &mut self.hold {
+            hold.overdue = 0;
+        }
     }
 
     pub fn limits(&self) -> Limits {
         let probe_at = self.probe_at.filter(|_| self.hold.is_some() || self.keep_place);
-        let cap = self.hold.as_ref().map(|hold| hold.older + 1).or(self.cap);
+        let cap = self.hold.as_ref().map(|hold| hold.not_awaited() + 1).or(self.cap);
         Limits { cap, paused_until: self.resume_at.max(self.asked_until), probe_at }
     }
 
@@ -395,7 +424,8 @@ impl Policy {
     fn begin_hold(&mut self, call: &Call, by_failures: bool, now: Instant) {
         let width = self.width(call);
         let older = call.running.saturating_sub(1);
-        self.hold = Some(Hold { since: now, width, older, by_failures, failed_probes: 0 });
+        self.hold =
+            Some(Hold { since: now, width, older, overdue: 0, by_failures, failed_probes: 0 });
         // The head of the backlog may be a run of bad tasks, so probes come from elsewhere: from
         // where the last one was answered if the head is still bad, and otherwise the newest.
         if !self.only_probe_answered {

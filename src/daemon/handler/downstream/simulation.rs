@@ -88,8 +88,7 @@ fn run(load: Load, seed: u64, mut downstream: impl FnMut(Arrival) -> Answer) -> 
 
         let next_end = running.first_key_value().map(|((ends, _), _)| *ends);
         let next_arrival = (arrived < load.tasks).then(|| at(arrived as f64 * load.every));
-        let next_tick =
-            limits.cap.filter(|_| !policy.is_probing()).map(|_| now + Duration::from_secs(1));
+        let next_tick = limits.cap.map(|_| now + Duration::from_secs(1));
         let wakes = [paused_until, next_tick].map(|wake| wake.filter(|_| !queue.is_empty()));
         let events = [next_end, next_arrival, wakes[0], wakes[1]];
         let Some(next) = events.into_iter().flatten().min() else { break };
@@ -198,6 +197,32 @@ fn a_task_that_is_stuck_keeps_no_other_waiting() {
         expect!(simulate(Load { until: 15.0, ..backlog(4, 100) }, downstream), |it| it.succeeded
             + it.failed
             == 99);
+    }
+}
+
+#[test]
+fn a_probe_that_is_stuck_does_not_keep_the_pool_held() {
+    for answer in [ERROR, BUSY] {
+        for stuck in [1, 3] {
+            let downstream = || {
+                let (mut others, mut left) = (down_for(2.0, answer), stuck);
+                move |call: Arrival| {
+                    let hangs = call.time > 1.0 && left > 0;
+                    left -= usize::from(hangs);
+                    if hangs { (GOOD.0, 24.0 * HOUR) } else { others(call) }
+                }
+            };
+            let load = Load { until: 150.0 * stuck as f64 + 30.0, ..backlog(8, 100) };
+            expect!(simulate(load, downstream), |it| it.succeeded + it.failed == 100 - stuck);
+        }
+    }
+}
+
+#[test]
+fn probes_that_take_minutes_to_time_out_cost_no_more_than_quick_ones() {
+    for timeout in [90.0, 600.0] {
+        let load = Load { until: timeout + HOUR, ..backlog(32, 1000) };
+        expect!(simulate(load, || move |_| (Signal::Failed, timeout)), |it| it.calls <= 36 + 70);
     }
 }
 
