@@ -62,6 +62,14 @@ fn no_policy_for_a_full_queue_loses_a_line() {
 }
 
 #[test]
+fn no_line_is_dropped_where_fewer_tasks_may_start_than_there_are_workers() {
+    let keys = "workers = 16\nqueue = 3\nwhen_full = 'drop-oldest'\nper_key = 1";
+    let daemon = Daemon::start(&format!("[pools.p]\n{keys}\ncommand = ['cat']"));
+    let args = [LINES, &["--key", "k"]].concat();
+    assert_eq!(daemon.cli_with(&args, numbers(40)).ok(), numbers(40));
+}
+
+#[test]
 fn a_bad_line_is_reported_by_number_and_the_others_are_not_lost() {
     let command = "command = ['sh', '-c', 'test $0 != bad && echo $0', '{payload}']";
     let daemon = Daemon::start(&format!("[pools.p]\nworkers = 2\nmax_payload = 8\n{command}"));

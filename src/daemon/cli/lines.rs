@@ -345,8 +345,11 @@ impl Pace {
             (self.at, self.ended) = (Instant::now(), ended(pool));
         }
         let queued = pool.shared.as_ref().map_or(pool.queued, |shared| shared.backlog as usize);
-        let starts_at_once = queued == 0 && pool.hold.is_none();
-        let idle = if starts_at_once { pool.workers.saturating_sub(pool.running) } else { 0 };
+        // An idle worker is no sure place, since `rate` or `per_key` may keep a line from it. So it
+        // is counted only where a wrong guess does no harm, or there is no other place.
+        let may_guess = matches!(&*pool.when_full, "block" | "reject") || pool.queue == 0;
+        let starts_at_once = may_guess && queued == 0 && pool.hold.is_none();
+        let idle = if starts_at_once { pool.limit.saturating_sub(pool.running) } else { 0 };
         let free = pool.queue.saturating_sub(queued) + idle;
         // Lines beyond the free places wait their turn under "block". Under any other policy they
         // would be refused, evict earlier lines or pass the limit, so they stay here.
