@@ -93,7 +93,7 @@ fn status_reload_and_health_answer_while_every_connection_is_taken() {
     daemon.get("/healthz").expect(200);
     daemon.get("/metrics").expect(200);
     daemon.post("/v1/reload", "").expect(200);
-    daemon.status();
+    daemon.cli(&["status", "echo"]).ok();
 
     drop((seated, silent));
     wait_until("room again", || daemon.post("/v1/pools/echo/tasks", "a").status == 202);

@@ -28,7 +28,10 @@ pub struct Args {
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
-    if let Some(pool) = &args.pool {
+    // The pool's own route is refused in an overload, so it is asked only to explain a wrong name.
+    if let Some(pool) = &args.pool
+        && !client.status().await?.pools.contains_key(pool)
+    {
         client.get::<Pool>(&format!("/v1/pools/{}", segment(pool))).await?;
     }
     let redraw = args.watch && !options.json && std::io::stdout().is_terminal();
