@@ -106,7 +106,6 @@ impl Daemon {
         let engine = Engine::open(&settings).await?;
         let in_state_dir = listeners
             .bind_unix(&service.socket())
-            .and_then(|()| Ok(release::note_served(config, &service.state_dir)?))
             .and_then(|()| given_token.map_or_else(|| Token::load(service), Ok));
         let token = match in_state_dir {
             Ok(token) => token,
@@ -115,6 +114,11 @@ impl Daemon {
                 return Err(error);
             }
         };
+
+        // A full disk must not keep the backlog from running, which is what makes room.
+        if let Err(error) = release::note_served(config, &service.state_dir) {
+            tracing::warn!("cannot note the file's path in the state directory: {error}");
+        }
 
         engine.await_quick_starts().await;
         let monitor = Monitor::start(engine.clone());
