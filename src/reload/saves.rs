@@ -74,10 +74,27 @@ impl<A: Apply> Saves<A> {
         if trigger != Trigger::File || new.warnings != self.latest.warnings {
             new.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         }
+        if text != self.latest_text {
+            self.set_apart_unedited(&new, trigger);
+        }
         self.latest_text = text;
         let save = self.new_save(trigger).changing(&self.latest, &new, &self.pending);
         self.pending.push(save);
         self.latest = Arc::new(new);
+    }
+
+    /// Gives a save of its own to each pool that differs in `new` although nobody edited it, as
+    /// when its secret has been rotated. Its new workers must not delay or refuse the edit.
+    fn set_apart_unedited(&mut self, new: &Settings, trigger: Trigger) {
+        let Ok(unedited) = self.judge(&self.latest_text) else { return };
+        for (name, pool) in unedited.pools {
+            if new.pools.get(&name) == Some(&pool) && self.latest.pools.get(&name) != Some(&pool) {
+                let mut save = self.new_save(trigger);
+                save.pools.insert(name.clone());
+                self.pending.push(save);
+                Arc::make_mut(&mut self.latest).pools.insert(name, pool);
+            }
+        }
     }
 
     fn new_save(&mut self, trigger: Trigger) -> PendingSave {

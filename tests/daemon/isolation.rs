@@ -115,6 +115,27 @@ fn a_slow_set_that_fails_takes_back_only_its_own_change() {
 }
 
 #[test]
+fn a_secret_that_was_rotated_for_one_pool_holds_back_no_save_for_another() {
+    for fails in [false, true] {
+        let mut daemon = Daemon::new(&(model("m", "old") + "env.S.file = 's'\n" + &cat("p", 4)));
+        daemon.script("worker", WORKER);
+        ["gate.old", "s"].iter().for_each(|file| daemon.write(file, "first"));
+        daemon.serve();
+        fs::remove_file(daemon.path("gate.old")).unwrap();
+        daemon.write("s", "second");
+        if fails {
+            daemon.write("fail.old", "");
+        }
+        let set = daemon.cli(&["set", "p.workers", "0"]).ok();
+        assert_eq!(set, "p: workers 4 -> 0, generation 2\n");
+        assert_eq!(daemon.pool("m")["generation"], 1);
+        daemon.write("gate.old", "");
+        daemon.cli(&["reload"]).ok();
+        assert_eq!(daemon.pool("m")["generation"], 2);
+    }
+}
+
+#[test]
 fn a_pool_that_is_slow_to_start_says_so_and_keeps_its_tasks() {
     let daemon = start(&(model("m", "new") + &cat("p", 1)));
     daemon.wait_log("m: starting");
@@ -158,6 +179,17 @@ fn a_program_or_secret_that_is_missing_at_start_up_holds_only_its_pool_until_it_
     daemon.write("s", "hunter2");
     ids.iter().for_each(|id| drop(daemon.wait(id)));
     assert_eq!(ids.map(|id| daemon.output(&id)), ["found\n", "hunter2\n"]);
+}
+
+#[test]
+fn a_worker_that_was_missing_and_then_fails_is_tried_until_it_starts() {
+    let daemon = start(&model("m", "new").replace("./worker", "./late"));
+    let id = daemon.submit("m", "hi");
+    daemon.write("fail.new", "");
+    daemon.script("late", WORKER);
+    daemon.wait_log("no model new");
+    daemon.write("gate.new", "");
+    assert_eq!(daemon.wait(&id)["state"], "succeeded");
 }
 
 #[test]

@@ -91,12 +91,16 @@ impl Applier {
             self.abandon(name);
             return Poll::Ready(Ok(()));
         }
+        // A pool that has lacked something since the start has no handler to go on with. As at the
+        // start, it takes the new one at once and is held until that works.
+        let old = self.runner.pools.get(name);
+        let is_first = !restart && old.is_some_and(|old| old.settings.missing.is_some());
         let mut next = self.next.lock();
         if !next.get(name).is_some_and(|start| start.fits(settings)) {
             self.context.hide(&new.secret_variables);
-            next.insert(name.into(), self.begin(name, settings, false));
+            next.insert(name.into(), self.begin(name, settings, is_first));
         }
-        next[name].poll(waker)
+        if is_first { Poll::Ready(Ok(())) } else { next[name].poll(waker) }
     }
 
     pub fn abandon(&self, name: &str) {
