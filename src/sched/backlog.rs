@@ -137,11 +137,9 @@ impl<T> Backlog<T> {
             let class = &mut self.classes[usize::from(index)];
             (class.listed, class.weight) = (true, weight);
         }
-        // Keys that a lower cap shuts out are found as their turn comes, in `candidate`.
+        // Keys that a lower cap shuts out are found as their turn comes, in `skip_capped_keys`.
         if std::mem::replace(&mut self.per_key, config.per_key) != config.per_key {
-            let mut next = self.at_cap.tail();
-            while let Some(key) = next {
-                next = self.at_cap.before(&mut self.keys, key);
+            for key in self.at_cap.to_vec(&mut self.keys) {
                 self.place_key(key);
             }
         }
@@ -363,11 +361,10 @@ impl<T> Backlog<T> {
     #[cold]
     pub fn further_back(&mut self, first: Id, depth: f64) -> Option<Id> {
         let queued = &self.classes[usize::from(self.entries[first].class)].queued;
-        let before = |id: &Id| queued.before(&mut self.entries, *id);
-        let mut newest_first = Vec::from_iter(std::iter::successors(queued.tail(), before));
-        newest_first.retain(|id| self.key_allows(*id));
-        let last = newest_first.len().checked_sub(1)?;
-        Some(newest_first[last - last.min((depth * last as f64).round() as usize)])
+        let mut allowed = queued.to_vec(&mut self.entries);
+        allowed.retain(|id| self.key_allows(*id));
+        let last = allowed.len().checked_sub(1)?;
+        Some(allowed[last.min((depth * last as f64).round() as usize)])
     }
 
     /// The queued task that this newcomer evicts under `drop-oldest`.

@@ -111,8 +111,9 @@ impl<const N: usize> List<N> {
         self.tail
     }
 
-    pub fn before(&self, table: &mut Table<impl Linked<N>>, id: Id) -> Option<Id> {
-        table[id].links().prev
+    /// The list's members, from its head.
+    pub fn to_vec(&self, table: &mut Table<impl Linked<N>>) -> Vec<Id> {
+        std::iter::successors(self.head, |id| table[*id].links().next).collect()
     }
 
     #[inline]

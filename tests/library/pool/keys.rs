@@ -33,3 +33,14 @@ async fn per_key_can_be_set_raised_and_removed_with_a_backlog() {
         assert_eq!(gate.started(), Vec::from_iter(0..running));
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_raised_per_key_keeps_the_order_of_the_keys() {
+    let (pool, gate) = (pool(Config::new(4).per_key(1)), Gate::new());
+    for key in 1..=3 {
+        gate.submit(pool.task().key(key), [10 * key, 10 * key + 1]).await;
+    }
+    pool.reconfigure(Config::new(4).per_key(2)).unwrap();
+    settle().await;
+    assert_eq!(gate.started(), [10, 20, 30, 11]);
+}
