@@ -153,8 +153,14 @@ impl DispatchState {
         Some(holder)
     }
 
-    /// Ends a task that has started but has met no worker. Its ticket stays in `ready`, stale.
+    /// Ends a task that has started but has met no worker. In the middle of `ready` its ticket stays,
+    /// stale. From either end it is taken, so that the worker called for it serves its successor.
     fn cancel_ready(&mut self, ticket: Ticket, effects: &mut Effects) {
+        if self.ready.front() == Some(&ticket) {
+            self.ready.pop_front();
+        } else if self.ready.back() == Some(&ticket) {
+            self.ready.pop_back();
+        }
         if let Holder::Pool(work) = self.sched.finish(ticket, End::Cancelled) {
             effects.end(work, Error::Cancelled);
         }

@@ -55,3 +55,13 @@ async fn a_submit_that_is_dropped_after_room_came_never_runs() {
     gate.submit(pool.task(), [2]).await;
     assert_eq!(gate.started(), [0, 2]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn cancelling_a_backlog_spawns_no_more_than_the_workers() {
+    let pool = pool(Config::new(4).queue(1000));
+    let tasks = Vec::from_iter((0..1000).map(|_| pool.try_submit(async {}).unwrap()));
+    assert!(tasks.iter().all(Task::cancel));
+    assert!((0..1000).all(|_| pool.try_submit(async {}).unwrap().cancel()));
+    assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 4);
+    assert_eq!(within_bound(pool.submit(async { 7 }).await.unwrap()).await, Ok(7));
+}
