@@ -54,6 +54,7 @@ pub fn parent_in(pool: u32) -> Option<Current> {
 /// Runs a call that blocks this thread on one task of a pool.
 pub fn blocked<R>(call: impl FnOnce() -> R) -> R {
     match current().filter(|current| current.mode == Mode::Closure) {
+        // `enter` catches a panic, which `into_error` resumes rather than return.
         Some(closure) => Current { mode: Mode::Blocked, ..closure }
             .enter(call)
             .unwrap_or_else(|panic| unreachable!("{}", panic.into_error(true))),

@@ -34,6 +34,8 @@ use crate::sched::Ticket;
 pub struct Group<T> {
     /// It drops the newest first, so no queued task starts in the place of a cancelled one.
     tasks: FuturesUnordered<Task<T>>,
+    /// Those of other pools, kept apart because a wait for one is a way out of a deadlock.
+    foreign: FuturesUnordered<Task<T>>,
     options: OwnedOptions,
 }
 
@@ -47,7 +49,8 @@ impl Pool {
 impl TaskBuilder<'_> {
     /// An empty group, whose [`submit`](Group::submit) gives each task these options.
     pub fn group<T>(self) -> Group<T> {
-        Group { tasks: FuturesUnordered::new(), options: OwnedOptions::new(self) }
+        let (tasks, foreign) = Default::default();
+        Group { tasks, foreign, options: OwnedOptions::new(self) }
     }
 }
 
@@ -66,7 +69,9 @@ impl<T> Group<T> {
 
     /// Adds a task that was submitted in some other way, to any pool.
     pub fn push(&mut self, task: Task<T>) {
-        self.tasks.push(task.cancel_on_drop());
+        let own = task.ticket().pool == self.pool_id();
+        let set = if own { &self.tasks } else { &self.foreign };
+        set.push(task.cancel_on_drop());
     }
 
     /// The next result, or `None` if the group is empty. Dropping this future loses nothing.
@@ -76,17 +81,21 @@ impl<T> Group<T> {
 
     /// Cancels every unfinished task. Each still gives a result.
     pub fn cancel_all(&self) {
-        self.tasks.iter().for_each(|task| _ = task.cancel());
+        self.tasks.iter().chain(&self.foreign).for_each(|task| _ = task.cancel());
     }
 
     /// How many tasks have yet to be joined.
     pub fn len(&self) -> usize {
-        self.tasks.len()
+        self.tasks.len() + self.foreign.len()
     }
 
     /// Whether every task has been joined.
     pub fn is_empty(&self) -> bool {
-        self.tasks.is_empty()
+        self.len() == 0
+    }
+
+    fn pool_id(&self) -> u32 {
+        self.options.builder().dispatcher().id
     }
 }
 
@@ -94,7 +103,13 @@ impl<T> Stream for Group<T> {
     type Item = Result<T, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        poll_own(self.options.builder().dispatcher().id, || self.tasks.poll_next_unpin(cx))
+        if !self.foreign.is_empty() {
+            let polled = self.foreign.poll_next_unpin(cx);
+            if polled.is_ready() || self.tasks.is_empty() {
+                return polled;
+            }
+        }
+        poll_own(self.pool_id(), cx, |cx| self.tasks.poll_next_unpin(cx))
     }
 }
 

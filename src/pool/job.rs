@@ -117,7 +117,8 @@ impl Attempt {
             match self.stop.get() {
                 Some(stop) => return *stop,
                 None => {
-                    poll_fn(|cx| poll_own(self.ticket.pool, || stopping.as_mut().poll(cx))).await
+                    poll_fn(|cx| poll_own(self.ticket.pool, cx, |cx| stopping.as_mut().poll(cx)))
+                        .await
                 }
             }
         }

@@ -30,13 +30,13 @@ pub struct Permit {
 }
 
 impl Permit {
-    /// The permit keeps no waker until it runs something.
     fn new(
         mut submitter: Submitter<Arc<Dispatcher>>,
         grant: &Grant,
         options: &TaskBuilder,
     ) -> Self {
         submitter.end = End::Succeeded;
+        // No real waker matches this one, so the first poll of a run registers its own.
         let watch = grant.watch(options.timeout, Waker::noop());
         Self { submitter, ticket: grant.start.ticket, watch, resume_panic: options.resume_panic }
     }
@@ -51,10 +51,19 @@ impl Permit {
         self.ticket
     }
 
-    /// Starts the clock of `timeout` anew.
+    /// Makes the task count as cancelled, unless [`put_to_use`](Self::put_to_use) follows.
     #[cfg(feature = "tower")]
-    pub(crate) fn restart_timeout(&mut self) {
+    pub(crate) fn set_aside(mut self) -> Self {
+        self.submitter.end = End::Cancelled;
+        self
+    }
+
+    /// Undoes [`set_aside`](Self::set_aside), and starts the clock of `timeout` anew.
+    #[cfg(feature = "tower")]
+    pub(crate) fn put_to_use(mut self) -> Self {
+        self.submitter.end = End::Succeeded;
         self.watch.restart_timeout(self.submitter.pool().executor.now());
+        self
     }
 
     /// Polls a future as [`Pool::run`] would, and keeps the worker afterwards. `timeout` counts from
@@ -63,7 +72,7 @@ impl Permit {
         let before = std::mem::replace(&mut self.submitter.end, End::Cancelled);
         let mut future = pin!(Some(future));
         let outcome =
-            poll_fn(|cx| poll_own(self.ticket.pool, || self.poll(future.as_mut(), cx))).await;
+            poll_fn(|cx| poll_own(self.ticket.pool, cx, |cx| self.poll(future.as_mut(), cx))).await;
         contain(|| future.set(None));
         self.submitter.end = if outcome.is_ok() { before } else { end_of(&outcome) };
         outcome.map_err(|failure| failure.into_error(self.resume_panic))

@@ -63,7 +63,7 @@ impl<F: Future> Future for Run<'_, F> {
     #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let outcome =
-            ready!(poll_own(self.options.dispatcher().id, || self.as_mut().poll_task(cx)));
+            ready!(poll_own(self.options.dispatcher().id, cx, |cx| self.as_mut().poll_task(cx)));
         let mut this = self.project();
         contain(|| this.future.set(None));
         this.submitter.end = end_of(&outcome);

@@ -3,6 +3,9 @@
 //! Whatever a future waits for keeps a clone of the waker that it was last polled with. So the task
 //! is polled with a new waker whose clones can be counted. If the pool's own futures hold them all,
 //! no timeout, socket or channel can wake it.
+//!
+//! A poll in which the task gets further also makes and drops clones for waits that are over, so
+//! its count proves nothing. The task is polled until two polls in a row agree and draw no wake.
 
 use std::cell::RefCell;
 use std::sync::Arc;
@@ -10,12 +13,17 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use tokio::task::coop;
+
 use super::context::{self, Mode};
 use super::runtime::{Mutex, thread_local};
 
 /// A combinator such as `FuturesUnordered` gives its futures wakers of its own, which hides any
 /// timeouts among them. A task that waits through one counts as stuck only after this long.
 const DOUBT: Duration = Duration::from_secs(5);
+/// The most polls for one question. Each `FuturesUnordered` between the task and its children uses
+/// up one, since it wakes itself after polling all its futures.
+const MOST_POLLS: usize = 8;
 
 /// Passes wakes on to a task's real waker, and remembers them.
 pub struct Relay {
@@ -59,12 +67,16 @@ thread_local! {
 
 /// Polls one of this pool's own futures, whose clones of the waker are no way out of a deadlock.
 #[inline]
-pub fn poll_own<T>(pool: u32, poll: impl FnOnce() -> Poll<T>) -> Poll<T> {
+pub fn poll_own<T>(
+    pool: u32,
+    cx: &mut Context<'_>,
+    poll: impl FnOnce(&mut Context<'_>) -> Poll<T>,
+) -> Poll<T> {
     let questioned = context::parent_in(pool).is_some_and(|task| task.mode == Mode::Questioned);
     let count = if questioned { suspend() } else { None };
-    let polled = poll();
+    let polled = poll(cx);
     if let Some((count, before)) = count {
-        resume(count, before, polled.is_pending());
+        resume(count, before, polled.is_pending().then(|| cx.waker()));
     }
     polled
 }
@@ -78,10 +90,10 @@ fn suspend() -> Option<(Box<Count>, usize)> {
 }
 
 #[cold]
-fn resume(mut count: Box<Count>, before: usize, pending: bool) {
-    let taken = Arc::strong_count(&count.relay).saturating_sub(before);
-    count.ours += taken;
-    count.hidden |= pending && taken == 0;
+fn resume(mut count: Box<Count>, before: usize, waits_with: Option<&Waker>) {
+    count.ours += Arc::strong_count(&count.relay).saturating_sub(before);
+    count.hidden |=
+        waits_with.is_some_and(|waker| waker.data() != Arc::as_ptr(&count.relay).cast());
     COUNT.with(|slot| slot.replace(Some(*count)));
 }
 
@@ -96,8 +108,8 @@ pub struct Answer<T> {
 
 /// Polls a task to learn what it waits for.
 pub fn question<T>(waker: &Waker, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> Answer<T> {
-    // A combinator that has polled all its futures wakes itself once more, so it gets a few tries.
-    let (mut tries, mut hidden) = (3, false);
+    let (mut polls, mut hidden) = (0, false);
+    let mut previous: Option<(Arc<Relay>, usize)> = None;
     loop {
         let relay = Arc::new(Relay { woken: false.into(), target: Mutex::new(waker.clone()) });
         let count = Count { relay: relay.clone(), ours: 0, hidden };
@@ -108,17 +120,26 @@ pub fn question<T>(waker: &Waker, mut poll: impl FnMut(&mut Context<'_>) -> Poll
             hidden = count.hidden;
             count.ours
         });
-        tries -= 1;
-        if polled.is_pending() && relay.was_woken() && tries > 0 {
-            continue;
-        }
         let others = (Arc::strong_count(&relay) - 1).saturating_sub(ours);
-        let stuck_after = match others {
-            _ if relay.was_woken() => None,
-            0 => Some(Duration::ZERO),
-            1 if hidden => Some(DOUBT),
-            _ => None,
-        };
-        return Answer { polled, stuck_after, relay };
+        polls += 1;
+        if polled.is_ready() {
+            return Answer { polled, stuck_after: None, relay };
+        }
+        // Once the cooperative budget is spent, tokio's futures wait without keeping the waker.
+        if !coop::has_budget_remaining() || polls == MOST_POLLS {
+            // The wake withdraws this answer, and the task is then asked again.
+            relay.wake_by_ref();
+            return Answer { polled, stuck_after: None, relay };
+        }
+        let agree = previous.is_some_and(|(earlier, then)| !earlier.was_woken() && then == others);
+        if agree && !relay.was_woken() {
+            let stuck_after = match others {
+                0 => Some(Duration::ZERO),
+                1 if hidden => Some(DOUBT),
+                _ => None,
+            };
+            return Answer { polled, stuck_after, relay };
+        }
+        previous = Some((relay, others));
     }
 }

@@ -73,7 +73,7 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
         request: &Request<'_>,
         mut want: Want<'_>,
     ) -> Result<Grant, Error> {
-        poll_fn(|cx| poll_own(self.pool().id, || self.poll(cx, request, &mut want))).await
+        poll_fn(|cx| poll_own(self.pool().id, cx, |cx| self.poll(cx, request, &mut want))).await
     }
 
     /// Submits at the first call, and looks again at later ones. It spends the tokio task's

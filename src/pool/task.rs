@@ -56,7 +56,7 @@ impl<T> Task<T> {
     }
 
     fn poll_finished(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        poll_own(self.ticket.pool, || {
+        poll_own(self.ticket.pool, cx, |cx| {
             let budget = ready!(coop::poll_proceed(cx));
             let polled = self.result.poll_finished(cx.waker());
             if polled.is_ready() {

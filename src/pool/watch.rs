@@ -102,18 +102,20 @@ impl Watch {
     fn check_in(&mut self, pool: &Arc<Dispatcher>, cx: &Context<'_>) -> bool {
         self.registered = self.registered.map(|_| WakerId::of(cx.waker()));
         let mut waker = self.registered.map(|_| cx.waker().clone());
-        pool.turn(|state, effects| {
-            self.signals_seen = pool.signals();
+        let (cancelled, asked) = pool.turn(|state, effects| {
             match state.sched.entry_mut(self.ticket).map(|entry| &mut entry.load) {
-                Some(Holder::Stopping) => return true,
+                // The signal stays unseen, so that every later poll learns of the cancel too.
+                Some(Holder::Stopping) => return (true, false),
                 Some(Holder::Submitter(known)) => std::mem::swap(known, &mut waker),
                 _ => {}
             }
-            if state.question(self.ticket, effects) {
-                self.inquiry = Inquiry::Asked;
-            }
-            false
-        })
+            self.signals_seen = pool.signals();
+            (false, state.question(self.ticket, effects))
+        });
+        if asked {
+            self.inquiry = Inquiry::Asked;
+        }
+        cancelled
     }
 
     /// Polls the task's own code, and catches its panic.
@@ -150,8 +152,7 @@ impl Watch {
         }
         let answer = stuck::question(cx.waker(), |cx| enter(Mode::Questioned, cx)?.map(Ok));
         self.inquiry = Inquiry::Answered(answer.relay);
-        let stuck_after = answer.stuck_after.filter(|_| answer.polled.is_pending());
-        pool.turn(|state, _| state.sched.answer(ticket, stuck_after));
+        pool.turn(|state, _| state.sched.answer(ticket, answer.stuck_after));
         match answer.polled {
             Poll::Ready(result) => result.map(Poll::Ready),
             Poll::Pending => Ok(Poll::Pending),

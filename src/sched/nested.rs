@@ -4,7 +4,6 @@
 //! pattern of waits that looks like a deadlock only makes the scheduler ask about each parent in it,
 //! and a child ends with [`End::Deadlock`] once all are found to be stuck.
 
-use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::entry::{End, Phase, Ticket};
@@ -86,34 +85,48 @@ impl<T> Sched<T> {
         }
     }
 
-    /// Ends a child if all the holders of this key wait, directly or through others, for a place
-    /// in that key.
+    /// Ends a child if all the holders of this key wait for nothing but a place in that key.
     fn end_deadlock_of(&mut self, hash: u64) {
         let Some((key, cap)) = self.backlog.key_of(hash).zip(self.config.per_key) else { return };
-        let waits = &self.waits;
-        let has_key = |id: &Id| self.backlog.entries[*id].key == Some(key);
-        if waits.children.keys().filter(|id| has_key(id)).count() < cap {
+        let holders = self.waits.children.keys().copied();
+        let holders = holders.filter(|id| self.backlog.entries[*id].key == Some(key));
+        if holders.clone().count() < cap
+            || !self.waits.parents.keys().any(|child| self.needs_place(*child, key))
+        {
             return;
         }
-        let (mut stuck, mut victim) = (BTreeSet::new(), None);
-        for (parent, children) in &waits.children {
-            let needs_place = |id: &&Id| has_key(id) && waits.parents[id].1 == Until::Ended;
-            if children.iter().all(|child| self.is_waiting(*child))
-                && let Some(child) = children.iter().find(needs_place)
-            {
-                victim = Some(*child);
-                let mut next = Some(*parent);
-                while let Some(id) = next.filter(|id| stuck.insert(*id)) {
-                    next = waits.parents.get(&id).map(|(parent, _)| *parent);
+        let (parents, victims): (Vec<_>, Vec<_>) =
+            holders.filter_map(|holder| self.waits_only_for(holder, key)).unzip();
+        self.waits.suspect_keys.insert(hash);
+        if victims.len() >= cap && self.waits.all_stuck(parents.concat(), self.now) {
+            self.end_waiting(victims[0], End::Deadlock);
+        }
+    }
+
+    /// Whether this child's parent cannot go on until the child has had a place in this key. A child
+    /// that its parent only wants accepted needs none.
+    fn needs_place(&self, child: Id, key: Id) -> bool {
+        self.is_waiting(child)
+            && self.backlog.entries[child].key == Some(key)
+            && self.waits.parents[&child].1 == Until::Ended
+    }
+
+    /// If every chain of waits from this holder ends at a task that needs a place in this key,
+    /// returns the running tasks along those chains and the task at the end of one.
+    fn waits_only_for(&self, holder: Id, key: Id) -> Option<(Vec<Id>, Id)> {
+        let (mut parents, mut last, mut unvisited) = (Vec::new(), None, vec![holder]);
+        while let Some(id) = unvisited.pop() {
+            match self.waits.children.get(&id) {
+                Some(children) => {
+                    parents.push(id);
+                    // A task has one parent, so only a chain back to the holder can be a circle.
+                    unvisited.extend(children.iter().filter(|child| **child != holder));
                 }
+                None if self.needs_place(id, key) => last = Some(id),
+                None => return None,
             }
         }
-        let Some(victim) = victim else { return };
-        let holders = stuck.iter().filter(|id| has_key(id)).count();
-        self.waits.suspect_keys.insert(hash);
-        if holders >= cap && self.waits.all_stuck(stuck, self.now) {
-            self.end_waiting(victim, End::Deadlock);
-        }
+        Some((parents, last?))
     }
 
     /// A task to give up on, if every running task is stuck waiting for another and none can start.

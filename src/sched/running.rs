@@ -24,6 +24,10 @@ impl<T> Sched<T> {
             if self.waits.is_empty() {
                 return;
             }
+            if std::mem::take(&mut self.waits.changed) && !self.waits.suspect_keys.is_empty() {
+                self.end_key_deadlocks();
+                continue;
+            }
             let Some(id) = self.deadlocked() else { return };
             self.end_waiting(id, End::Deadlock);
         }
@@ -45,6 +49,8 @@ impl<T> Sched<T> {
             if awaited {
                 break;
             }
+            let probe = self.probe_depth.and_then(|depth| self.backlog.further_back(id, depth));
+            let id = probe.unwrap_or(id);
             if let Some(choice) = choice {
                 self.start_order.started(choice);
             }
@@ -64,12 +70,10 @@ impl<T> Sched<T> {
     #[inline]
     fn next_to_start(&mut self) -> Option<(Id, Option<Choice>)> {
         self.backlog.skip_capped_keys();
-        let (first, choice) = match &self.backlog.classes[..] {
-            [only] => (self.backlog.candidate(only)?.id, None),
-            _ => self.choose_class()?,
-        };
-        let probe = self.probe_depth.and_then(|depth| self.backlog.further_back(first, depth));
-        Some((probe.unwrap_or(first), choice))
+        match &self.backlog.classes[..] {
+            [only] => Some((self.backlog.candidate(only)?.id, None)),
+            _ => self.choose_class(),
+        }
     }
 
     fn choose_class(&self) -> Option<(Id, Option<Choice>)> {

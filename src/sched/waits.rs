@@ -32,6 +32,8 @@ pub struct Waits {
     pub to_ask: Vec<Id>,
     /// The hashes of the keys whose holders may all be waiting for a place in that key.
     pub suspect_keys: BTreeSet<u64>,
+    /// A wait has ended since the suspect keys were last looked at.
+    pub changed: bool,
     /// When a finding comes into force.
     pub look_again: Option<Time>,
 }
@@ -77,6 +79,7 @@ impl Waits {
     pub fn resolved(&mut self, child: Id) {
         if let Some(parent) = self.forget_child(child) {
             self.findings.remove(&parent);
+            self.changed = true;
         }
     }
 

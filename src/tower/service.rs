@@ -58,7 +58,7 @@ where
                 async move { pool.task().wait_for_room().acquire().await }.boxed()
             });
             // A refusal goes to the call, since an error here would mean that the service is dead.
-            self.granted = Some(ready!(acquire.poll_unpin(cx)));
+            self.granted = Some(ready!(acquire.poll_unpin(cx)).map(Permit::set_aside));
             *waiting = None;
         }
         Poll::Ready(Ok(()))
@@ -68,9 +68,7 @@ where
         let options = self.layer.classify.classify(&request, self.layer.pool.task());
         let options = OwnedOptions::new(options);
         let (mut inner, on_error) = (self.inner.clone(), self.layer.on_error.clone());
-        let mut granted = self.granted.take();
-        // A service may have been ready long before it is called.
-        granted.iter_mut().flatten().for_each(Permit::restart_timeout);
+        let granted = self.granted.take();
         // The inner service is readied only once the call has a worker, so that a call which
         // waits holds none of its capacity.
         let call = async move {
@@ -79,7 +77,8 @@ where
         };
         Box::pin(async move {
             let permit = match granted {
-                Some(granted) => granted,
+                // A service may have been ready long before it is called.
+                Some(granted) => granted.map(Permit::put_to_use),
                 None => options.builder().acquire().await,
             };
             let error = match permit {

@@ -183,7 +183,7 @@ impl<I, F, T, R, U: Launched> Map<I, F, T, R, U> {
     {
         while self.items.is_some()
             && self.first_failed().is_none()
-            && poll_own(self.pool().id, || self.poll_room(cx)).is_ready()
+            && poll_own(self.pool().id, cx, |cx| self.poll_room(cx)).is_ready()
             && let Poll::Ready(budget) = coop::poll_proceed(cx)
             && let Poll::Ready(item) = self.items.as_mut()?.poll_item(cx)
         {
@@ -229,13 +229,15 @@ where
             }
             let (number, result) = match this.feed(cx) {
                 Some(refused) => refused,
-                None => match poll_own(this.pool().id, || this.unfinished.poll_next_unpin(cx)) {
-                    Poll::Ready(Some(ended)) => ended,
-                    _ if this.results.is_empty() && this.items.is_none() => {
-                        return Poll::Ready(None);
+                None => {
+                    match poll_own(this.pool().id, cx, |cx| this.unfinished.poll_next_unpin(cx)) {
+                        Poll::Ready(Some(ended)) => ended,
+                        _ if this.results.is_empty() && this.items.is_none() => {
+                            return Poll::Ready(None);
+                        }
+                        _ => return Poll::Pending,
                     }
-                    _ => return Poll::Pending,
-                },
+                }
             };
             let stops = this.first_error.is_some() && result.as_ref().map_or(true, this.is_error);
             let result = result.map_or_else(this.on_error, this.on_value);

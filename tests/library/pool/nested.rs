@@ -1,6 +1,9 @@
-use futures_util::future::{BoxFuture, FutureExt};
+use std::pin::pin;
+
+use futures_util::future::{BoxFuture, Either, FutureExt, select};
 use futures_util::stream::{FuturesUnordered, StreamExt};
 use hotpool::Error;
+use tokio::task::yield_now;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::*;
@@ -172,6 +175,86 @@ async fn a_wait_with_a_way_out_is_no_deadlock() {
         child
     })
     .await;
+}
+
+#[tokio::test(start_paused = true)]
+#[expect(clippy::async_yields_async, reason = "each wait hands its child back")]
+async fn a_task_that_goes_from_one_wait_to_the_next_is_not_stuck() {
+    child_survives(|mut child| async move {
+        select(&mut child, pin!(yield_now())).await;
+        timeout(3600 * SECOND, &mut child).await.unwrap_err();
+        child
+    })
+    .await;
+    child_survives(|mut child| async move {
+        let (sender, mut messages) = tokio::sync::mpsc::unbounded_channel();
+        (0..1000).for_each(|number| sender.send(number).unwrap());
+        drop(sender);
+        while let Either::Right((Some(_), _)) = select(&mut child, pin!(messages.recv())).await {}
+        child
+    })
+    .await;
+
+    let pool = pool(Config::new(1));
+    let parent = pool.run(async {
+        select(pin!(pool.run(async {})), pin!(yield_now())).await;
+        timeout(SECOND, pool.run(async {})).await.ok()
+    });
+    assert_eq!(within_bound(parent).await, Ok(None));
+}
+
+#[tokio::test(start_paused = true)]
+async fn another_pools_task_in_a_group_is_a_way_out() {
+    let (pool, other) = (pool(Config::new(1)), pool(Config::new(1)));
+    let parent = pool.run(async {
+        let mut group = pool.group();
+        group.submit(async {}).await.unwrap();
+        group.push(other.submit(sleep(60 * SECOND)).await.unwrap());
+        [group.join_next().await, group.join_next().await]
+    });
+    assert_eq!(within_bound(parent).await, Ok([Some(Ok(())), Some(Err(Error::Deadlock))]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keys_holder_is_stuck_only_once_its_other_children_have_ended() {
+    for directly in [true, false] {
+        let (pool, gate) = (pool(Config::new(8).per_key(1)), Gate::new());
+        // This one runs throughout, so the pool as a whole is never stuck.
+        gate.submit(pool.task(), [0]).await;
+        let (keyed, inner) = (pool.task().key("a"), pool.clone());
+        let holder = keyed.run(async {
+            let mut group = pool.group();
+            group.submit(sleep(SECOND).map(Ok)).await.unwrap();
+            group.push(match directly {
+                true => keyed.submit(async { Ok(()) }).await.unwrap(),
+                false => {
+                    let between = async move { inner.task().key("a").run(async {}).await };
+                    pool.submit(between).await.unwrap()
+                }
+            });
+            group.map(|result| result?).collect::<Vec<_>>().await
+        });
+        assert_eq!(within_bound(holder).await, Ok(vec![Ok(()), Err(Error::Deadlock)]));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_keys_deadlock_harms_no_task_that_only_waits_behind_it() {
+    for bystander_first in [true, false] {
+        let pool = pool(Config::new(8).per_key(1));
+        let keyed = pool.task().key("a");
+        let holder = keyed.run(sleep(2 * SECOND).then(|()| keyed.run(async {})));
+        let bystander = pool.run(sleep(SECOND).then(|()| keyed.run(async { 7 })));
+        let ends = match bystander_first {
+            true => within_bound(async { tokio::join!(bystander, holder) }).await,
+            false => {
+                let (holder, bystander) =
+                    within_bound(async { tokio::join!(holder, bystander) }).await;
+                (bystander, holder)
+            }
+        };
+        assert_eq!(ends, (Ok(Ok(7)), Ok(Err(Error::Deadlock))));
+    }
 }
 
 #[tokio::test(start_paused = true)]

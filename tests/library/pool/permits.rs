@@ -69,3 +69,13 @@ async fn a_cancel_reaches_what_a_permit_runs() {
     assert!(pool.cancel(ticket));
     assert_eq!(within_bound(running).await.unwrap(), Err(Error::Cancelled));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_cancelled_permit_runs_nothing_more() {
+    let pool = pool(Config::new(1));
+    let mut permit = pool.acquire().await.unwrap();
+    assert!(pool.cancel(permit.ticket()));
+    for _ in 0..2 {
+        assert_eq!(permit.run(async {}).await, Err(Error::Cancelled));
+    }
+}

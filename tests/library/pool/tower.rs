@@ -82,3 +82,15 @@ async fn a_response_keeps_its_worker_until_its_body_ends_or_is_dropped() {
     assert_eq!(futures_util::StreamExt::next(&mut frames).await.unwrap().unwrap(), "text");
     assert_eq!(pool.stats().running, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_was_never_made_is_no_success() {
+    let pool = pool(Config::new(1));
+    let inner = service_fn(|()| async { Ok::<_, Error>(()) });
+    let mut service = PoolLayer::new(pool.clone()).backpressure().layer(inner);
+    service.ready().await.unwrap().call(()).await.unwrap();
+    drop(service.ready().await.unwrap().call(()));
+    service.ready().await.unwrap();
+    drop(service);
+    assert_eq!((pool.stats().totals.succeeded, pool.stats().totals.cancelled), (1, 2));
+}
