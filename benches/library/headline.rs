@@ -43,7 +43,7 @@ pub fn run(bench: &Bench) {
         ),
         (
             "request and reply, 200 callers with `run`",
-            entrants!(callers(USUAL, 200, 60_000, asking): Pool, Permits<false>, AsyncChannel, Tower),
+            entrants!(callers(USUAL, 200, 60_000, asking): Pool, Permits<false>, AsyncChannel, Flume, Tower),
         ),
         ("TCP round trip", entrants!(submitters(USUAL, 1, 12_000, echoing))),
         ("1 ms timer, 4,000 workers", entrants!(submitters(WIDE, 1, 80_000, sleeping))),
