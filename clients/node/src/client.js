@@ -1,6 +1,7 @@
 // The client's calls.
 
 import { Buffer } from "node:buffer";
+import { randomUUID } from "node:crypto";
 
 import { choose } from "./address.js";
 import {
@@ -14,7 +15,7 @@ import {
   refusal,
 } from "./errors.js";
 import { MAX_REQUESTS, Retries, Session } from "./session.js";
-import { batchLine, newKey, submitRequest } from "./submit.js";
+import { batchLine, submitRequest } from "./submit.js";
 import { UNFINISHED } from "./types.js";
 import { fromField, toDuration } from "./values.js";
 
@@ -61,7 +62,7 @@ export class Client {
    * @returns {Promise<string>}
    */
   async submit(pool, payload = null, options = {}) {
-    const key = options.idempotencyKey || newKey();
+    const key = options.idempotencyKey || randomUUID();
     const request = submitRequest(pool, payload, options, key);
     try {
       return JSON.parse(await this.#post(pool, request, options)).id;
@@ -89,7 +90,7 @@ export class Client {
    * @returns {Promise<string[]>}
    */
   async submitMany(pool, payloads, { each, ...options } = {}) {
-    const key = options.idempotencyKey || newKey();
+    const key = options.idempotencyKey || randomUUID();
     // A payload that cannot be encoded is found before any is sent.
     const lines = many(payloads).map((payload, index) => {
       const own = each?.(payload);

@@ -1,7 +1,6 @@
 // Submits, as the API takes them.
 
 import { Buffer } from "node:buffer";
-import { randomUUID } from "node:crypto";
 
 import { asBytes, toCall, toData, toDuration, toField } from "./values.js";
 
@@ -9,12 +8,6 @@ import { asBytes, toCall, toData, toDuration, toField } from "./values.js";
 
 const DURATIONS = ["delay", "timeout", "submit_timeout"];
 const HEADERS = ["content_type", "traceparent", "tracestate"];
-
-/** An idempotency key. Keys that sort by time are the cheapest for the daemon to index.
- * @returns {string} */
-export function newKey() {
-  return `${Date.now().toString(16)}${randomUUID().replaceAll("-", "").slice(-20)}`;
-}
 
 /** @param {unknown} payload @param {Options} options
  * @returns {{ body: string | Buffer, fields: Record<string, any> }} */

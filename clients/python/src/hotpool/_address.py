@@ -10,7 +10,7 @@ from functools import cached_property
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from ._errors import refusal
+from ._errors import Unavailable, refusal
 
 StrPath = str | os.PathLike[str]
 
@@ -58,12 +58,17 @@ class Unix:
         self._named, self._config = bool(path), config
         self.name = os.path.abspath(path) if path else ""
         self._next_search = 0.0
+        self._missing = ""
 
     def headers(self) -> str:
         return "host: localhost\r\n"
 
     def connect(self, timeout: float) -> socket.socket:
-        self.name = self.name or self._search()
+        if not self.name:
+            # Of many calls that wait for a daemon to start, few need to search.
+            if self._missing and time.monotonic() < self._next_search:
+                raise Unavailable(self._missing)
+            self.name = self._search()
         try:
             return _connect(self.name, timeout)
         except (FileNotFoundError, ConnectionRefusedError):
@@ -74,7 +79,7 @@ class Unix:
 
     def _search(self) -> str:
         """Asks the command line, which knows every place where a daemon may be."""
-        self._next_search = time.monotonic() + 1
+        self._next_search = time.monotonic() + 0.5
         program = shutil.which("hotpool")
         if program is None:
             folder = Path(self._config or "pool.toml").absolute().parent
@@ -89,8 +94,11 @@ class Unix:
         )
         if found.returncode == 0:
             return os.fsdecode(found.stdout.removesuffix(b"\n"))
-        kind = PermissionError if found.returncode == os.EX_NOPERM else ConnectionError
-        raise kind(found.stderr.decode(errors="replace").strip())
+        detail = found.stderr.decode(errors="replace").strip()
+        if found.returncode == os.EX_NOPERM:
+            raise refusal("forbidden", detail)
+        self._missing = detail
+        raise Unavailable(detail)
 
 
 def _connect(path: str, timeout: float) -> socket.socket:

@@ -31,10 +31,11 @@ class Dispatcher(asyncio.Protocol):
         self._runs: set[asyncio.Task[None]] = set()
         # The runs that a cancel can interrupt, by the id of their task.
         self._awaiting: dict[str, asyncio.Task[Any]] = {}
-        # For each batch function: the calls gathered, with when each is due, and its timer.
+        # For each batch function: the calls gathered, with when each came, and its timer.
         self._gathered: dict[Function, dict[str, tuple[float, Call]]] = defaultdict(dict)
         self._timers: dict[Function, asyncio.TimerHandle] = {}
         self._busy: set[Function] = set()
+        self._free_since: dict[Function, float] = {}
 
     async def serve(self) -> None:
         """Returns once the input has ended and every task is answered."""
@@ -84,7 +85,7 @@ class Dispatcher(asyncio.Protocol):
             return
         self._tasks[task.id] = task
         if function.batch:
-            self._gathered[function][task.id] = self._loop.time() + function.wait, (task, value)
+            self._gathered[function][task.id] = self._loop.time(), (task, value)
         else:
             self._spawn(self._run(function, [(task, value)]))
 
@@ -106,7 +107,10 @@ class Dispatcher(asyncio.Protocol):
         if timer := self._timers.pop(function, None):
             timer.cancel()
         while gathered and function not in self._busy:
-            due, _ = next(iter(gathered.values()))
+            # The wait counts only once the function is free. Otherwise a backlog that was once
+            # split into two small batches would stay so.
+            arrived, _ = next(iter(gathered.values()))
+            due = max(arrived, self._free_since.get(function, 0)) + function.wait
             if len(gathered) < size and self._loop.time() < due and not self._input_ended.is_set():
                 self._timers[function] = self._loop.call_at(due, self._start_batches, function)
                 return
@@ -128,8 +132,9 @@ class Dispatcher(asyncio.Protocol):
             # Even `sys.exit` fails only its own task.
             result = error
         self._awaiting.pop(first.id, None)
-        if function.batch:
-            self._busy.discard(function)
+        if function in self._busy:
+            self._busy.remove(function)
+            self._free_since[function] = self._loop.time()
             self._start_batches(function)
         self._answer(calls, function.replies(calls, result))
 

@@ -195,7 +195,7 @@ class Session:
             raise refusal("forbidden", f"may not use the daemon's socket: {error}") from error
         except OSError as error:
             raise Unavailable(
-                f"cannot reach a daemon at {self._address.name or 'any socket'}: "
+                f"cannot reach a daemon at {self._address.name}: "
                 f"{str(error) or 'timed out'} (HOTPOOL_SOCKET or HOTPOOL_URL can name one)"
             ) from error
         return Connection(stream, headers, self._network.owner())

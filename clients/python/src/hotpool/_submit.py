@@ -1,7 +1,6 @@
 """Submits, as the API takes them."""
 
 import os
-import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import timedelta
@@ -15,8 +14,8 @@ _HEADERS = ("content_type", "traceparent", "tracestate")
 
 
 def new_key() -> str:
-    """An idempotency key. Keys that sort by time are the cheapest for the daemon to index."""
-    return f"{time.time_ns():x}{os.urandom(8).hex()}"
+    """An idempotency key that no other submit has, even in a forked process."""
+    return os.urandom(16).hex()
 
 
 @dataclass(slots=True)
