@@ -57,8 +57,8 @@ def unsendable(what):
 @worker.function
 def until_file(path, task):
     task.log("waiting for", path)
-    task.progress(0.4, "waiting")
     try:
+        task.progress(0.4, "waiting")
         while not Path(path).exists():
             task.raise_if_cancelled()
             time.sleep(0.005)
