@@ -17,6 +17,7 @@ on_both_backends! {
     a_delivery_outlives_a_kill_and_its_task,
     a_delivery_that_was_given_up_is_listed_and_can_be_sent_again,
     a_callback_that_leaves_the_file_keeps_its_address_and_then_its_outcomes,
+    the_count_of_undelivered_outcomes_stays_true_once_their_callback_has_left_the_file,
 }
 
 /// A receiver that checks each signature, and answers when the test says how.
@@ -155,4 +156,21 @@ fn a_callback_that_leaves_the_file_keeps_its_address_and_then_its_outcomes(backe
     daemon.cancel(&ids[1]).expect(200);
     daemon.reconfigure(&hook.file(CAT, 0));
     assert_eq!(hook.next().1["id"], ids[1]);
+}
+
+fn the_count_of_undelivered_outcomes_stays_true_once_their_callback_has_left_the_file(
+    backend: Backend,
+) {
+    let hook = Hook::start();
+    let mut daemon = backend.start(&hook.file(CAT, 0));
+    let ids = [(); 2].map(|()| daemon.submit_with("p", "callback=hook&delay=1h", ""));
+    daemon.cancel(&ids[0]).expect(200);
+    daemon.wait_pool("p", |pool| pool["callbacks"]["undelivered"] == 1);
+    daemon.reconfigure(&pool("workers = 1", CAT));
+    hook.answer(200);
+    daemon.wait_pool("p", |pool| pool["callbacks"]["undelivered"] == 0);
+
+    daemon.restart();
+    daemon.cancel(&ids[1]).expect(200);
+    daemon.wait_pool("p", |pool| pool["callbacks"]["undelivered"] == 1);
 }

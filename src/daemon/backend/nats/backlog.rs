@@ -100,7 +100,8 @@ impl Backlog {
             self.consumers.store(Arc::new(consumers));
         }
         self.count().await?;
-        if !wanted.pool.callbacks.is_empty() {
+        // Outcomes may wait for a callback that the file no longer names.
+        if self.exists() {
             let counts = self.streams().count(Stream::Callbacks, &[]).await?;
             *self.undelivered.lock() = Undelivered { count: counts.messages, bytes: counts.bytes };
         }
