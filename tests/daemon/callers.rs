@@ -26,3 +26,32 @@ fn a_caller_that_leaves_its_task_running_cannot_add_more() {
     daemon.write("gate.gone", "");
     wait_until("callers to run again", || daemon.post(TASKS, "quick").status == 200);
 }
+
+#[test]
+fn a_caller_whose_wait_runs_out_is_told_that_its_task_is_running() {
+    let pool = "[pools.p]\nworkers = 1\nqueue = 0\nwhen_full = 'caller-runs'\n";
+    let daemon = Daemon::start(&format!("{pool}{GATED}"));
+    daemon.submit("p", "inside");
+    let mut payloads = (0..).map(|n: u32| n.to_string());
+    // On a slow machine, a wait can run out before its task has begun.
+    wait_until("an answer that says so", || {
+        let payload = payloads.next().unwrap();
+        let task = daemon.post(&format!("{TASKS}?wait=200ms"), &*payload).expect(202).json();
+        daemon.write(&format!("gate.{payload}"), "");
+        daemon.wait(task["id"].as_str().unwrap());
+        task["state"] == "running"
+    });
+}
+
+#[test]
+fn a_retry_never_runs_outside_the_limit_since_its_caller_does_not_wait() {
+    let pool = "[pools.p]\nworkers = 1\nqueue = 0\nwhen_full = 'caller-runs'\n";
+    let daemon = Daemon::start(&format!("{pool}submit_timeout = '50ms'\n{GATED}"));
+    let id = daemon.submit_with("p", "delay=1h", "again");
+    daemon.cancel(&id).expect(200);
+    let inside = daemon.submit("p", "inside");
+    daemon.retry(&id).expect(429);
+    daemon.write("gate.inside", "");
+    daemon.wait(&inside);
+    daemon.retry(&id).expect(202);
+}

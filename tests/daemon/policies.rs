@@ -28,6 +28,17 @@ fn neither_a_repeated_submit_nor_a_retry_of_all_failed_tasks_evicts_a_task() {
 }
 
 #[test]
+fn a_retry_of_all_failed_tasks_evicts_none_while_workers_are_free_but_cannot_start_them() {
+    let daemon = Daemon::start(&pool("workers = 1", BROKEN));
+    (0..4).for_each(|_| _ = daemon.submit_with("p", "key=a&wait=60s", "x"));
+    let small = "workers = 4\nper_key = 1\nqueue = 2\nwhen_full = 'drop-oldest'";
+    daemon.reconfigure(&gated(small)).expect(200);
+    (0..2).for_each(|_| _ = daemon.submit_with("p", "key=a", "new"));
+    assert_eq!(daemon.post("/v1/pools/p/retry", "").json(), json!({"retried": 1, "remaining": 3}));
+    assert_eq!(daemon.list("state=dropped"), [""; 0]);
+}
+
+#[test]
 fn a_task_expires_on_time_although_its_pool_has_no_worker() {
     let daemon = Daemon::start(&gated("workers = 0\nqueue_timeout = '50ms'"));
     assert_eq!(daemon.wait(&daemon.submit("p", "a"))["state"], "expired");

@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::try_join_all;
 use tokio::sync::oneshot;
+use tokio::task::coop::unconstrained;
 
 use super::accept::open_pool;
 use super::job;
@@ -15,7 +17,7 @@ use super::store::{self, Seq, Store};
 use super::writer::Write;
 use crate::daemon::backend::interface::Retried;
 use crate::daemon::task::{Ending, Options, Result, Task, TaskError, Timestamp};
-use crate::{Reservation, WhenFull};
+use crate::{Error, Reservation, WhenFull};
 
 /// Failed tasks read at once.
 const CHUNK: usize = 256;
@@ -34,6 +36,7 @@ pub async fn retry(
     seq: Seq,
     task: Task,
     payload_size: usize,
+    in_bulk: bool,
 ) -> Result<impl Future<Output = Result<Option<Task>>> + use<>> {
     let (pool, (reply, synced)) = (open_pool(local).await?, oneshot::channel());
     // A class that has left the file must not make its tasks impossible to retry.
@@ -43,7 +46,17 @@ pub async fn retry(
     let task = task.revive(Timestamp::now());
     let charge =
         local.charge(store::backlog_bytes(task.as_ref().map_or(0, Task::size), payload_size))?;
-    let reserved = job::describe(&pool, &options, Duration::ZERO).reserve().await;
+    let described = job::describe(&pool, &options, Duration::ZERO);
+    let reserved = match pool.config().when_full {
+        // Old failures must not evict the backlog. They take only the room that there is now.
+        WhenFull::DropOldest | WhenFull::CallerRuns if in_bulk => {
+            let at_once = unconstrained(described.wait_for_room().reserve()).now_or_never();
+            at_once.unwrap_or(Err(Error::Full))
+        }
+        // Nobody waits for a retry to end, so nothing would bound those outside the limit.
+        WhenFull::CallerRuns => described.wait_for_room().reserve().await,
+        _ => described.reserve().await,
+    };
     let reservation = reserved.map_err(|why| local.context.runner.refuse(&local.name, &why))?;
     local.context.writer.request(RetryWrite {
         local: local.clone(),
@@ -62,7 +75,7 @@ pub fn retryable(store: &Store, seq: Seq) -> store::Result<Option<(Task, usize)>
 }
 
 pub async fn retry_failed(local: &Arc<LocalPool>) -> Result<Retried> {
-    let (pool, writer) = (open_pool(local).await?, &local.context.writer);
+    let writer = &local.context.writer;
     let last = writer.fresh().read(|store| Ok(store.last_turn())).await?;
     let (mut after, mut retried, mut more) = (0, 0, true);
     while more {
@@ -78,20 +91,13 @@ pub async fn retry_failed(local: &Arc<LocalPool>) -> Result<Retried> {
         for (turn, seq, task) in failed {
             after = turn;
             let Some((task, payload_size)) = task else { continue };
-            // Old failures must not evict the backlog, or hold this request while they run.
-            let (config, stats) = (pool.config(), pool.stats());
-            let makes_room =
-                matches!(config.when_full, WhenFull::DropOldest | WhenFull::CallerRuns);
-            more = !makes_room || stats.queued + stats.running < config.queue + config.workers;
-            if more {
-                match retry(local, seq, task, payload_size).await {
-                    Ok(synced) => writes.push(synced),
-                    Err(TaskError::Full(_)) => more = false,
-                    Err(error) => return Err(error),
+            match retry(local, seq, task, payload_size, true).await {
+                Ok(synced) => writes.push(synced),
+                Err(TaskError::Full(_)) => {
+                    more = false;
+                    break;
                 }
-            }
-            if !more {
-                break;
+                Err(error) => return Err(error),
             }
         }
         retried += try_join_all(writes).await?.iter().flatten().count() as u64;

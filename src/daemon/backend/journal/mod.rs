@@ -183,7 +183,7 @@ impl Backend for Journal {
         let seq = self.seq(&task.id)?;
         let found = self.read(move |_, store| control::retryable(store, seq)).await?;
         let Some((task, payload_size)) = found else { return Ok(None) };
-        control::retry(&self.pools.get(&task.pool), seq, task, payload_size).await?.await
+        control::retry(&self.pools.get(&task.pool), seq, task, payload_size, false).await?.await
     }
 
     async fn retry_failed(&self, pool: &str) -> Result<Retried> {
