@@ -5,6 +5,7 @@ mod interface;
 pub mod journal;
 mod keys_in_use;
 pub mod nats;
+mod position;
 mod runner;
 
 pub use interface::{

@@ -14,5 +14,5 @@ mod payload;
 mod spool;
 
 pub use memory::{Budget, Charge, Permit, Priority, SpillError};
-pub use payload::Payload;
+pub use payload::{Payload, counted};
 pub use spool::{BLOCK, Content, Spool};

@@ -67,14 +67,14 @@ impl Default for Payload {
 }
 
 /// Bytes that give back their charge or permit as they are freed.
-fn counted(bytes: Vec<u8>, count: impl Send + 'static) -> Bytes {
-    struct Counted<T> {
-        bytes: Vec<u8>,
+pub fn counted(bytes: impl AsRef<[u8]> + Send + 'static, count: impl Send + 'static) -> Bytes {
+    struct Counted<B, T> {
+        bytes: B,
         _count: T,
     }
-    impl<T> AsRef<[u8]> for Counted<T> {
+    impl<B: AsRef<[u8]>, T> AsRef<[u8]> for Counted<B, T> {
         fn as_ref(&self) -> &[u8] {
-            &self.bytes
+            self.bytes.as_ref()
         }
     }
     Bytes::from_owner(Counted { bytes, _count: count })

@@ -52,7 +52,7 @@ impl Backends {
     }
 
     pub fn of_task(&self, id: &TaskId) -> &dyn Backend {
-        self.choose(self.nats.is_some() && id.as_shared().is_some())
+        self.choose(id.as_shared().is_some())
     }
 
     fn choose(&self, shared: bool) -> &dyn Backend {

@@ -3,11 +3,11 @@
 use std::collections::VecDeque;
 
 use bytes::Bytes;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use super::reads::Read;
 use super::tasks::Tasks;
-use crate::daemon::backend::{End, Found, Want};
+use crate::daemon::backend::{Deadline, End, Found, Want};
 use crate::daemon::budget::Permit;
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
 
@@ -41,11 +41,7 @@ impl Outcomes {
         loop {
             if let Some((id, end)) = self.awaited.take() {
                 let _waiter = self.tasks.waiter()?;
-                let ended = match self.deadline {
-                    Some(deadline) => timeout_at(deadline, self.tasks.end(end)).await,
-                    None => Ok(self.tasks.end(end).await),
-                };
-                let Ok(ended) = ended else {
+                let Some(ended) = Deadline(self.deadline).bound(self.tasks.end(end)).await else {
                     self.want.end = false;
                     self.ids.push_front(id);
                     continue;

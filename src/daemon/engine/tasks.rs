@@ -147,10 +147,8 @@ impl Tasks {
         let mut total = Retried::default();
         for backend in Vec::from_iter(self.backends.all()) {
             let Retried { retried, remaining } = backend.retry_failed(pool).await?;
-            total = Retried {
-                retried: total.retried + retried,
-                remaining: total.remaining + remaining,
-            };
+            total.retried += retried;
+            total.remaining += remaining;
         }
         Ok(total)
     }

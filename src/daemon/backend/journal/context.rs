@@ -13,7 +13,7 @@ use super::writer::Writer;
 use crate::daemon::backend::interface::Undelivered;
 use crate::daemon::backend::runner::Runner;
 
-pub struct Context {
+pub struct JournalContext {
     pub writer: Writer,
     pub runner: Arc<dyn Runner>,
     /// Starts every task's id.
@@ -36,7 +36,7 @@ pub struct Callback {
     pub memory: CallbackMemory,
 }
 
-impl Context {
+impl JournalContext {
     /// The outcomes that wait for one callback.
     pub fn undelivered(&self, pool: &str, callback: Option<&String>) -> Undelivered {
         let names = callback.map(|callback| (pool.to_owned(), callback.clone()));

@@ -5,28 +5,27 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
-use tokio::sync::oneshot;
 use tokio::task::coop::unconstrained;
 
 use super::accept::open_pool;
 use super::job;
 use super::local_pool::LocalPool;
 use super::pools::LocalPools;
-use super::quota::Charge;
 use super::store::{self, Seq, Store};
-use super::writer::Write;
 use crate::daemon::backend::interface::Retried;
 use crate::daemon::task::{Ending, Options, Result, Task, TaskError, Timestamp};
-use crate::{Error, Reservation, WhenFull};
+use crate::{Error, WhenFull};
 
 /// Failed tasks read at once.
 const CHUNK: usize = 256;
 
 /// A cancel is written down first, so that a crash while the task stops cannot undo it.
-pub async fn cancel(pools: &Arc<LocalPools>, seq: Seq) -> Result<()> {
-    let (reply, synced) = oneshot::channel();
-    pools.context.writer.request(CancelWrite { pools: pools.clone(), seq, pool: None, reply });
-    synced.await.unwrap_or(Err(TaskError::Stopping))
+pub async fn cancel(pools: Arc<LocalPools>, seq: Seq) -> Result<()> {
+    let writer = pools.context.writer.clone();
+    let stop = move |pool: Option<String>| {
+        pool.and_then(|pool| pools.holding(&pool, seq)).inspect(|local| local.cancel(seq));
+    };
+    writer.change(move |store| store.mark_cancelling(seq), stop).await
 }
 
 /// Reserves a place for a finished task. The second future gives the task once it is stored as
@@ -38,14 +37,13 @@ pub async fn retry(
     payload_size: usize,
     in_bulk: bool,
 ) -> Result<impl Future<Output = Result<Option<Task>>> + use<>> {
-    let (pool, (reply, synced)) = (open_pool(local).await?, oneshot::channel());
+    let pool = open_pool(local).await?;
     // A class that has left the file must not make its tasks impossible to retry.
     let class =
         task.options.class.clone().filter(|class| pool.config().classes.contains_key(class));
     let options = Options { class, ..task.options.clone() };
-    let task = task.revive(Timestamp::now());
-    let charge =
-        local.charge(store::backlog_bytes(task.as_ref().map_or(0, Task::size), payload_size))?;
+    let texts = local.name.len() + task.options.size();
+    let charge = local.charge(store::backlog_bytes(texts, payload_size))?;
     let described = job::describe(&pool, &options, Duration::ZERO);
     let reserved = match pool.config().when_full {
         // Old failures must not evict the backlog. They take only the room that there is now.
@@ -58,15 +56,18 @@ pub async fn retry(
         _ => described.reserve().await,
     };
     let reservation = reserved.map_err(|why| local.context.runner.refuse(&local.name, &why))?;
-    local.context.writer.request(RetryWrite {
-        local: local.clone(),
-        seq,
-        task,
-        reservation,
-        charge,
-        reply,
-    });
-    Ok(async { synced.await.unwrap_or(Err(TaskError::Stopping)) })
+    let revive = move |store: &mut Store| {
+        let Some(task) = task.clone().revive(Timestamp::now()) else { return Ok(None) };
+        Ok(store.revive(seq, &task)?.then_some(task))
+    };
+    let (writer, local) = (&local.context.writer, local.clone());
+    Ok(writer.change(revive, move |revived| {
+        if revived.is_some() {
+            job::enqueue(&local, seq, reservation, charge.bytes, false, None);
+        }
+        drop(charge);
+        revived
+    }))
 }
 
 /// A finished task, and the size of its payload.
@@ -105,60 +106,4 @@ pub async fn retry_failed(local: &Arc<LocalPool>) -> Result<Retried> {
     let name = local.name.clone();
     let remaining = writer.read(move |store| store.count_failed(&name, last)).await?;
     Ok(Retried { retried, remaining })
-}
-
-struct CancelWrite {
-    pools: Arc<LocalPools>,
-    seq: Seq,
-    pool: Option<String>,
-    reply: oneshot::Sender<Result<()>>,
-}
-
-impl Write for CancelWrite {
-    fn apply(&mut self, store: &mut Store) -> store::Result<()> {
-        store.mark_cancelling(self.seq).map(|pool| self.pool = pool)
-    }
-
-    fn synced(self: Box<Self>) {
-        if let Some(local) = self.pool.and_then(|pool| self.pools.holding(&pool, self.seq)) {
-            local.cancel(self.seq);
-        }
-        let _ = self.reply.send(Ok(()));
-    }
-
-    fn refused(self: Box<Self>, why: TaskError) {
-        let _ = self.reply.send(Err(why));
-    }
-}
-
-struct RetryWrite {
-    local: Arc<LocalPool>,
-    seq: Seq,
-    /// The task as queued again, for as long as that may come true.
-    task: Option<Task>,
-    reservation: Reservation,
-    charge: Charge,
-    reply: oneshot::Sender<Result<Option<Task>>>,
-}
-
-impl Write for RetryWrite {
-    fn apply(&mut self, store: &mut Store) -> store::Result<()> {
-        if let Some(task) = &self.task
-            && !store.revive(self.seq, task)?
-        {
-            self.task = None;
-        }
-        Ok(())
-    }
-
-    fn synced(self: Box<Self>) {
-        if self.task.is_some() {
-            job::enqueue(&self.local, self.seq, self.reservation, self.charge.bytes, false, None);
-        }
-        let _ = self.reply.send(Ok(self.task));
-    }
-
-    fn refused(self: Box<Self>, why: TaskError) {
-        let _ = self.reply.send(Err(why));
-    }
 }

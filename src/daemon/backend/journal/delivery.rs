@@ -3,23 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::oneshot;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
-use super::context::Context;
+use super::context::JournalContext;
 use super::outcome_memory::CallbackMemory;
 use super::quota::{Account, Charge};
-use super::store::{self, PendingDelivery, Store};
-use super::writer::Write;
+use super::store::{PendingDelivery, Store};
 use crate::daemon::backend::runner::{Delivered, Delivery};
-use crate::daemon::task::{Result, TaskError, Timestamp, Wait};
+use crate::daemon::task::{Result, Timestamp, Wait};
 use crate::{Attempt, Error, Job, Verdict};
 
 /// The wait after a delivery could not be read.
 const UNREADABLE: Duration = Duration::from_secs(1);
 
 /// Starts on a delivery that is on disk.
-pub fn enqueue(context: &Arc<Context>, backlog: &Arc<Account>, pending: PendingDelivery) {
+pub fn enqueue(context: &Arc<JournalContext>, backlog: &Arc<Account>, pending: PendingDelivery) {
     let PendingDelivery { turn, pool, callback, attempts, size, wait } = pending;
     let (outbox, names) = (context.runner.outbox(&pool, &callback), (pool, callback));
     let mut all = context.callbacks.lock();
@@ -42,20 +40,18 @@ pub fn enqueue(context: &Arc<Context>, backlog: &Arc<Account>, pending: PendingD
 }
 
 /// Starts again on a delivery that was given up. False if it no longer stands so.
-pub async fn resend(context: &Arc<Context>, backlog: Arc<Account>, turn: i64) -> Result<bool> {
-    let (reply, synced) = oneshot::channel();
-    context.writer.request(ResendWrite {
-        context: context.clone(),
-        backlog,
-        turn,
-        pending: None,
-        reply,
-    });
-    synced.await.unwrap_or(Err(TaskError::Stopping))
+pub async fn resend(
+    context: Arc<JournalContext>,
+    backlog: Arc<Account>,
+    turn: i64,
+) -> Result<bool> {
+    let writer = context.writer.clone();
+    let start = move |pending: Option<_>| pending.map(|it| enqueue(&context, &backlog, it));
+    Ok(writer.change(move |store| store.resend(turn, Timestamp::now()), start).await?.is_some())
 }
 
 struct DeliveryJob {
-    context: Arc<Context>,
+    context: Arc<JournalContext>,
     /// The pool and the callback.
     names: (String, String),
     turn: i64,
@@ -69,7 +65,8 @@ struct DeliveryJob {
 
 impl Job for DeliveryJob {
     async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
-        let (Context { writer, runner, outcome_memory, .. }, turn) = (&*self.context, self.turn);
+        let (JournalContext { writer, runner, outcome_memory, .. }, turn) =
+            (&*self.context, self.turn);
         let (shutdown, size) = (runner.shutdown(), self.charge.bytes as usize);
         let mut memory = outcome_memory.for_delivery(&self.memory, size).await;
         self.work = Some(shutdown.work.token());
@@ -119,28 +116,5 @@ impl Job for DeliveryJob {
             Some(cause) => store.give_up_delivery(turn, cause, Timestamp::now()),
         };
         context.writer.record(write, false);
-    }
-}
-
-struct ResendWrite {
-    context: Arc<Context>,
-    backlog: Arc<Account>,
-    turn: i64,
-    pending: Option<PendingDelivery>,
-    reply: oneshot::Sender<Result<bool>>,
-}
-
-impl Write for ResendWrite {
-    fn apply(&mut self, store: &mut Store) -> store::Result<()> {
-        store.resend(self.turn, Timestamp::now()).map(|pending| self.pending = pending)
-    }
-
-    fn synced(self: Box<Self>) {
-        let resent = self.pending.map(|pending| enqueue(&self.context, &self.backlog, pending));
-        let _ = self.reply.send(Ok(resent.is_some()));
-    }
-
-    fn refused(self: Box<Self>, why: TaskError) {
-        let _ = self.reply.send(Err(why));
     }
 }

@@ -12,7 +12,7 @@ use indicatif::HumanBytes;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::context::Context;
+use super::context::JournalContext;
 use super::delivery;
 use super::live_tasks::{LiveTasks, Place, Watcher};
 use super::quota::{Account, Charge};
@@ -28,7 +28,7 @@ const READ_AHEAD: (usize, usize) = (512, 512 << 10);
 
 pub struct LocalPool {
     pub name: String,
-    pub context: Arc<Context>,
+    pub context: Arc<JournalContext>,
     pub live: Mutex<LiveTasks>,
     /// What its unfinished tasks and waiting deliveries take of `backlog_size`.
     pub backlog: Arc<Account>,
@@ -43,7 +43,7 @@ pub struct LocalPool {
 }
 
 impl LocalPool {
-    pub fn new(name: &str, context: Arc<Context>) -> Self {
+    pub fn new(name: &str, context: Arc<JournalContext>) -> Self {
         let backlog = context.backlog.account();
         let live = Mutex::new(LiveTasks::new(backlog.clone(), context.cache.account()));
         let (parked, unattended, reading, holding) = Default::default();

@@ -25,10 +25,9 @@ use std::sync::Arc;
 use async_trait::async_trait;
 
 use self::accept::Acceptor;
-use self::context::Context;
+use self::context::JournalContext;
 use self::file::JournalFile;
 use self::pools::LocalPools;
-use self::query::Cursor;
 use self::quota::Quota;
 use self::running::RunningFile;
 use self::store::{Retention, Store};
@@ -36,6 +35,7 @@ use self::writer::Writer;
 use super::interface::{
     Backend, Filter, Found, GivenUp, Page, Retried, Submission, Undelivered, Want,
 };
+use super::position::Position;
 use super::runner::Runner;
 use crate::config::Settings;
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
@@ -57,7 +57,7 @@ impl Journal {
         let (prefix, recovered_up_to) = (file.store.prefix.clone(), file.store.last_seq()?);
         let writer = Writer::start(file, Retention::of(settings))?;
         writer.record(move |store: &mut Store| store.count_crash(&suspects), true);
-        let pools = Arc::new(LocalPools::new(Context {
+        let pools = Arc::new(LocalPools::new(JournalContext {
             writer,
             runner,
             prefix,
@@ -170,13 +170,14 @@ impl Backend for Journal {
     }
 
     async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
-        let (filter, cursor) = (filter.clone(), Cursor::parse(after).ok_or(TaskError::BadCursor)?);
+        let from = after.map_or(Ok(Position::Unfinished(store::Seq::MAX)), str::parse)?;
+        let filter = filter.clone();
         self.writer().fresh();
-        self.read(move |pools, store| query::page(pools, store, &filter, cursor, limit)).await
+        self.read(move |pools, store| query::page(pools, store, &filter, from, limit)).await
     }
 
     async fn cancel(&self, id: &TaskId) -> Result<()> {
-        control::cancel(&self.pools, self.seq(id)?).await
+        control::cancel(self.pools.clone(), self.seq(id)?).await
     }
 
     async fn retry(&self, task: Task) -> Result<Option<Task>> {
@@ -208,8 +209,8 @@ impl Backend for Journal {
     }
 
     async fn resend(&self, pool: &str, position: u64) -> Result<bool> {
-        delivery::resend(&self.pools.context, self.pools.get(pool).backlog.clone(), position as i64)
-            .await
+        let backlog = self.pools.get(pool).backlog.clone();
+        delivery::resend(self.pools.context.clone(), backlog, position as i64).await
     }
 
     fn orphaned(&self) -> Vec<(String, u64)> {

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
+use crate::daemon::budget::counted;
+
 /// An outcome up to this size is not counted, since its connection costs more.
 const SMALL: usize = 4 << 10;
 /// For the deliveries to all callbacks, and to one, so that a receiver that hangs leaves the others some.
@@ -58,7 +60,7 @@ impl OutcomeMemory {
             return Some(output);
         }
         let permit = self.handed_over.clone().try_acquire_many_owned(output.len() as u32).ok()?;
-        Some(Bytes::from_owner(Counted { output, _permit: permit }))
+        Some(counted(output, permit))
     }
 }
 
@@ -73,16 +75,5 @@ impl DeliveryMemory {
         for permit in &mut self.0 {
             drop(permit.split(permit.num_permits().saturating_sub(needed)));
         }
-    }
-}
-
-struct Counted {
-    output: Bytes,
-    _permit: OwnedSemaphorePermit,
-}
-
-impl AsRef<[u8]> for Counted {
-    fn as_ref(&self) -> &[u8] {
-        &self.output
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 
 use parking_lot::Mutex;
 
-use super::context::Context;
+use super::context::JournalContext;
 use super::job;
 use super::live_tasks::Place;
 use super::local_pool::LocalPool;
@@ -15,12 +15,12 @@ use crate::daemon::task::Timestamp;
 use crate::{Error, Pool};
 
 pub struct LocalPools {
-    pub context: Arc<Context>,
+    pub context: Arc<JournalContext>,
     by_name: Mutex<BTreeMap<String, Arc<LocalPool>>>,
 }
 
 impl LocalPools {
-    pub fn new(context: Context) -> Self {
+    pub fn new(context: JournalContext) -> Self {
         Self { context: Arc::new(context), by_name: Mutex::default() }
     }
 

@@ -7,6 +7,7 @@ use bytes::Bytes;
 use super::pools::LocalPools;
 use super::store::{ENDINGS, Result, Seq, Store, Stored};
 use crate::daemon::backend::interface::{Filter, Found, Page, READ_BYTES, Want};
+use crate::daemon::backend::position::Position;
 use crate::daemon::task::{self, StateName, TaskError, TaskId};
 
 /// What a task counts for in a read, beyond its texts and output.
@@ -69,36 +70,12 @@ pub fn find_some(
     Ok(Ok(all))
 }
 
-/// Where a page starts: below this number among the live, or below this turn among the finished.
-#[derive(Clone, Copy)]
-pub enum Cursor {
-    Live(Seq),
-    Finished(i64),
-}
-
-impl Cursor {
-    pub fn parse(text: Option<&str>) -> Option<Self> {
-        let Some(text) = text else { return Some(Self::Live(Seq::MAX)) };
-        match text.split_at_checked(1)? {
-            ("l", seq) => seq.parse().ok().map(Self::Live),
-            ("f", turn) => turn.parse().ok().map(Self::Finished),
-            _ => None,
-        }
-    }
-
-    fn text(self) -> String {
-        match self {
-            Self::Live(seq) => format!("l{seq}"),
-            Self::Finished(turn) => format!("f{turn}"),
-        }
-    }
-}
-
+/// A position is a number among the unfinished tasks, and a turn among the finished.
 pub fn page(
     pools: &LocalPools,
     store: &Store,
     filter: &Filter,
-    mut cursor: Cursor,
+    mut cursor: Position<i64>,
     limit: usize,
 ) -> Result<Page> {
     let (pool, state) = (filter.pool.as_deref(), filter.state);
@@ -108,9 +85,9 @@ pub fn page(
     loop {
         // One more than fits, to learn whether there is a next page.
         let wanted = limit + 1;
-        let next: Vec<(Cursor, Seq)> = match cursor {
-            Cursor::Live(_) if state.is_some_and(StateName::is_final) => Vec::new(),
-            Cursor::Live(before) => {
+        let next: Vec<(_, Seq)> = match cursor {
+            Position::Unfinished(_) if state.is_some_and(StateName::is_final) => Vec::new(),
+            Position::Unfinished(before) => {
                 let mut newest = BTreeSet::new();
                 for local in pools.all(pool) {
                     let lowest =
@@ -124,21 +101,21 @@ pub fn page(
                         newest.pop_first();
                     }
                 }
-                newest.into_iter().rev().map(|n| (Cursor::Live(n), n)).collect()
+                newest.into_iter().rev().map(|n| (Position::Unfinished(n), n)).collect()
             }
-            Cursor::Finished(before) => {
+            Position::Finished(before) => {
                 let latest = store.latest(pool, &endings, before, wanted)?.into_iter();
-                latest.map(|(turn, seq)| (Cursor::Finished(turn), seq)).collect()
+                latest.map(|(turn, seq)| (Position::Finished(turn), seq)).collect()
             }
         };
         match cursor {
             _ if !next.is_empty() => {}
-            Cursor::Live(_) => cursor = Cursor::Finished(i64::MAX),
-            Cursor::Finished(_) => return Ok(Page { tasks, next: None }),
+            Position::Unfinished(_) => cursor = Position::Finished(i64::MAX),
+            Position::Finished(_) => return Ok(Page { tasks, next: None }),
         }
         for (after, seq) in next {
             if tasks.len() == limit || bytes > READ_BYTES {
-                return Ok(Page { tasks, next: Some(cursor.text()) });
+                return Ok(Page { tasks, next: Some(cursor.to_string()) });
             }
             cursor = after;
             let (found, _) = find(pools, store, seq, Want::default())?;

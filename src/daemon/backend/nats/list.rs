@@ -8,47 +8,23 @@ use super::notes::{FAILED, Note, Notes, is_retained};
 use super::record::Record;
 use super::streams::{Stream, Streams};
 use crate::daemon::backend::interface::{Filter, Retried};
+use crate::daemon::backend::position::Position;
 use crate::daemon::task::{Result, StateName, Task, TaskError, TaskId};
 
 /// The most messages, and about the most bytes, that one page looks at.
 const EFFORT: (usize, usize) = (2000, 32 << 20);
 
-/// Where a page starts: below this message of the backlog, or below this note.
-#[derive(Clone, Copy)]
-pub enum Position {
-    Unfinished(u64),
-    Finished(u64),
-}
-
-impl Position {
-    pub const START: Self = Self::Unfinished(u64::MAX);
-
-    /// Reads a cursor, which also names the pool.
-    pub fn parse(text: &str) -> Option<(&str, Self)> {
-        let (pool, rest) = text.split_once('.')?;
-        match rest.split_once('.')? {
-            ("l", below) => Some((pool, Self::Unfinished(below.parse().ok()?))),
-            ("f", below) => Some((pool, Self::Finished(below.parse().ok()?))),
-            _ => None,
-        }
-    }
-
-    pub fn cursor(self, pool: &str) -> String {
-        match self {
-            Self::Unfinished(below) => format!("{pool}.l.{below}"),
-            Self::Finished(below) => format!("{pool}.f.{below}"),
-        }
-    }
-}
+/// A position is a message of the backlog among the unfinished tasks, and a note among the finished.
+pub const START: Position<u64> = Position::Unfinished(u64::MAX);
 
 /// Adds tasks to a page until it has `limit`. Returns where to go on, unless it has reached the end.
 pub async fn list(
     backlog: &Backlog,
     filter: &Filter,
-    mut position: Position,
+    mut position: Position<u64>,
     limit: usize,
     tasks: &mut Vec<Task>,
-) -> Result<Option<Position>> {
+) -> Result<Option<Position<u64>>> {
     let (notes, streams, state) = (&backlog.notes, backlog.streams(), filter.state);
     let counts = streams.count(Stream::Tasks, &backlog.consumers.load_full()).await?;
     let last_note = streams.count(Stream::Notes, &[]).await?.last;

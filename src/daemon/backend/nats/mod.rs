@@ -35,7 +35,6 @@ use parking_lot::Mutex;
 
 use self::backlog::{Backlog, Wanted};
 use self::connection::Connection;
-use self::list::Position;
 use self::notes::{Note, Notes, is_retained};
 use self::pool::NatsPool;
 use self::streams::Streams;
@@ -141,8 +140,12 @@ impl Backend for Nats {
     }
 
     async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
-        let start = after.map_or(Some(("", Position::START)), Position::parse);
-        let ((first, position), mut page) = (start.ok_or(TaskError::BadCursor)?, Page::default());
+        let (first, position) = match after.map(|cursor| cursor.split_once('.')) {
+            None => ("", list::START),
+            Some(Some((pool, position))) => (pool, position.parse()?),
+            Some(None) => return Err(TaskError::BadCursor),
+        };
+        let mut page = Page::default();
         let (pools, only) = (self.pools.lock().clone(), filter.pool.as_ref());
         for (name, NatsPool { backlog, .. }) in pools.iter().map(|(name, pool)| (name, &**pool)) {
             // Only a list that asks for a shared pool fails for want of NATS.
@@ -151,11 +154,11 @@ impl Backend for Nats {
             if **name < *first || only.is_some_and(|only| only != name) || !(needed || available) {
                 continue;
             }
-            let position = if name == first { position } else { Position::START };
+            let position = if name == first { position } else { list::START };
             if let Some(next) =
                 list::list(backlog, filter, position, limit, &mut page.tasks).await?
             {
-                page.next = Some(next.cursor(name));
+                page.next = Some(format!("{name}.{next}"));
                 break;
             }
         }

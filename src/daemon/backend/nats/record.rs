@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde_json::{Map, Value};
 
 use crate::daemon::backend::format_1;
 use crate::daemon::task::{Idempotency, NewTask, Task, TaskId, TaskState, Timestamp, Wait};
@@ -16,10 +16,9 @@ const SHORT_ERROR: usize = 512;
 
 /// Both a message in the backlog and a note on what has become of its task.
 #[derive(Clone, Serialize, Deserialize)]
-pub struct Record<T = Task> {
-    #[serde(default)]
+pub struct Record {
     format: u32,
-    pub task: T,
+    pub task: Task,
     /// The message in the backlog that stands for the task. Any other of its messages is stale.
     #[serde(default)]
     pub message: u64,
@@ -70,35 +69,20 @@ impl Record {
     /// Reads a record of this format or an earlier one.
     pub fn decode(body: Bytes) -> Option<Self> {
         let line = &body[..memchr::memchr(b'\n', &body)?];
-        let Record::<&RawValue> {
-            format,
-            task,
-            message,
-            limit,
-            after,
-            idempotency,
-            output_bytes,
-            ..
-        } = serde_json::from_slice(line).ok()?;
-        let task = match format {
-            0 => format_1::task(line)?,
-            FORMAT => serde_json::from_str(task.get()).ok()?,
-            _ => return None,
-        };
-        let mut payload = body.slice(line.len() + 1..);
-        let output = (output_bytes <= payload.len()).then(|| payload.split_to(output_bytes))?;
-        let format = FORMAT;
-        Some(Self {
-            format,
-            task,
-            message,
-            limit,
-            after,
-            idempotency,
-            output_bytes,
-            output,
-            payload,
-        })
+        let record = serde_json::from_slice(line).ok().or_else(|| Self::from_format_1(line));
+        let mut record = record.filter(|record| record.format == FORMAT)?;
+        record.payload = body.slice(line.len() + 1..);
+        let fits = record.output_bytes <= record.payload.len();
+        record.output = fits.then(|| record.payload.split_to(record.output_bytes))?;
+        Some(record)
+    }
+
+    /// Format 1 differs only in its task.
+    fn from_format_1(line: &[u8]) -> Option<Self> {
+        let mut fields: Map<String, Value> = serde_json::from_slice(line).ok()?;
+        fields.entry("format").or_insert(FORMAT.into());
+        fields.insert("task".into(), serde_json::to_value(format_1::task(line)?).ok()?);
+        serde_json::from_value(fields.into()).ok()
     }
 
     /// As a message for the backlog.

@@ -45,6 +45,24 @@ impl Writer {
         self.0.push(Box::new(write), Kind::Request, true);
     }
 
+    /// A request in two steps, as in [`Write`]: `synced` gets what `apply` last returned. It is
+    /// queued at once, even if the future is never polled.
+    pub fn change<A, S, T, U>(
+        &self,
+        apply: A,
+        synced: S,
+    ) -> impl Future<Output = Result<U, TaskError>> + use<A, S, T, U>
+    where
+        A: FnMut(&mut Store) -> Result<Option<T>> + Send + 'static,
+        S: FnOnce(Option<T>) -> U + Send + 'static,
+        T: Send + 'static,
+        U: Send + 'static,
+    {
+        let (reply, answer) = oneshot::channel();
+        self.request(Change { apply, applied: None, synced, reply });
+        async { answer.await.unwrap_or(Err(TaskError::Stopping)) }
+    }
+
     /// Writes down something that has happened, trying until it works. Unless it is `urgent`, it
     /// waits a moment to share another write's sync.
     pub fn record(&self, write: impl Write + 'static, urgent: bool) {
@@ -111,5 +129,30 @@ impl Writer {
             self.0.rouse(state, true);
         }
         let _ = closed.await;
+    }
+}
+
+struct Change<A, S, T, U> {
+    apply: A,
+    applied: Option<T>,
+    synced: S,
+    reply: oneshot::Sender<Result<U, TaskError>>,
+}
+
+impl<A, S, T: Send, U: Send> Write for Change<A, S, T, U>
+where
+    A: FnMut(&mut Store) -> Result<Option<T>> + Send,
+    S: FnOnce(Option<T>) -> U + Send,
+{
+    fn apply(&mut self, store: &mut Store) -> Result<()> {
+        (self.apply)(store).map(|applied| self.applied = applied)
+    }
+
+    fn synced(self: Box<Self>) {
+        let _ = self.reply.send(Ok((self.synced)(self.applied)));
+    }
+
+    fn refused(self: Box<Self>, why: TaskError) {
+        let _ = self.reply.send(Err(why));
     }
 }
