@@ -153,12 +153,12 @@ impl Runner for TaskRunner {
         payload: &Bytes,
         handout: &mut dyn Handout,
     ) -> (Verdict, Bytes) {
-        let (Some(pool), Some(resources)) =
-            (self.pool(&task.pool), attempt.resources::<Resources>())
-        else {
-            unreachable!("a pool is in the set, with resources, for as long as it has tasks");
-        };
         let not_begun = (Verdict::Requeue, Bytes::new());
+        // A removed pool can be forgotten just as a shared task is handed to it.
+        let Some((pool, resources)) = self.pool(&task.pool).zip(attempt.resources::<Resources>())
+        else {
+            return not_begun;
+        };
         // A pool is held until its handler has started.
         let Some(handler) = resources.handler.get() else { return not_begun };
         let _alone = match task.before_attempt(Timestamp::now()) {
