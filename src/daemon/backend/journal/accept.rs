@@ -88,12 +88,16 @@ impl Acceptor {
         let (caller, (reply, stored)) = (reply, Reply::new(Detail::TaskAndEnd, None));
         context.writer.request(AcceptWrite { local, seq, row, reservation, charge, key, reply });
         let mut answer = stored.await;
+        // A task that outlasts the wait keeps its `end`, so that it is looked up as it then stands.
         if let Ok(Accepted::Task(found)) = &mut answer
-            && let Some(end) = found.end.take()
-            && let Some(Some(Some((task, _)))) =
+            && let Some(end) = &mut found.end
+            && let Some(Some(ended)) =
                 deadline.bound(context.runner.shutdown().unless_stopped(end)).await
         {
-            found.task = task;
+            found.end = None;
+            if let Some((task, _)) = ended {
+                found.task = task;
+            }
         }
         caller.send(answer);
     }
