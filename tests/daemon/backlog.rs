@@ -54,6 +54,7 @@ fn outcomes_that_wait_for_a_callback_count_and_hold_their_pool_once_they_fill_it
     (0..90).for_each(|_| drop(daemon.submit_with("p", "callback=c", "")));
     daemon.reconfigure(&daemon.read("pool.toml").replace("workers = 0", "workers = 1")).expect(200);
     daemon.wait_log("have filled backlog_size");
+    daemon.wait_pool("p", |pool| pool["hold"]["reason"].to_string().contains("backlog_size"));
     daemon.post("/v1/pools/p/tasks", "").expect(429);
     assert!(daemon.pool("p")["totals"]["succeeded"].as_u64().unwrap() < 90);
 }

@@ -232,6 +232,7 @@ fn a_backlog_that_fills_its_volume_still_runs() {
     let submit = || daemon.post("/v1/pools/p/tasks", "x".repeat(100_000));
     wait_until("a refusal", || submit().status == 503);
     daemon.get("/healthz").expect(503);
+    assert!(daemon.pool("p")["hold"].is_null(), "only new tasks are refused");
     let accepted = daemon.pool("p")["queued"].clone();
     daemon.reconfigure(CAT).expect(200);
     daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == accepted);

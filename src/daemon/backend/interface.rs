@@ -58,6 +58,11 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// Why it lets none of the pool's tasks start, while it does not.
+    fn hold_reason(&self, _pool: &str) -> Option<&'static str> {
+        None
+    }
+
     /// The outcomes that wait for the pool's callbacks.
     fn undelivered(&self, pool: &str) -> Undelivered;
 

@@ -36,7 +36,7 @@ impl PoolView {
         outboxes: &Outboxes,
     ) -> Self {
         let Member { pool, settings, resources, removed } = member;
-        let journal = backends.journal.error().map(|_| "the journal cannot be written".into());
+        let stalled = backends.of_pool(settings).hold_reason(pool.name()).map(String::from);
         let downstream = resources.lasting.breaker.view();
         Self {
             pool: pool.clone(),
@@ -44,7 +44,7 @@ impl PoolView {
             max_payload: settings.max_payload,
             max_output: handler_of(settings).max_output,
             removed: *removed,
-            hold: journal
+            hold: stalled
                 .or_else(|| resources.handler.hold_reason())
                 .or_else(|| downstream.held.clone()),
             downstream,

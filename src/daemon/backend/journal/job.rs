@@ -16,6 +16,9 @@ use crate::daemon::flood;
 use crate::daemon::task::{Options, Task, TaskState, Timestamp};
 use crate::{Attempt, Error, Job, Pool, Reservation, TaskBuilder, Verdict};
 
+pub const UNWRITABLE: &str = "the journal cannot be written";
+const CALLBACK_FULL: &str = "outcomes that wait for a callback have filled backlog_size; \
+    bring back its receiver, or raise backlog_size";
 /// The wait after a task could not be read.
 const UNREADABLE: Duration = Duration::from_secs(1);
 /// The wait for a journal that is behind.
@@ -88,7 +91,7 @@ impl Job for LocalJob {
             Box::pin(tokio::time::sleep(BEHIND)).await;
         }
         if let Some(pause) = context.writer.pause() {
-            local.hold(pause);
+            local.hold(pause, UNWRITABLE);
             return Verdict::Requeue;
         }
         let cached = local.live.lock().take_row(seq);
@@ -105,12 +108,12 @@ impl Job for LocalJob {
             }
             Err(error) => {
                 tracing::error!(pool = local.name, "{}: {error}", local.name);
-                local.hold(UNREADABLE);
+                local.hold(UNREADABLE, "the journal cannot be read");
                 return Verdict::Requeue;
             }
         };
         if is_callback_full(local, task) {
-            local.hold(UNDELIVERED);
+            local.hold(UNDELIVERED, CALLBACK_FULL);
             return Verdict::Requeue;
         }
         // The record of the attempt before may still be on its way to the disk.
@@ -164,11 +167,7 @@ fn is_callback_full(local: &LocalPool, task: &Task) -> bool {
     let waiting = context.undelivered(pool, callback).bytes;
     let is_full = waiting > context.backlog.limit().max(LEAST_UNDELIVERED);
     if is_full && flood::admits(pool, "holds by backlog_size") {
-        tracing::warn!(
-            pool,
-            "{pool}: held, since outcomes that wait for a callback have filled backlog_size; \
-             bring back its receiver, or raise backlog_size"
-        );
+        tracing::warn!(pool, "{pool}: held, since {CALLBACK_FULL}");
     }
     is_full
 }

@@ -26,6 +26,9 @@ use crate::{Error, Limiter, Pool, Ticket};
 /// The most rows, and about the most bytes, read ahead at once.
 const READ_AHEAD: (usize, usize) = (512, 512 << 10);
 
+/// The name under which the journal holds a pool.
+const OWNER: &str = "journal";
+
 pub struct LocalPool {
     pub name: String,
     pub context: Arc<JournalContext>,
@@ -38,8 +41,8 @@ pub struct LocalPool {
     pub unattended: Mutex<Vec<Ticket>>,
     /// Held to read ahead, so that workers that miss together cause one read.
     reading: tokio::sync::Mutex<()>,
-    /// The owner of the latest hold for the journal's sake.
-    holding: Mutex<Option<Limiter>>,
+    /// The owner of the latest hold for the journal's sake, and its reason.
+    holding: Mutex<Option<(Limiter, &'static str)>>,
 }
 
 impl LocalPool {
@@ -74,11 +77,17 @@ impl LocalPool {
     }
 
     /// Starts none of the pool's tasks for a while.
-    pub fn hold(&self, pause: Duration) {
-        let limiter = self.pool().map(|pool| pool.limiter("journal"));
-        let limiter = limiter.inspect(|limiter| limiter.hold(pause));
+    pub fn hold(&self, pause: Duration, why: &'static str) {
+        let limiter = self.pool().map(|pool| (pool.limiter(OWNER), why));
+        let limiter = limiter.inspect(|(limiter, _)| limiter.hold(pause));
         // Dropped after the lock, since letting go of a hold may start a task.
         let _earlier = std::mem::replace(&mut *self.holding.lock(), limiter);
+    }
+
+    /// Why the journal holds the pool, while it does.
+    pub fn hold_reason(&self) -> Option<&'static str> {
+        let why = self.holding.lock().as_ref()?.1;
+        (self.pool()?.stats().held_by == Some(OWNER)).then_some(why)
     }
 
     /// Reads the row of a task that has a worker, and of those likely to get one next. `None` if it

@@ -196,6 +196,13 @@ impl Backend for Journal {
         self.pools.get(pool).live.lock().len() == 0
     }
 
+    fn hold_reason(&self, pool: &str) -> Option<&'static str> {
+        self.writer()
+            .pause()
+            .map(|_| job::UNWRITABLE)
+            .or_else(|| self.pools.get(pool).hold_reason())
+    }
+
     fn undelivered(&self, pool: &str) -> Undelivered {
         let all = self.pools.context.callbacks.lock();
         let own =
