@@ -21,6 +21,7 @@ mod executable;
 mod hints;
 mod lookups;
 mod machine;
+mod placeholder;
 mod secret;
 mod text;
 mod values;
@@ -41,8 +42,9 @@ pub(crate) use text::{decode, head, open, unreadable};
 pub(crate) use {
     callback::CallbackSettings,
     nats::NatsSettings,
+    placeholder::Placeholder,
     pool::{HandlerKind, HandlerSettings},
-    program::{ProcessSettings, Program},
+    program::{ProcessSettings, Program, Rollout},
     service::{LogFormat, ServiceSettings},
     url::UrlSettings,
     values::parse_duration,

@@ -94,12 +94,9 @@ pub struct PoolSettings {
 }
 
 impl PoolSettings {
-    /// The scheduling keys that differ, if nothing else does and no process has to start.
+    /// The scheduling keys that differ, if nothing else does.
     pub(crate) fn retuned_keys(&self, new: &Self) -> Option<Vec<&'static str>> {
-        let is_process =
-            matches!(&self.handler, Some(h) if matches!(h.kind, HandlerKind::Process(_)));
-        let same = *self == Self { config: self.config.clone(), ..new.clone() }
-            && !(is_process && self.config.workers != new.config.workers);
+        let same = *self == Self { config: self.config.clone(), ..new.clone() };
         same.then(|| scheduling::diff(&self.config, &new.config).iter().map(|c| c.key).collect())
     }
 
@@ -119,13 +116,25 @@ impl PoolSettings {
     }
 }
 
-/// What runs a pool's tasks. Equal settings, secrets included, mean that a handler can be kept.
+/// What runs a pool's tasks.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct HandlerSettings {
     /// Which handler.
     pub kind: HandlerKind,
     /// The bytes kept of a task's output.
     pub max_output: usize,
+}
+
+impl HandlerSettings {
+    /// Whether a handler that was made with these settings can be kept under `new`.
+    pub fn fits(&self, new: &Self) -> bool {
+        match (&self.kind, &new.kind) {
+            (HandlerKind::Process(old), HandlerKind::Process(new)) => {
+                old.per_process == new.per_process && old.program.starts_as(&new.program)
+            }
+            _ => self == new,
+        }
+    }
 }
 
 /// The three handlers.
@@ -212,7 +221,8 @@ fn handler(
     Ok(match (&table.command.command, &table.process.process, &table.url.url) {
         (Some(argv), None, None) => {
             refuse_keys_of_others(written, "command")?;
-            HandlerKind::Command(program::check(&table.program, "command", &argv.0, machine)?)
+            let program = program::check(&table.program, "command", &argv.0, machine)?;
+            HandlerKind::Command(program::check_command(&table.command, program))
         }
         (None, Some(argv), None) => {
             refuse_keys_of_others(written, "process")?;

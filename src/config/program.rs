@@ -4,26 +4,32 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::change::{Change, compare};
+use serde::Deserialize;
+
+use super::change::{Change, Show, compare};
 use super::de::{TextOr, keys};
 use super::error::Fault;
 use super::machine::Machine;
+use super::placeholder;
 use super::secret::{Secret, SecretTable};
-use super::values::{Argv, Places, TimeLimit, WaitTime};
+use super::values::{Argv, Count, Places, Size, TimeLimit, WaitTime};
 use crate::{Config, WhenFull};
-
-/// Each worker of a `process` pool is started up front, so a slip here would flood the machine.
-const MAX_PROCESSES: usize = 1024;
 
 keys! {
     pub(super) struct CommandKeys {
-        /// A program to run for each task, with no shell. The payload is on stdin; an element "{payload}" passes it as one argument.
+        /// A program to run for each task, with no shell. The payload is on stdin; an element "{payload}" passes it as one argument, and "{payload.FIELD}" one field of it.
         pub command: Option<Argv>,
+        /// For command: exit statuses that are not worth a retry. Default: none.
+        final_exits: Option<Vec<Count<1, 255>>>,
     }
 
     pub(super) struct ProcessKeys {
         /// A long-lived program that takes one JSON line for each task.
         pub process: Option<Argv>,
+        /// For process: the tasks that one process has at once. Default 1.
+        per_process: Option<Count<1, 10_000>>,
+        /// For process: whether new workers start beside the old, or one at a time in their place. Default "overlap".
+        rollout: Option<Rollout>,
         /// For process: tasks after which a process is replaced. Default: no limit.
         max_tasks: Option<Places<1>>,
         /// For process: how long a new process may take to report ready. Default "30s".
@@ -37,6 +43,8 @@ keys! {
         dir: Option<String>,
         /// For command and process: the time from SIGTERM to SIGKILL. Default "5s".
         kill_grace: Option<WaitTime>,
+        /// For command and process: the most memory for one process and its children. Default: no limit.
+        max_memory: Option<Size<{ 1 << 30 }>>,
     }
 }
 
@@ -46,7 +54,7 @@ pub(crate) struct Program {
     /// The executable that `argv[0]` named when the file was read. Symlinks are not resolved.
     pub path: PathBuf,
     /// The arguments as written, from the program's name on. Never empty, and free of NUL. Only
-    /// in a `command`, and never first, an element may be [`Program::PAYLOAD`].
+    /// in a `command`, and never first, an element may be a [placeholder](placeholder::Placeholder).
     pub argv: Vec<String>,
     /// Variables added to the daemon's environment.
     pub env: BTreeMap<String, Secret>,
@@ -54,11 +62,18 @@ pub(crate) struct Program {
     pub dir: PathBuf,
     /// The time from SIGTERM to SIGKILL.
     pub kill_grace: Duration,
+    /// The most bytes that its process group may use.
+    pub max_memory: Option<u64>,
+    /// The exit statuses of a `command` that are not worth a retry.
+    pub final_exits: Vec<i32>,
 }
 
 impl Program {
-    /// The element of `argv` that stands for the payload.
-    pub const PAYLOAD: &str = "{payload}";
+    /// Whether a process that was started as the one will do for the other.
+    pub fn starts_as(&self, other: &Self) -> bool {
+        let Self { path, argv, env, dir, kill_grace: _, max_memory: _, final_exits: _ } = self;
+        (path, argv, env, dir) == (&other.path, &other.argv, &other.env, &other.dir)
+    }
 }
 
 /// The `process` handler.
@@ -66,10 +81,33 @@ impl Program {
 pub(crate) struct ProcessSettings {
     /// The worker.
     pub program: Program,
+    /// The tasks that one process has at once.
+    pub per_process: usize,
+    pub rollout: Rollout,
     /// Tasks after which a process is replaced.
     pub max_tasks: Option<u64>,
     /// How long a new process may take to report ready.
     pub ready_timeout: Duration,
+}
+
+impl ProcessSettings {
+    /// Every process is started up front, so a slip in `workers` would flood the machine.
+    pub const MAX_PROCESSES: usize = 1024;
+}
+
+/// How new workers take over from old ones.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[cfg_attr(feature = "daemon", derive(schemars::JsonSchema))]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Rollout {
+    Overlap,
+    Replace,
+}
+
+impl Show for Rollout {
+    fn show(&self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
 }
 
 /// `key` is `command` or `process`.
@@ -79,16 +117,12 @@ pub(super) fn check(
     argv: &[String],
     machine: &Machine,
 ) -> Result<Program, Fault> {
-    for (index, argument) in argv.iter().enumerate() {
-        let cause = match argument.contains(Program::PAYLOAD) {
-            true if key == "process" => "holds {payload}, but a process reads payloads from stdin",
-            true if index == 0 => "starts with {payload}, which would run whatever is submitted",
-            true if argument != Program::PAYLOAD => {
-                r#"holds {payload} inside a longer argument; it must stand alone, as in ["sh", "-c", "wc -l < \"$1\"", "sh", "{payload}"]"#
-            }
-            _ => continue,
-        };
-        return Err(Fault::new(key, cause));
+    placeholder::check(key, argv, machine)?;
+    let max_memory = keys.max_memory.as_ref().map(|size| size.0);
+    if let Some(bytes) = max_memory.filter(|bytes| *bytes < 1 << 20) {
+        let cause =
+            format!(r#"is {bytes} bytes, expected at least 1MiB, with a unit as in "512MiB""#);
+        return Err(Fault::new("max_memory", cause));
     }
     let env = machine.within("env", || env(keys, machine))?;
     let dir = machine.dir("dir", keys.dir.as_deref())?;
@@ -98,7 +132,14 @@ pub(super) fn check(
         env,
         dir,
         kill_grace: keys.kill_grace.as_ref().map_or(Duration::from_secs(5), |span| span.0),
+        max_memory,
+        final_exits: Vec::new(),
     })
+}
+
+pub(super) fn check_command(keys: &CommandKeys, program: Program) -> Program {
+    let final_exits = keys.final_exits.iter().flatten().map(|code| code.0 as i32).collect();
+    Program { final_exits, ..program }
 }
 
 pub(super) fn check_process(
@@ -106,9 +147,12 @@ pub(super) fn check_process(
     program: Program,
     config: &Config,
 ) -> Result<ProcessSettings, Fault> {
-    let workers = config.workers;
-    if workers > MAX_PROCESSES {
-        let cause = format!("is {workers}, expected at most {MAX_PROCESSES} for a process pool");
+    let per_process = keys.per_process.as_ref().map_or(1, |count| count.0);
+    let (workers, most) = (config.workers, per_process * ProcessSettings::MAX_PROCESSES);
+    if workers > most {
+        let cause = format!(
+            "is {workers}, expected at most {most} for a process pool with per_process = {per_process}"
+        );
         return Err(Fault::new("workers", cause));
     }
     if config.when_full == WhenFull::CallerRuns {
@@ -117,6 +161,8 @@ pub(super) fn check_process(
     }
     Ok(ProcessSettings {
         program,
+        per_process,
+        rollout: keys.rollout.unwrap_or(Rollout::Overlap),
         max_tasks: keys.max_tasks.as_ref().map(|count| count.0 as u64),
         ready_timeout: keys.ready_timeout.as_ref().map_or(Duration::from_secs(30), |span| span.0),
     })
@@ -158,8 +204,8 @@ pub(super) fn diff(key: &'static str, old: &Program, new: &Program) -> Vec<Chang
     let replaced = (&old.path, &old.argv) != (&new.path, &new.argv);
     let mut changes = Vec::from_iter(replaced.then(|| Change::hidden(key)));
     changes.extend(compare!(old, new, Program {
-        shown: kill_grace;
-        hidden: env, dir;
+        shown: kill_grace, max_memory;
+        hidden: env, dir, final_exits;
         apart: path, argv;
     }));
     changes
@@ -167,7 +213,7 @@ pub(super) fn diff(key: &'static str, old: &Program, new: &Program) -> Vec<Chang
 
 pub(super) fn diff_process(old: &ProcessSettings, new: &ProcessSettings) -> Vec<Change> {
     let mut changes = compare!(old, new, ProcessSettings {
-        shown: max_tasks, ready_timeout;
+        shown: per_process, rollout, max_tasks, ready_timeout;
         apart: program;
     });
     changes.extend(diff("process", &old.program, &new.program));

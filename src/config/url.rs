@@ -10,7 +10,6 @@ use super::change::{Change, compare};
 use super::de::{TextOr, keys};
 use super::error::Fault;
 use super::machine::Machine;
-use super::program::Program;
 use super::secret::{Secret, SecretTable};
 use super::values::TimeLimit;
 
@@ -92,9 +91,7 @@ pub(super) fn address(key: &str, written: &str) -> Result<String, Fault> {
         _ if !written.starts_with("http://") && !written.starts_with("https://") => {
             "must start with http:// or https://"
         }
-        _ if written.contains(Program::PAYLOAD) => {
-            "holds {payload}, but the payload is sent as the body"
-        }
+        _ if written.contains("{payload") => "holds {payload}, but the payload is sent as the body",
         None => "holds a space or another character that must be percent-encoded, or has no host",
         Some((_, authority)) if authority.contains('@') => {
             "holds a user name: send an Authorization header from a file or the environment"

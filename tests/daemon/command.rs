@@ -295,3 +295,66 @@ fn as_pid_1_the_daemon_leaves_no_zombies() {
     });
     daemon.signal(Signal::KILL);
 }
+
+#[test]
+fn each_running_command_has_the_lowest_slot_that_is_free() {
+    let daemon = Daemon::start("[pools.sh]\nworkers = 2\ncommand = ['sh']");
+    let gated = "echo $HOTPOOL_SLOT >> started; until [ -e gate ]; do sleep 0.02; done";
+    let first = daemon.submit("sh", gated);
+    assert_eq!(daemon.wait_started(1), ["0"]);
+    daemon.reconfigure("[pools.sh]\nworkers = 2\ncommand = ['sh', '-e']").expect(200);
+    assert_eq!(output_of(&daemon, "sh", "printf $HOTPOOL_SLOT"), "1");
+    daemon.write("gate", "");
+    daemon.wait(&first);
+    assert_eq!(output_of(&daemon, "sh", "printf $HOTPOOL_SLOT"), "0");
+}
+
+#[test]
+fn a_final_exit_is_not_retried() {
+    let daemon = Daemon::start(&format!(
+        "{SHELL}retries = 1\nbackoff = {{ min = '1ms' }}\nfinal_exits = [2, 75]"
+    ));
+    let attempts =
+        |code| daemon.wait(&daemon.submit("sh", format!("exit {code}")))["attempts"].take();
+    assert_eq!([1, 2, 75].map(attempts), [2, 1, 1]);
+}
+
+#[test]
+fn max_memory_counts_a_commands_children_together() {
+    let daemon = Daemon::start(&format!("{SHELL}max_memory = '32MiB'"));
+    let hog = "{ head -c 20M /dev/zero; sleep 300; } | timeout 300 tail -n 1";
+    let task = daemon.wait(&daemon.submit("sh", format!("{hog} &\n{hog}")));
+    assert_eq!(task["error"], "the command used more than max_memory");
+}
+
+#[test]
+fn a_field_of_the_payload_is_one_argument_under_the_payloads_rules() {
+    let argv = "['printf', '%s|', '{payload.name}', '{payload.size}']";
+    let daemon = Daemon::start(&format!("[pools.p]\nworkers = 1\ncommand = {argv}"));
+    assert_eq!(
+        output_of(&daemon, "p", r#"{"size":1.50,"name":"a \"b\" $c"}"#),
+        r#"a "b" $c|1.50|"#
+    );
+    for (payload, why) in [
+        ("name", "not a JSON object"),
+        (r#"{"name":"a","size":null}"#, "which the payload lacks"),
+        (r#"{"name":"-rf","size":1}"#, "as an option"),
+        (r#"{"name":"\u0000","size":1}"#, "NUL"),
+    ] {
+        let refusal = daemon.post("/v1/pools/p/tasks", payload);
+        assert!(refusal.text().contains(why), "{}", refusal.text());
+    }
+}
+
+#[test]
+fn check_points_out_the_templates_of_other_tools() {
+    let said = |argv: &str| {
+        let ran = Daemon::new(&format!("[pools.p]\nworkers = 1\ncommand = {argv}")).cli(&["check"]);
+        assert_eq!(ran.code, Some(0), "{ran:?}");
+        ran.stdout + &ran.stderr
+    };
+    assert!(said("['gzip', '{}']").contains("holds {}, which is passed on as it is"));
+    assert!(said("['cp', '{payload}', 'out/{/.}.png']").contains("holds {/.}"));
+    assert!(said("['cp', '--to={payload.to}']").contains("not replaced"));
+    assert!(!said("['find', '{payload}', '-exec', 'wc', '{}', '+']").contains("holds"));
+}

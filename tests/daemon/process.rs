@@ -1,5 +1,9 @@
 //! The `process` handler.
 
+mod many;
+mod protocol;
+mod resize;
+
 use std::collections::HashSet;
 
 use tokio_util::sync::CancellationToken;
@@ -121,7 +125,7 @@ fn a_swap_lets_the_old_process_finish_its_task_and_exit() {
     let daemon = start("workers = 1");
     let old_task = daemon.submit("w", ". ./gated");
     let old = pid_in(&daemon, "busy");
-    daemon.reconfigure(&config("workers = 2")).expect(200);
+    daemon.reconfigure(&config("workers = 2\nenv.NEW = '1'")).expect(200);
     assert_ne!(worker_pid(&daemon), old);
     daemon.write("gate", "");
     assert_eq!(daemon.wait(&old_task)["state"], "succeeded");
@@ -143,7 +147,7 @@ fn workers_that_do_not_get_ready_refuse_the_reload_and_the_old_ones_go_on() {
     let daemon = start("workers = 1");
     let pid = worker_pid(&daemon);
     daemon.write("broken", "");
-    let refusal = daemon.reconfigure(&config("workers = 2")).expect(422).text();
+    let refusal = daemon.reconfigure(&config("workers = 1\nenv.NEW = '1'")).expect(422).text();
     assert!(refusal.contains("no module named work"), "{refusal}");
     let silent = "[pools.w]\nworkers = 1\nprocess = ['cat']\nready_timeout = '100ms'";
     let refusal = daemon.reconfigure(silent).expect(422).text();

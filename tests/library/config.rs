@@ -52,10 +52,14 @@ command = ["sh", "{payload}"]
 env = { A = "b", C = { env = "PATH" } }
 dir = "work"
 kill_grace = "1s"
+max_memory = "1GiB"
+final_exits = [2, 64]
 callbacks.done = { url = "https://h/done", secret = { file = "s" }, retries = 1, ca_file = "ca" }
 [pools.b]
 workers = "2x"
 process = ["sh"]
+per_process = 4
+rollout = "replace"
 max_tasks = 10
 ready_timeout = "2s"
 [pools.c]
@@ -336,7 +340,7 @@ fn leaving_out_any_key_of_a_pool_is_a_change_of_that_key() {
         assert_eq!(Vec::from_iter(changes.map(|change| change.key)), [key]);
         compared += 1;
     }
-    assert_eq!(compared, 28);
+    assert_eq!(compared, 32);
 }
 
 #[test]

@@ -8,7 +8,8 @@ use prometheus_client::registry::Registry;
 use crate::daemon::budget::{Priority, Spool};
 use crate::daemon::engine::Engine;
 use crate::daemon::monitor::Monitor;
-use crate::daemon::wire::Timestamp;
+use crate::daemon::task;
+use crate::daemon::wire::{StateName, Task, Timestamp};
 use crate::reload::Reloader;
 
 pub struct Context {
@@ -22,6 +23,15 @@ pub struct Context {
 }
 
 impl Context {
+    /// A task as the API shows it.
+    pub fn show(&self, task: task::Task) -> Task {
+        let is_running = task.state.name() == StateName::Running;
+        Task {
+            progress: is_running.then(|| self.engine.progress(&task.id)).flatten(),
+            ..task.into()
+        }
+    }
+
     /// For a body or an answer, which moves at its client's pace.
     pub fn spool(&self) -> Spool {
         Spool::new(self.engine.budget, Priority::Client)

@@ -61,7 +61,7 @@ async fn send(
         let mut outcomes = Outcomes::new(api.engine.tasks.clone(), page, output, deadline);
         while let Some((ended, permit)) = outcomes.next().await.ok()? {
             let lines = ended.into_iter().map(|(id, ended)| match ended {
-                Some((task, bytes)) => Json(Outcome::of(task, output.then_some(&bytes))),
+                Some((task, bytes)) => Json(Outcome::of(api.show(task), output.then_some(&bytes))),
                 None => Json(Outcome::unknown(id)),
             });
             unread.push(Vec::from_iter(lines)).await.ok()?;

@@ -23,7 +23,7 @@ struct Octets(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
 /// 200 for a task that has ended, else 202.
 async fn progress(api: &Context, task: task::Task) -> Answer {
     let status = if task.has_ended() { StatusCode::OK } else { StatusCode::ACCEPTED };
-    let mut response = reply::json(api.spool(), Task::from(task)).await?;
+    let mut response = reply::json(api.spool(), api.show(task)).await?;
     *response.status_mut() = status;
     Ok(response)
 }
@@ -67,7 +67,7 @@ pub async fn submit(api: Daemon, Name(pool): Name, mut request: Request) -> Answ
 pub async fn show(api: Daemon, Name(id): Name, request: Request) -> Answer {
     let query: WaitQuery = request.query()?;
     let task = api.engine.tasks.show(&TaskId(id), query.wait.map(Into::into)).await?;
-    reply::json(api.spool(), Task::from(task)).await
+    reply::json(api.spool(), api.show(task)).await
 }
 
 /// Get a task's output
@@ -138,6 +138,6 @@ pub async fn list(api: Daemon, request: Request) -> Answer {
         .tasks
         .list(&Filter { pool, state }, after.as_deref(), page_limit(limit)?)
         .await?;
-    let page = TaskPage { tasks: tasks.into_iter().map(Task::from).collect(), next };
+    let page = TaskPage { tasks: tasks.into_iter().map(|task| api.show(task)).collect(), next };
     reply::json(api.spool(), page).await
 }

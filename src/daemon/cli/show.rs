@@ -42,6 +42,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         ("id", Some(task.id)),
         ("pool", Some(task.pool)),
         ("state", Some(task.state.to_string())),
+        ("progress", task.progress.map(|progress| progress.to_string())),
         ("attempts", Some(task.attempts.to_string())),
         ("class", task.class),
         ("key", task.key),

@@ -61,7 +61,9 @@ impl Applier {
 
     fn begin(&self, name: &str, settings: &PoolSettings, persist: bool) -> Arc<HandlerStart> {
         let _runtime = self.runtime.enter();
-        HandlerStart::begin(name, settings, persist, &self.context, &self.runner.shutdown)
+        let member = self.runner.pools.get(name);
+        let previous = member.as_ref().and_then(|member| member.resources.handler.get());
+        HandlerStart::begin(name, settings, persist, previous, &self.context, &self.runner.shutdown)
     }
 
     /// The pool's present handler, if its next generation can go on with that.
@@ -100,6 +102,7 @@ impl Applier {
             self.context.hide(&new.secret_variables);
             next.insert(name.into(), self.begin(name, settings, is_first));
         }
+        next[name].retune(settings);
         if is_first { Poll::Ready(Ok(())) } else { next[name].poll(waker) }
     }
 
@@ -153,12 +156,13 @@ impl Applier {
         let changes = pools.commit(new, resources);
         for (name, member) in pools.members().iter() {
             let handler = &member.resources.handler;
+            handler.retune(&member.settings);
             let old = before.get(name);
             if old.is_some_and(|old| Arc::ptr_eq(&old.resources.handler, handler)) {
                 continue;
             }
             self.abandon(name);
-            handler.hold(&member.pool);
+            handler.serve(&member.pool);
             if let Some(old) = old {
                 old.resources.handler.retire();
                 old.resources.lasting.breaker.reset();

@@ -29,7 +29,7 @@ pub use self::view::PoolView;
 use super::backend::Shutdown;
 use super::budget::Budget;
 use super::handler::Context;
-use super::task::TaskError;
+use super::task::{Progress, TaskError, TaskId};
 use crate::config::Settings;
 use crate::reload::{Apply, PoolChange, Refusal};
 
@@ -50,7 +50,7 @@ impl Engine {
     pub async fn open(settings: &Settings) -> anyhow::Result<Self> {
         let (service, runner) = (&settings.service, Arc::new(TaskRunner::new()));
         let backends = Arc::new(Backends::open(settings, runner.clone()).await?);
-        let context = Context::open(&service.state_dir).await?;
+        let context = Context::open(&service.state_dir, &service.socket()).await?;
         let applier = Arc::new(Applier::new(runner.clone(), backends.clone(), context));
         if let Err(Refusal { pool, cause }) = applier.open(settings).await {
             anyhow::bail!("pools.{}: {cause}", pool.unwrap_or_default());
@@ -81,6 +81,11 @@ impl Engine {
             .values()
             .map(|member| PoolView::new(member, &self.backends, &self.runner.outboxes))
             .collect()
+    }
+
+    /// What the worker of a task that is running here last reported.
+    pub fn progress(&self, id: &TaskId) -> Option<Progress> {
+        self.applier.context.progress.lock().get(id.0.as_str()).cloned()
     }
 
     /// The pools that have unfinished tasks and that the file does not name, with their counts.

@@ -97,7 +97,7 @@ impl Outboxes {
         let Some(address) = outbox.pool.resources::<Address>() else {
             return Delivered::Interrupted;
         };
-        let body = serde_json::to_vec(&wire::Outcome::of(task, Some(&output)));
+        let body = serde_json::to_vec(&wire::Outcome::of(task.into(), Some(&output)));
         drop(output);
         let outcome =
             address.callback.send(&id, body.expect("an outcome is plain data").into()).await;

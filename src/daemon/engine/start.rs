@@ -4,11 +4,12 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use futures_util::future::{BoxFuture, FutureExt};
 use parking_lot::Mutex;
 use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use crate::config::{HandlerKind, HandlerSettings, PoolSettings};
+use crate::config::{HandlerSettings, PoolSettings};
 use crate::daemon::backend::Shutdown;
 use crate::daemon::handler::{Context, Handler};
 use crate::{Limiter, Pool};
@@ -20,8 +21,6 @@ const RETRY: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs
 
 /// Dropping it abandons the start, or retires the handler.
 pub struct HandlerStart {
-    settings: HandlerSettings,
-    workers: usize,
     /// Why it is not even tried.
     missing: Option<String>,
     began: Instant,
@@ -32,8 +31,11 @@ pub struct HandlerStart {
     abandoned: CancellationToken,
 }
 
-#[derive(Default)]
 struct Progress {
+    settings: HandlerSettings,
+    workers: usize,
+    /// The handler, until it has started.
+    starting: Option<Handler>,
     /// Why the last try failed.
     failure: Option<String>,
     /// Keeps a pool that already uses this from starting tasks.
@@ -41,40 +43,68 @@ struct Progress {
     waker: Option<Waker>,
 }
 
+type Try = BoxFuture<'static, Result<(), String>>;
+
 impl HandlerStart {
-    /// With `persist`, a start that fails is logged and tried again.
+    /// The name under which a pool is limited to the workers that are ready.
+    pub const OWNER: &str = "start";
+
+    /// With `persist`, the first worker that is ready will do, and a start that fails is logged and
+    /// tried again. `previous` is the handler that the pool uses now.
     pub fn begin(
         pool: &str,
         settings: &PoolSettings,
         persist: bool,
+        previous: Option<&Handler>,
         context: &Context,
         shutdown: &Shutdown,
     ) -> Arc<Self> {
+        let (starting, failure, cap, waker) = Default::default();
+        let (handler, workers) = (handler_of(settings).clone(), settings.config.workers);
+        let progress = Progress { settings: handler, workers, starting, failure, cap, waker };
         let start = Arc::new(Self {
-            settings: handler_of(settings).clone(),
-            workers: settings.config.workers,
             missing: settings.missing.clone(),
             began: Instant::now(),
             handler: OnceLock::new(),
-            progress: Mutex::default(),
+            progress: Mutex::new(progress),
             tried: CancellationToken::new(),
             abandoned: shutdown.stopping.child_token(),
         });
         if start.missing.is_some() {
             start.tried.cancel();
         } else {
-            let run = Self::run(Arc::downgrade(&start), pool.into(), persist, context.clone());
+            let first = start.try_once(pool, persist, previous, context);
+            let run =
+                Self::run(Arc::downgrade(&start), first, pool.into(), persist, context.clone());
             shutdown.work.spawn(start.abandoned.clone().run_until_cancelled_owned(run));
         }
         start
     }
 
-    async fn run(this: Weak<Self>, pool: String, persist: bool, context: Context) -> Option<()> {
-        let (settings, workers) =
-            this.upgrade().map(|this| (this.settings.clone(), this.workers))?;
+    fn try_once(
+        &self,
+        pool: &str,
+        persist: bool,
+        previous: Option<&Handler>,
+        context: &Context,
+    ) -> Try {
+        let mut progress = self.progress.lock();
+        match Handler::new(pool, &progress.settings, progress.workers, previous, context) {
+            Ok(handler) => progress.starting.insert(handler).started(!persist).boxed(),
+            Err(error) => std::future::ready(Err(format!("{error:#}"))).boxed(),
+        }
+    }
+
+    async fn run(
+        this: Weak<Self>,
+        mut next: Try,
+        pool: String,
+        persist: bool,
+        context: Context,
+    ) -> Option<()> {
         let mut pause = RETRY.0;
         loop {
-            let started = Handler::start(&pool, &settings, workers, &context).await;
+            let started = next.await;
             let failure = this.upgrade()?.settle(&pool, started).filter(|_| persist)?;
             if failure.is_new {
                 let cause = failure.cause;
@@ -82,22 +112,26 @@ impl HandlerStart {
             }
             sleep(pause).await;
             pause = (pause * 2).min(RETRY.1);
+            next = this.upgrade()?.try_once(&pool, persist, None, &context);
         }
     }
 
-    fn settle(&self, pool: &str, started: anyhow::Result<Handler>) -> Option<Failure> {
+    fn settle(&self, pool: &str, started: Result<(), String>) -> Option<Failure> {
         let mut progress = self.progress.lock();
+        let handler = progress.starting.take()?;
         let failure = match started {
-            Ok(handler) => {
-                let _ = self.handler.set(handler);
-                let waited = self.began.elapsed();
-                if progress.cap.take().is_some() && waited > QUICK_START {
-                    tracing::info!(pool, "{pool}: started, after {}s", waited.as_secs());
+            Ok(()) => {
+                let (handler, waited) =
+                    (self.handler.get_or_init(|| handler), self.began.elapsed());
+                if let Some(limiter) = progress.cap.take() {
+                    handler.serve(limiter);
+                    if waited > QUICK_START {
+                        tracing::info!(pool, "{pool}: started, after {}s", waited.as_secs());
+                    }
                 }
                 None
             }
-            Err(error) => {
-                let cause = format!("{error:#}");
+            Err(cause) => {
                 let is_new = progress.failure.replace(cause.clone()).as_ref() != Some(&cause);
                 Some(Failure { cause, is_new })
             }
@@ -114,10 +148,17 @@ impl HandlerStart {
 
     /// Whether it can serve a pool with these settings.
     pub fn fits(&self, settings: &PoolSettings) -> bool {
-        let is_sized = matches!(self.settings.kind, HandlerKind::Process(_));
-        self.settings == *handler_of(settings)
-            && self.missing == settings.missing
-            && (!is_sized || self.workers == settings.config.workers)
+        self.progress.lock().settings.fits(handler_of(settings)) && self.missing == settings.missing
+    }
+
+    /// Takes on settings that it [`fits`](Self::fits).
+    pub fn retune(&self, settings: &PoolSettings) {
+        let mut progress = self.progress.lock();
+        (progress.settings, progress.workers) =
+            (handler_of(settings).clone(), settings.config.workers);
+        if let Some(handler) = self.get().or(progress.starting.as_ref()) {
+            handler.retune(&progress.settings, progress.workers);
+        }
     }
 
     /// How the first try ended. One that lacks something can be taken as it is, and holds its pool.
@@ -137,11 +178,12 @@ impl HandlerStart {
         self.tried.cancelled().await;
     }
 
-    /// Lets the pool start no task until this has started, or is retired.
-    pub fn hold(&self, pool: &Pool) {
-        let mut progress = self.progress.lock();
-        if self.get().is_none() {
-            progress.cap.get_or_insert_with(|| pool.limiter("start")).cap(Some(0));
+    /// Makes it the pool's handler. The pool starts no task until this has started, or is retired.
+    pub fn serve(&self, pool: &Pool) {
+        let (mut progress, limiter) = (self.progress.lock(), pool.limiter(Self::OWNER));
+        match self.get() {
+            Some(handler) => handler.serve(limiter),
+            None => progress.cap.insert(limiter).cap(Some(0)),
         }
     }
 
@@ -161,7 +203,8 @@ impl HandlerStart {
 
     pub fn retire(&self) {
         self.abandoned.cancel();
-        self.progress.lock().cap.take();
+        let mut progress = self.progress.lock();
+        (progress.cap, progress.starting) = (None, None);
         self.get().inspect(|handler| handler.retire());
     }
 }

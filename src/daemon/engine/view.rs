@@ -5,9 +5,9 @@ use std::sync::Arc;
 use super::backends::Backends;
 use super::outboxes::{CallbackHealth, Outboxes};
 use super::resources::{Lasting, Resources};
-use super::start::handler_of;
+use super::start::{HandlerStart, handler_of};
 use crate::daemon::backend::{SharedBacklog, Undelivered};
-use crate::daemon::handler::Downstream;
+use crate::daemon::handler::{Breaker, Downstream, Handler};
 use crate::reload::Member;
 use crate::{Pool, Stats, Totals};
 
@@ -26,6 +26,8 @@ pub struct PoolView {
     pub shared: Option<SharedBacklog>,
     pub undelivered: Undelivered,
     pub callbacks: CallbackHealth,
+    /// Why worker processes are missing, if they keep failing.
+    trouble: Option<String>,
     lasting: Arc<Lasting>,
 }
 
@@ -51,7 +53,19 @@ impl PoolView {
             shared: backends.all().find_map(|backend| backend.shared_backlog(pool.name())),
             undelivered: backends.all().map(|backend| backend.undelivered(pool.name())).sum(),
             callbacks: outboxes.health(pool.name()),
+            trouble: resources.handler.get().and_then(Handler::trouble),
             lasting: resources.lasting.clone(),
+        }
+    }
+
+    /// Why this owner limits the pool.
+    pub fn limit_reason(&self, owner: &str) -> Option<String> {
+        match owner {
+            Breaker::OWNER => self.downstream.limited.clone(),
+            HandlerStart::OWNER => {
+                self.trouble.clone().or(Some("workers are not ready yet".into()))
+            }
+            _ => None,
         }
     }
 

@@ -4,14 +4,17 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Instant;
 
+use futures_util::future::{FutureExt, OptionFuture};
+
 use super::child::Context;
 use super::command::Command;
 use super::outcome::{Reply, Request};
 use super::process::Processes;
 use super::url::{Health, Url};
+use crate::Limiter;
 use crate::config::{HandlerKind, HandlerSettings};
 
-/// What runs the tasks of one generation of a pool. Dropping it retires it.
+/// What runs the tasks of a pool, for as many generations as its settings fit. Dropping it retires it.
 pub struct Handler(Kind);
 
 enum Kind {
@@ -21,11 +24,12 @@ enum Kind {
 }
 
 impl Handler {
-    /// Prepares a handler. Worker processes have all reported ready when this returns.
-    pub async fn start(
+    /// Makes a handler to follow `previous`, and begins to start its worker processes.
+    pub fn new(
         pool: &str,
         settings: &HandlerSettings,
         workers: usize,
+        previous: Option<&Self>,
         context: &Context,
     ) -> anyhow::Result<Self> {
         let max_output = settings.max_output;
@@ -34,10 +38,50 @@ impl Handler {
                 Kind::Command(Command::new(pool, program, max_output, context))
             }
             HandlerKind::Process(process) => {
-                Kind::Process(Processes::start(pool, process, max_output, workers, context).await?)
+                let previous = previous.and_then(Self::processes);
+                Kind::Process(Processes::new(
+                    pool,
+                    process,
+                    (max_output, workers),
+                    previous,
+                    context,
+                ))
             }
             HandlerKind::Url(url) => Kind::Url(Box::new(Url::new(pool, url, max_output)?)),
         }))
+    }
+
+    /// Resolves once every worker process is ready or, without `whole`, the first.
+    pub fn started(&self, whole: bool) -> impl Future<Output = Result<(), String>> + use<> {
+        let started = self.processes().map(|processes| processes.started(whole));
+        OptionFuture::from(started).map(|result| result.unwrap_or(Ok(())))
+    }
+
+    /// Takes on settings that [fit](HandlerSettings::fits) it.
+    pub fn retune(&self, settings: &HandlerSettings, workers: usize) {
+        if let (Kind::Process(processes), HandlerKind::Process(process)) = (&self.0, &settings.kind)
+        {
+            processes.retune(process, settings.max_output, workers);
+        }
+    }
+
+    /// Tells it that its pool now uses it. It keeps the limiter if its capacity can vary.
+    pub fn serve(&self, limiter: Limiter) {
+        if let Some(processes) = self.processes() {
+            processes.serve(limiter);
+        }
+    }
+
+    /// Why worker processes are missing, if they keep failing.
+    pub fn trouble(&self) -> Option<String> {
+        self.processes()?.trouble()
+    }
+
+    fn processes(&self) -> Option<&Processes> {
+        match &self.0 {
+            Kind::Process(processes) => Some(processes),
+            Kind::Command(_) | Kind::Url(_) => None,
+        }
     }
 
     /// Runs one attempt. Once `stop` fires or the request's `timeout` passes, it ends what it

@@ -44,6 +44,8 @@ pub enum Outcome {
     Reported {
         error: String,
         retry: bool,
+        /// Its downstream did not take the task, and asked for this pause.
+        pause: Option<Duration>,
     },
     /// The downstream failed on this task, which may be the fault of either.
     Unavailable(String),
@@ -88,6 +90,7 @@ impl Outcome {
     /// What went wrong, for the log and the status: it quotes no payload and no secret.
     pub fn cause(&self) -> Option<&str> {
         match self {
+            Self::Reported { pause: Some(_), .. } => Some("the worker asked for a pause"),
             Self::Reported { .. } => Some("the worker reported an error"),
             _ => self.error(),
         }

@@ -17,7 +17,6 @@ use self::sample::{PERIOD, Sample, latency};
 use self::slowdown::Baseline;
 use self::trend::Trend;
 use super::engine::{Engine, PoolView};
-use super::handler::Breaker;
 use super::wire::{
     CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, SharedStatus, Timestamp,
     Totals,
@@ -181,10 +180,9 @@ impl Monitor {
             generation: stats.generation,
             workers: stats.workers,
             limit: stats.limit,
-            limited_by: stats.limited_by.map(|owner| LimitedBy {
-                owner: owner.into(),
-                reason: view.downstream.limited.clone().filter(|_| owner == Breaker::OWNER),
-            }),
+            limited_by: stats
+                .limited_by
+                .map(|owner| LimitedBy { owner: owner.into(), reason: view.limit_reason(owner) }),
             queue: config.queue,
             when_full: config.when_full.as_str().into(),
             max_payload: view.max_payload,

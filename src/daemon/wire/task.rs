@@ -6,7 +6,7 @@ use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use super::time::Span;
-use crate::daemon::task::{self, Options, StateName, TaskState, Timestamp};
+use crate::daemon::task::{self, Options, Progress, StateName, TaskState, Timestamp};
 
 impl PartialSchema for StateName {
     fn schema() -> RefOr<Schema> {
@@ -47,6 +47,9 @@ pub struct Task {
     /// The callback that is told of the outcome.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub callback: Option<String>,
+    /// What its worker last reported, while it runs on this daemon.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub progress: Option<Progress>,
     /// What the last attempt wrote to stderr.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stderr: Option<String>,
@@ -71,6 +74,7 @@ impl From<task::Task> for Task {
             class,
             key,
             callback,
+            progress: None,
             stderr: task.stderr,
             output_cut: false,
         };
@@ -127,9 +131,9 @@ pub struct Outcome {
 }
 
 impl Outcome {
-    pub fn of(task: task::Task, output: Option<&[u8]>) -> Self {
+    pub fn of(task: Task, output: Option<&[u8]>) -> Self {
         let (output, output_base64) = output.map(encode_bytes).unwrap_or_default();
-        Self { id: task.id.to_string(), task: Some(task.into()), output, output_base64 }
+        Self { id: task.id.clone(), task: Some(task), output, output_base64 }
     }
 
     pub fn unknown(id: task::TaskId) -> Self {

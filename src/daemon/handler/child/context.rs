@@ -1,17 +1,22 @@
 //! What all handlers of one daemon share.
 
+use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
+use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::inherited::Inherited;
 use super::leftovers::Record;
+use super::memory::Meter;
 use super::reaper::Reaper;
+use super::slots::SlotsByPool;
+use crate::daemon::task::Progress;
 
 /// What starts, records and reaps the daemon's child processes.
 #[derive(Clone)]
@@ -24,26 +29,37 @@ pub struct Context {
     /// The tasks that look after worker processes.
     pub supervisors: TaskTracker,
     pub closing: CancellationToken,
-    pub(super) hurried: CancellationToken,
+    pub hurried: CancellationToken,
+    pub(super) slots: Arc<SlotsByPool>,
+    /// The daemon's own, for a task that submits another.
+    pub(super) socket: Arc<Path>,
+    pub memory: Arc<Meter>,
+    /// By id, the running tasks that have reported any.
+    pub progress: Arc<Mutex<HashMap<Arc<str>, Progress>>>,
 }
 
 impl Context {
     /// Ends whatever the last daemon on `state_dir` left running. The caller holds the state's
     /// lock. From here on every child of this process is reaped here, and nowhere else.
-    pub async fn open(state_dir: &Path) -> anyhow::Result<Self> {
+    pub async fn open(state_dir: &Path, socket: &Path) -> anyhow::Result<Self> {
         let inherited = Arc::new(Inherited::tune_daemon());
         let path = state_dir.join("groups");
         let record = Record::take_over(&path)
             .await
             .with_context(|| format!("cannot record running tasks in {}", path.display()))?;
+        let spawner = spawner().await.context("cannot start a thread")?;
         Ok(Self {
             inherited,
             reaper: Reaper::start().context("cannot watch for child processes")?,
             record: Arc::new(record),
-            spawner: spawner().await.context("cannot start a thread")?,
+            spawner,
             supervisors: TaskTracker::new(),
             closing: CancellationToken::new(),
             hurried: CancellationToken::new(),
+            slots: Arc::default(),
+            socket: std::path::absolute(socket)?.into(),
+            memory: Arc::new(Meter::new(spawner)),
+            progress: Arc::default(),
         })
     }
 

@@ -51,6 +51,11 @@ impl Group {
         self.leader.as_raw_pid()
     }
 
+    /// Changes the time from SIGTERM to SIGKILL.
+    pub fn set_grace(&mut self, grace: Duration) {
+        self.grace = grace;
+    }
+
     /// Waits for the leader alone. Safe to cancel, and to call again.
     pub async fn exited(&mut self) -> ExitStatus {
         if let Some(status) = self.status {

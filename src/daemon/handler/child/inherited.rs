@@ -58,6 +58,8 @@ impl Inherited {
         }
         let inherited = Self { open_files, env: RwLock::new(std::env::vars_os().collect()) };
         SYSTEMD_VARIABLES.iter().for_each(|name| inherited.hide(name));
+        // A worker knows by this that it is one, and the daemon may itself have been started by one.
+        inherited.hide("HOTPOOL_PER_PROCESS");
         inherited
     }
 

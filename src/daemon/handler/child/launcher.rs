@@ -13,13 +13,15 @@ use tokio::net::unix::pipe::Receiver;
 use super::context::Context;
 use super::group::Group;
 use super::leftovers;
+use super::slots::Slots;
 use super::spawn::Spawn;
 use crate::config::Program;
 use crate::daemon::handler::capture;
 
 pub struct Launcher {
     pub program: Program,
-    context: Context,
+    pub slots: Arc<Slots>,
+    pub context: Context,
     /// What is added to the inherited environment.
     env: Vec<(OsString, OsString)>,
 }
@@ -27,8 +29,8 @@ pub struct Launcher {
 /// What differs from one start of a program to the next.
 pub struct Launch {
     pub stdin: OwnedFd,
-    /// What stands in for an argument `{payload}`.
-    pub payload: Option<bytes::Bytes>,
+    /// In place of the program's `argv`.
+    pub arguments: Option<Vec<Vec<u8>>>,
     pub env: Vec<(&'static str, String)>,
 }
 
@@ -45,9 +47,11 @@ impl Launcher {
             .into_iter()
             .chain(program.env.iter().map(|(name, value)| (&**name, value.expose().as_ref())))
             .chain([("HOTPOOL_POOL", pool.as_ref())])
+            .chain([("HOTPOOL_DAEMON_SOCKET", context.socket.as_os_str())])
             .chain([(leftovers::MARK, context.record.mark().as_ref())]);
         let env = env.map(|(name, value)| (name.into(), value.to_owned())).collect();
-        Arc::new(Self { program: program.clone(), context: context.clone(), env })
+        let slots = context.slots.of(pool);
+        Arc::new(Self { program: program.clone(), slots, context: context.clone(), env })
     }
 
     /// The program's name as the file gives it, for messages.
@@ -74,10 +78,8 @@ impl Launcher {
 
     fn spawn(&self, launch: Launch) -> io::Result<(Group, OwnedFd, OwnedFd)> {
         let Self { program, context, .. } = self;
-        let argv = program.argv.iter().map(|argument| match &launch.payload {
-            Some(payload) if argument == Program::PAYLOAD => CString::new(&payload[..]),
-            _ => CString::new(argument.as_str()),
-        });
+        let written = || program.argv.iter().map(|argument| argument.clone().into()).collect();
+        let argv = launch.arguments.unwrap_or_else(written).into_iter().map(CString::new);
         let mut env = context.inherited.env();
         env.extend(self.env.iter().cloned());
         env.extend(launch.env.into_iter().map(|(name, value)| (name.into(), value.into())));

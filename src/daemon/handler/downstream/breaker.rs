@@ -49,6 +49,9 @@ impl Breaker {
             Outcome::Fatal(_) | Outcome::Reported { retry: false, .. } => {
                 (Signal::Answered, Verdict::Failed)
             }
+            Outcome::Reported { pause: pause @ Some(_), .. } => {
+                (Signal::Refused(pause), Verdict::Retry)
+            }
             Outcome::Retry(_) | Outcome::Reported { .. } => (Signal::Answered, Verdict::Retry),
             Outcome::Unavailable(_) | Outcome::TimedOut(_) => (Signal::Failed, Verdict::Retry),
             Outcome::Refused(_) => (Signal::Refused(None), Verdict::Retry),

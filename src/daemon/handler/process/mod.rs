@@ -1,8 +1,14 @@
 //! The `process` handler: long-lived workers that take one JSON line for each task.
 
+mod handle;
+mod lines;
+mod manager;
 mod output;
-mod protocol;
+mod receive;
+mod send;
+mod spec;
 mod supervisor;
+mod table;
 mod worker;
 
-pub use supervisor::Processes;
+pub use handle::Processes;

@@ -1,21 +1,17 @@
-//! What a worker process prints.
+//! What a worker process prints for the log.
 
 use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 
-use super::protocol::{Line, Lines};
+use super::lines::Lines;
 use crate::daemon::handler::capture::{Captured, MAX_STDERR, read_pending, reserve_read};
 
 /// The bytes of a line that reach the log.
 const MAX_LOGGED: usize = 4096;
-
-/// The buffer that an idle worker may keep.
-pub const IDLE_BUFFER: usize = 16 * 1024;
 
 /// Names one process in the log.
 #[derive(Clone)]
@@ -25,8 +21,8 @@ pub struct Log {
 }
 
 impl Log {
-    pub fn line(&self, line: Line<'_>) {
-        let text = &line.text[..line.text.len().min(MAX_LOGGED)];
+    pub fn line(&self, text: &[u8]) {
+        let text = &text[..text.len().min(MAX_LOGGED)];
         let text = printable(text.trim_ascii_end());
         if !text.is_empty() {
             tracing::info!(pool = &*self.pool, pid = self.pid, "{}: worker: {text}", self.pool);
@@ -45,54 +41,6 @@ pub fn printable(bytes: &[u8]) -> String {
         }
     }
     text
-}
-
-/// A worker's stdout, read by whoever holds the worker.
-pub struct Stdout {
-    pipe: Receiver,
-    lines: Lines,
-    log: Log,
-}
-
-impl Stdout {
-    pub fn new(pipe: Receiver, max_line: usize, log: Log) -> Self {
-        Self { pipe, lines: Lines::new(max_line), log }
-    }
-
-    /// Logs lines until `pick` takes one. `None` at the end of the pipe. Safe to cancel.
-    pub async fn find<T>(&mut self, pick: impl Fn(Line<'_>) -> Option<T>) -> Option<T> {
-        loop {
-            if let Some(found) = self.find_in_buffer(&pick) {
-                return Some(found);
-            }
-            reserve_read(&mut self.lines.buffer, self.lines.limit);
-            self.pipe.read_buf(&mut self.lines.buffer).await.ok().filter(|&count| count > 0)?;
-        }
-    }
-
-    /// As [`find`](Self::find), among the last words of a process that has ended.
-    pub fn find_last<T>(&mut self, pick: impl Fn(Line<'_>) -> Option<T>) -> Option<T> {
-        read_pending(&self.pipe, &mut self.lines.buffer);
-        self.lines.close();
-        self.find_in_buffer(&pick)
-    }
-
-    fn find_in_buffer<T>(&mut self, pick: &impl Fn(Line<'_>) -> Option<T>) -> Option<T> {
-        while let Some(line) = self.lines.pop() {
-            if let Some(found) = pick(line) {
-                self.lines.relax(IDLE_BUFFER);
-                return Some(found);
-            }
-            self.log.line(line);
-        }
-        None
-    }
-
-    /// Logs every line.
-    pub async fn pump(&mut self) -> Infallible {
-        self.find(|_| None::<()>).await;
-        std::future::pending().await
-    }
 }
 
 /// A worker's stderr: logged as it comes, with its end kept for a task that fails.
@@ -147,7 +95,7 @@ impl Stderr {
         tail.bytes.extend_from_slice(&lines.buffer[known..]);
         tail.keep_last(MAX_STDERR);
         while let Some(line) = lines.pop() {
-            self.log.line(line);
+            self.log.line(line.text);
         }
         result
     }

@@ -1,229 +1,135 @@
-//! Keeps a pool's worker processes running, and lends them to tasks.
-//!
-//! A task takes an idle worker and does the I/O itself. Each process has a supervisor, which is
-//! off that path: it logs stderr, ends the process group and starts the replacement.
+//! The life of one worker process, from its start until its group is gone.
 
-use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures_util::future::try_join_all;
-use parking_lot::Mutex;
+use tokio::net::unix::pipe::Sender;
 use tokio::sync::Notify;
-use tokio::time::sleep;
 use tokio_util::sync::CancellationToken;
 
-use super::worker::{self, Watch, Worker, WorkerSpec};
-use crate::config::ProcessSettings;
-use crate::daemon::handler::child::{Context, Launcher};
-use crate::daemon::handler::outcome::{Outcome, Reply, Request};
+use super::output::printable;
+use super::spec::Spec;
+use super::worker::{End, Worker};
+use crate::daemon::flood;
+use crate::daemon::handler::child::{Group, LINGER, Launch, describe, memory};
+use crate::daemon::handler::timer::awake_for;
 
-/// The pause before a replacement doubles between these, while processes keep failing.
-const MIN_BACKOFF: Duration = Duration::from_millis(25);
-const MAX_BACKOFF: Duration = Duration::from_secs(5);
+/// The bytes of stderr shown with a process that failed to start.
+const MAX_SHOWN: usize = 2048;
 
-/// The longest that a task waits for a worker before it goes back to the queue.
-const MAX_WAIT: Duration = Duration::from_secs(1);
-
-pub struct Processes(Arc<Workers>);
-
-struct Workers {
-    spec: WorkerSpec,
-    max_tasks: u64,
-    available: Mutex<Available>,
-    /// Signals a worker becoming idle, and retirement.
-    changed: Notify,
-    retiring: CancellationToken,
+/// Why a process did not report ready.
+pub struct StartError {
+    pub cause: String,
+    /// The end of its stderr.
+    pub stderr: String,
 }
 
-#[derive(Default)]
-struct Available {
-    #[expect(clippy::vec_box, reason = "a worker moves through several futures for each task")]
-    idle: Vec<Box<Worker>>,
-    /// Processes that have reported ready and have not ended.
-    alive: usize,
-    /// Why the latest start failed, if it did.
-    trouble: Option<String>,
-    retired: bool,
+impl std::fmt::Display for StartError {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self.stderr.as_str() {
+            "" => f.write_str(&self.cause),
+            stderr => write!(f, "{}; its stderr:\n{stderr}", self.cause),
+        }
+    }
 }
 
-impl Processes {
+pub struct Supervisor {
+    pub worker: Arc<Worker>,
+    spec: Arc<Spec>,
+    group: Group,
+}
+
+impl Supervisor {
+    /// Starts a process and waits for it to report ready. After an error its group is gone.
     pub async fn start(
-        pool: &str,
-        settings: &ProcessSettings,
-        max_output: usize,
-        count: usize,
-        context: &Context,
-    ) -> anyhow::Result<Self> {
-        let workers = Arc::new(Workers {
-            spec: WorkerSpec {
-                pool: pool.into(),
-                launcher: Launcher::new(pool, &settings.program, context),
-                max_output,
-                ready_timeout: settings.ready_timeout,
-            },
-            max_tasks: settings.max_tasks.unwrap_or(u64::MAX),
-            available: Mutex::default(),
-            changed: Notify::new(),
-            retiring: context.closing.child_token(),
-        });
-        let started = try_join_all((0..count).map(|_| worker::start(&workers.spec))).await;
-        for (worker, watch) in started.map_err(|error| anyhow::anyhow!("{error}"))? {
-            workers.add(worker);
-            context.supervisors.spawn(workers.clone().supervise(watch));
-        }
-        let retiring = workers.clone();
-        tokio::spawn(async move {
-            retiring.retiring.cancelled().await;
-            retiring.retire();
-        });
-        Ok(Self(workers))
-    }
+        spec: &Arc<Spec>,
+        slot: usize,
+        changed: &Arc<Notify>,
+        abandoned: &CancellationToken,
+    ) -> Result<Self, StartError> {
+        let launcher = &spec.launcher;
+        let cannot = |error| StartError { cause: launcher.explain(&error), stderr: String::new() };
+        let (its_stdin, stdin) = std::io::pipe().map_err(cannot)?;
+        let stdin = Sender::from_owned_fd(stdin.into()).map_err(cannot)?;
+        let env = vec![
+            ("HOTPOOL_SLOT", slot.to_string()),
+            ("HOTPOOL_PER_PROCESS", spec.per_process.to_string()),
+        ];
+        let launch = Launch { stdin: its_stdin.into(), arguments: None, env };
+        let started = launcher.start(|| Ok(launch)).await.map_err(cannot)?;
+        let (mut group, pipes) = (started.group, (stdin, started.stdout, started.stderr));
+        let pid = group.id();
+        let worker = Arc::new(Worker::new(spec.clone(), pid, pipes, changed.clone()));
 
-    pub async fn run(
-        &self,
-        request: Request<'_>,
-        mut stop: Pin<&mut impl Future<Output = ()>>,
-    ) -> Reply {
-        let workers = &*self.0;
-        let worker = match workers.take() {
-            Err(Outcome::Unstarted) => Box::pin(workers.wait(stop.as_mut())).await,
-            taken => taken,
-        };
-        let (reply, worker) = match worker {
-            Ok(worker) => worker.serve(&request, workers.spec.max_output, stop).await,
-            Err(outcome) => return outcome.into(),
-        };
-        if let Some(worker) = worker {
-            workers.put(worker);
-        }
-        reply
-    }
-
-    pub fn retire(&self) {
-        self.0.retire();
-    }
-}
-
-impl Drop for Processes {
-    fn drop(&mut self) {
-        self.retire();
-    }
-}
-
-impl Workers {
-    fn take(&self) -> Result<Box<Worker>, Outcome> {
-        let mut available = self.available.lock();
-        // The worker that ran last is the likeliest to be warm.
-        available.idle.pop().ok_or_else(|| match &available.trouble {
-            _ if available.retired => Outcome::Retired,
-            Some(trouble) if available.alive == 0 => {
-                Outcome::Starved(MAX_WAIT / 4, trouble.clone())
+        let ready_timeout = spec.tuning.load().ready_timeout;
+        let failure = tokio::select! {
+            biased;
+            () = worker.ready() => None,
+            status = group.exited() => Some(format!("{} before it reported ready", describe(status))),
+            () = awake_for(ready_timeout) => Some(format!(
+                "did not print {{\"ready\":true}} within {ready_timeout:?} (does it flush its output?)"
+            )),
+            () = abandoned.cancelled() => Some("is no longer needed".into()),
+            () = spec.context.memory.exceeded(pid, || spec.tuning.load().max_memory) => {
+                Some(format!("{} before it reported ready", memory::EXCEEDED))
             }
-            _ => Outcome::Unstarted,
-        })
+            never = worker.stderr.pump() => match never {},
+        };
+        let Some(failure) = failure else { return Ok(Self { worker, spec: spec.clone(), group }) };
+        if abandoned.is_cancelled() {
+            // It has no work to lose, and must not delay a stop or its successor.
+            group.set_grace(Duration::ZERO);
+        }
+        worker.gone(group.end(Duration::ZERO).await);
+        let mut tail = worker.stderr.tail();
+        tail.keep_last(MAX_SHOWN);
+        let cause = format!("{} {failure}", launcher.name());
+        Err(StartError { cause, stderr: printable(tail.bytes.trim_ascii_end()) })
     }
 
-    async fn wait(
-        &self,
-        mut stop: Pin<&mut impl Future<Output = ()>>,
-    ) -> Result<Box<Worker>, Outcome> {
-        let mut limit = pin!(sleep(MAX_WAIT));
-        loop {
-            let changed = self.changed.notified();
-            match self.take() {
-                Err(Outcome::Unstarted) => {}
-                taken => return taken,
-            }
+    /// Returns once the group is gone. Says whether the worker ever answered a task.
+    pub async fn until_gone(self) -> bool {
+        let Self { worker, spec, mut group } = self;
+        let pid = group.id();
+        let life = async {
+            let end = tokio::select! {
+                biased;
+                end = worker.told_to_end() => end,
+                _ = group.exited() => End::Unasked,
+                () = watch_memory(&worker, &spec, pid) => End::Forced,
+            };
+            worker.end(None);
+            let grace = spec.tuning.load().kill_grace;
+            let patience = match end {
+                End::Dismissed => grace,
+                // A process that has closed a pipe is most likely exiting, with a status worth having.
+                End::Unasked => LINGER,
+                End::Forced => Duration::ZERO,
+            };
+            group.set_grace(grace);
             tokio::select! {
-                () = changed => {}
-                () = &mut limit => return Err(Outcome::Unstarted),
-                () = &mut stop => return Err(Outcome::Stopped),
+                status = group.end(patience) => (status, end),
+                never = worker.pump() => match never {},
             }
+        };
+        let (status, end) = tokio::select! {
+            ended = life => ended,
+            never = worker.stderr.pump() => match never {},
+        };
+        let pool = &*spec.pool;
+        if end == End::Unasked && flood::admits(pool, "workers that ended") {
+            tracing::warn!(pool, pid, "{pool}: a worker {}", describe(status));
         }
+        worker.gone(status)
     }
+}
 
-    fn put(&self, worker: Box<Worker>) {
-        let mut available = self.available.lock();
-        if available.retired || worker.served >= self.max_tasks {
-            drop(available);
-            return worker.dismiss(self.spec.launcher.program.kill_grace);
-        }
-        available.idle.push(worker);
-        drop(available);
-        self.changed.notify_one();
-    }
-
-    fn add(&self, worker: Box<Worker>) {
-        let mut available = self.available.lock();
-        available.alive += 1;
-        available.trouble = None;
-        drop(available);
-        self.put(worker);
-    }
-
-    /// Dismisses a dead worker, unless a task holds it.
-    fn withdraw(&self, pid: i32) {
-        let mut available = self.available.lock();
-        let place = available.idle.iter().position(|worker| worker.pid == pid);
-        if let Some(worker) = place.map(|place| available.idle.remove(place)) {
-            worker.dismiss(Duration::ZERO);
-        }
-    }
-
-    fn retire(&self) {
-        let mut available = self.available.lock();
-        available.retired = true;
-        let idle = std::mem::take(&mut available.idle);
-        drop(available);
-        self.retiring.cancel();
-        self.changed.notify_waiters();
-        for worker in idle {
-            worker.dismiss(self.spec.launcher.program.kill_grace);
-        }
-    }
-
-    /// Keeps one process running until the handler retires.
-    async fn supervise(self: Arc<Self>, mut watch: Watch) {
-        let mut backoff = Duration::ZERO;
-        loop {
-            let began = Instant::now();
-            let served = watch.until_gone(&self.spec.pool, |pid| self.withdraw(pid)).await;
-            if served || began.elapsed() > MAX_BACKOFF {
-                backoff = Duration::ZERO;
-            }
-            {
-                let mut available = self.available.lock();
-                available.alive -= 1;
-                if backoff >= MAX_WAIT / 4 {
-                    let cause = "no worker is running: workers keep ending before they answer";
-                    available.trouble = Some(cause.into());
-                }
-            }
-            match self.retiring.run_until_cancelled(self.replace(&mut backoff)).await {
-                Some(next) => watch = next,
-                None => return,
-            }
-        }
-    }
-
-    async fn replace(&self, backoff: &mut Duration) -> Watch {
-        loop {
-            if !backoff.is_zero() {
-                sleep(*backoff).await;
-            }
-            *backoff = (*backoff * 2).clamp(MIN_BACKOFF, MAX_BACKOFF);
-            match worker::start(&self.spec).await {
-                Ok((worker, watch)) => {
-                    self.add(worker);
-                    return watch;
-                }
-                Err(error) => {
-                    let (pool, cause) = (&*self.spec.pool, error.cause);
-                    tracing::warn!(pool, "{pool}: {cause}; trying again in {backoff:?}");
-                    self.available.lock().trouble = Some(format!("no worker is running: {cause}"));
-                }
-            }
-        }
-    }
+/// Retires a worker that is past `max_memory`, and returns if it gets a quarter further. The margin
+/// keeps a slow leak from costing the task that happens to cross the line.
+async fn watch_memory(worker: &Worker, spec: &Spec, pid: i32) {
+    let limit = || spec.tuning.load().max_memory;
+    spec.context.memory.exceeded(pid, limit).await;
+    worker.retire(memory::EXCEEDED);
+    spec.context.memory.exceeded(pid, || limit().map(|limit| limit + limit / 4)).await;
+    worker.end(Some(format!("the worker {}", memory::EXCEEDED)));
 }

@@ -1,246 +1,427 @@
-//! One worker process, in two halves: the [`Worker`] that tasks talk to, and the [`Watch`] that its
-//! supervisor keeps.
+//! The conversation with one worker process.
+//!
+//! Whoever polls a worker does all of its pending I/O, and is the one that its pipes wake next. A
+//! task thus reads its own reply, with no hop through another tokio task. One that leaves passes the
+//! pipes back to the supervisor, so that an idle worker is heard too.
 
+use std::collections::HashMap;
+use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::process::ExitStatus;
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::task::{Context, Poll, Waker};
 
-use tokio::io::AsyncWriteExt;
-use tokio::net::unix::pipe::Sender;
-use tokio::sync::oneshot;
+use parking_lot::Mutex;
+use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio::net::unix::pipe::{Receiver, Sender};
+use tokio::sync::Notify;
 
-use super::output::{IDLE_BUFFER, Log, Stderr, Stdout, printable};
-use super::protocol::{self, Line, Said};
+use super::lines::Lines;
+use super::output::{Log, Stderr};
+use super::receive::{Expected, Reader, Said, max_line};
+use super::send;
+use super::spec::Spec;
 use crate::daemon::flood;
-use crate::daemon::handler::child::{Group, LINGER, Launch, Launcher, describe};
+use crate::daemon::handler::capture::{Captured, MAX_STDERR, read_pending, reserve_read};
+use crate::daemon::handler::child::{describe, memory};
 use crate::daemon::handler::outcome::{Outcome, Reply, Request};
-use crate::daemon::handler::timer::{awake_for, timed_out};
+use crate::daemon::handler::timer::{timed_out, within};
 
-/// The bytes of stderr shown with a process that failed to start.
-const MAX_SHOWN: usize = 2048;
+/// The buffers that an idle worker may keep.
+const IDLE_BUFFER: usize = 16 * 1024;
 
-/// What every worker of a pool is started with.
-pub struct WorkerSpec {
-    pub pool: Arc<str>,
-    pub launcher: Arc<Launcher>,
-    pub max_output: usize,
-    pub ready_timeout: Duration,
-}
-
-/// Dropping a worker ends its process group without waiting for it to exit by itself.
 pub struct Worker {
-    pub pid: i32,
-    /// Tasks that it has answered.
-    pub served: u64,
-    stdin: Sender,
-    stdout: Stdout,
-    stderr: Arc<Stderr>,
-    /// The line being sent.
-    line: Vec<u8>,
-    dismiss: oneshot::Sender<Dismissal>,
-    /// Fires once the whole group is gone.
-    gone: oneshot::Receiver<ExitStatus>,
+    pub stderr: Stderr,
+    spec: Arc<Spec>,
+    log: Log,
+    /// Whether it may be given more tasks. `changed` is told when that ends.
+    is_fit: AtomicBool,
+    changed: Arc<Notify>,
+    state: Mutex<State>,
 }
 
-struct Dismissal {
-    stdout: Stdout,
-    /// How long the process gets to exit by itself.
-    patience: Duration,
-    served: u64,
+struct State {
+    stdin: Option<Sender>,
+    /// Lines for the worker, of which the first `sent` bytes have gone.
+    outgoing: Vec<u8>,
+    sent: usize,
+    /// All the bytes that have ever gone.
+    written: u64,
+    stdout: Option<Receiver>,
+    lines: Lines,
+    reader: Reader,
+    is_ready: bool,
+    has_answered: bool,
+    calls: HashMap<Arc<str>, Call>,
+    supervisor: Waker,
+    end: Option<End>,
+    /// Why the daemon ended it in the middle of its tasks.
+    cause: Option<String>,
 }
 
-pub struct Watch {
-    group: Group,
-    stderr: Arc<Stderr>,
-    dismissed: oneshot::Receiver<Dismissal>,
-    gone: oneshot::Sender<ExitStatus>,
+/// How a process comes to end.
+#[derive(Clone, Copy, PartialEq)]
+pub enum End {
+    /// Its input has been closed, which tells it to exit.
+    Dismissed,
+    /// It has exited or closed a pipe, unasked.
+    Unasked,
+    /// It is sent signals at once.
+    Forced,
 }
 
-/// Why a process did not report ready.
-#[derive(Clone)]
-pub struct StartError {
-    pub cause: String,
-    /// The end of its stderr.
-    pub stderr: String,
+/// A task that the worker holds.
+struct Call {
+    /// Where its line starts among all that the worker is sent.
+    offset: u64,
+    waker: Option<Waker>,
+    reply: Option<Reply>,
+    log: Captured,
+    has_progress: bool,
+    /// Only the end of the process will stop it.
+    is_stuck: bool,
 }
 
-impl std::fmt::Display for StartError {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        match self.stderr.as_str() {
-            "" => f.write_str(&self.cause),
-            stderr => write!(f, "{}; its stderr:\n{stderr}", self.cause),
-        }
+impl Call {
+    fn answer(&mut self, reply: Reply, running: &Waker) {
+        self.reply.get_or_insert(reply);
+        self.waker.take().filter(|waker| !waker.will_wake(running)).inspect(Waker::wake_by_ref);
     }
-}
-
-/// Starts a process and waits for it to report ready.
-pub async fn start(spec: &WorkerSpec) -> Result<(Box<Worker>, Watch), StartError> {
-    let launcher = &spec.launcher;
-    let cannot = |error| StartError { cause: launcher.explain(&error), stderr: String::new() };
-    let (its_stdin, stdin) = std::io::pipe().map_err(cannot)?;
-    let launch = Launch { stdin: its_stdin.into(), payload: None, env: Vec::new() };
-    let started = launcher.start(|| Ok(launch)).await.map_err(cannot)?;
-    let stdin = Sender::from_owned_fd(stdin.into()).map_err(cannot)?;
-    let mut group = started.group;
-    let log = Log { pool: spec.pool.clone(), pid: group.id() };
-    let mut stdout = Stdout::new(started.stdout, protocol::max_line(spec.max_output), log.clone());
-    let stderr = Arc::new(Stderr::new(started.stderr, log));
-
-    let ready = |line: Line<'_>| line.is_ready().then_some(());
-    let failure = tokio::select! {
-        Some(()) = stdout.find(ready) => None,
-        status = group.exited() => Some(format!("{} before it reported ready", describe(status))),
-        () = awake_for(spec.ready_timeout) => Some(format!(
-            "did not print {{\"ready\":true}} within {:?} (does it flush its output?)",
-            spec.ready_timeout
-        )),
-        never = stderr.pump() => match never {},
-    };
-    if let Some(failure) = failure {
-        group.end(Duration::ZERO).await;
-        stdout.find_last(ready);
-        stderr.finish();
-        let mut tail = stderr.tail();
-        tail.keep_last(MAX_SHOWN);
-        let cause = format!("{} {failure}", launcher.name());
-        return Err(StartError { cause, stderr: printable(tail.bytes.trim_ascii_end()) });
-    }
-
-    let ((dismiss, dismissed), (tell, gone)) = (oneshot::channel(), oneshot::channel());
-    let (pid, line) = (group.id(), Vec::new());
-    let watch = Watch { group, stderr: stderr.clone(), dismissed, gone: tell };
-    Ok((Box::new(Worker { pid, served: 0, stdin, stdout, stderr, line, dismiss, gone }), watch))
 }
 
 impl Worker {
-    /// Hands over one task, and gives the worker back if it is fit for another. Otherwise its
-    /// group is gone when this returns. The outcome is `Unstarted` if it died before it read.
-    pub async fn serve(
-        mut self: Box<Self>,
-        request: &Request<'_>,
-        max_output: usize,
-        mut stop: Pin<&mut impl Future<Output = ()>>,
-    ) -> (Reply, Option<Box<Self>>) {
-        self.stderr.clear();
-        protocol::encode(request, &mut self.line);
-        let pick = |line: Line<'_>| match line.read(request.id, max_output) {
-            Said::Reply(reply) => Some(Ok(reply)),
-            Said::Garbled(error) => Some(Err(Outcome::Fatal(error))),
-            Said::Nothing => None,
+    pub fn new(
+        spec: Arc<Spec>,
+        pid: i32,
+        (stdin, stdout, stderr): (Sender, Receiver, Receiver),
+        changed: Arc<Notify>,
+    ) -> Self {
+        let state = State {
+            stdin: Some(stdin),
+            outgoing: Vec::new(),
+            sent: 0,
+            written: 0,
+            stdout: Some(stdout),
+            lines: Lines::new(max_line(0)),
+            reader: Reader::default(),
+            is_ready: false,
+            has_answered: false,
+            calls: HashMap::new(),
+            supervisor: Waker::noop().clone(),
+            end: None,
+            cause: None,
         };
+        let log = Log { pool: spec.pool.clone(), pid };
+        let (stderr, state) = (Stderr::new(stderr, log.clone()), Mutex::new(state));
+        Self { stderr, spec, log, is_fit: true.into(), changed, state }
+    }
 
-        // Output is read while the task is written, or a chatty worker and a large payload
-        // would wait for each other.
-        let (mut unsent, mut status) = (&self.line[..], None);
-        let mut timeout = pin!(timed_out(request.timeout));
-        let answer = loop {
-            tokio::select! {
-                biased;
-                () = &mut stop => break Some(Err(Outcome::Stopped)),
-                sent = self.stdin.write_buf(&mut unsent), if !unsent.is_empty() => match sent {
-                    Ok(_) => {}
-                    Err(_) => break None,
-                },
-                answer = self.stdout.find(pick) => break answer,
-                ended = &mut self.gone => {
-                    status = Some(ended.unwrap_or_default());
-                    break None;
-                }
-                outcome = &mut timeout => break Some(Err(outcome)),
-            }
+    pub fn is_fit(&self) -> bool {
+        self.is_fit.load(Relaxed)
+    }
+
+    pub fn is_ending(&self) -> bool {
+        self.state.lock().end.is_some()
+    }
+
+    /// Runs one task. One that is stopped or times out returns once the worker has dropped it, or
+    /// its group is gone. The outcome is `Unstarted` if the worker ended before it read the task.
+    pub async fn serve(
+        &self,
+        request: &Request<'_>,
+        stop: Pin<&mut impl Future<Output = ()>>,
+    ) -> Reply {
+        let Some(call) = self.begin(request) else { return Outcome::Unstarted.into() };
+        let stopped = tokio::select! {
+            biased;
+            reply = call.reply() => return self.complete(reply),
+            () = stop => Outcome::Stopped,
+            outcome = timed_out(request.timeout) => outcome,
         };
-        let unsent = unsent.len();
-        match answer {
-            Some(Ok(mut reply)) if unsent == 0 => {
-                self.served += 1;
-                self.line.clear();
-                self.line.shrink_to(IDLE_BUFFER);
-                if reply.outcome != Outcome::Succeeded {
-                    reply.stderr = self.stderr.tail();
-                }
-                (reply, Some(self))
-            }
-            answer => {
-                let answer = answer.or_else(|| self.stdout.find_last(pick));
-                (Box::pin(self.give_up(answer, unsent, status)).await, None)
-            }
+        let Reply { stderr, .. } = Box::pin(call.stop()).await;
+        self.complete(Reply { stderr, ..stopped.into() })
+    }
+
+    fn begin<'a>(&'a self, request: &Request<'a>) -> Option<CallGuard<'a>> {
+        let mut state = self.state.lock();
+        // A shared task whose lease has lapsed can come back while it is still running here.
+        if state.end.is_some() || state.calls.contains_key(request.id) {
+            return None;
+        }
+        if state.calls.is_empty() {
+            self.stderr.clear();
+        }
+        let offset = state.written + (state.outgoing.len() - state.sent) as u64;
+        send::task(request, &mut state.outgoing);
+        let (waker, reply, log) = Default::default();
+        let call = Call { offset, waker, reply, log, has_progress: false, is_stuck: false };
+        state.calls.insert(request.id.into(), call);
+        Some(CallGuard { worker: self, id: request.id })
+    }
+
+    /// Adds what the process wrote to stderr to a failure, where it can be this task's.
+    fn complete(&self, mut reply: Reply) -> Reply {
+        if reply.outcome != Outcome::Succeeded && (self.spec.per_process == 1 || self.is_ending()) {
+            let tail = self.stderr.tail();
+            reply.stderr.bytes.extend(tail.bytes);
+            reply.stderr.cut |= tail.cut;
+        }
+        reply.stderr.keep_last(MAX_STDERR);
+        // Quick tasks that leak would otherwise get far past the limit between two samples.
+        if let Some(limit) = self.spec.tuning.load().max_memory
+            && memory::leader_exceeds(self.log.pid, limit)
+        {
+            self.retire(memory::EXCEEDED);
+        }
+        reply
+    }
+
+    /// Has it replaced once it has finished its tasks. `why` completes "a worker …".
+    pub fn retire(&self, why: &str) {
+        let Log { pool, pid } = &self.log;
+        if self.make_unfit() && flood::admits(pool, "workers that were retired") {
+            tracing::warn!(pool = &**pool, pid, "{pool}: a worker {why}, and is being replaced");
         }
     }
 
-    async fn give_up(
-        self: Box<Self>,
-        answer: Option<Result<Reply, Outcome>>,
-        unsent: usize,
-        status: Option<ExitStatus>,
-    ) -> Reply {
-        let Self { stdin, stdout, stderr, line, dismiss, gone, served, .. } = *self;
-        // A process that has closed a pipe is most likely exiting, with a status worth having.
-        let patience = if answer.is_none() { LINGER } else { Duration::ZERO };
-        let _ = dismiss.send(Dismissal { stdout, patience, served });
-        let status = match status {
-            Some(status) => status,
-            None => gone.await.unwrap_or_default(),
-        };
-        let unread = unsent + rustix::io::ioctl_fionread(&stdin).unwrap_or(0) as usize;
-        let reply = match answer {
-            Some(answer) => answer.unwrap_or_else(Reply::from),
-            None if unread >= line.len() => return Outcome::Unstarted.into(),
-            // An uncaught error from a downstream ends a worker just as a bad task does.
-            None => Outcome::Unavailable(format!("the worker {} with no reply", describe(status)))
-                .into(),
-        };
-        Reply { stderr: stderr.tail(), ..reply }
+    fn make_unfit(&self) -> bool {
+        let was_fit = self.is_fit.swap(false, Relaxed);
+        self.changed.notify_one();
+        was_fit
     }
 
-    /// Closes its input, which tells it to exit. After `patience` it is made to.
-    pub fn dismiss(self: Box<Self>, patience: Duration) {
-        let _ = self.dismiss.send(Dismissal { stdout: self.stdout, patience, served: self.served });
+    /// Closes the input of a worker that has no task, which tells it to exit.
+    pub fn dismiss(&self) {
+        let mut state = self.state.lock();
+        state.stdin = None;
+        self.begin_end(&mut state, End::Dismissed);
+    }
+
+    /// Gives it no more tasks, since it has exited or is about to be made to.
+    pub fn end(&self, cause: Option<String>) {
+        let mut state = self.state.lock();
+        state.cause = state.cause.take().or(cause);
+        self.begin_end(&mut state, End::Forced);
+    }
+
+    fn begin_end(&self, state: &mut State, end: End) {
+        if state.end.is_none() {
+            state.end = Some(end);
+            state.supervisor.wake_by_ref();
+            self.make_unfit();
+        }
+    }
+
+    fn end_if_only_stuck(&self, state: &mut State) {
+        let mut open = state.calls.values().filter(|call| call.reply.is_none()).peekable();
+        if open.peek().is_some() && open.all(|call| call.is_stuck) {
+            self.begin_end(state, End::Forced);
+        }
+    }
+
+    pub async fn ready(&self) {
+        self.attend(|state| state.is_ready.then_some(())).await;
+    }
+
+    /// Returns once the process is to end.
+    pub async fn told_to_end(&self) -> End {
+        self.attend(|state| state.end).await
+    }
+
+    pub async fn pump(&self) -> std::convert::Infallible {
+        self.attend(|_| None).await
+    }
+
+    /// Does the I/O that no task is there to do, until `done` gives a value.
+    async fn attend<T>(&self, done: impl Fn(&State) -> Option<T>) -> T {
+        poll_fn(|cx| {
+            let mut state = self.state.lock();
+            state.supervisor.clone_from(cx.waker());
+            self.exchange(&mut state, cx.waker());
+            done(&state).map_or(Poll::Pending, Poll::Ready)
+        })
+        .await
+    }
+
+    /// Takes the last words of a group that is gone, and settles the tasks that it held. Says
+    /// whether it ever answered one.
+    pub fn gone(&self, status: ExitStatus) -> bool {
+        let state = &mut *self.state.lock();
+        if let Some(stdout) = state.stdout.take() {
+            read_pending(&stdout, &mut state.lines.buffer);
+        }
+        state.lines.close();
+        self.hear(state, Waker::noop());
+        self.stderr.finish();
+        let unread = state.stdin.take().and_then(|stdin| rustix::io::ioctl_fionread(&stdin).ok());
+        let read = state.written - unread.unwrap_or(0).min(state.written);
+        for call in state.calls.values_mut() {
+            let outcome = match &state.cause {
+                _ if read <= call.offset => Outcome::Unstarted,
+                Some(cause) => Outcome::Retry(cause.clone()),
+                // An uncaught error from a downstream ends a worker just as a bad task does.
+                None => {
+                    Outcome::Unavailable(format!("the worker {} with no reply", describe(status)))
+                }
+            };
+            call.answer(outcome.into(), Waker::noop());
+        }
+        state.has_answered
+    }
+
+    /// Writes and reads all that the pipes allow, and has them wake `waker` for more. Doing both
+    /// keeps a chatty worker and a large payload from waiting for each other.
+    fn exchange(&self, state: &mut State, waker: &Waker) {
+        let cx = &mut Context::from_waker(waker);
+        let mut is_broken = false;
+        while let Some(stdin) = state.stdin.as_mut().filter(|_| !state.outgoing.is_empty()) {
+            match Pin::new(stdin).poll_write(cx, &state.outgoing[state.sent..]) {
+                Poll::Pending => break,
+                Poll::Ready(Ok(count)) => {
+                    (state.sent, state.written) =
+                        (state.sent + count, state.written + count as u64);
+                }
+                Poll::Ready(Err(_)) => (state.sent, is_broken) = (state.outgoing.len(), true),
+            }
+            if state.sent * 2 >= state.outgoing.len() {
+                state.outgoing.drain(..std::mem::take(&mut state.sent));
+                state.outgoing.shrink_to(IDLE_BUFFER);
+            }
+        }
+        while let Some(stdout) = &mut state.stdout {
+            reserve_read(&mut state.lines.buffer, state.lines.limit);
+            let read = pin!(stdout.read_buf(&mut state.lines.buffer)).poll(cx);
+            match read {
+                Poll::Pending => break,
+                Poll::Ready(Ok(1..)) => self.hear(state, waker),
+                Poll::Ready(_) => (state.stdout, is_broken) = (None, true),
+            }
+        }
+        if is_broken {
+            self.begin_end(state, End::Unasked);
+        }
+    }
+
+    fn hear(&self, state: &mut State, running: &Waker) {
+        let max_output = self.spec.tuning.load().max_output;
+        state.lines.limit = max_line(max_output);
+        while let Some(line) = state.lines.pop() {
+            let expected = Expected { is_ready: state.is_ready, tasks: &state.calls, max_output };
+            let (chatter, said) = state.reader.read(line, &expected);
+            if !chatter.is_empty() {
+                self.log.line(chatter);
+            }
+            if let Some(said) = said {
+                self.act_on(said, state, running);
+            }
+        }
+        state.lines.relax(IDLE_BUFFER);
+    }
+
+    fn act_on(&self, said: Said, state: &mut State, running: &Waker) {
+        const HELD: &str = "the reader names only tasks that the worker holds";
+        match said {
+            Said::Ready => state.is_ready = true,
+            // Such a task keeps its slot until the group is gone.
+            Said::Reply(task, _) | Said::Garbled(Some(task), _)
+                if state.end.is_some() && state.calls[&task].is_stuck => {}
+            Said::Reply(task, reply) => {
+                state.has_answered = true;
+                state.calls.get_mut(&task).expect(HELD).answer(reply, running);
+            }
+            Said::Note { task, progress, log } => {
+                let call = state.calls.get_mut(&task).expect(HELD);
+                if let Some(log) = log {
+                    call.log
+                        .bytes
+                        .extend(log.strip_suffix('\n').unwrap_or(&log).bytes().chain([b'\n']));
+                    if call.log.bytes.len() > 2 * MAX_STDERR {
+                        call.log.keep_last(MAX_STDERR);
+                        call.log.bytes.shrink_to(2 * MAX_STDERR);
+                    }
+                }
+                if let Some(progress) = progress.filter(|_| !call.is_stuck) {
+                    call.has_progress = true;
+                    self.spec.context.progress.lock().insert(task, progress);
+                }
+            }
+            Said::Garbled(Some(task), error) => {
+                state
+                    .calls
+                    .get_mut(&task)
+                    .expect(HELD)
+                    .answer(Outcome::Fatal(error).into(), running);
+                self.retire("sent a reply that cannot be read");
+            }
+            Said::Garbled(None, error) => {
+                state.cause = Some(format!("{error}, and its head names none of its tasks"));
+                self.begin_end(state, End::Forced);
+            }
+        }
     }
 }
 
-impl Watch {
-    /// Returns once the process has exited or been dismissed, and its group is gone. Says whether
-    /// it ever answered a task. `withdraw` dismisses a dead worker, unless a task holds it.
-    pub async fn until_gone(self, pool: &str, withdraw: impl Fn(i32)) -> bool {
-        let Self { mut group, stderr, mut dismissed, gone } = self;
-        let life = async {
-            tokio::select! {
-                biased;
-                dismissal = &mut dismissed => {
-                    let Ok(Dismissal { mut stdout, patience, served }) = dismissal else {
-                        group.end(Duration::ZERO).await;
-                        return false;
-                    };
-                    let status = tokio::select! {
-                        status = group.end(patience) => status,
-                        never = stdout.pump() => match never {},
-                    };
-                    stdout.find_last(|_| None::<()>);
-                    let _ = gone.send(status);
-                    served > 0
-                }
-                status = group.exited() => {
-                    let pid = group.id();
-                    if flood::admits(pool, "workers that ended") {
-                        tracing::warn!(pool, pid, "{pool}: a worker {}", describe(status));
-                    }
-                    withdraw(pid);
-                    let _ = gone.send(group.end(LINGER).await);
-                    // Only a task that holds the worker can still be about to dismiss it.
-                    withdraw(pid);
-                    let dismissal = tokio::time::timeout(LINGER, dismissed).await;
-                    let Ok(Ok(Dismissal { mut stdout, served, .. })) = dismissal else { return true };
-                    stdout.find_last(|_| None::<()>);
-                    served > 0
-                }
+/// A task's hold on its call. Dropping it before the reply has come ends the worker.
+struct CallGuard<'a> {
+    worker: &'a Worker,
+    id: &'a str,
+}
+
+impl CallGuard<'_> {
+    async fn reply(&self) -> Reply {
+        poll_fn(|cx| {
+            let mut state = self.worker.state.lock();
+            self.worker.exchange(&mut state, cx.waker());
+            let call = state.calls.get_mut(self.id).expect("a call lasts until its reply is taken");
+            let Some(reply) = call.reply.take() else {
+                call.waker = Some(cx.waker().clone());
+                return Poll::Pending;
+            };
+            let call = state.calls.remove(self.id).expect("it has just been seen");
+            if call.has_progress {
+                self.worker.spec.context.progress.lock().remove(self.id);
             }
-        };
-        let served = tokio::select! {
-            served = life => served,
-            never = stderr.pump() => match never {},
-        };
-        stderr.finish();
-        served
+            Poll::Ready(Reply { stderr: call.log, ..reply })
+        })
+        .await
+    }
+
+    /// Returns once the worker has dropped the task, or is gone.
+    async fn stop(&self) -> Reply {
+        let Worker { spec, state, .. } = self.worker;
+        if spec.per_process > 1 {
+            send::cancel(self.id, &mut state.lock().outgoing);
+            let dropped = within(spec.tuning.load().kill_grace, self.reply());
+            if let Some(Some(reply)) = spec.context.hurried.run_until_cancelled(dropped).await {
+                return reply;
+            }
+            self.worker.retire("did not drop a task within kill_grace");
+        }
+        self.give_up(&mut state.lock());
+        self.reply().await
+    }
+
+    fn give_up(&self, state: &mut State) {
+        if let Some(call) = state.calls.get_mut(self.id) {
+            call.is_stuck = true;
+            if std::mem::take(&mut call.has_progress) {
+                self.worker.spec.context.progress.lock().remove(self.id);
+            }
+            self.worker.make_unfit();
+        }
+        self.worker.end_if_only_stuck(state);
+    }
+}
+
+impl Drop for CallGuard<'_> {
+    fn drop(&mut self) {
+        let mut state = self.worker.state.lock();
+        if !state.calls.is_empty() {
+            self.give_up(&mut state);
+        }
+        let supervisor = state.supervisor.clone();
+        self.worker.exchange(&mut state, &supervisor);
     }
 }
