@@ -358,3 +358,15 @@ fn check_points_out_the_templates_of_other_tools() {
     assert!(said("['cp', '--to={payload.to}']").contains("not replaced"));
     assert!(!said("['find', '{payload}', '-exec', 'wc', '{}', '+']").contains("holds"));
 }
+
+#[test]
+fn submit_paths_makes_each_payload_absolute() {
+    let daemon = Daemon::start("[pools.p]\nworkers = 1\ncommand = ['echo', '{payload}']");
+    let here = daemon.dir().canonicalize().unwrap().display().to_string();
+    assert_eq!(
+        daemon.cli(&["submit", "p", "./a b", "--paths", "--wait"]).ok(),
+        format!("{here}/a b\n")
+    );
+    let lines = daemon.cli_with(&["submit", "p", "--paths", "--lines", "--wait"], "-x\n\n/etc\n");
+    assert_eq!(lines.ok(), format!("{here}/-x\n/etc\n"));
+}

@@ -16,6 +16,15 @@ pub struct TaskFlags {
     /// One of the pool's callbacks, which is told the outcome
     #[arg(long, value_name = "NAME")]
     pub callback: Option<String>,
+    /// The longest that an attempt may take [default: the pool's]
+    #[arg(long, value_name = "DURATION")]
+    pub timeout: Option<Span>,
+    /// The attempts that may follow one that failed [default: the pool's]
+    #[arg(long, value_name = "COUNT")]
+    pub retries: Option<u32>,
+    /// The longest wait for room; 0s never waits [default: the pool's, and with --lines no limit]
+    #[arg(long, value_name = "DURATION")]
+    pub submit_timeout: Option<Span>,
     /// Makes the command safe to repeat. With --lines, each line's key is KEY:NUMBER
     #[arg(long, value_name = "KEY")]
     pub idempotency_key: Option<String>,
@@ -27,7 +36,8 @@ pub struct TaskFlags {
 impl TaskFlags {
     /// The flags that travel in a submit's query, or as fields of a batch's line.
     pub fn query(&self) -> SubmitQuery {
-        let Self { class, key, delay, callback, .. } = self.clone();
-        SubmitQuery { class, key, delay, callback, wait: None }
+        let Self { class, key, delay, callback, timeout, retries, submit_timeout, .. } =
+            self.clone();
+        SubmitQuery { class, key, delay, callback, timeout, retries, submit_timeout, wait: None }
     }
 }

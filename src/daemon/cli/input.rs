@@ -1,6 +1,8 @@
 //! Cuts standard input into payloads.
 
+use std::ffi::OsStr;
 use std::io::{self, BufRead, Read};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 
 use tokio::sync::mpsc;
 
@@ -15,8 +17,8 @@ pub struct Line {
     pub payload: Option<Vec<u8>>,
 }
 
-/// Reads on a thread of its own. An error ends the input.
-pub fn read_lines(separator: u8, limit: usize) -> mpsc::Receiver<io::Result<Line>> {
+/// Reads on a thread of its own. An error ends the input. With `paths`, each is made absolute.
+pub fn read_lines(separator: u8, limit: usize, paths: bool) -> mpsc::Receiver<io::Result<Line>> {
     let (sender, receiver) = mpsc::channel((READ_AHEAD_BYTES / limit.max(1)).clamp(1, 4096));
     std::thread::spawn(move || {
         let mut input = io::BufReader::with_capacity(64 << 10, io::stdin());
@@ -24,16 +26,27 @@ pub fn read_lines(separator: u8, limit: usize) -> mpsc::Receiver<io::Result<Line
             let Some(line) = next_line(&mut input, number, separator, limit).transpose() else {
                 return;
             };
-            let (failed, blank) = match &line {
-                Ok(line) => (false, line.payload.as_ref().is_some_and(|p| is_blank(p, separator))),
-                Err(_) => (true, false),
+            let line = match line {
+                Ok(Line { payload: Some(payload), .. }) if is_blank(&payload, separator) => {
+                    continue;
+                }
+                Ok(Line { number, payload: Some(path) }) if paths => {
+                    absolute(&path).map(|path| Line { number, payload: Some(path) })
+                }
+                line => line,
             };
-            if (!blank && sender.blocking_send(line).is_err()) || failed {
+            let failed = line.is_err();
+            if sender.blocking_send(line).is_err() || failed {
                 return;
             }
         }
     });
     receiver
+}
+
+/// A path that means the same in any folder. The file need not exist, and symlinks are kept.
+pub fn absolute(path: &[u8]) -> io::Result<Vec<u8>> {
+    Ok(std::path::absolute(OsStr::from_bytes(path))?.into_os_string().into_vec())
 }
 
 fn is_blank(payload: &[u8], separator: u8) -> bool {

@@ -36,6 +36,7 @@ pub struct Args {
     pub pool: String,
     pub wait: bool,
     pub null: bool,
+    pub paths: bool,
     pub task: TaskFlags,
 }
 
@@ -119,7 +120,8 @@ impl Run<'_> {
         let path = format!("/v1/pools/{}", segment(&self.args.pool));
         let pool: Pool = self.client.get(&path).await?;
         let retain_size = if self.args.wait { self.client.status().await?.retain_size } else { 0 };
-        let mut input = read_lines(if self.args.null { 0 } else { b'\n' }, pool.max_payload);
+        let mut input =
+            read_lines(if self.args.null { 0 } else { b'\n' }, pool.max_payload, self.args.paths);
         let (mut reconnect, mut pace, mut failure) = (Reconnect::default(), Pace::new(&pool), None);
         loop {
             if self.unsettled.borrow().is_empty() {
@@ -133,8 +135,12 @@ impl Run<'_> {
                 }
             }
             let step = async {
-                let pool = self.client.get(&path).await?;
-                let room = pace.room(&pool).min(self.room_for_outputs(&pool, retain_size));
+                let pool: Pool = self.client.get(&path).await?;
+                // A line with its own limit waits for room in the daemon, which times that.
+                let is_harmless = matches!(&*pool.when_full, "block" | "reject");
+                let least = usize::from(is_harmless && self.args.task.submit_timeout.is_some());
+                let room =
+                    pace.room(&pool).max(least).min(self.room_for_outputs(&pool, retain_size));
                 if room == 0 || self.stop.is_cancelled() {
                     return Ok(false);
                 }
@@ -238,7 +244,12 @@ impl Run<'_> {
             self.printer.progress.set_length(self.accepted.get());
             self.printer.print(output).await?;
             match later {
-                Some(BatchResult { code: Some(Code::Full), .. }) => return Ok(false),
+                Some(BatchResult { code: Some(Code::Full), error, .. }) => {
+                    return match self.args.task.submit_timeout {
+                        Some(_) => Err(Exit::TryLater.because(error.unwrap_or_default())),
+                        None => Ok(false),
+                    };
+                }
                 Some(result) => {
                     return Err(Exit::TryLater.for_now(result.error.unwrap_or_default()));
                 }

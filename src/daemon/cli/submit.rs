@@ -12,7 +12,7 @@ use super::exit::{Exit, may_pass};
 use super::flags::TaskFlags;
 use super::options::GlobalOptions;
 use super::outcomes::Printer;
-use super::{lines, term};
+use super::{input, lines, term};
 use crate::daemon::wire::{Pool, Task};
 
 /// Submit a task, or one for each line of input
@@ -37,6 +37,9 @@ pub struct Args {
     /// Like --lines, but each payload ends with a NUL, as from `find -print0`
     #[arg(short = '0', long, conflicts_with = "payload")]
     null: bool,
+    /// Each payload is a path: make it absolute, since the pool runs in a folder of its own
+    #[arg(long)]
+    paths: bool,
     #[command(flatten)]
     task: TaskFlags,
 }
@@ -44,8 +47,9 @@ pub struct Args {
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     if args.lines || args.null {
-        let Args { pool, wait, null, task, .. } = args;
-        return lines::run(&client, &lines::Args { pool, wait, null, task }, options.json).await;
+        let Args { pool, wait, null, paths, task, .. } = args;
+        return lines::run(&client, &lines::Args { pool, wait, null, paths, task }, options.json)
+            .await;
     }
     let Args { pool, payload, .. } = args;
     let pool = format!("/v1/pools/{}", segment(&pool));
@@ -55,6 +59,11 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
             return Err(Exit::Usage.because("give a payload as an argument, or on standard input"));
         }
         None => read_payload(client.get::<Pool>(&pool).await?.max_payload)?,
+    };
+    let payload = match args.paths {
+        true => input::absolute(payload.strip_suffix(b"\n").unwrap_or(&payload))
+            .map_err(|error| Exit::Usage.because(format!("the payload is not a path: {error}")))?,
+        false => payload,
     };
     let query = query(&args.task.query());
     let given = args.task.idempotency_key.is_some();

@@ -15,7 +15,7 @@ use crate::daemon::task::{
     AttemptReport, Ending, NewTask, Result, Start, Task, TaskError, Timestamp,
 };
 use crate::reload::{Member, PoolSet};
-use crate::{Attempt, DEFAULT_CLASS, Error, Pool, Totals, Verdict};
+use crate::{Attempt, Config, DEFAULT_CLASS, Error, Pool, Totals, Verdict};
 
 /// With this many outcomes undelivered, submits that name the callback are refused.
 const MOST_UNDELIVERED: u64 = 100_000;
@@ -64,7 +64,7 @@ impl TaskRunner {
             attempt: task.attempts + 1,
             payload: payload.clone(),
             options: &task.options,
-            timeout: attempt.config().timeout,
+            timeout: task.options.timeout.or(attempt.config().timeout),
         };
         let stop = async {
             tokio::select! {
@@ -76,7 +76,7 @@ impl TaskRunner {
         let reply = handler.run(request, stop).await;
         let verdict = match reply.outcome {
             Outcome::Stopped => Verdict::Requeue,
-            _ => resources.lasting.breaker.settle(pool, handler, &task.id.0, &reply),
+            _ => resources.lasting.breaker.settle(pool, handler, task, &reply),
         };
         let stderr = (!reply.stderr.bytes.is_empty()).then(|| {
             let mark = if reply.stderr.cut { "\n[stderr was cut]" } else { "" };
@@ -184,7 +184,14 @@ impl Runner for TaskRunner {
         }
         let (report, outcome, output) =
             self.run_handler((&pool, attempt, resources), handler, task, payload, handout).await;
-        let verdict = task.after_attempt(report, &pool.config(), fastrand::f64(), Timestamp::now());
+        let config = pool.config();
+        let own = task.options.retries.map(|retries| Config::clone(&config).retries(retries));
+        let verdict = task.after_attempt(
+            report,
+            own.as_ref().unwrap_or(&config),
+            fastrand::f64(),
+            Timestamp::now(),
+        );
         if task.has_ended() {
             log_if_failed(task, outcome.cause());
             return (verdict, output);

@@ -1,5 +1,7 @@
 //! What a submitter says about a task, and what stays with it for life.
 
+use std::time::Duration;
+
 use serde::{Deserialize, Serialize};
 
 use super::error::{Result, TaskError};
@@ -7,6 +9,9 @@ use super::tracestate::MAX_TRACESTATE;
 
 /// The longest name or header value, in bytes.
 pub const MAX_NAME: usize = 256;
+
+/// The most retries that a task can ask for, as for a pool.
+const MAX_RETRIES: u32 = 1_000_000;
 
 /// Both backends store these as JSON under the names of the fields, so a new option needs no
 /// migration, and a field is never renamed.
@@ -25,12 +30,18 @@ pub struct Options {
     pub traceparent: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tracestate: Option<String>,
+    /// In place of the pool's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Duration>,
+    /// In place of the pool's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retries: Option<u32>,
 }
 
 impl Options {
     /// Each text that is given, with its name and the most bytes that it may have.
     fn texts(&self) -> impl Iterator<Item = (&'static str, &String, usize)> {
-        let Self { class, key, callback, content_type, traceparent, tracestate } = self;
+        let Self { class, key, callback, content_type, traceparent, tracestate, .. } = self;
         let all = [
             ("class", class, MAX_NAME),
             ("key", key, MAX_NAME),
@@ -48,6 +59,12 @@ impl Options {
     }
 
     pub fn check(&self) -> Result<()> {
+        if self.timeout.is_some_and(|timeout| timeout < Duration::from_millis(1)) {
+            return Err(TaskError::Invalid("the timeout must be at least 1ms".into()));
+        }
+        if self.retries.is_some_and(|retries| retries > MAX_RETRIES) {
+            return Err(TaskError::Invalid(format!("retries must be at most {MAX_RETRIES}")));
+        }
         self.texts().try_for_each(|(name, text, limit)| check_size(name, text.len(), limit))
     }
 }
@@ -71,6 +88,8 @@ impl Options {
             content_type: name(),
             traceparent: name(),
             tracestate: Some("\"".repeat(MAX_TRACESTATE)),
+            timeout: Some(Duration::MAX),
+            retries: Some(MAX_RETRIES),
         }
     }
 }

@@ -14,6 +14,8 @@ pub struct NewTask {
     pub payload: Payload,
     pub options: Options,
     pub delay: Duration,
+    /// How long it waits for room, in place of the pool's `submit_timeout`.
+    pub submit_timeout: Option<Duration>,
     pub idempotency_key: Option<String>,
 }
 

@@ -23,6 +23,13 @@ pub struct SubmitQuery {
     pub wait: Option<Span>,
     /// One of the pool's `callbacks`.
     pub callback: Option<String>,
+    /// The longest that an attempt may take, in place of the pool's.
+    pub timeout: Option<Span>,
+    /// The attempts that may follow one that failed, in place of the pool's.
+    #[param(maximum = 1_000_000)]
+    pub retries: Option<u32>,
+    /// The longest wait for room, in place of the pool's. `0s` never waits.
+    pub submit_timeout: Option<Span>,
 }
 
 /// One task of a batch. It has `payload` or `payload_base64`.
@@ -43,6 +50,12 @@ pub struct BatchLine {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub callback: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub timeout: Option<Span>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub retries: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub submit_timeout: Option<Span>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub idempotency_key: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub content_type: Option<String>,
@@ -54,21 +67,34 @@ pub struct BatchLine {
 }
 
 impl From<SubmitQuery> for BatchLine {
-    fn from(SubmitQuery { class, key, delay, wait: _, callback }: SubmitQuery) -> Self {
-        Self { class, key, delay, callback, ..Self::default() }
+    fn from(query: SubmitQuery) -> Self {
+        let SubmitQuery { class, key, delay, wait: _, callback, timeout, retries, submit_timeout } =
+            query;
+        Self { class, key, delay, callback, timeout, retries, submit_timeout, ..Self::default() }
     }
 }
 
 impl BatchLine {
     /// The task with these options and the given payload.
     pub fn into_task(self, payload: Payload) -> NewTask {
-        let Self { class, key, callback, content_type, traceparent, .. } = self;
+        let Self { class, key, callback, content_type, traceparent, retries, .. } = self;
+        let timeout = self.timeout.map(Into::into);
         let tracestate =
             traceparent.as_ref().and(self.tracestate.as_deref()).and_then(fit_tracestate);
         NewTask {
             payload,
-            options: Options { class, key, callback, content_type, traceparent, tracestate },
+            options: Options {
+                class,
+                key,
+                callback,
+                content_type,
+                traceparent,
+                tracestate,
+                timeout,
+                retries,
+            },
             delay: self.delay.map(Into::into).unwrap_or_default(),
+            submit_timeout: self.submit_timeout.map(Into::into),
             idempotency_key: self.idempotency_key,
         }
     }

@@ -26,6 +26,7 @@ mod callbacks;
 mod cancel;
 mod idempotency;
 mod limits;
+mod options;
 mod restarts;
 mod retries;
 mod states;

@@ -7,6 +7,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
+use tokio::task::coop::unconstrained;
+use tokio::time::{sleep, timeout};
 
 use super::job;
 use super::local_pool::LocalPool;
@@ -127,10 +129,31 @@ async fn reserve(
     // This comes first, so that a task that is refused evicts none.
     let texts = local.name.len() + task.options.size();
     let charge = local.charge(store::backlog_bytes(texts, task.payload.len()))?;
-    let reserved = find_place(local, &pool, submission);
+    let reserved = await_place(local, &pool, submission);
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
     let reservation = reserved.map_err(|why| context.runner.refuse(&local.name, &why))?;
     Ok((reservation, charge, task.payload.load().await?))
+}
+
+/// Waits for room for as long as the task's own `submit_timeout` says, if it has one.
+async fn await_place(
+    local: &LocalPool,
+    pool: &Pool,
+    submission: &Submission,
+) -> Result<Reservation, Error> {
+    let find = || find_place(local, pool, submission);
+    let Some(own) = submission.task.submit_timeout else { return find().await };
+    let persist = async {
+        loop {
+            match find().await {
+                // That was the pool's limit, which may be zero.
+                Err(Error::SubmitTimeout) => sleep(Duration::from_millis(10)).await,
+                found => return found,
+            }
+        }
+    };
+    // A turn that tokio gives to other tasks must not pass for a wait.
+    timeout(own, unconstrained(persist)).await.unwrap_or(Err(Error::SubmitTimeout))
 }
 
 async fn find_place(

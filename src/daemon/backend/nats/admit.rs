@@ -95,7 +95,7 @@ impl Admission {
         };
         let keys = join_all(guards.iter().map(look_up)).await;
         let deadline = submissions.first().map(|first| first.deadline).unwrap_or_default();
-        let (mut records, mut replies) = (VecDeque::new(), Vec::new());
+        let (mut records, mut replies, mut timeouts) = (VecDeque::new(), Vec::new(), Vec::new());
         for (Submission { mut task, reply, .. }, key) in submissions.into_iter().zip(keys) {
             match reply.earlier_refusal().and(key) {
                 Err(error) => reply.send(Err(error)),
@@ -104,6 +104,7 @@ impl Admission {
                     Err(error) => reply.send(Err(error)),
                     Ok(()) => {
                         let payload = std::mem::take(&mut task.payload);
+                        timeouts.push(task.submit_timeout);
                         records.push_back((Record::new(backlog.name(), task, key), payload));
                         replies.push(reply);
                     }
@@ -115,8 +116,14 @@ impl Admission {
             reply.send(answer);
         };
         let submitter = Submitter { deadline, is_batch: replies.iter().any(Reply::is_batch) };
-        join_all(self.store_all(records, submitter).await.into_iter().zip(replies).map(confirm))
-            .await;
+        join_all(
+            self.store_all(records, &timeouts, submitter)
+                .await
+                .into_iter()
+                .zip(replies)
+                .map(confirm),
+        )
+        .await;
     }
 
     async fn check(&self, task: &NewTask, most: &Result<usize>) -> Result<()> {
@@ -148,7 +155,8 @@ impl Admission {
         let Some(task) = record.task.revive(Timestamp::now()) else { return Ok(None) };
         (record.task, record.after, record.output) = (task, Some(seq), Default::default());
         let payload = Payload::Held(record.payload.clone());
-        let mut stored = self.store_all([(record, payload)].into(), Submitter::default()).await;
+        let mut stored =
+            self.store_all([(record, payload)].into(), &[None], Submitter::default()).await;
         let mut record = stored.pop().expect("one answer for each")?;
         // A daemon that has pulled the message already has written this note itself.
         if notes.put(&mut record, seq).await?.is_none() {
@@ -161,23 +169,28 @@ impl Admission {
         Ok(Some(record.task))
     }
 
+    /// `timeouts` has each record's own `submit_timeout`.
     async fn store_all(
         &self,
         mut records: VecDeque<(Record, Payload)>,
+        timeouts: &[Option<Duration>],
         submitter: Submitter,
     ) -> Vec<Result<Record>> {
         let backlog = &self.backlog;
         let (mut answers, mut since) = (Vec::with_capacity(records.len()), Instant::now());
         while !records.is_empty() {
             let wanted = backlog.wanted.load_full();
-            let mut places =
-                match self.places(&wanted.pool.config, records.len(), since, submitter).await {
-                    Ok(places) => places,
-                    Err(error) => {
-                        answers.extend(records.drain(..).map(|_| Err(error.clone())));
-                        break;
-                    }
-                };
+            let own = timeouts[timeouts.len() - records.len()];
+            let mut places = match self
+                .places(&wanted.pool.config, records.len(), (since, own), submitter)
+                .await
+            {
+                Ok(places) => places,
+                Err(error) => {
+                    answers.extend(records.drain(..).map(|_| Err(error.clone())));
+                    break;
+                }
+            };
             let mut sent = Vec::with_capacity(places.count);
             for (mut record, payload) in records.drain(..places.count) {
                 record.limit = Some(places.limit);
@@ -219,12 +232,13 @@ impl Admission {
         answers
     }
 
-    /// Finds from 1 to `wanted` places, for a submitter that has been trying `since`.
+    /// Finds from 1 to `wanted` places, for a submitter that has been trying `since`, and may have its
+    /// own `submit_timeout`.
     async fn places(
         &self,
         config: &Config,
         wanted: usize,
-        since: Instant,
+        (since, own): (Instant, Option<Duration>),
         Submitter { deadline, is_batch }: Submitter,
     ) -> Result<Places<'_>> {
         let backlog = &*self.backlog;
@@ -244,9 +258,10 @@ impl Admission {
             (Instant::now(), (LOOK_PER_PLACE * config.queue as u32).min(LOOK));
         let asked = deadline.0.map(|deadline| deadline.into_std().saturating_duration_since(since));
         let patience =
-            config.submit_timeout.into_iter().chain(asked).min().unwrap_or(Duration::MAX);
+            own.or(config.submit_timeout).into_iter().chain(asked).min().unwrap_or(Duration::MAX);
+        let limit = deadline.0.into_iter().chain(own.map(|own| (since + own).into())).min();
         // First come, first served, and one look at NATS serves all who came before it.
-        let after_a_look = Deadline(deadline.0.map(|deadline| deadline + LOOK));
+        let after_a_look = Deadline(limit.map(|limit| limit + LOOK));
         let Some(_turn) = after_a_look.bound(self.turn.lock()).await else {
             return refuse(Error::SubmitTimeout);
         };

@@ -11,6 +11,7 @@ use super::policy::{Call, Limits, Policy, Signal};
 use crate::daemon::handler::dispatch::Handler;
 use crate::daemon::handler::outcome::{Outcome, Reply};
 use crate::daemon::handler::url::Health;
+use crate::daemon::task::Task;
 use crate::{Limiter, Pool, Verdict};
 
 /// The shortest time between two warnings about trouble that comes and goes.
@@ -42,8 +43,8 @@ impl Breaker {
     /// The name under which a breaker limits its pool.
     pub const OWNER: &str = "downstream";
 
-    /// Gives the verdict on an attempt of task `id`, and limits or releases the pool to match.
-    pub fn settle(&self, pool: &Pool, handler: &Handler, id: &str, reply: &Reply) -> Verdict {
+    /// Gives the verdict on an attempt of a task, and limits or releases the pool to match.
+    pub fn settle(&self, pool: &Pool, handler: &Handler, task: &Task, reply: &Reply) -> Verdict {
         let (signal, verdict) = match reply.outcome {
             Outcome::Succeeded => (Signal::Answered, Verdict::Succeeded),
             Outcome::Fatal(_) | Outcome::Reported { retry: false, .. } => {
@@ -73,10 +74,10 @@ impl Breaker {
             }
         };
         let call = Call {
-            task: driver.hasher.hash_one(id),
+            task: driver.hasher.hash_one(&task.id.0),
             began: reply.began,
             signal,
-            repeatable: config.retries > 0,
+            repeatable: task.options.retries.unwrap_or(config.retries) > 0,
             workers: config.workers,
             running,
             alone: running <= 1 && waiting == 0 && !driver.backlog_elsewhere,
