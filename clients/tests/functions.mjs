@@ -25,7 +25,7 @@ worker.function("fail", (how) => {
   throw {
     plain: new Error("no good"),
     final: new FinalError("no good"),
-    later: new RetryAfter(50, "no good"),
+    later: new RetryAfter(60_500, "no good"),
     odd: "no good",
     huge: new Error("no good \udc80".repeat(1_000_000)),
   }[how];

@@ -43,7 +43,7 @@ def fail(how):
     raise {
         "plain": ValueError("no good"),
         "final": hotpool.FinalError("no good"),
-        "later": hotpool.RetryAfter(0.05, "no good"),
+        "later": hotpool.RetryAfter(60.5, "no good"),
         "odd": SystemExit("no good"),
         "huge": ValueError("no good \udc80" * 1_000_000),
     }[how]

@@ -1,9 +1,11 @@
 """A real daemon in a folder of its own. The `hotpool` on PATH is the one under test."""
 
+import contextlib
 import json
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -24,6 +26,17 @@ def until(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.005)
     return value
+
+
+@contextlib.contextmanager
+def running(server):
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    with server:
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 def worker_pool(program, keys="workers = 1"):
@@ -51,7 +64,10 @@ class Daemon:
         self.client.close()
         self.process.terminate()
         # A second signal interrupts the tasks that still run.
-        self.stop(signal.SIGINT)
+        try:
+            self.stop(signal.SIGINT)
+        finally:
+            self.process.kill()
 
     def _run(self, *args):
         command = ["hotpool", "-c", self.config, *args]
@@ -64,6 +80,10 @@ class Daemon:
 
     def status(self):
         return json.loads(self.cli("status", "--json"))
+
+    def children(self):
+        listed = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        return [pid for file in listed for pid in file.read_text().split()]
 
     def log(self):
         return (self.folder / "log").read_text(errors="replace")

@@ -18,7 +18,7 @@ from datetime import timedelta
 
 import hotpool
 import pytest
-from harness import until
+from harness import running, until
 
 POOLS = """
 [pools.cat]
@@ -74,17 +74,6 @@ def daemon(serve):
 @pytest.fixture
 def client(daemon, connect):
     return connect(config=daemon.config)
-
-
-@contextlib.contextmanager
-def running(server):
-    server.daemon_threads = True
-    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-    with server:
-        try:
-            yield server
-        finally:
-            server.shutdown()
 
 
 def relay(daemon, lose=0):

@@ -119,7 +119,7 @@ def test_sigterm_lets_a_function_clean_up_and_gives_no_outcome(start, program, t
 
 def test_a_pause_is_asked_for_as_a_duration(worker):
     worker.call("a", "fail", "later")
-    assert worker.read("id") == {"id": "a", "error": "no good", "retry_after": "50ms"}
+    assert worker.read("id") == {"id": "a", "error": "no good", "retry_after": "60500ms"}
 
 
 def test_one_task_at_a_time_runs_on_pythons_main_thread_and_may_fork(start):

@@ -73,3 +73,63 @@ def test_the_plain_example_is_immune_to_prints_children_and_nan(serve, tmp_path)
     with pytest.raises(hotpool.TaskFailed, match="not JSON compliant"):
         client.result(client.submit("w", "nan"), 30)
     assert client.result(client.submit("w", "1.5"), 30) == 1.5
+
+
+def test_progress_logs_and_a_tasks_own_options_are_passed_on(daemon):
+    client, gate = daemon.client, daemon.folder / "gate"
+    id = call(daemon, "until_file", str(gate))
+    assert until(lambda: client.get(id).get("progress")) == {"fraction": 0.4, "message": "waiting"}
+    gate.touch()
+    assert f"waiting for {gate}" in client.wait(id)["stderr"]
+    assert client.result(client.submit("w", function="describe", key="k"))["key"] == "k"
+    failed = client.wait(client.submit("w", "plain", function="fail", retries=2))
+    assert failed["attempts"] == 3
+    assert "functions." in failed["stderr"], "the traceback names the worker's file"
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_cancel_or_a_timeout_spares_the_process_and_its_other_tasks(serve, program):
+    daemon = serve(worker_pool(program, "workers = 3\nper_process = 3"))
+    client, pid = daemon.client, daemon.client.result(call(daemon, "describe"))["pid"]
+    spared, cancelled = call(daemon, "until_file", "gate"), call(daemon, "until_file", "never")
+    late = client.submit("w", "never", function="until_file", timeout=0.05)
+    until(lambda: client.get(cancelled).get("progress"))
+    client.cancel(cancelled)
+    assert client.wait(cancelled)["state"] == "cancelled"
+    assert "timed out" in client.wait(late)["error"]
+    (daemon.folder / "gate").touch()
+    assert client.result(spared) == pid == client.result(call(daemon, "describe"))["pid"]
+
+
+@pytest.mark.parametrize("program", ["python", "node"])
+def test_tasks_from_the_daemon_are_gathered_into_batches(serve, program):
+    client = serve(worker_pool(program, "workers = 6\nper_process = 6")).client
+    ids = client.submit_many("w", range(30), function="triple")
+    assert client.results(ids) == [[number, 3] for number in range(30)]
+
+
+@pytest.mark.parametrize("program", ["python", "node"])
+def test_a_task_finds_its_own_daemon_and_can_submit_while_that_stops(serve, program):
+    config = f"[service]\nstate_dir = 'elsewhere'\n{worker_pool(program)}"
+    daemon = serve(config, name="unusual.toml")
+    id = call(daemon, "follow_up", "gate")
+    until(lambda: daemon.client.get(id).get("progress"))
+    daemon.process.terminate()
+    until(lambda: "STOPPING" in daemon.cli("status"))
+    (daemon.folder / "gate").touch()
+    daemon.process.wait(30)
+    daemon.start()
+    assert daemon.client.result(daemon.client.result(id)) == "next"
+
+
+def test_retry_after_pauses_the_pool(daemon):
+    call(daemon, "fail", "later")
+    until(lambda: daemon.status()["pools"]["w"].get("hold"))
+    assert until(lambda: daemon.client.list(state="queued"))[0]["attempts"] == 0
+
+
+def test_submit_many_with_a_submit_timeout_does_not_wait_for_room(serve):
+    client = serve("[pools.p]\nworkers = 0\nqueue = 2\ncommand = ['cat']").client
+    with pytest.raises(hotpool.PartlySubmitted, match="2 of 3") as caught:
+        client.submit_many("p", range(3), submit_timeout=0)
+    assert isinstance(caught.value.results[2], hotpool.PoolFull)
