@@ -106,6 +106,17 @@ fn with_health_an_outage_costs_no_task_after_the_first_wave() {
 }
 
 #[test]
+fn a_script_that_ran_and_then_missed_a_program_is_not_run_again() {
+    let daemon = Daemon::start("[pools.p]\nworkers = 0\ncommand = ['true']");
+    daemon.write("draft", "#!/usr/bin/env sh\necho ran >> runs\nenv nosuchsh\n");
+    assert!(daemon.program("install").args(["draft", "job"]).status().unwrap().success());
+    let ids = [daemon.submit("p", ""), daemon.submit("p", "")];
+    daemon.reconfigure("[pools.p]\nworkers = 1\ncommand = ['./job']").expect(200);
+    ids.iter().for_each(|id| assert_eq!(daemon.wait(id)["state"], "failed"));
+    assert_eq!(daemon.read("runs"), "ran\nran\n");
+}
+
+#[test]
 fn an_interpreter_that_goes_missing_holds_the_pool_and_fails_nothing() {
     let mut daemon = Daemon::new("");
     std::fs::create_dir(daemon.path("bin")).unwrap();

@@ -123,7 +123,9 @@ impl Launcher {
         let interpreter = words.find(|word| !word.starts_with('-') && !word.contains('='))?;
         let (speaker, complaint) = stderr.split_once(": ")?;
         let missing = complaint.split(':').next()?.trim_matches(['\'', '"', '‘', '’']);
-        (speaker.rsplit('/').next() == Some("env") && missing.ends_with(interpreter)).then(|| {
+        // BusyBox's `env` puts words of its own before the name.
+        let missing = missing.rsplit(['\'', ' ']).next()?;
+        (speaker.rsplit('/').next() == Some("env") && missing == interpreter).then(|| {
             format!(
                 "cannot start {}: its #! line needs {interpreter}, which is not on PATH",
                 self.name()
