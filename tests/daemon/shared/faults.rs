@@ -198,3 +198,28 @@ fn a_daemon_signs_in_over_tls_and_says_why_it_cannot() {
     assert_eq!(daemon.wait(&daemon.submit("p", "x"))["state"], "succeeded");
     assert!(!daemon.log().contains("mistaken"));
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_task_whose_cancel_was_cut_short_never_runs() {
+    let nats = Nats::start(1);
+    let pool = |workers| format!("workers = {workers}\ncommand = ['tee', '-a', 'ran']");
+    let mut daemon = join(&nats, &pool(0));
+    let ids = super::batch(&daemon, (0..20).map(|n| json!({ "payload": format!("{n}\n") })));
+    // With deletes refused, a cancel stores the outcome and leaves the task's message.
+    let mut config = nats.stream("hotpool~p~tasks")["config"].take();
+    config["deny_delete"] = true.into();
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let context = async_nats::jetstream::new(async_nats::connect(nats.urls()).await.unwrap());
+        let _: serde_json::Value =
+            context.request("STREAM.UPDATE.hotpool~p~tasks", &config).await.unwrap();
+    });
+    ids[10..].iter().for_each(|id| _ = daemon.delete(&format!("/v1/tasks/{id}")).expect(503));
+    daemon.kill();
+    daemon.write("pool.toml", file(&nats, &pool(1)));
+    daemon.serve();
+    wait_connected(&daemon);
+    drain(&daemon);
+    assert_eq!(daemon.task(&ids[10])["state"], "cancelled");
+    assert_eq!(daemon.read("ran").lines().count(), 10);
+}

@@ -1,18 +1,18 @@
 //! One pool's backlog as this daemon knows it: its settings, its streams, and its latest counts.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use parking_lot::Mutex;
 
 use super::connection::{PATIENCE, away};
-use super::notes::Notes;
+use super::notes::{CANCELLED, Notes};
 use super::streams::{Counts, Stream, Streams};
 use crate::config::{PoolSettings, ServiceSettings};
 use crate::daemon::backend::interface::Undelivered;
 use crate::daemon::backend::runner::Runner;
-use crate::daemon::task::Result;
+use crate::daemon::task::{Result, Timestamp};
 
 /// What this daemon's file says, or last said, of the pool.
 pub struct Wanted {
@@ -44,6 +44,8 @@ pub struct Backlog {
     pub capacity: Mutex<Capacity>,
     /// The outcomes that waited for the pool's callbacks at the last look.
     undelivered: Mutex<Undelivered>,
+    /// When a waiting task was last cancelled, by NATS's clock, once that has been looked up.
+    last_cancel: Mutex<Option<Timestamp>>,
     /// The settings that the streams were last made to fit, and over which connection, since NATS
     /// may come back without its data.
     provided: ArcSwapOption<(Arc<Wanted>, u64)>,
@@ -52,9 +54,20 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn new(notes: Notes, runner: Arc<dyn Runner>, wanted: Wanted) -> Self {
-        let (consumers, capacity, undelivered, provided, providing) = Default::default();
+        let (consumers, capacity, undelivered, last_cancel, provided, providing) =
+            Default::default();
         let wanted = ArcSwap::from_pointee(wanted);
-        Self { notes, runner, wanted, consumers, capacity, undelivered, provided, providing }
+        Self {
+            notes,
+            runner,
+            wanted,
+            consumers,
+            capacity,
+            undelivered,
+            last_cancel,
+            provided,
+            providing,
+        }
     }
 
     pub fn streams(&self) -> &Streams {
@@ -72,6 +85,16 @@ impl Backlog {
 
     pub fn undelivered(&self) -> Undelivered {
         *self.undelivered.lock()
+    }
+
+    /// Whether a message stored at this time may belong to a task that was cancelled.
+    pub fn may_be_cancelled(&self, published: Timestamp) -> bool {
+        self.last_cancel.lock().is_none_or(|last| published <= last)
+    }
+
+    /// Has every message checked until the next look, since a cancel may have been marked.
+    pub fn forget_last_cancel(&self) {
+        *self.last_cancel.lock() = None;
     }
 
     /// Whether it has tasks or is to get some. A pool that is no longer shared finishes its backlog.
@@ -104,6 +127,9 @@ impl Backlog {
         if self.exists() {
             let counts = self.streams().count(Stream::Callbacks, &[]).await?;
             *self.undelivered.lock() = Undelivered { count: counts.messages, bytes: counts.bytes };
+            let mark = self.streams().last(Stream::Notes, CANCELLED).await?;
+            let at = mark.map_or(SystemTime::UNIX_EPOCH, |mark| mark.time.into());
+            *self.last_cancel.lock() = Some(at.into());
         }
         Ok(())
     }

@@ -111,6 +111,7 @@ impl Dispatcher {
                 && let Ok(mut hints) = client.subscribe(streams.cancel_subject()).await
             {
                 while let Some(hint) = hints.next().await {
+                    self.backlog.forget_last_cancel();
                     let seq = str::from_utf8(&hint.payload).ok().and_then(|text| text.parse().ok());
                     let nudge = seq.and_then(|seq| self.held.lock().messages.get(&seq).cloned());
                     nudge.inspect(|nudge| nudge.notify_one());
@@ -152,7 +153,8 @@ impl Dispatcher {
         let is_new = lease.deliveries == 1 && record.after.is_none();
         let mut pulled = PulledTask::new(backlog.clone(), record, nudge);
         if is_new {
-            pulled.short_until = self.held.lock().short_until;
+            let is_sure = !backlog.may_be_cancelled(lease.published);
+            pulled.short_until = self.held.lock().short_until.filter(|_| is_sure);
         } else {
             Box::pin(pulled.resume()).await?;
         }

@@ -166,8 +166,13 @@ impl Backend for Nats {
     }
 
     async fn cancel(&self, id: &TaskId) -> Result<()> {
-        self.notes_of(id)?.cancel(id).await?.inspect(|task| self.runner.ended(task));
-        Ok(())
+        let (notes, id, runner) = (self.notes_of(id)?, id.clone(), self.runner.clone());
+        // A task of its own, so that a client that hangs up does not leave it half done.
+        let cancel = tokio::spawn(async move {
+            notes.cancel(&id).await?.inspect(|task| runner.ended(task));
+            Ok(())
+        });
+        cancel.await.unwrap_or(Err(TaskError::Stopping))
     }
 
     async fn retry(&self, task: Task) -> Result<Option<Task>> {

@@ -15,6 +15,9 @@ use crate::daemon::task::{Result, StateName, Task, TaskError, TaskId, Timestamp}
 
 /// The subject among the notes that lists failed tasks. No task's id is a single token.
 pub const FAILED: &str = "failed";
+/// The subject among the notes that marks each cancel of a waiting task. A cancel that is cut short
+/// leaves its message behind, so no message from before the last mark may run unchecked.
+pub const CANCELLED: &str = "cancelled";
 /// The shortest and longest wait between two looks at a task that somebody waits for.
 const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(2));
 
@@ -139,18 +142,20 @@ impl Notes {
                     let message = self.message(record.message).await?;
                     record.payload = message.map(|message| message.payload).unwrap_or_default();
                 }
+                if is_waiting {
+                    let mark = self.0.subject(Stream::Notes, CANCELLED);
+                    self.0.connection.send(mark, PublishMessage::build()).await?.await?;
+                }
                 record.task.cancel(Timestamp::now());
                 let Some(written) = self.put(&mut record, seq).await? else { continue };
                 seq = written;
             }
+            let message = record.message.to_string().into();
+            self.0.connection.hint(self.0.cancel_subject(), message).await;
             if record.task.has_ended() {
                 self.announce(seq, &record).await?;
                 self.0.delete(Stream::Tasks, record.message).await?;
             }
-            self.0
-                .connection
-                .hint(self.0.cancel_subject(), record.message.to_string().into())
-                .await;
             return Ok(is_waiting.then_some(record.task));
         }
     }

@@ -49,6 +49,9 @@ impl NatsPool {
         loop {
             let (looked, wanted) = (backlog.refresh().await, backlog.wanted.load_full());
             self.reachable.store(looked.is_ok(), Relaxed);
+            if looked.is_err() {
+                backlog.forget_last_cancel();
+            }
             let pause = match (backlog.is_active(), &looked) {
                 (true, Err(_)) => AGAIN,
                 (false, Ok(())) => LOOK.1,
