@@ -4,7 +4,7 @@
 //! text with no line break, or spread over several lines, and one that cannot be read fails its task.
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -51,7 +51,7 @@ pub enum Said {
 pub struct Expected<'a, T> {
     pub is_ready: bool,
     /// The tasks that it holds, by id.
-    pub tasks: &'a HashMap<Arc<str>, T>,
+    pub tasks: &'a BTreeMap<Arc<str>, T>,
     pub max_output: usize,
 }
 
@@ -288,7 +288,7 @@ mod tests {
 
     /// The first message in some lines from a worker that holds the tasks t1 and t2.
     fn read(text: impl AsRef<[u8]>) -> Option<Said> {
-        let tasks = HashMap::from([("t1".into(), ()), ("t2".into(), ())]);
+        let tasks = BTreeMap::from([("t1".into(), ()), ("t2".into(), ())]);
         let (mut reader, expected) =
             (Reader::default(), Expected { is_ready: true, tasks: &tasks, max_output: 8 });
         let mut lines = text.as_ref().split(|&byte| byte == b'\n');

@@ -4,7 +4,7 @@
 //! task thus reads its own reply, with no hop through another tokio task. One that leaves passes the
 //! pipes back to the supervisor, so that an idle worker is heard too.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::process::ExitStatus;
@@ -54,7 +54,7 @@ struct State {
     reader: Reader,
     is_ready: bool,
     has_answered: bool,
-    calls: HashMap<Arc<str>, Call>,
+    calls: BTreeMap<Arc<str>, Call>,
     supervisor: Waker,
     end: Option<End>,
     /// Why the daemon ended it in the middle of its tasks.
@@ -108,7 +108,7 @@ impl Worker {
             reader: Reader::default(),
             is_ready: false,
             has_answered: false,
-            calls: HashMap::new(),
+            calls: BTreeMap::new(),
             supervisor: Waker::noop().clone(),
             end: None,
             cause: None,
