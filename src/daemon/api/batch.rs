@@ -15,9 +15,10 @@ use super::reply::{self, Answer};
 use super::request::{self, Name, Request, bad};
 use super::unread;
 use super::upload::Upload;
+use crate::daemon::backend::NewTask;
 use crate::daemon::budget::{Budget, Charge, Payload, Priority};
 use crate::daemon::engine::Batch;
-use crate::daemon::task::{NewTask, TaskError, TaskId};
+use crate::daemon::task::{TaskError, TaskId};
 use crate::daemon::wire::{BatchLine, BatchResult, Problem, decode_bytes};
 
 /// The most lines that have been read and not yet answered.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -11,8 +12,9 @@ use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
 use crate::config::Settings;
+use crate::daemon::budget::{Payload, SpillError};
 use crate::daemon::task::{
-    Idempotency, NewTask, Result, StateName, Task, TaskError, TaskId, Timestamp,
+    Idempotency, Options, Result, StateName, Task, TaskError, TaskId, Timestamp,
 };
 
 /// About the most bytes that one `find` or `list` brings back, before its last task.
@@ -77,6 +79,23 @@ pub trait Backend: Send + Sync {
 
     /// Stores what is left to store, once nothing runs any more.
     async fn close(&self);
+}
+
+/// A task before it is accepted.
+#[derive(Debug, Default)]
+pub struct NewTask {
+    pub payload: Payload,
+    pub options: Options,
+    pub delay: Duration,
+    /// How long it waits for room, in place of the pool's `submit_timeout`.
+    pub submit_timeout: Option<Duration>,
+    pub idempotency_key: Option<String>,
+}
+
+impl From<SpillError> for TaskError {
+    fn from(error: SpillError) -> Self {
+        Self::Unavailable(error.to_string())
+    }
 }
 
 pub struct Submission {

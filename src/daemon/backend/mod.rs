@@ -9,7 +9,7 @@ mod position;
 mod runner;
 
 pub use interface::{
-    Accepted, Backend, Deadline, Detail, End, Filter, Found, GivenUp, Page, READ_BYTES, Reply,
-    Retried, SharedBacklog, Submission, Undelivered, Want,
+    Accepted, Backend, Deadline, Detail, End, Filter, Found, GivenUp, NewTask, Page, READ_BYTES,
+    Reply, Retried, SharedBacklog, Submission, Undelivered, Want,
 };
 pub use runner::{Delivered, Delivery, Handout, Runner, Shutdown};

@@ -7,7 +7,8 @@ use bytes::Bytes;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::daemon::task::{NewTask, Result, Task, TaskError, Timestamp};
+use super::interface::NewTask;
+use crate::daemon::task::{Result, Task, TaskError, Timestamp};
 use crate::{Attempt, Config, Error, Pool, Verdict, WhenFull};
 
 /// Runs the tasks and deliveries that backends hand out, and keeps the counts.

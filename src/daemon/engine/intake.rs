@@ -9,8 +9,8 @@ use tokio::time::Instant;
 use super::backends::Backends;
 use super::runner::TaskRunner;
 use super::tasks::Tasks;
-use crate::daemon::backend::{Accepted, Deadline, Detail, Reply, Submission};
-use crate::daemon::task::{NewTask, Result, Task, TaskError, TaskId};
+use crate::daemon::backend::{Accepted, Deadline, Detail, NewTask, Reply, Submission};
+use crate::daemon::task::{Result, Task, TaskError, TaskId};
 
 #[derive(Clone)]
 pub struct Intake {

@@ -8,14 +8,14 @@ use tokio::sync::Semaphore;
 
 use super::outboxes::Outboxes;
 use super::resources::Resources;
-use crate::daemon::backend::{Delivered, Delivery, Handout, Runner, Shutdown};
+use crate::daemon::backend::{Delivered, Delivery, Handout, NewTask, Runner, Shutdown};
 use crate::daemon::flood;
 use crate::daemon::handler::{Handler, Outcome, Request};
 use crate::daemon::task::{
-    AttemptReport, Ending, NewTask, Result, Start, Task, TaskError, Timestamp,
+    AttemptReport, Ending, MAX_NAME, Result, Start, Task, TaskError, Timestamp, check_size,
 };
 use crate::reload::{Member, PoolSet};
-use crate::{Attempt, Config, DEFAULT_CLASS, Error, Pool, Totals, Verdict};
+use crate::{Attempt, DEFAULT_CLASS, Error, Pool, Totals, Verdict};
 
 /// With this many outcomes undelivered, submits that name the callback are refused.
 const MOST_UNDELIVERED: u64 = 100_000;
@@ -50,7 +50,8 @@ impl TaskRunner {
         }
     }
 
-    /// Runs the handler once for a task that has started, and returns the report, the outcome and the output.
+    /// Runs the handler once for a task that has started, and returns the report, the outcome and
+    /// the output.
     async fn run_handler(
         &self,
         (pool, attempt, resources): (&Pool, &Attempt, &Resources),
@@ -99,15 +100,24 @@ impl Runner for TaskRunner {
 
     async fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()> {
         let Member { settings, resources, .. } = &*self.open_member(pool)?;
-        task.check(pool, settings)?;
+        task.options.check()?;
+        let key = task.idempotency_key.as_deref();
+        check_size("idempotency key", key.map_or(0, str::len), MAX_NAME)?;
+        check_size("payload", task.payload.len(), settings.max_payload)?;
+        // An unset variable in a client would otherwise make all of its tasks one.
+        if key == Some("") {
+            return Err(TaskError::Invalid("the idempotency key is empty".into()));
+        }
+        let callback = task.options.callback.as_ref();
+        if let Some(name) = callback.filter(|name| !settings.callbacks.contains_key(*name)) {
+            return Err(TaskError::Invalid(format!("pool {pool} has no callback {name:?}")));
+        }
         let is_known =
             |class: &str| class == DEFAULT_CLASS || settings.config.classes.contains_key(class);
         if let Some(class) = task.options.class.as_deref().filter(|class| !is_known(class)) {
             return Err(self.refuse(pool, &Error::UnknownClass(class.into())));
         }
-        if let Some(name) =
-            task.options.callback.as_ref().filter(|_| undelivered >= MOST_UNDELIVERED)
-        {
+        if let Some(name) = callback.filter(|_| undelivered >= MOST_UNDELIVERED) {
             let why = format!("callback {name} has {MOST_UNDELIVERED} outcomes undelivered");
             return Err(TaskError::Full(why));
         }
@@ -184,14 +194,7 @@ impl Runner for TaskRunner {
         }
         let (report, outcome, output) =
             self.run_handler((&pool, attempt, resources), handler, task, payload, handout).await;
-        let config = pool.config();
-        let own = task.options.retries.map(|retries| Config::clone(&config).retries(retries));
-        let verdict = task.after_attempt(
-            report,
-            own.as_ref().unwrap_or(&config),
-            fastrand::f64(),
-            Timestamp::now(),
-        );
+        let verdict = task.after_attempt(report, &pool.config(), fastrand::f64(), Timestamp::now());
         if task.has_ended() {
             log_if_failed(task, outcome.cause());
             return (verdict, output);

@@ -1,7 +1,5 @@
 //! Why a request about tasks was refused.
 
-use crate::daemon::budget::SpillError;
-
 pub type Result<T, E = TaskError> = std::result::Result<T, E>;
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -35,12 +33,6 @@ pub enum TaskError {
     /// The backend holds something that cannot be understood.
     #[error("{0}")]
     Unreadable(String),
-}
-
-impl From<SpillError> for TaskError {
-    fn from(error: SpillError) -> Self {
-        Self::Unavailable(error.to_string())
-    }
 }
 
 impl TaskError {

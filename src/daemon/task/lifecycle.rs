@@ -107,7 +107,9 @@ impl Task {
         }
         (self.attempts, self.started_at, self.crashes) = (self.attempts + 1, Some(since), 0);
         (self.error, self.stderr) = (error, stderr);
-        let delay = config.retry_delay(self.attempts, jitter).filter(|_| verdict == Verdict::Retry);
+        let has_retry = self.attempts <= self.options.retries.unwrap_or(config.retries);
+        let delay = (has_retry && verdict == Verdict::Retry)
+            .then(|| config.backoff.delay(self.attempts, jitter));
         let (how, verdict) = match delay {
             _ if verdict == Verdict::Succeeded => (Ending::Succeeded, verdict),
             _ if self.cancelling => {

@@ -4,21 +4,21 @@
 mod delivery;
 mod error;
 mod id;
+mod idempotency;
 mod lifecycle;
 mod model;
 mod options;
 mod progress;
-mod submit;
 mod time;
 mod tracestate;
 
 pub use delivery::next_delivery;
 pub use error::{Result, TaskError};
 pub use id::TaskId;
+pub use idempotency::Idempotency;
 pub use lifecycle::{AttemptReport, Start};
 pub use model::{Ending, StateName, Task, TaskState};
-pub use options::{MAX_NAME, Options};
+pub use options::{MAX_NAME, Options, check_size};
 pub use progress::Progress;
-pub use submit::{Idempotency, NewTask};
 pub use time::{Timestamp, Wait};
 pub use tracestate::fit_tracestate;

@@ -5,8 +5,9 @@ use utoipa::{IntoParams, ToSchema};
 
 use super::problem::{Code, Problem};
 use super::time::Span;
+use crate::daemon::backend::NewTask;
 use crate::daemon::budget::Payload;
-use crate::daemon::task::{NewTask, Options, TaskId, fit_tracestate};
+use crate::daemon::task::{Options, TaskId, fit_tracestate};
 
 /// The options of a submit.
 #[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]

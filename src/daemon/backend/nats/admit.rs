@@ -15,10 +15,10 @@ use super::backlog::Backlog;
 use super::notes::{KeyOwner, Note};
 use super::record::{HEAD_ROOM, Record, hex};
 use super::streams::{Counts, Stream, consumer_of};
-use crate::daemon::backend::interface::{Accepted, Deadline, Reply, Submission};
+use crate::daemon::backend::interface::{Accepted, Deadline, NewTask, Reply, Submission};
 use crate::daemon::backend::keys_in_use::{KeyGuard, KeysInUse, Run};
 use crate::daemon::budget::Payload;
-use crate::daemon::task::{NewTask, Result, Task, TaskError, Timestamp};
+use crate::daemon::task::{Result, Task, TaskError, Timestamp};
 use crate::{Config, Error, WhenFull};
 
 /// The longest wait between two looks at a full backlog.

@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::daemon::backend::format_1;
-use crate::daemon::task::{Idempotency, NewTask, Task, TaskId, TaskState, Timestamp, Wait};
+use crate::daemon::backend::interface::NewTask;
+use crate::daemon::task::{Idempotency, Task, TaskId, TaskState, Timestamp, Wait};
 
 /// The format that this version writes. Records of format 1 do not give their number.
 const FORMAT: u32 = 2;
