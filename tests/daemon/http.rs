@@ -130,7 +130,8 @@ fn a_waiter_that_has_gone_frees_its_seat() {
                 sent.0.read_exact(&mut status).is_ok() && status.ends_with(b"200")
             })
         });
-        daemon.get(&brief).expect(200);
+        // Those 16 connections give up their seats a moment after they are closed.
+        wait_until("room to wait", || daemon.get(&brief).status == 200);
     }
 }
 
