@@ -6,6 +6,9 @@ use crate::Config;
 use crate::daemon::handler::Downstream;
 use crate::daemon::wire::Pool;
 
+/// A slowdown in which no attempt has ended for this many seconds is a hang.
+const HANG: f64 = 10.0;
+
 /// What is known of a pool beyond its status. Times are in seconds.
 #[derive(Default)]
 pub struct Findings {
@@ -13,6 +16,10 @@ pub struct Findings {
     pub run: Option<f64>,
     pub usual_run: Option<f64>,
     pub slowdown: Option<Slowdown>,
+    /// How long attempts have been running with none ending.
+    pub stuck_for: f64,
+    /// The length of a recent freeze of the daemon itself.
+    pub freeze: Option<f64>,
     /// The paces before and after a grow that did not help.
     pub futile_grow: Option<(Pace, Pace)>,
     pub downstream: Downstream,
@@ -24,6 +31,23 @@ pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> 
         return vec!["workers is 0, so the pool is paused".into()];
     }
     let mut advice = troubles(pool, findings);
+    // After a freeze, or in a hang, there is no run time to size or forecast by.
+    if let Some(freeze) = findings.freeze {
+        advice.push(format!(
+            "the daemon itself stood still for about {}, which distorts the recent times",
+            time(freeze)
+        ));
+        return advice;
+    }
+    if findings.slowdown.is_some() && findings.stuck_for >= HANG {
+        advice.push(format!(
+            "no attempt has ended for {}, with {} running; see `hotpool list --state running`, \
+             end those that hang with `hotpool cancel ID`, and set or lower `timeout`",
+            time(findings.stuck_for),
+            pool.running,
+        ));
+        return advice;
+    }
     // Failures that come back at once, or hang, say nothing of what the load needs.
     let Pool { recent, .. } = pool;
     let may_grow = findings.slowdown.is_none()
@@ -55,8 +79,10 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
     }
     if recent.failed_per_second > 0.0 {
         let cause = downstream.last_failure.as_ref().map(|cause| format!(" ({cause})"));
+        // That command also takes earlier failures, so the latest cause cannot show it to be safe.
         advice.push(format!(
-            "tasks failed, {}{}; once that is put right, `hotpool retry --failed {name}`",
+            "tasks failed, {}{}; any that timed out or lost its connection may have been acted on, \
+             so check before `hotpool retry --failed {name}`, which would do it twice",
             lately(recent.failed_per_second),
             cause.unwrap_or_default(),
         ));
@@ -230,6 +256,29 @@ mod tests {
                 advice[0].starts_with(first) && !advice.concat().contains("need"),
                 "{advice:?}"
             );
+        }
+    }
+
+    #[test]
+    fn advice_to_retry_warns_that_the_tasks_may_have_been_acted_on() {
+        let recent = Recent { failed_per_second: 1.0, ..Recent::default() };
+        let advice = at_100_ms(&Pool { recent, ..overloaded() }, Config::new(4));
+        assert!(
+            advice[0].contains("retry --failed") && advice[0].contains("may have been acted on")
+        );
+    }
+
+    #[test]
+    fn a_hang_or_a_freeze_is_named_and_draws_no_forecast() {
+        let slowdown = Some(Slowdown { usual: 0.2, now: 80.0 });
+        let hang = Findings { slowdown, stuck_for: 80.0, ..Findings::default() };
+        let freeze = Findings { freeze: Some(35.0), run: Some(2.0), ..Findings::default() };
+        for (findings, words) in
+            [(hang, "`hotpool cancel ID`"), (freeze, "stood still for about 35 s")]
+        {
+            let advice = advise(&overloaded(), &Config::new(4), &findings).concat();
+            assert!(advice.contains(words), "{advice}");
+            assert!(!advice.contains("need") && !advice.contains("a wait of"), "{advice}");
         }
     }
 

@@ -57,7 +57,9 @@ impl Track {
 
     fn add(&mut self, now: Sample) {
         let last = &self.samples[self.samples.len() - 1];
-        self.trend.observe(&last.stats, &now.stats, now.at.duration_since(last.at));
+        if self.baseline.freeze(std::slice::from_ref(last), &now).is_none() {
+            self.trend.observe(&last.stats, &now.stats, now.at.duration_since(last.at));
+        }
         self.baseline.observe(&self.samples, &now);
         let Stats { generation, workers, running, queued, .. } = now.stats;
         let (at, recent) = (Timestamp::now(), now.since(last));
@@ -73,13 +75,15 @@ impl Track {
 
     fn log_slowdown(&mut self, view: &PoolView, now: &Sample) {
         let pool = view.pool.name();
+        let is_measurable =
+            view.hold.is_none() && self.baseline.freeze(&self.samples, now).is_none();
         match (self.baseline.slowdown(&self.samples, now), self.logged_slow) {
             (Some(slowdown), None) if self.baseline.slow_for() >= LOG_AFTER => {
                 tracing::warn!(pool, "{pool}: {}", advice::slow(slowdown, view.handler));
                 self.logged_slow = Some(now.at);
             }
             // A pool that is held, or has nothing to do, is not known to be quick again.
-            (None, Some(logged)) if now.at - logged >= LOG_INTERVAL && view.hold.is_none() => {
+            (None, Some(logged)) if now.at - logged >= LOG_INTERVAL && is_measurable => {
                 if let Some(run) = now.since(&self.samples[self.samples.len() - 1]).run {
                     tracing::info!(
                         pool,
@@ -157,7 +161,10 @@ impl Monitor {
     pub fn describe(&self, view: &PoolView) -> Pool {
         let (now, config) = (sample_of(view), view.pool.config());
         let past = |track: &Track| {
+            let last = &track.samples[track.samples.len() - 1];
             let findings = Findings {
+                stuck_for: track.baseline.stuck_for(last, &now).as_secs_f64(),
+                freeze: track.baseline.freeze(&track.samples, &now).map(|gap| gap.as_secs_f64()),
                 usual_run: track.baseline.usual(),
                 slowdown: track.baseline.slowdown(&track.samples, &now),
                 futile_grow: track.trend.futile_grow(),

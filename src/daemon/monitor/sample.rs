@@ -16,6 +16,11 @@ pub struct Sample {
 }
 
 impl Sample {
+    /// The time since the sample before, if it is so long that the daemon cannot have been running.
+    pub fn freeze_since(&self, last: &Self) -> Option<Duration> {
+        Some(self.at - last.at).filter(|gap| *gap > 2 * PERIOD)
+    }
+
     pub fn since(&self, earlier: &Self) -> Recent {
         let window_seconds = self.at.duration_since(earlier.at).as_secs_f64();
         // One task in a pool's first millisecond is not a thousand a second.
