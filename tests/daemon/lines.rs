@@ -116,6 +116,22 @@ fn ctrl_c_says_what_became_of_every_line() {
 }
 
 #[test]
+fn ctrl_c_counts_the_lines_that_ended_behind_an_unfinished_one() {
+    let daemon = Daemon::start(&format!("[pools.p]\nworkers = 2\n{GATED}"));
+    for line in 2..=4 {
+        daemon.write(&format!("gate.{line}"), "");
+    }
+    let child = spawn(&daemon, LINES, &numbers(4));
+    daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 3);
+    signal(&child, Signal::INT);
+    assert_eq!(exit(child), Some(130));
+    let report = "4 lines accepted: 3 succeeded, 0 did not, 1 left with the daemon\n\
+        not printed, since output keeps the input's order: 3 lines that ended\n";
+    assert!(daemon.read("err").contains(report), "{}", daemon.read("err"));
+    daemon.write("gate", "");
+}
+
+#[test]
 fn it_rides_out_a_crash_and_with_a_key_submits_no_line_twice() {
     let mut daemon = Daemon::start(&format!("[pools.p]\nworkers = 2\nqueue = 4\n{GATED}"));
     let args = [LINES, &["--idempotency-key", "run"]].concat();

@@ -31,6 +31,8 @@ const BATCH_TIME: Duration = Duration::from_millis(50);
 /// How long Ctrl-C waits to learn the fate of lines already sent: just over the default
 /// `submit_timeout`.
 const LAST_ANSWERS: Duration = Duration::from_secs(6);
+/// How long it then waits to learn which tasks have ended.
+const LAST_OUTCOMES: Duration = Duration::from_secs(1);
 
 pub struct Args {
     pub pool: String,
@@ -85,12 +87,15 @@ pub async fn run(client: &Client, args: &Args, json: bool) -> Result<()> {
     let mut feed = Box::pin(run.feed(sender));
     let mut follow = Box::pin(run.printer.follow(client, receiver));
     // Even if the input fails, the tasks that were accepted are seen to their end.
-    let mut fed = None;
+    let (mut fed, mut interrupted) = (None, false);
     let followed = loop {
         tokio::select! {
             result = &mut feed, if fed.is_none() => fed = Some(result),
             result = &mut follow => break result,
-            () = signalled() => break Err(Exit::Interrupted.because("interrupted")),
+            () = signalled() => {
+                interrupted = true;
+                break Err(Exit::Interrupted.because("interrupted"));
+            }
         }
     };
     run.printer.progress.finish_and_clear();
@@ -99,6 +104,14 @@ pub async fn run(client: &Client, args: &Args, json: bool) -> Result<()> {
         tokio::select! {
             result = &mut feed => fed = Some(result),
             () = sleep(LAST_ANSWERS) => {}
+            () = signalled() => {}
+        }
+    }
+    if interrupted {
+        run.printer.last_call.cancel();
+        tokio::select! {
+            _ = &mut follow => {}
+            () = sleep(LAST_OUTCOMES) => {}
             () = signalled() => {}
         }
     }
@@ -177,7 +190,7 @@ impl Run<'_> {
         let most =
             fitting(pool.max_output).max(likely.min(2 * pool.workers)).max(pool.workers).max(1);
         let unfetched = ((accepted - printer.fetched()) as usize).saturating_sub(pool.scheduled);
-        let unprinted = accepted - printer.tally.get().ended();
+        let unprinted = accepted - printer.printed.get();
         most.saturating_sub(unfetched).min(MAX_AHEAD.saturating_sub(unprinted) as usize)
     }
 
@@ -311,6 +324,12 @@ impl Run<'_> {
         }
         if self.refused.get() > 0 {
             text += &format!("; {} refused", term::count(self.refused.get(), "line"));
+        }
+        let unprinted = tally.ended() - self.printer.printed.get();
+        if unprinted > 0 {
+            let lines = term::count(unprinted, "line");
+            text +=
+                &format!("\nnot printed, since output keeps the input's order: {lines} that ended");
         }
         let mut next = self.settled.get() + 1;
         if let Some(last) = self.unsettled.borrow().iter().take(self.sent.get()).next_back() {

@@ -14,6 +14,7 @@ use hyper::Method;
 use indicatif::ProgressBar;
 use serde::Serialize;
 use tokio::sync::{Notify, mpsc};
+use tokio_util::sync::CancellationToken;
 
 use super::client::{Client, Reconnect};
 use super::exit::Exit;
@@ -48,7 +49,7 @@ struct Row<'a> {
     outcome: &'a Outcome,
 }
 
-/// The tasks that have been printed, by how they ended.
+/// The tasks that are known to have ended, by how, whether or not they have been printed.
 #[derive(Clone, Copy, Default)]
 pub struct Tally {
     pub succeeded: u64,
@@ -67,7 +68,6 @@ impl Tally {
 /// Describes the bytes to print for a task: its output, and after that any remark for stderr.
 struct Printout {
     output_length: usize,
-    count: fn(&mut Tally) -> &mut u64,
 }
 
 pub struct Printer {
@@ -76,6 +76,10 @@ pub struct Printer {
     many: bool,
     pub progress: ProgressBar,
     pub tally: Cell<Tally>,
+    /// The outcomes whose turn to be printed has come.
+    pub printed: Cell<u64>,
+    /// Has [`follow`](Self::follow) ask once more what has ended, and then return.
+    pub last_call: CancellationToken,
     /// The longest output so far.
     pub longest: Cell<Option<usize>>,
     fetched: RefCell<Reorder<Printout>>,
@@ -84,8 +88,9 @@ pub struct Printer {
 
 impl Printer {
     pub fn new(json: bool, many: bool, progress: ProgressBar) -> Self {
-        let (tally, longest, more_fetched) = Default::default();
-        Self { json, many, progress, tally, longest, fetched: Reorder::new().into(), more_fetched }
+        let (tally, printed, last_call, longest, more_fetched) = Default::default();
+        let fetched = Reorder::new().into();
+        Self { json, many, progress, tally, printed, last_call, longest, fetched, more_fetched }
     }
 
     /// The outcomes that no longer depend on the daemon.
@@ -156,14 +161,21 @@ impl Printer {
             if awaited.is_empty() {
                 return Ok(());
             }
-            if awaited.len() == 1 && tasks.is_closed() {
+            let is_last = self.last_call.is_cancelled();
+            if is_last {
+                wait = BRIEF_WAIT;
+            } else if awaited.len() == 1 && tasks.is_closed() {
                 wait = LAST_WAIT;
             }
             let (began, ended) = (Instant::now(), RefCell::new(Vec::new()));
             let asked = Vec::from_iter(&awaited);
             let asks =
                 asked.chunks(MAX_OUTCOME_IDS).map(|tasks| self.ask(client, tasks, wait, &ended));
-            let result = try_join_all(asks).await;
+            let asks = try_join_all(asks);
+            if is_last {
+                return asks.await.map(drop);
+            }
+            let result = self.last_call.run_until_cancelled(asks).await.transpose();
             let ended = ended.into_inner();
             for turn in &ended {
                 awaited.remove(turn);
@@ -198,7 +210,7 @@ impl Printer {
         while let Some(outcomes) = answer.lines::<Outcome>().await? {
             for (outcome, (turn, task)) in outcomes.into_iter().zip(&mut tasks) {
                 if outcome.task.as_ref().is_none_or(|task| task.state.is_final()) {
-                    let (printout, bytes) = self.render(task.line, outcome)?;
+                    let (printout, bytes) = self.count_and_render(task.line, outcome)?;
                     self.longest.set(self.longest.get().max(Some(bytes.len())));
                     self.fetched
                         .borrow_mut()
@@ -216,7 +228,7 @@ impl Printer {
         }
     }
 
-    fn render(&self, line: Option<u64>, outcome: Outcome) -> Result<(Printout, Vec<u8>)> {
+    fn count_and_render(&self, line: Option<u64>, outcome: Outcome) -> Result<(Printout, Vec<u8>)> {
         let (count, remark): (fn(&mut Tally) -> &mut u64, _) = match &outcome.task {
             None => (|tally| &mut tally.unknown, Some("is unknown, or no longer retained".into())),
             Some(task) if task.state != StateName::Succeeded => {
@@ -237,7 +249,10 @@ impl Printer {
         if (self.many || self.json) && bytes.last().is_some_and(|last| *last != b'\n') {
             bytes.push(b'\n');
         }
-        let printout = Printout { output_length: bytes.len(), count };
+        let mut tally = self.tally.get();
+        *count(&mut tally) += 1;
+        self.tally.set(tally);
+        let printout = Printout { output_length: bytes.len() };
         if let Some(remark) = remark.filter(|_| !self.json) {
             let line = line.map(|line| format!("line {line}: ")).unwrap_or_default();
             bytes.extend(format!("{line}task {} {remark}", term::line(&outcome.id)).bytes());
@@ -249,10 +264,8 @@ impl Printer {
     async fn print_fetched(&self) -> Result<()> {
         let mut output = Vec::new();
         let next = || self.fetched.borrow_mut().pop().context(CANNOT_HOLD);
-        while let Some((Printout { output_length, count }, bytes)) = next()? {
-            let mut tally = self.tally.get();
-            *count(&mut tally) += 1;
-            self.tally.set(tally);
+        while let Some((Printout { output_length }, bytes)) = next()? {
+            self.printed.update(|printed| printed + 1);
             let (printed, remark) = bytes.split_at(output_length);
             output.extend_from_slice(printed);
             if output.len() >= WRITE_SIZE || !remark.is_empty() {
