@@ -152,3 +152,27 @@ fn a_damaged_delivery_is_dropped_with_a_line_that_names_its_task() {
     assert!(daemon.wait_log("a callback is not told").contains(&id));
     assert_eq!(daemon.output(&id), "a");
 }
+
+#[test]
+fn the_loss_of_unfinished_tasks_is_logged_and_stays_in_the_status_until_it_is_cleared() {
+    let mut daemon = Daemon::start(&config(0));
+    for n in 0..30 {
+        daemon.submit("p", format!("task {n}.{}", " ".repeat(400)));
+    }
+    damage(&mut daemon, |daemon| {
+        let mut file = fs::read(daemon.path(JOURNAL)).unwrap();
+        let is_hit =
+            |page: &&mut [u8]| page[0] == 13 && memchr::memmem::find(page, b"task 15.").is_some();
+        file.chunks_mut(4096).filter(is_hit).for_each(|page| page.fill(0));
+        daemon.write(JOURNAL, file);
+    });
+    assert!(daemon.wait_log("unfinished tasks were lost").contains("journal.damaged.db"));
+    damage(&mut daemon, |_| {});
+    let status = daemon.cli(&["status"]).ok().to_string();
+    assert!(
+        status.contains("TASKS WERE LOST") && status.contains("journal.damaged.db"),
+        "{status}"
+    );
+    fs::remove_file(daemon.path(".hotpool/journal.lost.txt")).unwrap();
+    assert!(!daemon.cli(&["status"]).ok().contains("LOST"));
+}

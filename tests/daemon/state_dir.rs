@@ -31,6 +31,8 @@ fn a_deleted_state_dir_gets_its_backlog_back_and_status_says_what_to_do() {
     tcp.post("/v1/pools/p/tasks", "c").expect(503);
     wait_until("the advice", || daemon.cli(&["status"]).stdout.contains("restart hotpool"));
     tcp.get("/healthz").expect(503);
+    daemon.wait_log("new ones are still refused");
+    assert!(!daemon.log().contains("can be written again"));
     assert_second_is_refused(&daemon);
     all_run(daemon, &ids);
 }

@@ -68,6 +68,7 @@ pub async fn status(api: Daemon) -> Answer {
         backlog_size,
         log_lines_dropped: crate::daemon::stderr::dropped(),
         journal_error: api.engine.journal_error(),
+        journal_loss: api.engine.journal_loss(),
         config: ConfigStatus {
             path: file.path.display().to_string(),
             path_base64: base64(&file.path),

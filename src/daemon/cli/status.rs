@@ -74,6 +74,9 @@ fn render(status: &Status) -> String {
     if let Some(error) = &status.journal_error {
         lines.push(alarm("THE JOURNAL CANNOT BE WRITTEN; submits are refused", error));
     }
+    if let Some(loss) = &status.journal_loss {
+        lines.push(alarm("UNFINISHED TASKS WERE LOST", loss));
+    }
     if status.stopping {
         lines.push(alarm(
             "STOPPING",

@@ -98,6 +98,11 @@ impl Engine {
         self.backends.journal.backlog()
     }
 
+    /// The notice that damage cost unfinished tasks, until it is cleared.
+    pub fn journal_loss(&self) -> Option<String> {
+        self.backends.journal.loss()
+    }
+
     /// Why the journal takes no new tasks, while it does not.
     pub fn journal_error(&self) -> Option<String> {
         self.backends.journal.error()

@@ -29,6 +29,8 @@ pub struct Status {
     pub log_lines_dropped: u64,
     /// Null unless the journal cannot be written, in which case submits get 503.
     pub journal_error: Option<String>,
+    /// Null unless damage to the journal cost unfinished tasks. It says how to clear it.
+    pub journal_loss: Option<String>,
     pub config: ConfigStatus,
     /// By name.
     pub pools: std::collections::BTreeMap<String, Pool>,

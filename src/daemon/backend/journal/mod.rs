@@ -26,7 +26,7 @@ use async_trait::async_trait;
 
 use self::accept::Acceptor;
 use self::context::JournalContext;
-use self::file::JournalFile;
+use self::file::{JournalFile, LossNotice};
 use self::pools::LocalPools;
 use self::quota::Quota;
 use self::running::RunningFile;
@@ -46,6 +46,7 @@ const CACHE_BYTES: u64 = 16 << 20;
 pub struct Journal {
     pools: Arc<LocalPools>,
     acceptor: Acceptor,
+    loss: Arc<LossNotice>,
 }
 
 impl Journal {
@@ -55,6 +56,7 @@ impl Journal {
         let file = tokio::task::spawn_blocking(move || JournalFile::open(&dir)).await??;
         let (running, suspects) = RunningFile::open(file.running()?)?;
         let (prefix, recovered_up_to) = (file.store.prefix.clone(), file.store.last_seq()?);
+        let loss = file.loss.clone();
         let writer = Writer::start(file, Retention::of(settings))?;
         writer.record(move |store: &mut Store| store.count_crash(&suspects), true);
         let pools = Arc::new(LocalPools::new(JournalContext {
@@ -68,7 +70,7 @@ impl Journal {
             cache: Quota::new(2),
             outcome_memory: Default::default(),
         }));
-        let journal = Self { pools, acceptor: Acceptor::new(recovered_up_to) };
+        let journal = Self { pools, acceptor: Acceptor::new(recovered_up_to), loss };
         journal.set_limits(settings);
         Ok(journal)
     }
@@ -102,6 +104,11 @@ impl Journal {
     pub fn backlog(&self) -> (u64, u64) {
         let quota = &self.pools.context.backlog;
         (quota.used(), quota.limit())
+    }
+
+    /// The notice that damage cost unfinished tasks, until it is cleared.
+    pub fn loss(&self) -> Option<String> {
+        self.loss.text()
     }
 
     /// Why the journal takes no new tasks, while it does not.

@@ -2,10 +2,12 @@
 
 use std::fs::{self, File};
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Context, bail};
 
+use super::loss::LossNotice;
 use super::open::{self, Draft};
 use super::space::Space;
 use super::state_dir::{Locked, StateDir, Tampering, Watch, is_at, log_of, private};
@@ -15,6 +17,7 @@ use crate::daemon::task::Timestamp;
 pub struct JournalFile {
     pub store: Store,
     pub space: Space,
+    pub loss: Arc<LossNotice>,
     dir: StateDir,
     watch: Watch,
     /// Names the tasks that are running. It stands for the directory's other files too: if it has
@@ -46,9 +49,12 @@ impl JournalFile {
         File::open(&dir.path)?.sync_all().context("cannot sync the state directory")?;
         let (space, watch) = (Space::new(&dir.path, &store)?, Watch::new(&dir)?);
         let (running, link) = (private(&dir.path.join("running"))?, Link::Open);
+        let loss = Arc::new(LossNotice::beside(&dir.journal));
+        loss.load();
         Ok(Self {
             store,
             space,
+            loss,
             dir,
             watch,
             running,
@@ -128,6 +134,7 @@ impl JournalFile {
         if open::is_disconnected(&self.store) {
             self.link = Link::Closed;
         }
+        self.loss.load();
         repaired?;
         if let Link::Closed = self.link {
             if !path.exists() {

@@ -9,6 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use rusqlite::config::DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE as NO_CHECKPOINT_ON_CLOSE;
 use rusqlite::{Connection, ErrorCode, OpenFlags};
 
+use super::loss::LossNotice;
 use super::state_dir::{log_of, private};
 use crate::daemon::backend::journal::store::{self, Losses, Store};
 
@@ -148,20 +149,33 @@ pub fn rebuild(store: &mut Store, path: &Path) -> anyhow::Result<()> {
     // fails if the log is what is damaged. A link keeps the old file for inspection, if links work.
     let (_, damaged) = (checkpoint(store), path.with_extension("damaged.db"));
     let _ = fs::remove_file(&damaged);
-    let _ = fs::hard_link(path, &damaged);
+    let kept = match fs::hard_link(path, &damaged) {
+        Ok(()) => format!("the damaged file is kept as {}", damaged.display()),
+        Err(error) => format!("the damaged file could not be kept: {error}"),
+    };
+    let lost = describe(&losses);
+    let report =
+        format!("the journal was damaged and has been rebuilt{lost}; check the disk; {kept}");
+    if losses.tables.contains(&"live") {
+        LossNotice::beside(path).write(&report)?;
+    }
     disconnect(store)?;
     draft.install(path)?;
-    tracing::error!(
-        "the journal was damaged and has been rebuilt{}; check the disk, and then delete {}",
-        describe(&losses),
-        damaged.display()
-    );
+    tracing::error!("{report}");
     Ok(())
 }
 
 pub fn describe(Losses { rows, tables }: &Losses) -> String {
     let rows = (*rows > 0).then(|| format!("; records lost: {rows}"));
-    let pages = tables.iter().map(|table| format!("; pages of the table `{table}` are lost"));
+    let pages = tables.iter().map(|table| match *table {
+        "live" => "; an unknown number of unfinished tasks were lost, and will not run unless \
+                   they are submitted again"
+            .into(),
+        "finished" => "; the records of some finished tasks were lost".into(),
+        "keys" => "; some idempotency keys were lost".into(),
+        "deliveries" => "; some undelivered callbacks were lost".into(),
+        other => format!("; some {other} were lost"),
+    });
     rows.into_iter().chain(pages).collect()
 }
 

@@ -108,7 +108,10 @@ impl JournalThread<'_> {
         });
         if worked && was_failing {
             self.inbox.set_unwritable(None);
-            tracing::info!("the journal can be written again");
+            match self.inbox.error() {
+                None => tracing::info!("the journal can be written again"),
+                Some(_) => tracing::warn!("accepted tasks go on, but new ones are still refused"),
+            }
         }
         worked
     }
