@@ -30,9 +30,9 @@ impl Limiter {
         }
     }
 
-    /// While this is set, each start takes the task that lies this far along its class's
-    /// queue, from 0 (the usual one) to 1 (the newest). That tells a run of bad tasks from an
-    /// outage. Each start then walks that queue, so use it with a cap of 1.
+    /// While this is set, each start takes the task that lies this far along the untried tasks of
+    /// its class, if any, from 0 (the oldest) to 1 (the newest). That tells a run of bad tasks from
+    /// an outage. Each start then walks that queue, so use it with a cap of 1.
     #[cfg(feature = "daemon")]
     pub(crate) fn probe_at(&self, depth: Option<f64>) {
         if let Some(pool) = self.pool.upgrade() {

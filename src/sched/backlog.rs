@@ -357,12 +357,15 @@ impl<T> Backlog<T> {
     }
 
     /// The task that lies this far, from 0 to 1, along those queued in the class of `first` that
-    /// `per_key` lets start.
+    /// have not been tried and that `per_key` lets start.
     #[cold]
     pub fn further_back(&mut self, first: Id, depth: f64) -> Option<Id> {
         let queued = &self.classes[usize::from(self.entries[first].class)].queued;
         let mut allowed = queued.to_vec(&mut self.entries);
-        allowed.retain(|id| self.key_allows(*id));
+        allowed.retain(|id| {
+            let entry = &self.entries[*id];
+            entry.attempts == 0 && !entry.put_back && self.key_allows(*id)
+        });
         let last = allowed.len().checked_sub(1)?;
         Some(allowed[last.min((depth * last as f64).round() as usize)])
     }

@@ -41,7 +41,7 @@ impl<T> Sched<T> {
         self.apply_limits();
     }
 
-    /// Makes each start take the task that lies this far along the queue, from 0 to 1.
+    /// Makes each start take the task that lies this far, from 0 to 1, along the untried, if any.
     #[cfg(any(test, feature = "daemon"))]
     pub fn probe_at(&mut self, owner: OwnerId, depth: Option<f64>) {
         self.limits.set_probe_depth(owner, depth);

@@ -31,7 +31,7 @@ pub struct Downstream {
     pub held: Option<String>,
     /// Why its limit is below `workers`, if it is.
     pub limited: Option<String>,
-    /// How far along the backlog the next task should be taken, from 0 to 1.
+    /// How far along the untried tasks the next should be taken, from 0 to 1.
     pub probe_at: Option<f64>,
     /// The attempts that have timed out since the daemon started.
     pub timeouts: u64,
@@ -184,9 +184,10 @@ impl Driver {
             Some(HealthWatch { failure: Some(failure), .. }) => {
                 Some(format!("{cause}; waiting for the health check, which gives: {failure}"))
             }
-            _ => self.policy.is_probing().then(|| {
-                format!("{cause}; probing with one task at a time after {bad_calls} failures")
-            }),
+            _ => self
+                .policy
+                .is_probing()
+                .then(|| format!("{cause}; probing after {bad_calls} failures")),
         }
     }
 

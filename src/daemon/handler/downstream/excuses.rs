@@ -13,13 +13,23 @@ const PATIENCE: Duration = Duration::from_secs(15);
 /// The failures in an outage that cost a task no retry.
 const FREE_FAILURES: u32 = 3;
 
+/// A task that fails is to blame once others have succeeded between its failures: once, or twice if
+/// the pool was held meanwhile, since an outage may let one call through.
+const PROOF: u32 = 2;
+
 /// The tasks that are remembered. So many in trouble at once are not bad tasks.
 const MAX_TASKS: usize = 16 * 1024;
 
 #[derive(Default)]
 pub struct Excuses {
     refused: HashMap<u64, Refusals>,
-    failed: HashMap<u64, u32>,
+    failed: HashMap<u64, Failures>,
+    /// When the latest call that was answered began.
+    last_answered: Option<Instant>,
+    /// When a task that had failed was last answered, which shows that failures can pass.
+    last_redeemed: Option<Instant>,
+    /// When a task last failed in a hold.
+    last_outage: Option<Instant>,
     /// When a task was last refused for the first time, or was taken after a refusal. Both suggest
     /// that the downstream is refusing tasks because it is busy.
     last_busy: Option<Instant>,
@@ -32,15 +42,29 @@ struct Refusals {
     while_others_succeeded: u32,
 }
 
+struct Failures {
+    last: Instant,
+    in_outages: u32,
+    evidence: u32,
+}
+
 impl Excuses {
     /// Notes that the downstream took a task, in a call that began at `began`.
     pub fn answered(&mut self, task: u64, began: Instant, now: Instant) {
-        self.failed.remove(&task);
+        self.last_answered = self.last_answered.max(Some(began));
+        if self.failed.remove(&task).is_some() {
+            self.last_redeemed = Some(now);
+        }
         if self.refused.remove(&task).is_some() {
             (self.last_busy, self.others_succeed) = (Some(now), false);
         } else if self.last_busy.is_some_and(|busy| began >= busy) {
             self.others_succeed = true;
         }
+    }
+
+    /// Whether the task has been refused before, and others have succeeded since.
+    pub fn is_singled_out(&self, task: u64) -> bool {
+        self.others_succeed && self.refused.contains_key(&task)
     }
 
     /// Notes a refusal, and says whether the task is let off.
@@ -57,12 +81,27 @@ impl Excuses {
             || now - refusals.since < PATIENCE
     }
 
-    /// Notes a failure in an outage, and says whether the task is let off.
-    pub fn excuse_failure(&mut self, task: u64) -> bool {
+    /// Notes a failure, and says whether the task is to blame for it.
+    pub fn blame_failure(&mut self, task: u64, now: Instant) -> bool {
         make_room(&mut self.failed);
-        let failures = self.failed.entry(task).or_default();
-        *failures = failures.saturating_add(1);
-        *failures <= FREE_FAILURES
+        let first = Failures { last: now, in_outages: 0, evidence: 0 };
+        let failures = self.failed.entry(task).or_insert(first);
+        let last = Some(std::mem::replace(&mut failures.last, now));
+        if self.last_redeemed >= last {
+            failures.evidence = 0;
+        } else if self.last_answered >= last && failures.evidence < PROOF {
+            failures.evidence += if self.last_outage >= last { 1 } else { PROOF };
+        }
+        failures.evidence >= PROOF
+    }
+
+    /// Notes that the failure just seen came in an outage, and says whether the task is let off.
+    pub fn excuse_failure(&mut self, task: u64, now: Instant) -> bool {
+        self.last_outage = Some(now);
+        self.failed.get_mut(&task).is_some_and(|failures| {
+            failures.in_outages = failures.in_outages.saturating_add(1);
+            failures.in_outages <= FREE_FAILURES
+        })
     }
 }
 

@@ -11,7 +11,8 @@
 //! 4. A probe that is answered ends the hold. The limit starts at 1, and each answer adds one.
 //! 5. If failures go on at a quarter of the limit, or between probes that succeed, load is not
 //!    their cause: the limit is lifted, and rules 2 and 3 wait for four times as many.
-//! 6. A task that is refused again and again while others succeed spends its attempts.
+//! 6. A task that is refused, or fails, again and again while others succeed is no sign of an
+//!    outage, and spends its attempts.
 
 use std::time::{Duration, Instant};
 
@@ -30,14 +31,14 @@ const TOLERANCE: Duration = Duration::from_secs(30);
 /// The pause of rule 1 doubles with each refusal and halves with each answer, within these.
 const MIN_PAUSE: Duration = Duration::from_millis(20);
 const MAX_PAUSE: Duration = Duration::from_secs(2);
+/// The pause after a refusal that rule 6 blames on the task.
+const BAD_TASK_PAUSE: Duration = Duration::from_millis(100);
 /// For this long after a refusal, the limit grows by one a round instead of doubling.
 const CAUTION: Duration = Duration::from_secs(1);
 
 /// The milliseconds from one failed probe to the next; the last repeats. With `retries = 0` each
 /// costs a task, and these make 66 in the first hour.
 const PROBE_GAPS: [u64; 8] = [250, 1000, 2000, 4000, 8000, 16_000, 32_000, 59_000];
-/// Where a probe costs no task, the rest after this many take turns from the backlog's head.
-const SPREAD_PROBES: usize = 32;
 /// The longest gap where a probe costs no task.
 const MAX_FREE_GAP: Duration = Duration::from_secs(5);
 /// How long a probe runs before another starts beside it. With no `timeout`, one may never end.
@@ -89,7 +90,7 @@ pub struct Call {
 pub struct Limits {
     pub cap: Option<usize>,
     pub paused_until: Option<Instant>,
-    /// How far along the backlog the next task is taken, from 0 to 1, if not from its head.
+    /// How far along the untried tasks the next is taken, from 0 to 1, if not the backlog's head.
     pub probe_at: Option<f64>,
 }
 
@@ -193,9 +194,14 @@ impl Policy {
                 self.answered(call, now);
                 false
             }
+            Signal::Failed if call.repeatable && self.excuses.blame_failure(call.task, now) => {
+                false
+            }
             Signal::Failed => {
                 self.failed(call, now);
-                self.hold.is_some() && call.repeatable && self.excuses.excuse_failure(call.task)
+                self.hold.is_some()
+                    && call.repeatable
+                    && self.excuses.excuse_failure(call.task, now)
             }
             Signal::Refused(pause) => {
                 pause.into_iter().for_each(|pause| self.ask_pause(pause, now));
@@ -339,11 +345,18 @@ impl Policy {
         if !is_probe && (others > 0 || self.hold.is_some()) {
             return;
         }
+        let is_refusal = matches!(call.signal, Signal::Refused(_));
+        if !is_probe && is_refusal && self.excuses.is_singled_out(call.task) {
+            // Tasks that have not been tried go first.
+            (self.probe_at, self.keep_place) = (Some(0.0), true);
+            self.resume_at = Some(now + BAD_TASK_PAUSE);
+            return;
+        }
         self.pause = (self.pause * 2).clamp(MIN_PAUSE, MAX_PAUSE);
         self.resume_at = Some(now + self.pause);
         self.pauses += 1;
         if is_probe {
-            self.move_probe(false);
+            self.move_probe(self.probe_at != Some(1.0));
         } else if self.pauses >= THRESHOLD {
             self.begin_hold(call, false, now);
         }
@@ -359,11 +372,8 @@ impl Policy {
                 let gap = PROBE_GAPS[hold.failed_probes.min(PROBE_GAPS.len() - 1)];
                 let longest = if call.repeatable { MAX_FREE_GAP } else { Duration::MAX };
                 self.resume_at = Some(call.began + Duration::from_millis(gap).min(longest));
-                match (call.repeatable, hold.failed_probes) {
-                    (true, SPREAD_PROBES..) => self.probe_at = None,
-                    // With retries, the newest task is the one that has just been put back.
-                    (repeatable, probes) => self.move_probe(!repeatable && probes % 4 == 0),
-                }
+                let newest = hold.failed_probes % if call.repeatable { 2 } else { 4 } == 0;
+                self.move_probe(newest);
             }
             return;
         }

@@ -30,14 +30,15 @@ struct Load {
     workers: usize,
     tasks: usize,
     retries: u32,
-    /// The seconds between two arrivals.
+    /// The tasks that are there at the start, and the seconds between two arrivals after them.
+    at_once: usize,
     every: f64,
     /// When the run is cut off.
     until: f64,
 }
 
 fn backlog(workers: usize, tasks: usize) -> Load {
-    Load { workers, tasks, retries: 0, every: 0.0, until: 48.0 * HOUR }
+    Load { workers, tasks, retries: 0, at_once: 1, every: 0.0, until: 48.0 * HOUR }
 }
 
 #[derive(Debug, Default)]
@@ -48,6 +49,8 @@ struct Tally {
     succeeded: usize,
     first_success: Option<f64>,
     last_success: f64,
+    /// The longest time from a task's arrival to its success.
+    longest_wait: f64,
     end: f64,
 }
 
@@ -60,11 +63,13 @@ fn run(load: Load, seed: u64, mut downstream: impl FnMut(Arrival) -> Answer) -> 
     let (mut policy, mut tally) = (Policy::default(), Tally::default());
     let (mut random, start) = (fastrand::Rng::with_seed(seed), Instant::now());
     let at = |seconds: f64| start + Duration::from_secs_f64(seconds);
+    let arrival = |task: usize| (task + 1).saturating_sub(load.at_once) as f64 * load.every;
     let (mut queue, mut running) = (VecDeque::new(), BTreeMap::new());
     let (mut attempts, mut acted) = (vec![0; load.tasks], vec![false; load.tasks]);
+    let mut tried = vec![false; load.tasks];
     let (mut now, mut arrived, mut busy) = (start, 0, 0);
     loop {
-        while arrived < load.tasks && at(arrived as f64 * load.every) <= now {
+        while arrived < load.tasks && at(arrival(arrived)) <= now {
             queue.push_back(arrived);
             arrived += 1;
         }
@@ -73,10 +78,14 @@ fn run(load: Load, seed: u64, mut downstream: impl FnMut(Arrival) -> Answer) -> 
         let paused_until = limits.paused_until.filter(|until| *until > now);
         while paused_until.is_none()
             && running.len() < limits.cap.unwrap_or(usize::MAX).min(load.workers)
-            && let Some(last) = queue.len().checked_sub(1)
+            && !queue.is_empty()
         {
-            let place = (limits.probe_at.unwrap_or(0.0) * last as f64).round() as usize;
-            let task = queue.remove(place).unwrap();
+            let probe = limits.probe_at.and_then(|depth| {
+                let untried: Vec<_> = (0..queue.len()).filter(|at| !tried[queue[*at]]).collect();
+                Some(untried[(depth * untried.len().checked_sub(1)? as f64).round() as usize])
+            });
+            let task = queue.remove(probe.unwrap_or(0)).unwrap();
+            tried[task] = true;
             assert!(load.retries > 0 || !acted[task], "task {task} was sent again");
             let (signal, took) = downstream(Arrival { task, time, busy, random: &mut random });
             acted[task] |= matches!(signal, Signal::Answered | Signal::Failed);
@@ -87,7 +96,7 @@ fn run(load: Load, seed: u64, mut downstream: impl FnMut(Arrival) -> Answer) -> 
         }
 
         let next_end = running.first_key_value().map(|((ends, _), _)| *ends);
-        let next_arrival = (arrived < load.tasks).then(|| at(arrived as f64 * load.every));
+        let next_arrival = (arrived < load.tasks).then(|| at(arrival(arrived)));
         let next_tick = limits.cap.map(|_| now + Duration::from_secs(1));
         let wakes = [paused_until, next_tick].map(|wake| wake.filter(|_| !queue.is_empty()));
         let events = [next_end, next_arrival, wakes[0], wakes[1]];
@@ -113,6 +122,7 @@ fn run(load: Load, seed: u64, mut downstream: impl FnMut(Arrival) -> Answer) -> 
             tally.succeeded += 1;
             tally.first_success.get_or_insert(tally.end);
             tally.last_success = tally.end;
+            tally.longest_wait = tally.longest_wait.max(tally.end - arrival(task));
         } else if attempts[task] <= load.retries {
             queue.push_back(task);
         } else {
@@ -281,6 +291,48 @@ fn a_few_bad_tasks_spend_their_retries_and_hold_nothing() {
     expect!(simulate(load, || |_| ERROR), |it| it.calls == 40 && it.end < 0.1);
     let load = Load { retries: 3, ..backlog(1, 8) };
     expect!(simulate(load, || |_| ERROR), |it| it.failed == 8 && it.end < 300.0);
+}
+
+#[test]
+fn bad_tasks_among_good_ones_spend_their_retries_and_hold_nothing() {
+    for one_in in [40, 4] {
+        let downstream =
+            || move |call: Arrival| if call.task.is_multiple_of(one_in) { ERROR } else { GOOD };
+        let bad = 400 / one_in;
+        expect!(simulate(Load { retries: 3, ..backlog(8, 400) }, downstream), |it| it.failed
+            == bad
+            && it.calls == 400 + 3 * bad
+            && it.end < 10.0);
+    }
+}
+
+#[test]
+fn new_tasks_do_not_wait_behind_bad_ones_which_fail_in_the_end() {
+    for (answer, retries, bad) in [(ERROR, 3, 8), (ERROR, 3, 30), (BUSY, 0, 30)] {
+        let downstream =
+            || move |call: Arrival| if (20..20 + bad).contains(&call.task) { answer } else { GOOD };
+        let load = Load { retries, at_once: 20 + bad, every: 5.0, ..backlog(8, 60 + bad) };
+        expect!(simulate(Load { until: 210.0, ..load }, downstream), |it| it.failed == bad
+            && it.succeeded == 60
+            && it.longest_wait < 15.0);
+    }
+}
+
+#[test]
+fn one_success_in_the_middle_of_an_outage_costs_no_backlog() {
+    for answer in [ERROR, BUSY] {
+        for (at_once, every) in [(600, 0.0), (500, 30.0)] {
+            let downstream = || {
+                let (mut others, mut lucky) = (down_for(HOUR, answer), true);
+                move |call: Arrival| match call.time > 3000.0 && std::mem::take(&mut lucky) {
+                    true => GOOD,
+                    false => others(call),
+                }
+            };
+            let load = Load { retries: 3, at_once, every, ..backlog(16, 650) };
+            expect!(simulate(load, downstream), |it| it.failed == 0);
+        }
+    }
 }
 
 #[test]
