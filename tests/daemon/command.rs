@@ -297,6 +297,35 @@ fn as_pid_1_the_daemon_leaves_no_zombies() {
 }
 
 #[test]
+#[ignore = "needs root"]
+fn tasks_are_ended_when_the_daemons_session_lies_outside_its_container() {
+    let mut daemon = Daemon::new(SHELL);
+    // In the new namespace, the daemon's session and process group both have the id 0.
+    let mut serve = daemon.program("unshare");
+    let twice = r#""$0" serve; "$0" serve; true"#;
+    serve.args(["--pid", "--mount-proc", "--kill-child", "sh", "-c", twice, HOTPOOL]);
+    daemon.spawn(serve);
+    daemon.wait_ready();
+
+    let stubborn = r#"timeout 300 sh -c 'trap "" TERM; echo $$ > stubborn; exec sleep 300'; true"#;
+    let id = daemon.submit("sh", stubborn);
+    pid_in(&daemon, "stubborn");
+    daemon.delete(&format!("/v1/tasks/{id}"));
+    assert_eq!(daemon.wait(&id)["state"], "cancelled");
+    output_of(&daemon, "sh", STUBBORN_IS_GONE);
+
+    let crash = "echo $$ > stubborn; kill -9 $PPID; exec sleep 300";
+    let once = format!("if [ -e gate ]; then {STUBBORN_IS_GONE}; exit; fi");
+    let script = format!("{once}; until [ -e go ]; do sleep 0.02; done; touch gate; {crash}");
+    let id = daemon.submit("sh", script);
+    daemon.write("go", "");
+    daemon.wait_log("that the last run left behind");
+    daemon.wait_ready();
+    assert_eq!(daemon.wait(&id)["state"], "succeeded");
+    daemon.signal(Signal::KILL);
+}
+
+#[test]
 fn each_running_command_has_the_lowest_slot_that_is_free() {
     let daemon = Daemon::start("[pools.sh]\nworkers = 2\ncommand = ['sh']");
     let gated = "echo $HOTPOOL_SLOT >> started; until [ -e gate ]; do sleep 0.02; done";

@@ -8,8 +8,7 @@ use std::time::Duration;
 use procfs::process::Process;
 use rustix::io::Errno;
 use rustix::process::{
-    Pid, Signal, WaitStatus, getpgid, getsid, kill_process, kill_process_group,
-    test_kill_process_group,
+    Pid, Signal, WaitStatus, kill_process, kill_process_group, test_kill_process_group,
 };
 use tokio::sync::oneshot;
 use tokio::time::{sleep, timeout};
@@ -107,18 +106,19 @@ impl Group {
     /// `timeout` and shell job control put their children in new groups, which are still the
     /// task's work. Only a process that has called `setsid` means to outlive it.
     fn add_descendant_groups(&mut self) {
+        // These ids come from /proc because, in a container, they can be 0, which is no `Pid`.
+        let Ok(daemon) = Process::myself().and_then(|daemon| daemon.stat()) else { return };
         let is_running = self.status.is_none() && self.exit.is_empty();
-        let mut parents = Vec::from_iter(is_running.then_some(self.leader));
+        let mut parents = Vec::from_iter(is_running.then_some(self.id()));
         while let Some(parent) = parents.pop() {
-            let threads = Process::new(parent.as_raw_pid()).and_then(|parent| parent.tasks());
+            let threads = Process::new(parent).and_then(|parent| parent.tasks());
             let children = threads.into_iter().flatten().flatten().flat_map(|it| it.children());
-            for child in children.flatten().filter_map(|id| Pid::from_raw(id as i32)) {
-                if getsid(Some(child)) == getsid(None) {
-                    parents.push(child);
-                    let is_new = |group: &Pid| *group == child && !self.groups.contains(group);
-                    let group = getpgid(Some(child)).ok().filter(is_new);
-                    self.groups.extend(group);
-                }
+            let children = children.flatten().flat_map(|id| Process::new(id as i32)?.stat());
+            for child in children.filter(|child| child.session == daemon.session) {
+                parents.push(child.pid);
+                let is_new = |group: &Pid| child.pgrp == child.pid && !self.groups.contains(group);
+                let group = Pid::from_raw(child.pgrp).filter(is_new);
+                self.groups.extend(group);
             }
         }
     }

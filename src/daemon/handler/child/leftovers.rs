@@ -151,9 +151,10 @@ impl OldRun {
 
     /// The groups that are still running, each with its grace period.
     fn groups(&self) -> HashMap<i32, Duration> {
-        let ours = rustix::process::getpgrp().as_raw_pid();
+        let ours = Process::myself().map(|daemon| daemon.group);
         let mut groups = HashMap::new();
-        for process in Process::all().filter(|p| p.session == self.session && p.group != ours) {
+        for process in Process::all().filter(|p| p.session == self.session && Some(p.group) != ours)
+        {
             let mut recorded = self.leaders.iter().filter(|leader| leader.0 == process.group);
             let grace = recorded.clone().map(|leader| leader.2).max().unwrap_or(DEFAULT_GRACE);
             let leads =
