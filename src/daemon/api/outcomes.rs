@@ -58,7 +58,8 @@ async fn send(
                 None => break,
             }
         }
-        let mut outcomes = Outcomes::new(api.engine.tasks.clone(), page, output, deadline);
+        let mut outcomes =
+            Outcomes::new(api.engine.tasks.clone(), page, Default::default(), output, deadline);
         while let Some((ended, permit)) = outcomes.next().await.ok()? {
             let lines = ended.into_iter().map(|(id, ended)| match ended {
                 Some((task, bytes)) => Json(Outcome::of(api.show(task), output.then_some(&bytes))),

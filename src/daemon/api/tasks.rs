@@ -136,7 +136,11 @@ pub async fn list(api: Daemon, request: Request) -> Answer {
     let (Page { tasks, next }, _permit) = api
         .engine
         .tasks
-        .list(&Filter { pool, state }, after.as_deref(), page_limit(limit)?)
+        .list(
+            &Filter { pool, state, scope: Default::default() },
+            after.as_deref(),
+            page_limit(limit)?,
+        )
         .await?;
     let page = TaskPage { tasks: tasks.into_iter().map(|task| api.show(task)).collect(), next };
     reply::json(api.spool(), page).await

@@ -14,7 +14,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::config::Settings;
 use crate::daemon::budget::{Payload, SpillError};
 use crate::daemon::task::{
-    Idempotency, Options, Result, StateName, Task, TaskError, TaskId, Timestamp,
+    Idempotency, Options, Result, Scope, StateName, Task, TaskError, TaskId, Timestamp,
 };
 
 /// About the most bytes that one `find` or `list` brings back, before its last task.
@@ -121,7 +121,8 @@ impl Deadline {
 impl Submission {
     pub async fn idempotency(&self, pool: &str) -> Result<Option<Idempotency>> {
         let Some(key) = &self.task.idempotency_key else { return Ok(None) };
-        Ok(Some(Idempotency::new(pool, key, &self.task.payload.load().await?)))
+        let caller = self.task.options.caller.as_deref();
+        Ok(Some(Idempotency::new(pool, caller, key, &self.task.payload.load().await?)))
     }
 
     pub fn refuse_all(submissions: Vec<Self>, why: &TaskError) {
@@ -223,11 +224,12 @@ pub type End = BoxFuture<'static, Option<(Task, Bytes)>>;
 pub struct Filter {
     pub pool: Option<String>,
     pub state: Option<StateName>,
+    pub scope: Scope,
 }
 
 impl Filter {
     pub fn matches(&self, task: &Task) -> bool {
-        self.state.is_none_or(|state| state == task.state.name())
+        self.state.is_none_or(|state| state == task.state.name()) && self.scope.has(task)
     }
 }
 

@@ -9,7 +9,7 @@ use super::reads::Read;
 use super::tasks::Tasks;
 use crate::daemon::backend::{Deadline, End, Found, Want};
 use crate::daemon::budget::Permit;
-use crate::daemon::task::{Result, Task, TaskError, TaskId};
+use crate::daemon::task::{Result, Scope, Task, TaskError, TaskId};
 
 /// An id, with its task and output unless it is unknown.
 pub type Outcome = (TaskId, Option<(Task, Bytes)>);
@@ -17,6 +17,8 @@ pub type Outcome = (TaskId, Option<(Task, Bytes)>);
 pub struct Outcomes {
     tasks: Tasks,
     ids: VecDeque<TaskId>,
+    /// A task outside it is unknown.
+    scope: Scope,
     want: Want,
     /// From then on, a task that has not ended is given as it stands.
     deadline: Option<Instant>,
@@ -28,11 +30,13 @@ impl Outcomes {
     pub fn new(
         tasks: Tasks,
         ids: VecDeque<TaskId>,
+        scope: Scope,
         output: bool,
         deadline: Option<Instant>,
     ) -> Self {
         let end = deadline.is_none_or(|deadline| Instant::now() < deadline);
-        Self { tasks, ids, want: Want { output, end, urgent: false }, deadline, awaited: None }
+        let want = Want { output, end, urgent: false };
+        Self { tasks, ids, scope, want, deadline, awaited: None }
     }
 
     /// Waits for the next outcomes. The permit is for their memory. It fails if the daemon stops,
@@ -76,7 +80,7 @@ impl Outcomes {
         self.ids.append(&mut others);
         let mut ended = Vec::with_capacity(found.len());
         for (id, found) in &mut found {
-            match found {
+            match found.filter(|found| self.scope.has(&found.task)) {
                 Some(Found { end: Some(end), .. }) => {
                     self.awaited = Some((id, end));
                     break;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use sha2::{Digest, Sha256};
 
-/// A submit's key, within its pool, and its payload, both hashed.
+/// A submit's key, within its pool and its caller, and its payload, both hashed.
 #[derive(Clone, Copy)]
 pub struct Idempotency {
     pub key: [u8; 32],
@@ -19,10 +19,15 @@ impl Idempotency {
 
     /// The lines of one run of the CLI get neighbouring hashes. An index then takes a batch of them
     /// in one or two pages, where scattered hashes would cost it a page each.
-    pub fn new(pool: &str, key: &str, payload: &[u8]) -> Self {
+    pub fn new(pool: &str, caller: Option<&str>, key: &str, payload: &[u8]) -> Self {
         let line = line_of_run(key);
         let name = line.map_or(key, |(run, _)| run);
-        let hash = Sha256::new().chain_update(pool).chain_update("/").chain_update(name);
+        let mut hash = Sha256::new().chain_update(pool);
+        // No name of a pool or a token holds either mark.
+        if let Some(caller) = caller {
+            hash = hash.chain_update("@").chain_update(caller);
+        }
+        let hash = hash.chain_update("/").chain_update(name);
         let mut key: [u8; 32] = hash.finalize().into();
         if let Some((_, number)) = line {
             // Within the 20 bytes that NATS keeps.
@@ -46,7 +51,7 @@ mod tests {
     #[test]
     fn the_keys_of_a_run_lie_in_order_and_no_two_keys_meet() {
         let run = format!("cli-{:032x}", 7);
-        let hash = |pool, end: &str| Idempotency::new(pool, &format!("{run}{end}"), b"").key;
+        let hash = |pool, end: &str| Idempotency::new(pool, None, &format!("{run}{end}"), b"").key;
         assert!(
             hash("p", ":1") < hash("p", ":2") && hash("p", ":1")[..16] == hash("p", ":999")[..16]
         );

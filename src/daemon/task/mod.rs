@@ -9,6 +9,7 @@ mod lifecycle;
 mod model;
 mod options;
 mod progress;
+mod scope;
 mod time;
 mod tracestate;
 
@@ -20,5 +21,6 @@ pub use lifecycle::{AttemptReport, Start};
 pub use model::{Ending, StateName, Task, TaskState};
 pub use options::{MAX_NAME, Options, check_size};
 pub use progress::Progress;
+pub use scope::Scope;
 pub use time::{Timestamp, Wait};
 pub use tracestate::fit_tracestate;

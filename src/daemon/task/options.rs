@@ -36,6 +36,9 @@ pub struct Options {
     /// In place of the pool's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub retries: Option<u32>,
+    /// The name of the token that it was submitted with, unless that was the owner's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub caller: Option<String>,
 }
 
 impl Options {
@@ -46,6 +49,7 @@ impl Options {
             ("class", class, MAX_NAME),
             ("key", key, MAX_NAME),
             ("callback", callback, MAX_NAME),
+            ("token's name", &self.caller, MAX_NAME),
             ("content type", content_type, MAX_NAME),
             ("traceparent", traceparent, MAX_NAME),
             ("tracestate", tracestate, MAX_TRACESTATE),
@@ -90,6 +94,7 @@ impl Options {
             tracestate: Some("\"".repeat(MAX_TRACESTATE)),
             timeout: Some(Duration::MAX),
             retries: Some(MAX_RETRIES),
+            caller: Some("n".repeat(64)),
         }
     }
 }

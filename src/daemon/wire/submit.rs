@@ -93,6 +93,7 @@ impl BatchLine {
                 tracestate,
                 timeout,
                 retries,
+                caller: None,
             },
             delay: self.delay.map(Into::into).unwrap_or_default(),
             submit_timeout: self.submit_timeout.map(Into::into),

@@ -47,6 +47,9 @@ pub struct Task {
     /// The callback that is told of the outcome.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub callback: Option<String>,
+    /// The name of the token that it was submitted with, unless that was the owner's.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub caller: Option<String>,
     /// What its worker last reported, while it runs on this daemon.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub progress: Option<Progress>,
@@ -60,7 +63,7 @@ pub struct Task {
 
 impl From<task::Task> for Task {
     fn from(task: task::Task) -> Self {
-        let Options { class, key, callback, .. } = task.options;
+        let Options { class, key, callback, caller, .. } = task.options;
         let mut shown = Self {
             id: task.id.0,
             pool: task.pool,
@@ -74,6 +77,7 @@ impl From<task::Task> for Task {
             class,
             key,
             callback,
+            caller,
             progress: None,
             stderr: task.stderr,
             output_cut: false,

@@ -151,7 +151,8 @@ impl Backend for Nats {
             // Only a list that asks for a shared pool fails for want of NATS.
             let needed = after.is_some() || only.is_some() && backlog.wanted.load().pool.shared;
             let available = backlog.exists() && self.connection.is_connected();
-            if **name < *first || only.is_some_and(|only| only != name) || !(needed || available) {
+            let is_listed = only.is_none_or(|only| only == name) && filter.scope.has_pool(name);
+            if **name < *first || !is_listed || !(needed || available) {
                 continue;
             }
             let position = if name == first { position } else { list::START };
