@@ -12,6 +12,8 @@ keys! {
     pub(super) struct SchedulingKeys {
         /// Tasks that may run at once, or "4x" for four a core. 0 pauses the pool, which still accepts.
         workers: Workers,
+        /// Starts no task, but still accepts, and keeps its size and processes. Default false.
+        paused: Option<bool>,
         /// Tasks that may wait for a worker. Default 1024.
         queue: Option<Places<0>>,
         /// What a submit does when the queue is full. Default "block".
@@ -81,7 +83,7 @@ enum ScheduleName {
 }
 
 pub(super) fn check(table: &SchedulingKeys) -> Result<Config, Fault> {
-    let mut config = Config::new(table.workers.0);
+    let mut config = Config::new(table.workers.0).paused(table.paused.unwrap_or(false));
     macro_rules! copy {
         ($($key:ident $(as $ty:ty)?),*) => {$(
             if let Some(value) = &table.$key {
@@ -135,6 +137,6 @@ macro_rules! for_each_key {
 }
 
 for_each_key! {
-    workers, queue, when_full, schedule, classes, promote_after, per_key, rate, burst,
+    workers, paused, queue, when_full, schedule, classes, promote_after, per_key, rate, burst,
     submit_timeout, queue_timeout, timeout, retries, backoff, max_waiters, max_scheduled
 }

@@ -58,8 +58,12 @@ impl fmt::Debug for PoolMetrics {
 /// A metric's name after `worker_pool_`, its help, and where its value comes from.
 type Metric<T> = (&'static str, &'static str, fn(&Pool, &Stats) -> T);
 
-const GAUGES: [Metric<usize>; 10] = [
-    ("workers", "The limit on running tasks.", |_, s| s.workers),
+const GAUGES: [Metric<usize>; 12] = [
+    ("workers", "The most tasks that the settings let run at once.", |_, s| s.workers),
+    ("limit", "The limit on running tasks that is in force.", |_, s| s.limit),
+    ("paused", "1 while the settings let no task start.", |pool, _| {
+        pool.config().is_paused().into()
+    }),
     ("running", "Tasks that hold a worker, in all generations.", |_, s| s.running),
     ("queue_limit", "The limit on queued tasks.", |pool, _| pool.config().queue),
     ("queued", "Tasks that wait for a worker.", |_, s| s.queued),

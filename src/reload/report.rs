@@ -60,7 +60,7 @@ pub struct PoolChange {
     pub carried: usize,
     /// Tasks left running in the generation before.
     pub draining: usize,
-    /// Whether it was removed with no workers, so that its backlog waits for its return.
+    /// Whether it was removed while paused, so that its backlog waits for its return.
     pub(super) paused: bool,
 }
 

@@ -141,7 +141,7 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
                 generation: Some(stats.generation),
                 carried: stats.queued + stats.scheduled,
                 draining: stats.running,
-                paused: stats.workers == 0,
+                paused: old.settings.config.is_paused(),
                 ..PoolChange::new(name, Action::Removed)
             });
             let (pool, settings) = (old.pool.clone(), old.settings.clone());

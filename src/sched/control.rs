@@ -14,6 +14,7 @@ impl<T> Sched<T> {
         self.cohorts.begin_generation();
         self.backlog.reconfigure(&config);
         self.bucket = TokenBucket::carry_over(self.bucket.take(), &config, self.now);
+        self.limits.paused = config.paused;
         self.config = config;
         self.apply_limits();
     }

@@ -22,11 +22,13 @@ struct Owner {
 pub struct Limits {
     owners: Vec<Owner>,
     next_id: u64,
+    /// The setting `paused`, which is a cap of 0.
+    pub paused: bool,
 }
 
 impl Limits {
-    pub fn new() -> Self {
-        let mut limits = Self { owners: Vec::new(), next_id: OwnerId::BUILT_IN.0 };
+    pub fn new(paused: bool) -> Self {
+        let mut limits = Self { owners: Vec::new(), next_id: OwnerId::BUILT_IN.0, paused };
         limits.add("program");
         limits
     }
@@ -67,7 +69,7 @@ impl Limits {
     /// The lowest cap, and who set it.
     pub fn cap(&self) -> Option<(usize, &'static str)> {
         let caps = self.owners.iter().filter_map(|owner| Some((owner.cap?, owner.name)));
-        caps.min_by_key(|(cap, _)| *cap)
+        self.paused.then_some((0, "pause")).into_iter().chain(caps).min_by_key(|(cap, _)| *cap)
     }
 
     /// The end of the latest hold that has yet to pass, and who set it.

@@ -24,6 +24,8 @@ pub const DEFAULT_CLASS: &str = "default";
 pub struct Config {
     /// Tasks that may run at once. With 0 the pool is paused, and still accepts.
     pub workers: usize,
+    /// Starts no task, as with 0 workers, but keeps the size. Default false.
+    pub paused: bool,
     /// Tasks that may wait for a worker. Default 1024; with 0 a task is accepted only as it starts.
     pub queue: usize,
     /// What a submit does when the queue is full. Default [`WhenFull::Block`].
@@ -185,6 +187,7 @@ impl Config {
     pub fn new(workers: usize) -> Self {
         Self {
             workers,
+            paused: false,
             queue: 1024,
             when_full: WhenFull::default(),
             schedule: Schedule::default(),
@@ -205,6 +208,7 @@ impl Config {
 
     setters! {
         workers: usize => std::convert::identity,
+        paused: bool => std::convert::identity,
         queue: usize => std::convert::identity,
         when_full: WhenFull => std::convert::identity,
         schedule: Schedule => std::convert::identity,
@@ -232,6 +236,11 @@ impl Config {
     pub fn backoff(mut self, min: Duration, max: Duration) -> Self {
         self.backoff = Backoff { min, max };
         self
+    }
+
+    /// Whether these settings let no task start, by `paused` or by 0 `workers`.
+    pub fn is_paused(&self) -> bool {
+        self.paused || self.workers == 0
     }
 
     /// The backoff before the next attempt of a task whose attempts so far have all failed, or
@@ -275,7 +284,7 @@ impl Config {
             .rate
             .is_some_and(|rate| !rate.starts.is_normal() || rate.starts < 0.0 || rate.per.is_zero())
         {
-            return invalid("rate", "is not above 0; to pause the pool, set workers to 0".into());
+            return invalid("rate", "is not above 0; to pause the pool, set paused".into());
         }
         if self.backoff.min > self.backoff.max {
             let Backoff { min, max } = self.backoff;

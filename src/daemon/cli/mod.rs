@@ -13,6 +13,7 @@ mod list;
 mod locate;
 mod options;
 mod outcomes;
+mod pause;
 mod reload;
 mod reorder;
 mod replace;
@@ -70,6 +71,12 @@ enum Verb {
     Undelivered(undelivered::Args),
     Reload(reload::Args),
     Set(set::Args),
+    /// Start no more of a pool's tasks, until `resume`
+    ///
+    /// It sets `paused` in the file. The pool still accepts tasks, and keeps its size and processes.
+    Pause(pause::Args),
+    /// Let a paused pool start tasks again
+    Resume(pause::Args),
     /// Print a link that signs in to the dashboard
     Dashboard,
     /// Print the path of the socket that the daemon listens on
@@ -104,6 +111,8 @@ fn run(verb: Verb, options: &GlobalOptions) -> anyhow::Result<()> {
             Verb::Undelivered(args) => undelivered::run(args, options).await,
             Verb::Reload(args) => reload::run(args, options).await,
             Verb::Set(args) => set::run(args, options).await,
+            Verb::Pause(args) => pause::run(args, true, options).await,
+            Verb::Resume(args) => pause::run(args, false, options).await,
             Verb::Dashboard => dashboard::run(options).await,
             Verb::Socket => socket::run(options).await,
             Verb::Generate(verb) => generate::run(verb, Cli::command()),

@@ -60,7 +60,11 @@ impl Args {
 }
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
-    let edits = args.edits()?;
+    change(&args.edits()?, options).await
+}
+
+/// Gives each key its value, or removes it, and prints what that changed.
+pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> Result<()> {
     let daemon = Client::find_if_running(options).await?;
     // A daemon that was found by the file in this folder is meant to read that file.
     let names_file = options.config.is_some()
@@ -77,7 +81,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let folder = File::open(real.parent().unwrap_or(&real))?;
     folder.lock()?;
     let old = crate::reload::read_whole(&path)?;
-    let new = edit(&old, &edits, &path)?;
+    let new = edit(&old, edits, &path)?;
     // A file without handlers is for the library, and stays so.
     let parses = |mode| Settings::parse(&old, &path, mode).is_ok();
     let library = daemon.is_none() && !parses(Mode::Client) && parses(Mode::Library);
@@ -105,7 +109,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         if applied.as_ref().is_err_and(|error| Exit::of(error) == Exit::InvalidConfig) {
             folder.lock()?;
             let now = crate::reload::read_whole(&path)?;
-            save(&if now == new { old } else { undo(&now, &old, &edits, &path)? })?;
+            save(&if now == new { old } else { undo(&now, &old, edits, &path)? })?;
             folder.unlock()?;
             let _ = tokio::time::timeout(UNDO_PATIENCE, reload::request(client, Vec::new())).await;
         }

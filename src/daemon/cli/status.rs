@@ -168,14 +168,16 @@ fn notes(pool: &Pool) -> Vec<String> {
     if let Some(hold) = &pool.hold {
         let until = hold.remaining_seconds.map(|left| format!(" for {} more", term::seconds(left)));
         notes.push(format!("HELD{}: {}", until.unwrap_or_default(), hold.reason));
-    } else if let Some(LimitedBy { owner, reason }) = &pool.limited_by {
+    } else if let Some(LimitedBy { owner, reason }) = &pool.limited_by
+        && !pool.paused
+    {
         let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         notes.push(format!(
             "LIMITED to {} of {} workers by the {owner}{reason}",
             pool.limit, pool.workers
         ));
     }
-    if pool.removed && pool.workers == 0 {
+    if pool.removed && pool.paused {
         notes.push(format!(
             "removed from the file while paused; put it back to run its backlog, \
              or end that with `hotpool cancel --pool {}`",

@@ -27,8 +27,8 @@ pub struct Findings {
 
 /// What to change. A healthy pool that keeps up gets no advice.
 pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> {
-    if pool.workers == 0 {
-        return vec!["workers is 0, so the pool is paused".into()];
+    if config.is_paused() {
+        return paused(pool, config);
     }
     let mut advice = troubles(pool, findings);
     // After a freeze, or in a hang, there is no run time to size or forecast by.
@@ -56,6 +56,19 @@ pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> 
         && recent.failed_per_second <= recent.ended_per_second / 2.0;
     advice.extend(sizing(pool, config, findings, may_grow));
     advice
+}
+
+fn paused(pool: &Pool, config: &Config) -> Vec<String> {
+    let why = match pool.workers {
+        // Neither can be changed until the pool is in the file again.
+        _ if pool.removed => None,
+        0 => Some("workers is 0, so the pool is paused".into()),
+        _ => Some(format!("paused, so no task starts until `hotpool resume {}`", pool.name)),
+    };
+    let expiry = config.queue_timeout.map(|most| {
+        format!("queue_timeout still counts: tasks expire after {}", time(most.as_secs_f64()))
+    });
+    why.into_iter().chain(expiry).collect()
 }
 
 fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {

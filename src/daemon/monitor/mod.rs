@@ -186,6 +186,7 @@ impl Monitor {
             handler: view.handler.into(),
             generation: stats.generation,
             workers: stats.workers,
+            paused: config.is_paused(),
             limit: stats.limit,
             limited_by: stats
                 .limited_by

@@ -128,6 +128,7 @@ impl Daemon {
         let api = Api::new(engine.clone(), reloader.clone(), monitor, token, listeners.tcp());
         let accepting = listeners.accept(&api);
         let pools = settings.pools.iter().map(|(name, pool)| match pool.config.workers {
+            _ if pool.config.paused => format!("{name} (paused)"),
             1 => format!("{name} (1 worker)"),
             workers => format!("{name} ({workers} workers)"),
         });

@@ -90,7 +90,8 @@ fn status_line(engine: &Engine, file: &reload::Status) -> String {
     for (stats, view) in pools.iter().take(SHOWN) {
         let (name, held) = (view.pool.name(), if view.hold.is_some() { ", held" } else { "" });
         let (running, workers, queued) = (stats.running, stats.workers, stats.queued);
-        parts.push(format!("{name}: {running}/{workers} running, {queued} queued{held}"));
+        let paused = if view.pool.config().paused { ", paused" } else { "" };
+        parts.push(format!("{name}: {running}/{workers} running, {queued} queued{held}{paused}"));
     }
     if pools.len() > SHOWN {
         parts.push(format!("{} more", pools.len() - SHOWN));

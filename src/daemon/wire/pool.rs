@@ -14,6 +14,9 @@ pub struct Pool {
     pub generation: u64,
     /// The most tasks that the file lets run at once.
     pub workers: usize,
+    /// Whether the file lets no task start, by `paused` or by 0 `workers`.
+    #[serde(default)]
+    pub paused: bool,
     /// The limit on `running` that is in force.
     #[serde(default)]
     pub limit: usize,

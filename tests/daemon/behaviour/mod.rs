@@ -27,6 +27,7 @@ mod cancel;
 mod idempotency;
 mod limits;
 mod options;
+mod pause;
 mod restarts;
 mod retries;
 mod states;

@@ -40,7 +40,7 @@ pub async fn run(
         }
         // The backlog of a pool that is no longer shared waits its turn among the new tasks.
         let settings = &backlog.wanted.load().pool;
-        if stopping.is_cancelled() || settings.shared || settings.config.workers == 0 {
+        if stopping.is_cancelled() || settings.shared || settings.config.is_paused() {
             // An attempt that has just begun ignores this.
             pool.cancel(ticket);
         }
