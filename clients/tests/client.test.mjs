@@ -124,6 +124,8 @@ test("a result is whole or an error, and a wait that ends leaves the task alone"
     name: "TimeoutError",
   });
   assert.equal((await client.get(stuck)).state, "queued");
+  assert.equal(await client.logs(stuck), "");
+  assert.equal(await client.logs(ids[1]), "why\n");
 });
 
 test("many tasks keep their order, and wait for room", async (t) => {

@@ -81,6 +81,7 @@ def test_progress_logs_and_a_tasks_own_options_are_passed_on(daemon):
     assert until(lambda: client.get(id).get("progress")) == {"fraction": 0.4, "message": "waiting"}
     gate.touch()
     assert f"waiting for {gate}" in client.wait(id)["stderr"]
+    assert f"waiting for {gate}" in client.logs(id)
     assert client.result(client.submit("w", function="describe", key="k"))["key"] == "k"
     failed = client.wait(client.submit("w", "plain", function="fail", retries=2))
     assert failed["attempts"] == 3

@@ -7,6 +7,7 @@ pub mod cli;
 pub mod engine;
 pub mod flood;
 pub mod handler;
+pub mod live;
 pub mod monitor;
 pub mod service;
 pub mod stderr;

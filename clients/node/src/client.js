@@ -151,6 +151,13 @@ export class Client {
     return this.#json("GET", `/v1/tasks/${encodeURIComponent(id)}`);
   }
 
+  /** The end of what the task has printed so far. @param {string} id @returns {Promise<string>} */
+  async logs(id) {
+    const path = `/v1/tasks/${encodeURIComponent(id)}/logs`;
+    const lines = (await this.#session.request({ method: "GET", path })).trim().split("\n");
+    return lines.map((line) => JSON.parse(line).text ?? "").join("");
+  }
+
   /** Cancels the task. One that is running may take a moment to stop, or finish first.
    * @param {string} id @returns {Promise<Task>} */
   cancel(id) {

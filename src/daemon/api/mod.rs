@@ -7,6 +7,7 @@ mod context;
 mod dashboard;
 mod headers;
 mod lines;
+mod logs;
 mod metrics;
 mod openapi;
 mod operate;

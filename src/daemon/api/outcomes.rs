@@ -67,9 +67,7 @@ async fn send(
             });
             unread.push(Vec::from_iter(lines)).await.ok()?;
             drop(permit);
-            while !unread.is_empty() {
-                client.reserve().await.ok()?.send(unread.pop().await.ok()??);
-            }
+            reply::pass_on(&mut unread, &client).await?;
         }
     }
 }

@@ -91,6 +91,14 @@ impl IntoResponse for Problem {
 /// Takes a streamed answer, a block at a time, as fast as the client reads.
 pub type Blocks = mpsc::Sender<Vec<u8>>;
 
+/// Sends all that a spool holds. `None` if the client has gone, or the spool cannot be read.
+pub async fn pass_on(unread: &mut Spool, client: &Blocks) -> Option<()> {
+    while !unread.is_empty() {
+        client.reserve().await.ok()?.send(unread.pop().await.ok()??);
+    }
+    Some(())
+}
+
 /// An answer of JSON lines, which `write` sends until it ends or the client has gone. It runs as a
 /// task of its own, so that it can give back a permit while the client does not read.
 pub fn lines<F>(client: Arc<Client>, write: impl FnOnce(Blocks) -> F) -> Response

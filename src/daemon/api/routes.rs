@@ -13,7 +13,7 @@ use utoipa_axum::routes;
 use super::connection::Client;
 use super::context::{Context, Daemon};
 use super::reply::{self, Response};
-use super::{batch, dashboard, openapi, operate, outcomes, tasks, undelivered};
+use super::{batch, dashboard, logs, openapi, operate, outcomes, tasks, undelivered};
 use crate::daemon::wire::{Code, Problem};
 
 /// Whether a path needs no token, and so tells nothing about pools or tasks. Every other path is
@@ -37,6 +37,7 @@ pub fn router(context: Context) -> Router {
         routes!(batch::submit_batch),
         routes!(tasks::show, tasks::cancel),
         routes!(tasks::output),
+        routes!(logs::logs),
         routes!(tasks::retry),
         routes!(tasks::retry_failed),
         routes!(tasks::list),

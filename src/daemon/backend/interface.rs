@@ -1,6 +1,6 @@
 //! What the engine asks of a backend.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
@@ -13,6 +13,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::config::Settings;
 use crate::daemon::budget::{Payload, SpillError};
+use crate::daemon::live::{Cursor, Piece};
 use crate::daemon::task::{
     Idempotency, Options, Result, Scope, StateName, Task, TaskError, TaskId, Timestamp,
 };
@@ -57,6 +58,16 @@ pub trait Backend: Send + Sync {
 
     /// What the pool on this machine cannot see, if there is or may be any.
     fn shared_backlog(&self, _pool: &str) -> Option<SharedBacklog> {
+        None
+    }
+
+    /// More of a task's live log, from a machine whose log is not `own`.
+    async fn log_elsewhere(
+        &self,
+        _id: &TaskId,
+        _own: u64,
+        _cursors: &BTreeMap<u64, Cursor>,
+    ) -> Option<Piece> {
         None
     }
 

@@ -1,5 +1,6 @@
 //! What a backend asks of the engine.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -8,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::interface::NewTask;
+use crate::daemon::live::Live;
 use crate::daemon::task::{Result, Task, TaskError, Timestamp};
 use crate::{Attempt, Config, Error, Pool, Verdict, WhenFull};
 
@@ -53,6 +55,9 @@ pub trait Runner: Send + Sync {
 
     /// Tries once to send an outcome.
     async fn deliver(&self, delivery: Delivery) -> Delivered;
+
+    /// What the tasks that run here print and report.
+    fn live(&self) -> Arc<Live>;
 
     fn shutdown(&self) -> &Shutdown;
 }

@@ -73,7 +73,13 @@ fn row(task: &Task) -> [String; 6] {
     [
         term::line(&task.id),
         term::line(&task.pool),
-        task.state.to_string(),
+        match &task.progress {
+            Some(progress) => {
+                let state = format!("{} {}", task.state, term::line(&progress.to_string()));
+                console::truncate_str(&state, 40, "…").into()
+            }
+            None => task.state.to_string(),
+        },
         task.attempts.to_string(),
         term::age(task.accepted_at),
         console::truncate_str(&error, 80, "…").into(),

@@ -11,6 +11,7 @@ mod input;
 mod lines;
 mod list;
 mod locate;
+mod logs;
 mod options;
 mod outcomes;
 mod pause;
@@ -65,6 +66,7 @@ enum Verb {
     Status(status::Args),
     List(list::Args),
     Show(show::Args),
+    Logs(logs::Args),
     Wait(wait::Args),
     Cancel(cancel::Args),
     Retry(retry::Args),
@@ -105,6 +107,7 @@ fn run(verb: Verb, options: &GlobalOptions) -> anyhow::Result<()> {
             Verb::Status(args) => status::run(args, options).await,
             Verb::List(args) => list::run(args, options).await,
             Verb::Show(args) => show::run(args, options).await,
+            Verb::Logs(args) => logs::run(args, options).await,
             Verb::Wait(args) => wait::run(args, options).await,
             Verb::Cancel(args) => cancel::run(args, options).await,
             Verb::Retry(args) => retry::run(args, options).await,

@@ -3,6 +3,7 @@
 mod apply;
 mod backends;
 mod intake;
+mod logs;
 mod outboxes;
 mod outcomes;
 mod reads;
@@ -21,6 +22,7 @@ use self::apply::Applier;
 use self::backends::Backends;
 pub use self::intake::Batch;
 use self::intake::Intake;
+pub use self::logs::LogReader;
 pub use self::outcomes::Outcomes;
 use self::runner::TaskRunner;
 use self::tasks::Tasks;
@@ -50,7 +52,8 @@ impl Engine {
     pub async fn open(settings: &Settings) -> anyhow::Result<Self> {
         let (service, runner) = (&settings.service, Arc::new(TaskRunner::new()));
         let backends = Arc::new(Backends::open(settings, runner.clone()).await?);
-        let context = Context::open(&service.state_dir, &service.socket()).await?;
+        let context =
+            Context::open(&service.state_dir, &service.socket(), runner.live.clone()).await?;
         let applier = Arc::new(Applier::new(runner.clone(), backends.clone(), context));
         if let Err(Refusal { pool, cause }) = applier.open(settings).await {
             anyhow::bail!("pools.{}: {cause}", pool.unwrap_or_default());
@@ -83,9 +86,14 @@ impl Engine {
             .collect()
     }
 
-    /// What the worker of a task that is running here last reported.
+    /// What the worker of a running task last reported.
     pub fn progress(&self, id: &TaskId) -> Option<Progress> {
-        self.applier.context.progress.lock().get(id.0.as_str()).cloned()
+        self.runner.live.progress.get(&id.0)
+    }
+
+    /// What a task has printed and, with `follow`, what it prints until it has ended.
+    pub async fn logs(&self, id: &TaskId, follow: bool) -> Result<LogReader, TaskError> {
+        LogReader::open(self.tasks.clone(), self.runner.clone(), id, follow).await
     }
 
     /// The pools that have unfinished tasks and that the file does not name, with their counts.

@@ -11,6 +11,7 @@ use super::resources::Resources;
 use crate::daemon::backend::{Delivered, Delivery, Handout, NewTask, Runner, Shutdown};
 use crate::daemon::flood;
 use crate::daemon::handler::{Handler, Outcome, Request};
+use crate::daemon::live::Live;
 use crate::daemon::task::{
     AttemptReport, Ending, MAX_NAME, Result, Start, Task, TaskError, Timestamp, check_size,
 };
@@ -24,14 +25,15 @@ pub struct TaskRunner {
     pub pools: PoolSet<Resources>,
     pub outboxes: Outboxes,
     pub shutdown: Shutdown,
+    pub live: Arc<Live>,
     /// Held by a running task that may be what kills the daemon.
     alone: Semaphore,
 }
 
 impl TaskRunner {
     pub fn new() -> Self {
-        let (pools, outboxes, shutdown) = Default::default();
-        Self { pools, outboxes, shutdown, alone: Semaphore::new(1) }
+        let (pools, outboxes, shutdown, live) = Default::default();
+        Self { pools, outboxes, shutdown, live, alone: Semaphore::new(1) }
     }
 
     pub fn member(&self, pool: &str) -> Result<Arc<Member<Resources>>> {
@@ -221,6 +223,10 @@ impl Runner for TaskRunner {
     async fn deliver(&self, delivery: Delivery) -> Delivered {
         let sent = self.shutdown.interrupt.run_until_cancelled(self.outboxes.deliver(delivery));
         sent.await.unwrap_or(Delivered::Interrupted)
+    }
+
+    fn live(&self) -> Arc<Live> {
+        self.live.clone()
     }
 
     fn shutdown(&self) -> &Shutdown {

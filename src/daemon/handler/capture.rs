@@ -6,6 +6,8 @@ use std::os::fd::OwnedFd;
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 
+use crate::daemon::live::{Stream, Writer};
+
 /// The bytes kept of a task's stderr.
 pub const MAX_STDERR: usize = 64 * 1024;
 
@@ -67,32 +69,28 @@ pub fn read_pending(pipe: &Receiver, bytes: &mut Vec<u8>) {
     }
 }
 
-/// Which bytes of a stream are kept.
-#[derive(Clone, Copy)]
-pub enum Keep {
-    First(usize),
-    Last(usize),
-}
-
-/// Reads a pipe for as long as anyone writes to it, and keeps a bounded part.
-pub struct Tap {
+/// Reads a command's pipe for as long as anyone writes to it. It keeps the start of stdout or the
+/// end of stderr, and passes all of it to the task's live log.
+pub struct Tap<'a> {
     pipe: Option<Receiver>,
+    stream: Stream,
     kept: Captured,
-    keep: Keep,
+    limit: usize,
+    log: &'a Writer,
 }
 
-impl Tap {
-    pub fn new(pipe: Receiver, keep: Keep) -> Self {
-        Self { pipe: Some(pipe), kept: Captured::default(), keep }
+impl<'a> Tap<'a> {
+    pub fn new(pipe: Receiver, stream: Stream, limit: usize, log: &'a Writer) -> Self {
+        Self { pipe: Some(pipe), stream, kept: Captured::default(), limit, log }
     }
 
     /// Never returns: the end of a pipe says nothing about the end of a task.
     pub async fn pump(&mut self) -> std::convert::Infallible {
-        let (Keep::First(limit) | Keep::Last(limit)) = self.keep;
         while let Some(pipe) = &mut self.pipe {
-            reserve_read(&mut self.kept.bytes, limit);
+            let known = self.kept.bytes.len();
+            reserve_read(&mut self.kept.bytes, self.limit);
             match pipe.read_buf(&mut self.kept.bytes).await {
-                Ok(1..) => self.trim(),
+                Ok(1..) => self.take_in(known),
                 Ok(0) | Err(_) => self.pipe = None,
             }
         }
@@ -102,17 +100,20 @@ impl Tap {
     /// Takes what has been written so far, without waiting for whoever still holds the pipe.
     pub fn finish(mut self) -> Captured {
         if let Some(pipe) = &self.pipe {
+            let known = self.kept.bytes.len();
             read_pending(pipe, &mut self.kept.bytes);
-            self.trim();
+            self.take_in(known);
         }
         self.kept.bytes.shrink_to_fit();
         self.kept
     }
 
-    fn trim(&mut self) {
-        match self.keep {
-            Keep::First(limit) => self.kept.keep_first(limit),
-            Keep::Last(limit) => self.kept.keep_last(limit),
+    /// Deals with what has been read after the first `known` bytes.
+    fn take_in(&mut self, known: usize) {
+        self.log.write(self.stream, &self.kept.bytes[known..]);
+        match self.stream {
+            Stream::Stdout => self.kept.keep_first(self.limit),
+            Stream::Stderr => self.kept.keep_last(self.limit),
         }
     }
 }

@@ -10,11 +10,12 @@ use std::time::Duration;
 
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use super::capture::{Keep, MAX_STDERR, Tap};
+use super::capture::{MAX_STDERR, Tap};
 use super::child::{Context, LINGER, Launch, Launcher, Slot, Started, arguments, describe, memory};
 use super::outcome::{Outcome, Reply, Request};
 use super::timer::timed_out;
 use crate::config::Program;
+use crate::daemon::live::Stream;
 
 /// The exit statuses that point beyond the task: `EX_UNAVAILABLE` and `EX_TEMPFAIL` of sysexits.h,
 /// and a shell's for a program that it cannot run or cannot find.
@@ -45,6 +46,7 @@ impl Command {
             Ok(arguments) => arguments,
             Err(error) => return Outcome::Fatal(error).into(),
         };
+        let log = self.launcher.context.live.logs.writer(request.id, request.attempt);
         let (timeout, slot) = (request.timeout, self.launcher.slots.take());
         let Started { mut group, stdout, stderr } =
             match self.start(request, arguments, &slot).await {
@@ -58,8 +60,8 @@ impl Command {
                 }
             };
 
-        let mut stdout = Tap::new(stdout, Keep::First(self.max_output));
-        let mut stderr = Tap::new(stderr, Keep::Last(MAX_STDERR));
+        let mut stdout = Tap::new(stdout, Stream::Stdout, self.max_output, &log);
+        let mut stderr = Tap::new(stderr, Stream::Stderr, MAX_STDERR, &log);
         let (leader, max_memory) = (group.id(), self.launcher.program.max_memory);
         let outgrown = self.launcher.context.memory.exceeded(leader, || max_memory);
         let life = async {

@@ -2,6 +2,7 @@
 //! stored. Every error is a [`Problem`].
 
 mod callback;
+mod logs;
 mod pool;
 mod problem;
 mod status;
@@ -10,6 +11,7 @@ mod task;
 mod time;
 
 pub use callback::*;
+pub use logs::*;
 pub use pool::*;
 pub use problem::*;
 pub use status::*;

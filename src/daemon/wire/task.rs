@@ -50,7 +50,7 @@ pub struct Task {
     /// The name of the token that it was submitted with, unless that was the owner's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub caller: Option<String>,
-    /// What its worker last reported, while it runs on this daemon.
+    /// What its worker last reported, while it runs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub progress: Option<Progress>,
     /// What the last attempt wrote to stderr.

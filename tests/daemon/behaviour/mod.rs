@@ -26,6 +26,7 @@ mod callbacks;
 mod cancel;
 mod idempotency;
 mod limits;
+mod logs;
 mod options;
 mod pause;
 mod restarts;

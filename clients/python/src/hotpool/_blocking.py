@@ -55,6 +55,7 @@ class Client:
     submit = _blocking(AsyncClient.submit)
     submit_many = _blocking(AsyncClient.submit_many)
     get = _blocking(AsyncClient.get)
+    logs = _blocking(AsyncClient.logs)
     cancel = _blocking(AsyncClient.cancel)
     wait = _blocking(AsyncClient.wait)
     result = _blocking(AsyncClient.result)

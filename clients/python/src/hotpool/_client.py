@@ -158,6 +158,11 @@ class AsyncClient:
         task: Task = await self._json("GET", f"/v1/tasks/{quote(id, safe='')}")
         return task
 
+    async def logs(self, id: str) -> str:
+        """The end of what the task has printed so far."""
+        answer = await self._session.request("GET", f"/v1/tasks/{quote(id, safe='')}/logs")
+        return "".join(line.get("text", "") for line in _lines(answer))
+
     async def cancel(self, id: str) -> Task:
         """Cancels the task. One that is running may take a moment to stop, or finish first."""
         task: Task = await self._json("DELETE", f"/v1/tasks/{quote(id, safe='')}")

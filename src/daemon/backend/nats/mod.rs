@@ -18,6 +18,7 @@ mod given_up;
 mod job;
 mod lease;
 mod list;
+mod live;
 mod notes;
 mod pool;
 mod pulled;
@@ -44,6 +45,7 @@ use super::interface::{
 };
 use super::runner::Runner;
 use crate::config::{NatsSettings, Settings};
+use crate::daemon::live::{Cursor, Piece};
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
 
 /// The most tasks that are read at once.
@@ -197,6 +199,15 @@ impl Backend for Nats {
 
     fn shared_backlog(&self, pool: &str) -> Option<SharedBacklog> {
         self.pools.lock().get(pool)?.status()
+    }
+
+    async fn log_elsewhere(
+        &self,
+        id: &TaskId,
+        own: u64,
+        cursors: &BTreeMap<u64, Cursor>,
+    ) -> Option<Piece> {
+        live::ask(&self.notes_of(id).ok()?.0, id, own, cursors).await
     }
 
     fn undelivered(&self, pool: &str) -> Undelivered {

@@ -13,6 +13,7 @@ use super::backlog::{Backlog, Wanted};
 use super::connection::AGAIN;
 use super::deliveries::Deliveries;
 use super::dispatch::Dispatcher;
+use super::live;
 use crate::daemon::backend::interface::SharedBacklog;
 
 /// How often the backlog is counted, if it is shared or has tasks left, and if not.
@@ -65,6 +66,9 @@ impl NatsPool {
             }
             logged = trouble;
             if backlog.is_active() {
+                if dispatcher.is_none() {
+                    tokio::spawn(live::serve(backlog.streams().clone(), backlog.runner.live()));
+                }
                 dispatcher.get_or_insert_with(|| Dispatcher::start(backlog)).freed.notify_one();
             }
             if backlog.is_active() || backlog.undelivered().count > 0 {

@@ -1,12 +1,10 @@
 //! What all handlers of one daemon share.
 
-use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context as _;
-use parking_lot::Mutex;
 use tokio::runtime::{Builder, Runtime};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
@@ -16,7 +14,7 @@ use super::leftovers::Record;
 use super::memory::Meter;
 use super::reaper::Reaper;
 use super::slots::SlotsByPool;
-use crate::daemon::task::Progress;
+use crate::daemon::live::Live;
 
 /// What starts, records and reaps the daemon's child processes.
 #[derive(Clone)]
@@ -34,14 +32,13 @@ pub struct Context {
     /// The daemon's own, for a task that submits another.
     pub(super) socket: Arc<Path>,
     pub memory: Arc<Meter>,
-    /// By id, the running tasks that have reported any.
-    pub progress: Arc<Mutex<HashMap<Arc<str>, Progress>>>,
+    pub live: Arc<Live>,
 }
 
 impl Context {
     /// Ends whatever the last daemon on `state_dir` left running. The caller holds the state's
     /// lock. From here on every child of this process is reaped here, and nowhere else.
-    pub async fn open(state_dir: &Path, socket: &Path) -> anyhow::Result<Self> {
+    pub async fn open(state_dir: &Path, socket: &Path, live: Arc<Live>) -> anyhow::Result<Self> {
         let inherited = Arc::new(Inherited::tune_daemon());
         let path = state_dir.join("groups");
         let record = Record::take_over(&path)
@@ -59,7 +56,7 @@ impl Context {
             slots: Arc::default(),
             socket: std::path::absolute(socket)?.into(),
             memory: Arc::new(Meter::new(spawner)),
-            progress: Arc::default(),
+            live,
         })
     }
 

@@ -1,6 +1,5 @@
-//! What a worker process prints for the log.
+//! What a worker process prints for the daemon's log, and for its tasks' logs.
 
-use std::convert::Infallible;
 use std::io::ErrorKind;
 use std::sync::Arc;
 
@@ -9,6 +8,7 @@ use tokio::net::unix::pipe::Receiver;
 
 use super::lines::Lines;
 use crate::daemon::handler::capture::{Captured, MAX_STDERR, read_pending, reserve_read};
+use crate::daemon::live::{Logs, Stream, Writer};
 
 /// The bytes of a line that reach the log.
 const MAX_LOGGED: usize = 4096;
@@ -43,6 +43,32 @@ pub fn printable(bytes: &[u8]) -> String {
     text
 }
 
+/// What a worker has printed for one task. It costs nothing until there is something.
+pub struct TaskLog {
+    attempt: u32,
+    kept: Captured,
+    live: Option<Writer>,
+}
+
+impl TaskLog {
+    pub fn new(attempt: u32) -> Self {
+        Self { attempt, kept: Captured::default(), live: None }
+    }
+
+    pub fn write(&mut self, logs: &Logs, id: &str, text: &[u8]) {
+        self.live.get_or_insert_with(|| logs.writer(id, self.attempt)).write(Stream::Stderr, text);
+        self.kept.bytes.extend_from_slice(text);
+        if self.kept.bytes.len() > 2 * MAX_STDERR {
+            self.kept.keep_last(MAX_STDERR);
+            self.kept.bytes.shrink_to(2 * MAX_STDERR);
+        }
+    }
+
+    pub fn finish(self) -> Captured {
+        self.kept
+    }
+}
+
 /// A worker's stderr: logged as it comes, with its end kept for a task that fails.
 pub struct Stderr {
     pipe: Receiver,
@@ -55,19 +81,23 @@ impl Stderr {
         Self { pipe, seen: Mutex::new((Lines::new(MAX_LOGGED), Captured::default())), log }
     }
 
-    pub async fn pump(&self) -> Infallible {
-        while self.pipe.readable().await.is_ok() {
-            let read = self.absorb(|buffer| {
-                reserve_read(buffer, MAX_LOGGED);
-                self.pipe.try_read_buf(buffer)
-            });
-            match read {
-                Ok(1..) => tokio::task::coop::consume_budget().await,
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-                Ok(0) | Err(_) => break,
-            }
-        }
-        std::future::pending().await
+    /// Returns once there may be something to read.
+    pub async fn readable(&self) -> bool {
+        self.pipe.readable().await.is_ok()
+    }
+
+    /// Reads some of what has come, and shows it to `heard`. Says whether more can come.
+    pub fn read(&self, heard: impl FnOnce(&[u8])) -> bool {
+        let read = self.absorb(heard, |buffer| {
+            reserve_read(buffer, MAX_LOGGED);
+            self.pipe.try_read_buf(buffer)
+        });
+        read.map_or_else(|error| error.kind() == ErrorKind::WouldBlock, |count| count > 0)
+    }
+
+    /// Reads all that has come, even if the runtime has yet to notice it.
+    pub fn catch_up(&self, heard: impl FnOnce(&[u8])) {
+        self.absorb(heard, |buffer| read_pending(&self.pipe, buffer));
     }
 
     /// Forgets what has been read so far.
@@ -77,23 +107,26 @@ impl Stderr {
 
     /// The end of what was written since the last [`clear`](Self::clear).
     pub fn tail(&self) -> Captured {
-        self.absorb(|buffer| read_pending(&self.pipe, buffer));
+        self.catch_up(|_| ());
         self.seen.lock().1.clone()
     }
 
     /// Logs the last words of a process that has ended.
-    pub fn finish(&self) {
-        self.absorb(|buffer| read_pending(&self.pipe, buffer));
+    pub fn finish(&self, heard: impl FnOnce(&[u8])) {
+        self.catch_up(heard);
         self.seen.lock().0.close();
-        self.absorb(|_| ());
+        self.absorb(|_| (), |_| ());
     }
 
-    fn absorb<T>(&self, read: impl FnOnce(&mut Vec<u8>) -> T) -> T {
+    fn absorb<T>(&self, heard: impl FnOnce(&[u8]), read: impl FnOnce(&mut Vec<u8>) -> T) -> T {
         let (lines, tail) = &mut *self.seen.lock();
         let known = lines.buffer.len();
         let result = read(&mut lines.buffer);
-        tail.bytes.extend_from_slice(&lines.buffer[known..]);
-        tail.keep_last(MAX_STDERR);
+        if let new @ [_, ..] = &lines.buffer[known..] {
+            heard(new);
+            tail.bytes.extend_from_slice(new);
+            tail.keep_last(MAX_STDERR);
+        }
         while let Some(line) = lines.pop() {
             self.log.line(line.text);
         }

@@ -73,7 +73,7 @@ impl Supervisor {
             () = spec.context.memory.exceeded(pid, || spec.tuning.load().max_memory) => {
                 Some(format!("{} before it reported ready", memory::EXCEEDED))
             }
-            never = worker.stderr.pump() => match never {},
+            never = worker.pump_stderr() => match never {},
         };
         let Some(failure) = failure else { return Ok(Self { worker, spec: spec.clone(), group }) };
         if abandoned.is_cancelled() {
@@ -114,7 +114,7 @@ impl Supervisor {
         };
         let (status, end) = tokio::select! {
             ended = life => ended,
-            never = worker.stderr.pump() => match never {},
+            never = worker.pump_stderr() => match never {},
         };
         let pool = &*spec.pool;
         if end == End::Unasked && flood::admits(pool, "workers that ended") {

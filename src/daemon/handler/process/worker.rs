@@ -19,12 +19,12 @@ use tokio::net::unix::pipe::{Receiver, Sender};
 use tokio::sync::Notify;
 
 use super::lines::Lines;
-use super::output::{Log, Stderr};
+use super::output::{Log, Stderr, TaskLog};
 use super::receive::{Expected, Reader, Said, max_line};
 use super::send;
 use super::spec::Spec;
 use crate::daemon::flood;
-use crate::daemon::handler::capture::{Captured, MAX_STDERR, read_pending, reserve_read};
+use crate::daemon::handler::capture::{MAX_STDERR, read_pending, reserve_read};
 use crate::daemon::handler::child::{describe, memory};
 use crate::daemon::handler::outcome::{Outcome, Reply, Request};
 use crate::daemon::handler::timer::{timed_out, within};
@@ -78,7 +78,7 @@ struct Call {
     offset: u64,
     waker: Option<Waker>,
     reply: Option<Reply>,
-    log: Captured,
+    log: TaskLog,
     has_progress: bool,
     /// Only the end of the process will stop it.
     is_stuck: bool,
@@ -155,15 +155,15 @@ impl Worker {
         }
         let offset = state.written + (state.outgoing.len() - state.sent) as u64;
         send::task(request, &mut state.outgoing);
-        let (waker, reply, log) = Default::default();
+        let (waker, reply, log) = (None, None, TaskLog::new(request.attempt));
         let call = Call { offset, waker, reply, log, has_progress: false, is_stuck: false };
         state.calls.insert(request.id.into(), call);
         Some(CallGuard { worker: self, id: request.id })
     }
 
-    /// Adds what the process wrote to stderr to a failure, where it can be this task's.
+    /// Adds the last words of a process with many tasks to each that failed with it.
     fn complete(&self, mut reply: Reply) -> Reply {
-        if reply.outcome != Outcome::Succeeded && (self.spec.per_process == 1 || self.is_ending()) {
+        if reply.outcome != Outcome::Succeeded && self.spec.per_process > 1 && self.is_ending() {
             let tail = self.stderr.tail();
             reply.stderr.bytes.extend(tail.bytes);
             reply.stderr.cut |= tail.cut;
@@ -234,6 +234,22 @@ impl Worker {
         self.attend(|_| None).await
     }
 
+    pub async fn pump_stderr(&self) -> std::convert::Infallible {
+        // The lock keeps a task from ending between a read and its place in that task's log.
+        let read = |state: &mut State| self.stderr.read(|text| self.print(&mut state.calls, text));
+        while self.stderr.readable().await && read(&mut self.state.lock()) {
+            tokio::task::coop::consume_budget().await;
+        }
+        std::future::pending().await
+    }
+
+    /// Adds to the log of the task that the worker holds, if it only ever holds one.
+    fn print(&self, calls: &mut BTreeMap<Arc<str>, Call>, text: &[u8]) {
+        if let Some((id, call)) = calls.iter_mut().next().filter(|_| self.spec.per_process == 1) {
+            call.log.write(&self.spec.context.live.logs, id, text);
+        }
+    }
+
     /// Does the I/O that no task is there to do, until `done` gives a value.
     async fn attend<T>(&self, done: impl Fn(&State) -> Option<T>) -> T {
         poll_fn(|cx| {
@@ -254,7 +270,7 @@ impl Worker {
         }
         state.lines.close();
         self.hear(state, Waker::noop());
-        self.stderr.finish();
+        self.stderr.finish(|text| self.print(&mut state.calls, text));
         let unread = state.stdin.take().and_then(|stdin| rustix::io::ioctl_fionread(&stdin).ok());
         let read = state.written - unread.unwrap_or(0).min(state.written);
         for call in state.calls.values_mut() {
@@ -312,6 +328,7 @@ impl Worker {
             let (chatter, said) = state.reader.read(line, &expected);
             if !chatter.is_empty() {
                 self.log.line(chatter);
+                self.print(&mut state.calls, &[chatter, b"\n"].concat());
             }
             if let Some(said) = said {
                 self.act_on(said, state, running);
@@ -323,7 +340,11 @@ impl Worker {
     fn act_on(&self, said: Said, state: &mut State, running: &Waker) {
         const HELD: &str = "the reader names only tasks that the worker holds";
         match said {
-            Said::Ready => state.is_ready = true,
+            Said::Ready => {
+                // What it printed as it started is no task's.
+                self.stderr.catch_up(|_| ());
+                state.is_ready = true;
+            }
             // Such a task keeps its slot until the group is gone.
             Said::Reply(task, _) | Said::Garbled(Some(task), _)
                 if state.end.is_some() && state.calls[&task].is_stuck => {}
@@ -334,17 +355,12 @@ impl Worker {
             Said::Note { task, progress, log } => {
                 let call = state.calls.get_mut(&task).expect(HELD);
                 if let Some(log) = log {
-                    call.log
-                        .bytes
-                        .extend(log.strip_suffix('\n').unwrap_or(&log).bytes().chain([b'\n']));
-                    if call.log.bytes.len() > 2 * MAX_STDERR {
-                        call.log.keep_last(MAX_STDERR);
-                        call.log.bytes.shrink_to(2 * MAX_STDERR);
-                    }
+                    let end = if log.ends_with('\n') { "" } else { "\n" };
+                    call.log.write(&self.spec.context.live.logs, &task, (log + end).as_bytes());
                 }
                 if let Some(progress) = progress.filter(|_| !call.is_stuck) {
                     call.has_progress = true;
-                    self.spec.context.progress.lock().insert(task, progress);
+                    self.spec.context.live.progress.set(task, progress);
                 }
             }
             Said::Garbled(Some(task), error) => {
@@ -379,11 +395,15 @@ impl CallGuard<'_> {
                 call.waker = Some(cx.waker().clone());
                 return Poll::Pending;
             };
+            if self.worker.spec.per_process == 1 {
+                // What it wrote just before its reply would otherwise go to its next task.
+                self.worker.stderr.catch_up(|text| self.worker.print(&mut state.calls, text));
+            }
             let call = state.calls.remove(self.id).expect("it has just been seen");
             if call.has_progress {
-                self.worker.spec.context.progress.lock().remove(self.id);
+                self.worker.spec.context.live.progress.clear(self.id);
             }
-            Poll::Ready(Reply { stderr: call.log, ..reply })
+            Poll::Ready(Reply { stderr: call.log.finish(), ..reply })
         })
         .await
     }
@@ -407,7 +427,7 @@ impl CallGuard<'_> {
         if let Some(call) = state.calls.get_mut(self.id) {
             call.is_stuck = true;
             if std::mem::take(&mut call.has_progress) {
-                self.worker.spec.context.progress.lock().remove(self.id);
+                self.worker.spec.context.live.progress.clear(self.id);
             }
             self.worker.make_unfit();
         }
