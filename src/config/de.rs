@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use serde::de::value::MapAccessDeserializer;
+use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor};
 use toml::Value;
 
@@ -10,7 +10,7 @@ use super::error::Fault;
 use super::hints::unknown_key;
 
 /// Keys at or under which a value may be a secret, even one put there by mistake.
-const PRIVATE: [&str; 9] = [
+const PRIVATE: [&str; 11] = [
     "callbacks",
     "command",
     "credentials",
@@ -18,6 +18,8 @@ const PRIVATE: [&str; 9] = [
     "headers",
     "password",
     "process",
+    "secret",
+    "tls",
     "url",
     "token_file",
 ];
@@ -62,7 +64,9 @@ pub(super) fn read<T: DeserializeOwned>(document: &Value) -> Result<T, Fault> {
             Cause::Said(cause) => cause,
             Cause::Expected(expected) => {
                 let value = key.iter().fold(document, |table, key| table.get(key).unwrap_or(table));
-                let private = key.iter().any(|key| PRIVATE.contains(&key.as_str()));
+                // In `tokens.NAME = "…"`, the string is likely that token.
+                let private = key.iter().any(|key| PRIVATE.contains(&key.as_str()))
+                    || (key.first().is_some_and(|key| key == "tokens") && key.len() <= 2);
                 format!("is {}, expected {expected}", describe(value, private))
             }
         };
@@ -240,6 +244,46 @@ impl<'de, T: de::Deserialize<'de>> de::Deserialize<'de> for TextOr<T> {
 
             fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
                 T::deserialize(MapAccessDeserializer::new(map)).map(TextOr::Table)
+            }
+        }
+
+        deserializer.deserialize_any(Either(std::marker::PhantomData))
+    }
+}
+
+/// One table that says where a secret is kept, or a list of them.
+#[cfg_attr(feature = "daemon", derive(schemars::JsonSchema), schemars(untagged, inline))]
+pub(super) enum OneOrList<T> {
+    One(T),
+    List(Vec<T>),
+}
+
+impl<T> OneOrList<T> {
+    pub fn into_list(self) -> Vec<T> {
+        match self {
+            Self::One(one) => vec![one],
+            Self::List(list) => list,
+        }
+    }
+}
+
+impl<'de, T: de::Deserialize<'de>> de::Deserialize<'de> for OneOrList<T> {
+    fn deserialize<D: de::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Either<T>(std::marker::PhantomData<T>);
+
+        impl<'de, T: de::Deserialize<'de>> Visitor<'de> for Either<T> {
+            type Value = OneOrList<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str(r#"{ file = "path" }, { env = "NAME" } or a list of those"#)
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, list: A) -> Result<Self::Value, A::Error> {
+                de::Deserialize::deserialize(SeqAccessDeserializer::new(list)).map(OneOrList::List)
+            }
+
+            fn visit_map<A: de::MapAccess<'de>>(self, map: A) -> Result<Self::Value, A::Error> {
+                T::deserialize(MapAccessDeserializer::new(map)).map(OneOrList::One)
             }
         }
 

@@ -49,6 +49,11 @@ impl<'a> Lookups<'a> {
         Self { missing, found, warnings, never_found }
     }
 
+    #[cfg(feature = "daemon")]
+    pub fn is_reload(&self) -> bool {
+        matches!(self.missing, Missing::RefuseIfNew(_))
+    }
+
     /// What `find` finds, or else what it found before. `None` is for a pool that cannot start.
     pub fn look(
         &self,
@@ -56,6 +61,7 @@ impl<'a> Lookups<'a> {
         asked: String,
         find: impl FnOnce() -> Result<OsString, String>,
     ) -> Result<Option<OsString>, String> {
+        let is_read_again = key[0] == "pools" || key[0] == "tokens" || key == ["service", "tls"];
         let (in_pool, entry) = (key[0] == "pools", (key, asked));
         let before = match self.missing {
             Missing::RefuseIfNew(Found(before)) => before.get(&entry).cloned(),
@@ -64,7 +70,7 @@ impl<'a> Lookups<'a> {
         };
         let found = match before {
             // Only a start reads these, so a rotated one must not look like a change of the file.
-            Some(before) if !in_pool => before,
+            Some(before) if !is_read_again => before,
             None => Some(find()?),
             Some(before) => find().map_or_else(|cause| self.go_on(&entry.0, &cause, before), Some),
         };
@@ -73,7 +79,11 @@ impl<'a> Lookups<'a> {
     }
 
     fn go_on(&self, key: &[String], cause: &str, before: Option<OsString>) -> Option<OsString> {
-        let effect = if before.is_some() {
+        let effect = if key[0] == "tokens" {
+            "the secret that was read before works until it is taken out of the file"
+        } else if key[0] == "service" {
+            "the certificate that was read before is still served"
+        } else if before.is_some() {
             "the pool keeps the setting that it had"
         } else {
             let key = key[2..].join(".");

@@ -68,7 +68,7 @@ impl<'a> Machine<'a> {
     }
 
     /// Looks for something, if this mode does. `asked` is all of the file that the answer rests on.
-    fn look<T: Into<OsString>>(
+    pub fn look<T: Into<OsString>>(
         &self,
         key: &str,
         asked: impl std::fmt::Debug,
@@ -145,12 +145,23 @@ impl<'a> Machine<'a> {
 
     /// A secret, which is empty if it is not looked for or was never found.
     pub fn secret(&self, key: &str, source: &SecretTable) -> Result<Secret, Fault> {
+        self.checked_secret(key, source, |_| Ok(()))
+    }
+
+    /// The same, where one that `check` refuses counts as missing.
+    pub fn checked_secret(
+        &self,
+        key: &str,
+        source: &SecretTable,
+        check: fn(&str) -> Result<(), String>,
+    ) -> Result<Secret, Fault> {
+        let usable = |text: &str| trimmed(text).and_then(|text| check(&text).map(|()| text));
         self.secret_variables.borrow_mut().extend(source.env.clone());
         let found = match (&source.env, &source.file) {
-            (Some(name), None) => self.look(key, name, || trimmed(&variable(name)?))?,
+            (Some(name), None) => self.look(key, name, || usable(&variable(name)?))?,
             (None, Some(written)) => {
                 let path = self.path(key, written)?;
-                self.look(key, &path, || trimmed(&secret_file(&path)?))?
+                self.look(key, &path, || usable(&secret_file(&path)?))?
             }
             _ => return Err(Fault::new(key, "needs exactly one of env and file")),
         };
@@ -168,7 +179,7 @@ fn variable(name: &str) -> Result<String, String> {
     })
 }
 
-fn secret_file(path: &Path) -> Result<String, String> {
+pub(super) fn secret_file(path: &Path) -> Result<String, String> {
     let bytes = open(path).and_then(|file| head(&file, MAX_SECRET));
     let bytes = bytes.map_err(|error| unreadable(path, &error))?;
     let text = String::from_utf8(bytes).ok().filter(|text| text.len() <= MAX_SECRET);

@@ -11,6 +11,9 @@ mod program;
 mod scheduling;
 mod service;
 mod settings;
+#[cfg(feature = "daemon")]
+pub(crate) mod tls;
+mod tokens;
 mod url;
 
 mod change;
@@ -46,6 +49,7 @@ pub(crate) use {
     pool::{HandlerKind, HandlerSettings},
     program::{ProcessSettings, Program, Rollout},
     service::{LogFormat, ServiceSettings},
+    tokens::{OWNER, Right, TokenSettings, check_secret},
     url::UrlSettings,
     values::parse_duration,
 };

@@ -8,6 +8,8 @@ use super::change::{Change, compare};
 use super::de::keys;
 use super::error::Fault;
 use super::machine::Machine;
+use super::secret::Secret;
+use super::tokens::{self, Tokens};
 use super::values::{Address, Count, DurationIn, Size, TimeLimit, WaitTime};
 
 keys! {
@@ -20,6 +22,8 @@ keys! {
         listen: Option<Address>,
         /// A file with the token that TCP clients need. Default: "token" in state_dir. A change needs a restart.
         token_file: Option<String>,
+        /// The certificate and key with which TCP speaks TLS. Default: none.
+        tls: Option<TlsTable>,
         /// How log lines are written. Default "text". A change needs a restart.
         log_format: Option<LogFormat>,
         /// Clients that may be connected at once. Default 1024. A change needs a restart.
@@ -35,6 +39,14 @@ keys! {
         /// The space that unfinished tasks and undelivered callbacks may take up. Default "10GiB".
         backlog_size: Option<Size<{ 1 << 30 }>>,
     }
+
+    #[serde(rename = "ServiceTls")]
+    struct TlsTable {
+        /// The certificate, and then its intermediates, in PEM.
+        cert_file: String,
+        /// Its private key, in PEM and not encrypted.
+        key_file: String,
+    }
 }
 
 /// The daemon's own settings.
@@ -46,6 +58,10 @@ pub(crate) struct ServiceSettings {
     pub listen: Option<SocketAddr>,
     /// A file with the token that TCP clients need, in place of the one in `state_dir`.
     pub token_file: Option<PathBuf>,
+    /// The certificate and key with which TCP speaks TLS.
+    pub tls: Option<Secret>,
+    /// The `[tokens.NAME]` tables, which a reload applies along with this one.
+    pub tokens: Tokens,
     /// How log lines are written.
     pub log_format: LogFormat,
     /// Clients that may be connected at once.
@@ -100,6 +116,8 @@ pub(super) fn check(table: ServiceTable, machine: &Machine) -> Result<ServiceSet
         state_dir,
         listen: table.listen.map(|address| address.0),
         token_file: machine.file("token_file", table.token_file.as_deref())?,
+        tls: table.tls.map(|table| read_tls(&table, machine)).transpose()?,
+        tokens: Tokens::new(),
         log_format: table.log_format.unwrap_or_default(),
         max_connections: table.max_connections.map_or(1024, |count| count.0),
         client_timeout: table.client_timeout.map_or(Duration::from_secs(60), |span| span.0),
@@ -110,15 +128,31 @@ pub(super) fn check(table: ServiceTable, machine: &Machine) -> Result<ServiceSet
     })
 }
 
+fn read_tls(table: &TlsTable, machine: &Machine) -> Result<Secret, Fault> {
+    let path = |key, written| machine.within("tls", || machine.path(key, written));
+    match (path("cert_file", &table.cert_file)?, path("key_file", &table.key_file)?) {
+        #[cfg(feature = "daemon")]
+        (cert_file, key_file) => super::tls::read(&cert_file, &key_file, machine),
+        #[cfg(not(feature = "daemon"))]
+        _ => Ok(Secret::default()),
+    }
+}
+
 /// The changes, unless one of them needs a restart.
 pub(super) fn diff(old: &ServiceSettings, new: &ServiceSettings) -> Result<Vec<Change>, Fault> {
-    // A reload applies the keys that are shown, and no others.
-    let changes = compare!(old, new, ServiceSettings {
+    // The hidden keys are those that need a restart.
+    let mut changes = compare!(old, new, ServiceSettings {
         shown: stop_timeout, retain, retain_size, backlog_size;
         hidden: state_dir, listen, token_file, log_format, max_connections, client_timeout;
+        apart: tls, tokens;
     });
-    match changes.iter().find(|change| change.values.is_none()) {
-        Some(change) => Err(Fault::needs_restart(change.key)),
-        None => Ok(changes),
+    if let Some(change) = changes.iter().find(|change| change.values.is_none()) {
+        return Err(Fault::needs_restart(change.key));
     }
+    changes.extend((old.tls != new.tls).then(|| match (&old.tls, &new.tls) {
+        (Some(_), Some(_)) => Change::hidden("tls"),
+        (old, new) => Change::shown("tls", &old.is_some(), &new.is_some()),
+    }));
+    changes.extend(tokens::diff(&old.tokens, &new.tokens));
+    Ok(changes)
 }

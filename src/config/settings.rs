@@ -12,6 +12,7 @@ use super::nats::{self, NatsSettings, NatsTable};
 use super::pool::{self, PoolSettings, Surroundings};
 use super::service::{self, ServiceSettings, ServiceTable};
 use super::text::{check_size, read, unreadable};
+use super::tokens::{self, TokenTable};
 
 /// The most pools in a file.
 pub const MAX_POOLS: usize = 1024;
@@ -25,6 +26,8 @@ keys! {
         service: Option<ServiceTable>,
         /// The NATS JetStream servers that hold shared pools. A change needs a restart.
         nats: Option<NatsTable>,
+        /// Who may use the API beside its owner, by name.
+        tokens: Option<BTreeMap<String, TokenTable>>,
         /// The pools, by name.
         #[cfg_attr(feature = "daemon", schemars(with = "Option<BTreeMap<String, pool::PoolTable>>"))]
         pools: Option<BTreeMap<String, toml::Table>>,
@@ -114,7 +117,7 @@ fn only_section(document: toml::Table, section: &str) -> Result<Document, Fault>
 fn check(file: Document, machine: &Machine) -> Result<Settings, Fault> {
     let daemon = machine.mode != Mode::Library;
     let table = file.service.filter(|_| daemon).unwrap_or_default();
-    let service = machine.within("service", || service::check(table, machine))?;
+    let mut service = machine.within("service", || service::check(table, machine))?;
     let table = file.nats.filter(|_| daemon);
     let nats =
         table.map(|table| machine.within("nats", || nats::check(table, machine))).transpose()?;
@@ -125,6 +128,9 @@ fn check(file: Document, machine: &Machine) -> Result<Settings, Fault> {
         let cause = format!("has {} entries, expected at most {MAX_POOLS}", tables.len());
         return Err(Fault::new("pools", cause));
     }
+    let named = file.tokens.filter(|_| daemon).unwrap_or_default();
+    let is_pool = |name: &str| tables.contains_key(name);
+    service.tokens = machine.within("tokens", || tokens::check(named, is_pool, machine))?;
     let around =
         Surroundings { has_nats: nats.is_some(), max_connections: service.max_connections };
     let pools = tables.iter().map(|(name, table)| {

@@ -1,5 +1,6 @@
 //! The daemon and its CLI. Nothing here is public API.
 
+pub mod access;
 pub mod api;
 pub mod backend;
 pub mod budget;

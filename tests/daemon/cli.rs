@@ -118,7 +118,7 @@ fn the_daemon_is_found_while_its_file_is_broken() {
 }
 
 #[test]
-fn over_tcp_the_token_is_needed_and_the_dashboard_link_has_it() {
+fn over_tcp_the_token_is_needed() {
     let daemon = Daemon::start(&format!("service.listen = '127.0.0.1:0'\n{ECHO}"));
     let url = format!("http://{}", daemon.status()["listen"].as_str().unwrap());
     let submit = ["submit", "p", "hi", "--wait", "--url", &url, "--token-file", ".hotpool/token"];
@@ -126,10 +126,6 @@ fn over_tcp_the_token_is_needed_and_the_dashboard_link_has_it() {
     let mut wrong = daemon.command(&["status", "--url", &url]);
     wrong.env("HOTPOOL_TOKEN", "wrong");
     assert_fails(&run(wrong, ""), 77, "token");
-    assert_eq!(
-        daemon.cli(&["dashboard"]).ok().trim(),
-        format!("{url}/#token={}", daemon.read(".hotpool/token").trim())
-    );
 }
 
 #[test]

@@ -20,6 +20,11 @@ stop_timeout = "1h 30m"
 retain = "2d"
 retain_size = "1.5 MB"
 backlog_size = "2GiB"
+tls = { cert_file = "cert", key_file = "key" }
+[tokens.shop]
+secret = [{ file = "s" }, { env = "S" }]
+allow = ["submit", "metrics"]
+pools = ["a"]
 [nats]
 url = ["nats://a:4222", "tls://b"]
 ack_wait = "3s"
@@ -360,7 +365,7 @@ fn oversized_and_endless_input_is_refused() {
 #[test]
 fn the_schema_and_the_manual_cover_every_key() {
     let (schema, manual) = (config::schema(), include_str!("../../docs/config.md"));
-    for table in ["Service", "Nats", "Pool"] {
+    for table in ["Service", "Token", "Nats", "Pool"] {
         assert_eq!(schema["definitions"][table]["additionalProperties"], false);
         for (key, rule) in schema["definitions"][table]["properties"].as_object().unwrap() {
             assert!(rule["description"].is_string() && !rule.to_string().contains("null"), "{key}");

@@ -40,12 +40,12 @@ pub async fn submit_batch(api: Daemon, Name(pool): Name, request: Request) -> An
     // JSON may spend six bytes on one, and the other fields need room.
     let longest = api.engine.intake.max_payload(&pool)?.saturating_mul(6).saturating_add(16 * 1024);
     request.no_query("a batch's options are fields of each line")?;
-    let Request { body, client, .. } = request;
+    let Request { body, client, caller, .. } = request;
     let reader = Reader {
         budget: api.engine.budget,
         upload: Some(Upload::start(body, api.spool(), client.timeout()).await?),
         lines: Lines::new(api.engine.budget, longest),
-        batch: api.engine.intake.batch(pool),
+        batch: api.engine.intake.batch(pool, caller.mark()),
         refusal: None,
     };
     let (chunks, submitted) = mpsc::unbounded_channel();

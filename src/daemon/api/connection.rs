@@ -2,7 +2,7 @@
 //!
 //! A connection takes one of `max_connections` seats with its first request about tasks.
 //! [`SPARE`] more may be open without a seat, so status, reloads, metrics and health are answered
-//! however many submitters there are, and clients without the token cannot take the seats.
+//! however many submitters there are, and clients without a token cannot take the seats.
 
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
@@ -16,6 +16,7 @@ use tokio::io::AsyncRead;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, sleep, timeout};
 
+use crate::daemon::access::Caller;
 use crate::daemon::wire::{Code, Problem};
 
 const SPARE: usize = 256;
@@ -61,10 +62,19 @@ impl Connections {
     ) -> (Arc<Client>, OwnedSemaphorePermit) {
         let place = self.places.clone().acquire_owned().await.expect("it is never closed");
         self.open.fetch_add(1, Relaxed);
-        let (connections, (seat, turn, active, excused, probe_wanted)) =
+        let (connections, (caller, seat, turn, active, excused, probe_wanted)) =
             (self.clone(), Default::default());
         (
-            Arc::new(Client { transport, connections, seat, turn, active, excused, probe_wanted }),
+            Arc::new(Client {
+                transport,
+                connections,
+                caller,
+                seat,
+                turn,
+                active,
+                excused,
+                probe_wanted,
+            }),
             place,
         )
     }
@@ -119,6 +129,8 @@ pub(super) enum Turn {
 pub(super) struct Client {
     pub transport: Transport,
     connections: Arc<Connections>,
+    /// Whoever sent the latest request.
+    caller: Mutex<Option<Arc<Caller>>>,
     seat: OnceLock<OwnedSemaphorePermit>,
     turn: Mutex<Turn>,
     /// Something happened since the last tick.
@@ -132,6 +144,15 @@ impl Client {
     /// The client that sent a request.
     pub fn of(extensions: &Extensions) -> &Arc<Self> {
         extensions.get().expect("the server gives every request its client")
+    }
+
+    /// It fails for a request that needed no token.
+    pub fn caller(&self) -> Result<Arc<Caller>, Problem> {
+        self.caller.lock().clone().ok_or_else(|| Problem::new(Code::Unauthorized, "send a token"))
+    }
+
+    pub fn set_caller(&self, caller: Option<Arc<Caller>>) {
+        *self.caller.lock() = caller;
     }
 
     /// How long the client may take to send a body, or each part of a batch.

@@ -3,8 +3,7 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use prometheus_client::registry::Registry;
-
+use crate::daemon::access::Access;
 use crate::daemon::budget::{Priority, Spool};
 use crate::daemon::engine::Engine;
 use crate::daemon::monitor::Monitor;
@@ -16,7 +15,7 @@ pub struct Context {
     pub engine: Engine,
     pub reloader: Reloader,
     pub monitor: Arc<Monitor>,
-    pub metrics: Registry,
+    pub access: Arc<Access>,
     /// The TCP address that was really bound.
     pub listen: Option<SocketAddr>,
     pub started_at: Timestamp,

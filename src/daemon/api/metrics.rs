@@ -8,13 +8,15 @@ use prometheus_client::metrics::MetricType;
 use prometheus_client::registry::Registry;
 
 use crate::daemon::engine::{Engine, PoolView};
+use crate::daemon::task::Scope;
 use crate::metrics::{PoolMetrics, ReloadMetrics};
 use crate::reload::Reloader;
 
-pub fn registry(engine: &Engine, reloader: &Reloader) -> Registry {
-    let (mut registry, own) = (Registry::default(), DaemonMetrics(engine.clone()));
-    let (engine, reloader) = (engine.clone(), reloader.clone());
-    let pools = move || engine.pools().into_iter().map(|view| (view.stats(), view.pool)).collect();
+/// The metrics of the pools in `scope`, and those of the daemon as a whole.
+pub fn registry(engine: &Engine, reloader: &Reloader, scope: Scope) -> Registry {
+    let (mut registry, own) = (Registry::default(), DaemonMetrics(engine.clone(), scope));
+    let (source, reloader) = (own.clone(), reloader.clone());
+    let pools = move || source.pools().into_iter().map(|view| (view.stats(), view.pool)).collect();
     registry.register_collector(Box::new(PoolMetrics::with_stats(pools)));
     registry.register_collector(Box::new(own));
     registry.register_collector(Box::new(ReloadMetrics::new(move || reloader.status())));
@@ -36,11 +38,18 @@ const BY_POOL: [Metric; 3] = [
     }),
 ];
 
-struct DaemonMetrics(Engine);
+#[derive(Clone)]
+struct DaemonMetrics(Engine, Scope);
+
+impl DaemonMetrics {
+    fn pools(&self) -> Vec<PoolView> {
+        self.0.pools().into_iter().filter(|view| self.1.has_pool(view.pool.name())).collect()
+    }
+}
 
 impl Collector for DaemonMetrics {
     fn encode(&self, mut encoder: DescriptorEncoder) -> fmt::Result {
-        let (pools, (bytes, size)) = (self.0.pools(), self.0.backlog());
+        let (pools, (bytes, size)) = (self.pools(), self.0.backlog());
         for (name, help, value) in [
             (
                 "worker_pool_backlog_bytes",

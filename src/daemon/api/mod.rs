@@ -1,14 +1,16 @@
 //! The HTTP API. [`routes`] lists what it answers, and [`wire`](super::wire) has its types.
 
-mod access;
 mod batch;
 mod connection;
 mod context;
 mod dashboard;
+mod guard;
+mod handshake;
 mod headers;
 mod lines;
 mod logs;
 mod metrics;
+mod narrow;
 mod openapi;
 mod operate;
 mod outcomes;
@@ -16,12 +18,12 @@ mod reply;
 mod request;
 mod routes;
 mod server;
+mod sign_in;
 mod socket;
 mod tasks;
 mod undelivered;
 mod unread;
 mod upload;
 
-pub use access::Token;
 pub use connection::Transport;
 pub use server::Api;

@@ -1,13 +1,15 @@
 //! The API's spec, generated from the routes and their types.
 
 use utoipa::OpenApi as _;
-use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityScheme};
+use utoipa::openapi::path::{Operation, Paths};
+use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::openapi::{Content, OpenApi, Ref, ResponseBuilder};
 
+use super::guard::Need;
 use crate::daemon::wire::{Problem, Span, StateName};
 
 #[derive(utoipa::OpenApi)]
-#[openapi(components(schemas(Problem, Span, StateName)), security(("token" = [])))]
+#[openapi(components(schemas(Problem, Span, StateName)))]
 struct Common;
 
 /// Adds to the routes what they all share: the token, and errors as problems.
@@ -20,13 +22,26 @@ pub fn spec(routes: OpenApi) -> OpenApi {
         let response = ResponseBuilder::new().description(description);
         response.content("application/problem+json", content).build().into()
     };
-    let paths = spec.paths.paths.values_mut();
-    for route in paths.flat_map(|path| [&mut path.get, &mut path.post, &mut path.delete]).flatten()
-    {
+    for route in operations(&mut spec.paths) {
         route.responses.responses.extend([
             ("4XX".into(), problem("Refused; `code` says why. A 429 has `Retry-After`.")),
             ("503".into(), problem("Stopping, overloaded or unable to store; try again.")),
         ]);
     }
     spec
+}
+
+pub fn operations(paths: &mut Paths) -> impl Iterator<Item = &mut Operation> {
+    let all = paths.paths.values_mut();
+    all.flat_map(|p| [&mut p.get, &mut p.post, &mut p.put, &mut p.patch, &mut p.delete]).flatten()
+}
+
+/// The ways to meet a need, each a token with one right.
+pub fn security(need: Need) -> Vec<SecurityRequirement> {
+    let with = |right: Option<String>| SecurityRequirement::new("token", right);
+    match need {
+        Need::Nothing => vec![SecurityRequirement::default()],
+        Need::AnyToken => vec![with(None)],
+        need => need.any_of().iter().map(|right| with(Some(right.to_string()))).collect(),
+    }
 }

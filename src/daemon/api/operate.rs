@@ -9,12 +9,13 @@ use bytes::Bytes;
 use prometheus_client::encoding::prometheus_text;
 
 use super::context::{Context, Daemon};
+use super::narrow;
 use super::reply::{self, Answer};
 use super::request::{self, Name, Request, bad};
 use crate::daemon::budget::{BLOCK, Charge, Priority};
 use crate::daemon::wire::{
     Change, Check, Code, ConfigStatus, Health, History, Orphaned, Pool, Problem, Reload,
-    ReloadRequest, Status, Timestamp, WaitQuery, encode_bytes,
+    ReloadRequest, Room, Status, Timestamp, WaitQuery, encode_bytes,
 };
 
 /// Show a pool, or wait for it to empty
@@ -32,6 +33,16 @@ pub async fn pool(api: Daemon, Name(name): Name, request: Request) -> Answer {
     reply::json(api.spool(), api.monitor.describe(&api.engine.pool(&name).unwrap_or(before))).await
 }
 
+/// Show how much a pool can take
+#[utoipa::path(
+    get, path = "/v1/pools/{pool}/room", tag = "tasks", params(("pool" = String, Path)),
+    responses((status = 200, body = Room, description = "What a submitter needs to pace itself.")),
+)]
+pub async fn room(api: Daemon, Name(name): Name) -> Answer {
+    let pool = api.monitor.describe(&api.engine.pool(&name)?);
+    reply::json(api.spool(), Room::of(pool, api.reloader.settings().service.retain_size)).await
+}
+
 /// Get a pool's last five minutes
 #[utoipa::path(
     get, path = "/v1/pools/{pool}/history", tag = "operate", params(("pool" = String, Path)),
@@ -47,7 +58,7 @@ pub async fn history(api: Daemon, Name(name): Name) -> Answer {
     get, path = "/v1/status", tag = "operate",
     responses((status = 200, body = Status, description = "The daemon as it is now.")),
 )]
-pub async fn status(api: Daemon) -> Answer {
+pub async fn status(api: Daemon, Request { caller, .. }: Request) -> Answer {
     let file = api.reloader.status();
     let reloads = file.history.iter().map(|r| record(r.at.into(), r.trigger, &r.result));
     let pools = api.engine.pools().into_iter().map(|view| api.monitor.describe(&view));
@@ -55,14 +66,14 @@ pub async fn status(api: Daemon) -> Answer {
     let (backlog_bytes, backlog_size) = api.engine.backlog();
     let token_file = service.token_path();
     let base64 = |path: &Path| encode_bytes(path.as_os_str().as_bytes()).1;
-    let status = Status {
+    let mut status = Status {
         version: env!("CARGO_PKG_VERSION").into(),
         pid: std::process::id(),
         started_at: api.started_at,
         stopping: api.engine.is_stopping(),
         listen: api.listen.map(|address| address.to_string()),
+        tls: api.listen.is_some() && service.tls.is_some(),
         token_file: api.listen.map(|_| token_file.display().to_string()),
-        token_file_base64: api.listen.and_then(|_| base64(&token_file)),
         retain_size: service.retain_size,
         backlog_bytes,
         backlog_size,
@@ -81,6 +92,9 @@ pub async fn status(api: Daemon) -> Answer {
         pools: pools.map(|pool| (pool.name.clone(), pool)).collect(),
         orphaned: api.engine.orphaned().map(|(pool, tasks)| Orphaned { pool, tasks }).collect(),
     };
+    if caller.pools.is_some() {
+        status = narrow::status(status, &file, &caller.scope());
+    }
     reply::json(api.vital_spool(), status).await
 }
 
@@ -123,9 +137,10 @@ pub async fn check(api: Daemon, mut request: Request) -> Answer {
     get, path = "/metrics", tag = "operate",
     responses((status = 200, body = String, content_type = "text/plain", description = "Prometheus text.")),
 )]
-pub async fn metrics(api: Daemon) -> Answer {
+pub async fn metrics(api: Daemon, Request { caller, .. }: Request) -> Answer {
+    let registry = super::metrics::registry(&api.engine, &api.reloader, caller.scope());
     let mut text = String::new();
-    prometheus_text::encode(&mut text, &api.metrics)
+    prometheus_text::encode(&mut text, &registry)
         .map_err(|_| Problem::new(Code::Internal, "the metrics could not be written"))?;
     reply::spooled(api.vital_spool(), "text/plain; version=0.0.4; charset=utf-8", Bytes::from(text))
         .await
@@ -133,7 +148,7 @@ pub async fn metrics(api: Daemon) -> Answer {
 
 /// Ask whether the daemon takes tasks
 #[utoipa::path(
-    get, path = "/healthz", tag = "operate", security(()),
+    get, path = "/healthz", tag = "operate",
     responses((status = 200, body = Health, description = "It does.")),
 )]
 pub async fn health(api: Daemon) -> Answer {

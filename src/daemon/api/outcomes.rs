@@ -10,7 +10,7 @@ use super::reply::{self, Answer, Blocks, Json};
 use super::request::{self, Request};
 use crate::daemon::budget::Spool;
 use crate::daemon::engine::Outcomes;
-use crate::daemon::task::{MAX_NAME, TaskId};
+use crate::daemon::task::{MAX_NAME, Scope, TaskId};
 use crate::daemon::wire::{Code, MAX_OUTCOME_IDS, Outcome, OutcomesRequest, Problem};
 
 /// The most ids that are taken from the spool at once.
@@ -34,13 +34,17 @@ pub async fn outcomes(api: Daemon, mut request: Request) -> Answer {
     let deadline = wait.map(|wait| Instant::now() + wait.0);
     let mut spool = api.spool();
     spool.push(Vec::from_iter(ids.into_iter().map(Json))).await?;
-    Ok(reply::lines(request.client, move |blocks| send(api, spool, output, deadline, blocks)))
+    let scope = request.caller.scope();
+    Ok(reply::lines(request.client, move |blocks| {
+        send(api, spool, scope, output, deadline, blocks)
+    }))
 }
 
 /// Returns once the ids have run out, or earlier if it cannot go on.
 async fn send(
     api: Daemon,
     mut ids: Spool,
+    scope: Scope,
     output: bool,
     deadline: Option<Instant>,
     client: Blocks,
@@ -59,7 +63,7 @@ async fn send(
             }
         }
         let mut outcomes =
-            Outcomes::new(api.engine.tasks.clone(), page, Default::default(), output, deadline);
+            Outcomes::new(api.engine.tasks.clone(), page, scope.clone(), output, deadline);
         while let Some((ended, permit)) = outcomes.next().await.ok()? {
             let lines = ended.into_iter().map(|(id, ended)| match ended {
                 Some((task, bytes)) => Json(Outcome::of(api.show(task), output.then_some(&bytes))),

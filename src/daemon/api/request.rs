@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 
 use super::connection::Client;
 use super::headers;
+use crate::daemon::access::Caller;
 use crate::daemon::budget::Spool;
 use crate::daemon::wire::{Code, Problem};
 
@@ -35,6 +36,7 @@ pub struct Request {
     pub head: Parts,
     pub body: Body,
     pub client: Arc<Client>,
+    pub caller: Arc<Caller>,
 }
 
 impl<S: Sync> FromRequest<S> for Request {
@@ -43,7 +45,8 @@ impl<S: Sync> FromRequest<S> for Request {
     async fn from_request(request: axum::extract::Request, _: &S) -> Result<Self, Problem> {
         let (head, body) = request.into_parts();
         headers::check_encoding(&head.headers)?;
-        Ok(Self { client: Client::of(&head.extensions).clone(), head, body })
+        let client = Client::of(&head.extensions).clone();
+        Ok(Self { caller: client.caller()?, client, head, body })
     }
 }
 

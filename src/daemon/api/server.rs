@@ -1,6 +1,8 @@
-//! Speaks HTTP on each connection, and checks access before a request reaches the router.
+//! Speaks HTTP on each connection, and learns who is calling before a request reaches the router.
 
+use std::collections::BTreeSet;
 use std::convert::Infallible;
+use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -16,14 +18,15 @@ use hyper::service::service_fn;
 use hyper_util::rt::TokioIo;
 use rustix::net::sockopt;
 use tokio::io::{AsyncRead, AsyncWrite};
+use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
-use super::access::{self, Token};
 use super::connection::{Client, Connections, Transport, Turn};
 use super::context::Context;
 use super::reply::{Answer, Response};
 use super::socket::Socket;
-use super::{metrics, routes};
+use super::{handshake, routes};
+use crate::daemon::access::{Access, bearer, check_origin};
 use crate::daemon::engine::Engine;
 use crate::daemon::monitor::Monitor;
 use crate::daemon::wire::Timestamp;
@@ -36,7 +39,8 @@ const KEEPALIVE: Duration = Duration::from_secs(10);
 
 pub struct Api {
     router: Router,
-    token: Token,
+    public_paths: BTreeSet<String>,
+    access: Arc<Access>,
     pub connections: Arc<Connections>,
 }
 
@@ -46,14 +50,15 @@ impl Api {
         engine: Engine,
         reloader: Reloader,
         monitor: Arc<Monitor>,
-        token: Token,
+        access: Arc<Access>,
         listen: Option<SocketAddr>,
     ) -> Arc<Self> {
         let service = &reloader.settings().service;
         let connections = Connections::new(service.max_connections, service.client_timeout);
-        let (metrics, started_at) = (metrics::registry(&engine, &reloader), Timestamp::now());
-        let context = Context { engine, reloader, monitor, metrics, listen, started_at };
-        Arc::new(Self { router: routes::router(context), token, connections })
+        let (started_at, public_paths) = (Timestamp::now(), routes::public_paths());
+        let context =
+            Context { engine, reloader, monitor, access: access.clone(), listen, started_at };
+        Arc::new(Self { router: routes::router(context), public_paths, access, connections })
     }
 
     /// Waits for room for a connection, then serves it in the background.
@@ -67,21 +72,54 @@ impl Api {
             if transport == Transport::Tcp {
                 let _ = keep_alive(&stream);
             }
-            let service = service_fn(|request| self.answer(&client, request));
-            let http = http1::Builder::new()
-                .header_read_timeout(None)
-                .half_close(true)
-                .max_header_size(MAX_HEADER_BYTES)
-                .max_buf_size(MAX_HEADER_BYTES)
-                .serve_connection(TokioIo::new(Socket::new(&mut stream, &client)), service);
-            let ended_well = tokio::select! {
-                biased;
-                result = http => result.is_ok(),
-                () = client.timed_out() => false,
+            let ended_well = match self.access.tls().filter(|_| transport == Transport::Tcp) {
+                // Boxed, so that a plain connection does not pay for the state of TLS.
+                Some(tls) => Box::pin(self.serve_tls(tls, &mut stream, &client)).await,
+                None => self.serve(&mut stream, &client).await,
             };
             drop(client);
             self.connections.finish(place, ended_well.then_some(stream)).await;
         });
+    }
+
+    /// A client that stalls in its handshake is as silent as any other, and is cut off alike.
+    async fn serve_tls(
+        &self,
+        tls: TlsAcceptor,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin + Send),
+        client: &Arc<Client>,
+    ) -> bool {
+        let accepted = tokio::select! {
+            accepted = handshake::accept(tls, stream) => accepted,
+            () = client.timed_out() => return false,
+        };
+        match accepted {
+            Ok(mut stream) => self.serve(&mut stream, client).await,
+            Err(error) => error.kind() == ErrorKind::InvalidData,
+        }
+    }
+
+    /// Says whether the client may have a last answer to read.
+    async fn serve(
+        &self,
+        stream: &mut (impl AsyncRead + AsyncWrite + Unpin + Send),
+        client: &Arc<Client>,
+    ) -> bool {
+        let revoked = self.access.revoked(|| client.caller().ok());
+        let service = service_fn(|request| self.answer(client, request));
+        let http = http1::Builder::new()
+            .header_read_timeout(None)
+            .half_close(true)
+            .max_header_size(MAX_HEADER_BYTES)
+            .max_buf_size(MAX_HEADER_BYTES)
+            .serve_connection(TokioIo::new(Socket::new(stream, client)), service);
+        tokio::select! {
+            biased;
+            result = http => result.is_ok(),
+            () = client.timed_out() => false,
+            // No refusal is sent, since the request may have had its effect already.
+            () = revoked, if client.transport == Transport::Tcp => false,
+        }
     }
 
     async fn answer(
@@ -99,11 +137,13 @@ impl Api {
     }
 
     async fn route(&self, client: &Arc<Client>, mut request: Request<Incoming>) -> Answer {
-        if !routes::is_public(request.uri().path()) {
-            access::check_origin(request.headers())?;
-            if client.transport == Transport::Tcp {
-                self.token.check(request.headers())?;
-            }
+        client.set_caller(None);
+        if !self.public_paths.contains(request.uri().path()) {
+            check_origin(request.headers())?;
+            client.set_caller(Some(match client.transport {
+                Transport::Unix => self.access.owner(),
+                Transport::Tcp => self.access.identify(bearer(request.headers())?)?,
+            }));
         }
         request.extensions_mut().insert(client.clone());
         let Ok(response) = self.router.clone().call(request).await;

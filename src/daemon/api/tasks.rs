@@ -54,8 +54,10 @@ pub async fn submit(api: Daemon, Name(pool): Name, mut request: Request) -> Answ
         ..query.into()
     };
     let body = request.body(api.spool(), limit, "the pool's max_payload").await?;
+    let caller = request.caller.mark();
     drop(request);
-    let task = options.into_task(Payload::of_body(body).await?);
+    let mut task = options.into_task(Payload::of_body(body).await?);
+    task.options.caller = caller;
     progress(&api, api.engine.intake.submit(&pool, task, deadline).await?).await
 }
 
@@ -133,11 +135,12 @@ pub async fn retry_failed(api: Daemon, Name(pool): Name, request: Request) -> An
 )]
 pub async fn list(api: Daemon, request: Request) -> Answer {
     let ListQuery { pool, state, limit, after } = request.query()?;
+    pool.iter().try_for_each(|pool| request.caller.require_pool(pool))?;
     let (Page { tasks, next }, _permit) = api
         .engine
         .tasks
         .list(
-            &Filter { pool, state, scope: Default::default() },
+            &Filter { pool, state, scope: request.caller.scope() },
             after.as_deref(),
             page_limit(limit)?,
         )

@@ -13,6 +13,8 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue};
 use hyper::{Method, Request, StatusCode, Uri};
+use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
+use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::rt::TokioIo;
 use percent_encoding::{AsciiSet, NON_ALPHANUMERIC, utf8_percent_encode};
 use serde::Serialize;
@@ -25,7 +27,7 @@ use super::options::GlobalOptions;
 use super::term;
 use crate::daemon::handler::http::tls;
 use crate::daemon::service::socket::SocketPath;
-use crate::daemon::wire::{Problem, Status};
+use crate::daemon::wire::{Problem, Room, Status};
 
 /// The longest wait for an answer that the daemon gives at once.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -39,7 +41,12 @@ type Sender = SendRequest<Full<Bytes>>;
 
 pub enum Client {
     Unix(PathBuf),
-    Tcp { url: Uri, bearer: HeaderValue, reached: Cell<bool> },
+    Tcp {
+        url: Uri,
+        tls: Option<Box<HttpsConnector<HttpConnector>>>,
+        bearer: HeaderValue,
+        reached: Cell<bool>,
+    },
 }
 
 /// A name or an id as one segment of a path.
@@ -132,7 +139,16 @@ impl Client {
             })?,
         };
         let bearer = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim()).try_into();
+        let tls = (url.scheme_str() == Some("https")).then(|| {
+            let trusted = tls(&url, options.ca_file.as_deref())?;
+            let mut tcp = HttpConnector::new();
+            tcp.enforce_http(false);
+            tcp.set_nodelay(true);
+            let builder = HttpsConnectorBuilder::new().with_tls_config(trusted);
+            anyhow::Ok(Box::new(builder.https_only().enable_http1().wrap_connector(tcp)))
+        });
         Ok(Self::Tcp {
+            tls: tls.transpose()?,
             url,
             bearer: bearer.context("the token is not one line of text")?,
             reached: false.into(),
@@ -150,10 +166,8 @@ impl Client {
 
         match self {
             Self::Unix(path) => handshake(TokioIo::new(connect_unix(path).await?)).await,
-            Self::Tcp { url, .. } if url.scheme_str() == Some("https") => {
-                let tls =
-                    hyper_rustls::HttpsConnectorBuilder::new().with_tls_config(tls(url, None)?);
-                let stream = tls.https_only().enable_http1().build().call(url.clone()).await;
+            Self::Tcp { url, tls: Some(tls), .. } => {
+                let stream = tls.clone().call(url.clone()).await;
                 handshake(stream.map_err(anyhow::Error::from_boxed)?).await
             }
             Self::Tcp { url, .. } => {
@@ -194,7 +208,10 @@ impl Client {
         let request = request.map_err(|error| Exit::Usage.because(error.to_string()))?;
         let connected = tokio::time::timeout(PATIENCE, self.connect()).await;
         let mut sender = connected.unwrap_or_else(|late| Err(late.into())).map_err(|error| {
-            let message = format!("cannot reach a daemon at {place}: {error:#}");
+            let mut message = format!("cannot reach a daemon at {place}: {error:#}");
+            if message.contains("UnknownIssuer") || message.contains("CaUsedAsEndEntity") {
+                message += "; give its certificate, or that of its CA, with --ca-file";
+            }
             match self {
                 // A wrong address or certificate will not mend, so only a daemon that was there is
                 // waited for.
@@ -233,6 +250,10 @@ impl Client {
 
     pub async fn post<T: DeserializeOwned>(&self, path: &str, body: Vec<u8>) -> Result<T> {
         self.send(Method::POST, path, &[], body).await?.json().await
+    }
+
+    pub async fn room(&self, pool: &str) -> Result<Room> {
+        self.get(&format!("/v1/pools/{}/room", segment(pool))).await
     }
 
     pub async fn status(&self) -> Result<Status> {

@@ -2,42 +2,49 @@
 
 use std::net::{Ipv4Addr, SocketAddr};
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
-use super::client::{Client, segment};
+use super::client::{Client, query};
 use super::exit::Exit;
-use super::locate::exact_path;
 use super::options::GlobalOptions;
 use super::term;
+use crate::daemon::wire::{Link, LinkQuery, Span, Status};
 
-pub async fn run(options: &GlobalOptions) -> Result<()> {
+#[derive(clap::Args)]
+pub struct Args {
+    /// Let whoever signs in look, and change nothing
+    #[arg(long)]
+    read_only: bool,
+    /// How long the link may wait to be used, up to 24h [default: 5m]
+    #[arg(long, value_name = "DURATION")]
+    valid_for: Option<Span>,
+}
+
+pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
-    let status = client.status().await?;
-    let (base, token) = match (&client, status.listen.zip(status.token_file)) {
-        (Client::Tcp { url, bearer, .. }, _) => {
-            (url.to_string(), bearer.to_str()?.trim_start_matches("Bearer ").to_owned())
-        }
-        (Client::Unix(_), Some((listen, file))) => {
-            let mut address: SocketAddr = listen.parse()?;
-            if address.ip().is_unspecified() {
-                address.set_ip(Ipv4Addr::LOCALHOST.into());
-            }
-            let file = options
-                .token_file
-                .clone()
-                .unwrap_or_else(|| exact_path(file, status.token_file_base64));
-            let token = std::fs::read_to_string(&file)
-                .with_context(|| format!("cannot read the token in {}", file.display()))?;
-            (format!("http://{address}"), token)
-        }
-        (Client::Unix(_), None) => {
-            return Err(Exit::Refused.because(
-                "the dashboard needs TCP: put `listen = \"127.0.0.1:8640\"` under [service], and \
-                 restart the daemon",
-            ));
-        }
+    let base = match &client {
+        Client::Tcp { url, .. } => url.to_string(),
+        Client::Unix(_) => local_url(client.status().await?)?,
     };
-    let token = segment(token.trim_start_matches('\u{feff}').trim());
-    let url = format!("{}/#token={token}", base.trim_end_matches('/'));
-    Ok(if options.json { term::json(&serde_json::json!({ "url": url })) } else { term::say(&url) }?)
+    let asked = query(&LinkQuery { read_only: Some(args.read_only), valid_for: args.valid_for });
+    let Link { code, expires_at } = client.post(&format!("/v1/links?{asked}"), Vec::new()).await?;
+    let url = format!("{}/#code={code}", base.trim_end_matches('/'));
+    if options.json {
+        return Ok(term::json(&serde_json::json!({ "url": url, "expires_at": expires_at }))?);
+    }
+    Ok(term::say(&url)?)
+}
+
+fn local_url(Status { listen, tls, .. }: Status) -> Result<String> {
+    let Some(listen) = listen else {
+        return Err(Exit::Refused.because(
+            "the dashboard needs TCP: put `listen = \"127.0.0.1:8640\"` under [service], and \
+             restart the daemon",
+        ));
+    };
+    let mut address: SocketAddr = listen.parse()?;
+    if address.ip().is_unspecified() {
+        address.set_ip(Ipv4Addr::LOCALHOST.into());
+    }
+    Ok(format!("{}://{address}", if tls { "https" } else { "http" }))
 }

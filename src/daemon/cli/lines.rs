@@ -18,7 +18,7 @@ use super::flags::TaskFlags;
 use super::input::{Line, read_lines};
 use super::outcomes::{Awaited, Printer};
 use super::term;
-use crate::daemon::wire::{BatchLine, BatchResult, Code, Pool, encode_bytes};
+use crate::daemon::wire::{BatchLine, BatchResult, Code, Room, encode_bytes};
 
 const MAX_BATCH: usize = 4096;
 const MAX_BATCH_BYTES: usize = 4 << 20;
@@ -131,8 +131,7 @@ pub async fn run(client: &Client, args: &Args, json: bool) -> Result<()> {
 impl Run<'_> {
     async fn feed(&self, accepted: mpsc::UnboundedSender<Awaited>) -> Result<()> {
         let path = format!("/v1/pools/{}", segment(&self.args.pool));
-        let pool: Pool = self.client.get(&path).await?;
-        let retain_size = if self.args.wait { self.client.status().await?.retain_size } else { 0 };
+        let pool = self.client.room(&self.args.pool).await?;
         let mut input =
             read_lines(if self.args.null { 0 } else { b'\n' }, pool.max_payload, self.args.paths);
         let (mut reconnect, mut pace, mut failure) = (Reconnect::default(), Pace::new(&pool), None);
@@ -148,12 +147,11 @@ impl Run<'_> {
                 }
             }
             let step = async {
-                let pool: Pool = self.client.get(&path).await?;
+                let pool = self.client.room(&self.args.pool).await?;
                 // A line with its own limit waits for room in the daemon, which times that.
                 let is_harmless = matches!(&*pool.when_full, "block" | "reject");
                 let least = usize::from(is_harmless && self.args.task.submit_timeout.is_some());
-                let room =
-                    pace.room(&pool).max(least).min(self.room_for_outputs(&pool, retain_size));
+                let room = pace.room(&pool).max(least).min(self.room_for_outputs(&pool));
                 if room == 0 || self.stop.is_cancelled() {
                     return Ok(false);
                 }
@@ -175,7 +173,7 @@ impl Run<'_> {
 
     /// How many more tasks may be accepted, so that the daemon would still have every output if
     /// they all ended before one was fetched.
-    fn room_for_outputs(&self, pool: &Pool, retain_size: u64) -> usize {
+    fn room_for_outputs(&self, pool: &Room) -> usize {
         let (accepted, printer) = (self.accepted.get(), &self.printer);
         if !self.args.wait {
             return usize::MAX;
@@ -184,7 +182,7 @@ impl Run<'_> {
             return 0;
         }
         // Tasks that succeeded keep half of `retain_size`.
-        let fitting = |output: usize| (retain_size / 2) as usize / (output + TASK_OVERHEAD);
+        let fitting = |output: usize| (pool.retain_size / 2) as usize / (output + TASK_OVERHEAD);
         // A pool too wide for the worst case is kept busy, and judged by its outputs so far.
         let likely = fitting(printer.longest.get().unwrap_or(pool.max_output));
         let most =
@@ -358,29 +356,22 @@ struct Pace {
     pause: Duration,
 }
 
-fn ended(pool: &Pool) -> u64 {
-    let totals = &pool.totals;
-    totals.succeeded + totals.failed + totals.cancelled + totals.expired
-}
-
 impl Pace {
-    fn new(pool: &Pool) -> Self {
-        Self { at: Instant::now(), ended: ended(pool), per_second: 0.0, pause: Duration::ZERO }
+    fn new(pool: &Room) -> Self {
+        Self { at: Instant::now(), ended: pool.ended, per_second: 0.0, pause: Duration::ZERO }
     }
 
-    fn room(&mut self, pool: &Pool) -> usize {
+    fn room(&mut self, pool: &Room) -> usize {
         if self.at.elapsed() >= BATCH_TIME {
-            let gone = ended(pool).saturating_sub(self.ended);
+            let gone = pool.ended.saturating_sub(self.ended);
             self.per_second = gone as f64 / self.at.elapsed().as_secs_f64();
-            (self.at, self.ended) = (Instant::now(), ended(pool));
+            (self.at, self.ended) = (Instant::now(), pool.ended);
         }
-        let queued = pool.shared.as_ref().map_or(pool.queued, |shared| shared.backlog as usize);
         // An idle worker is no sure place, since `rate` or `per_key` may keep a line from it. So it
         // is counted only where a wrong guess does no harm, or there is no other place.
         let may_guess = matches!(&*pool.when_full, "block" | "reject") || pool.queue == 0;
-        let starts_at_once = may_guess && queued == 0 && pool.hold.is_none();
-        let idle = if starts_at_once { pool.limit.saturating_sub(pool.running) } else { 0 };
-        let free = pool.queue.saturating_sub(queued) + idle;
+        let idle = if may_guess && pool.queued == 0 { pool.idle } else { 0 };
+        let free = pool.queue.saturating_sub(pool.queued) + idle;
         // Lines beyond the free places wait their turn under "block". Under any other policy they
         // would be refused, evict earlier lines or pass the limit, so they stay here.
         let waiting = 1 + (self.per_second * BATCH_TIME.as_secs_f64()) as usize;

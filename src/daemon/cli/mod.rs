@@ -79,8 +79,8 @@ enum Verb {
     Pause(pause::Args),
     /// Let a paused pool start tasks again
     Resume(pause::Args),
-    /// Print a link that signs in to the dashboard
-    Dashboard,
+    /// Print a link that signs in to the dashboard, once
+    Dashboard(dashboard::Args),
     /// Print the path of the socket that the daemon listens on
     Socket,
     #[command(flatten)]
@@ -116,7 +116,7 @@ fn run(verb: Verb, options: &GlobalOptions) -> anyhow::Result<()> {
             Verb::Set(args) => set::run(args, options).await,
             Verb::Pause(args) => pause::run(args, true, options).await,
             Verb::Resume(args) => pause::run(args, false, options).await,
-            Verb::Dashboard => dashboard::run(options).await,
+            Verb::Dashboard(args) => dashboard::run(args, options).await,
             Verb::Socket => socket::run(options).await,
             Verb::Generate(verb) => generate::run(verb, Cli::command()),
         }

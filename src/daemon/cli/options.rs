@@ -17,6 +17,9 @@ pub struct GlobalOptions {
     /// A file with the token for --url [default: the token is in $HOTPOOL_TOKEN]
     #[arg(long, global = true, env = "HOTPOOL_TOKEN_FILE", value_name = "FILE")]
     pub token_file: Option<PathBuf>,
+    /// PEM certificates to trust for an https --url [default: the system's]
+    #[arg(long, global = true, env = "HOTPOOL_CA_FILE", value_name = "FILE")]
+    pub ca_file: Option<PathBuf>,
     /// Print JSON, one value a line
     #[arg(long, global = true)]
     pub json: bool,

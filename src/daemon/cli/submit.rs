@@ -13,7 +13,7 @@ use super::flags::TaskFlags;
 use super::options::GlobalOptions;
 use super::outcomes::Printer;
 use super::{input, lines, term};
-use crate::daemon::wire::{Pool, Task};
+use crate::daemon::wire::Task;
 
 /// Submit a task, or one for each line of input
 ///
@@ -52,13 +52,12 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
             .await;
     }
     let Args { pool, payload, .. } = args;
-    let pool = format!("/v1/pools/{}", segment(&pool));
     let payload = match payload {
         Some(payload) => payload.into_vec(),
         None if std::io::stdin().is_terminal() => {
             return Err(Exit::Usage.because("give a payload as an argument, or on standard input"));
         }
-        None => read_payload(client.get::<Pool>(&pool).await?.max_payload)?,
+        None => read_payload(client.room(&pool).await?.max_payload)?,
     };
     let payload = match args.paths {
         true => input::absolute(payload.strip_suffix(b"\n").unwrap_or(&payload))
@@ -71,7 +70,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let mut headers = vec![("idempotency-key", key.as_str())];
     headers.extend(args.task.content_type.as_deref().map(|kind| ("content-type", kind)));
     let (path, mut reconnect, mut unsure) =
-        (format!("{pool}/tasks?{query}"), Reconnect::default(), false);
+        (format!("/v1/pools/{}/tasks?{query}", segment(&pool)), Reconnect::default(), false);
     let task: Task = loop {
         let sent = async {
             client.send(Method::POST, &path, &headers, payload.clone()).await?.json().await

@@ -58,8 +58,8 @@ impl Intake {
         }
     }
 
-    pub fn batch(&self, pool: String) -> Batch {
-        Batch { intake: self.clone(), pool, refusal: Arc::default(), added: Vec::new() }
+    pub fn batch(&self, pool: String, caller: Option<String>) -> Batch {
+        Batch { intake: self.clone(), pool, caller, refusal: Arc::default(), added: Vec::new() }
     }
 
     async fn accept(&self, pool: &str, submissions: Vec<Submission>) {
@@ -75,13 +75,16 @@ impl Intake {
 pub struct Batch {
     intake: Intake,
     pool: String,
+    /// What each task is marked with.
+    caller: Option<String>,
     refusal: Arc<OnceLock<TaskError>>,
     added: Vec<Submission>,
 }
 
 impl Batch {
     /// Adds a task to those for the next [`Self::submit`]. The future gives its id once it is stored.
-    pub fn add(&mut self, task: NewTask) -> BoxFuture<'static, Result<TaskId>> {
+    pub fn add(&mut self, mut task: NewTask) -> BoxFuture<'static, Result<TaskId>> {
+        task.options.caller.clone_from(&self.caller);
         let (reply, answer) = Reply::new(Detail::Id, Some(self.refusal.clone()));
         self.added.push(Submission { task, reply, deadline: Deadline(None) });
         answer.map(|answer| answer.map(Accepted::into_id)).boxed()

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
-use std::{fmt, fs, io};
+use std::{fs, io};
 
 use anyhow::Context;
 use rustix::net::AddressFamily;
@@ -152,18 +152,18 @@ impl Listeners {
         loops.extend(self.made.clone().map(|file| file.keep(api.clone(), stop.clone())));
         Accepting { loops, stop }
     }
-}
 
-impl fmt::Display for Listeners {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+    /// Where clients reach the daemon, for the log.
+    pub fn describe(&self, tls: bool) -> String {
         // The address of the one that was made here may be a way round a long path.
         let unix = self
             .unix()
             .filter(|path| !path.starts_with("/proc/self"))
             .chain(self.made.iter().map(|file| file.path.clone()));
         let unix = BTreeSet::from_iter(unix).into_iter().map(|path| path.display().to_string());
-        let tcp = self.tcp().map(|address| format!("http://{address}"));
-        f.write_str(&unix.chain(tcp).collect::<Vec<_>>().join(" and "))
+        let scheme = if tls { "https" } else { "http" };
+        let tcp = self.tcp().map(|address| format!("{scheme}://{address}"));
+        unix.chain(tcp).collect::<Vec<_>>().join(" and ")
     }
 }
 

@@ -21,7 +21,8 @@ use tracing::info;
 
 use self::listen::{Accepting, Listeners};
 use self::systemd::Systemd;
-use super::api::{Api, Token};
+use super::access::{Access, owner_secret};
+use super::api::Api;
 use super::engine::Engine;
 use super::monitor::Monitor;
 
@@ -102,13 +103,14 @@ impl Daemon {
         // What is likely to fail comes before the backlog starts. The state directory is touched
         // only after the engine has locked it against a second daemon.
         listeners.bind_tcp(service.listen).await?;
-        let given_token = service.token_file.is_some().then(|| Token::load(service)).transpose()?;
+        let load_access = || Access::new(&owner_secret(service)?, service);
+        let early_access = service.token_file.is_some().then(load_access).transpose()?;
         let engine = Engine::open(&settings).await?;
         let in_state_dir = listeners
             .bind_unix(&service.socket())
-            .and_then(|()| given_token.map_or_else(|| Token::load(service), Ok));
-        let token = match in_state_dir {
-            Ok(token) => token,
+            .and_then(|()| early_access.map_or_else(load_access, Ok));
+        let access = match in_state_dir {
+            Ok(access) => access,
             Err(error) => {
                 engine.stop(async {}).await;
                 return Err(error);
@@ -123,9 +125,9 @@ impl Daemon {
         engine.await_quick_starts().await;
         let monitor = Monitor::start(engine.clone());
         let systemd = Arc::new(Systemd::default());
-        let hooks = Hooks(engine.clone(), monitor.clone(), systemd.clone());
+        let hooks = Hooks(engine.clone(), monitor.clone(), systemd.clone(), access.clone());
         let reloader = Reloader::start(loaded, hooks);
-        let api = Api::new(engine.clone(), reloader.clone(), monitor, token, listeners.tcp());
+        let api = Api::new(engine.clone(), reloader.clone(), monitor, access, listeners.tcp());
         let accepting = listeners.accept(&api);
         let pools = settings.pools.iter().map(|(name, pool)| match pool.config.workers {
             _ if pool.config.paused => format!("{name} (paused)"),
@@ -133,7 +135,8 @@ impl Daemon {
             workers => format!("{name} ({workers} workers)"),
         });
         let pools = pools.collect::<Vec<_>>().join(", ");
-        info!("hotpool {} is ready on {listeners}; pools: {pools}", env!("CARGO_PKG_VERSION"));
+        let places = listeners.describe(service.tls.is_some());
+        info!("hotpool {} is ready on {places}; pools: {pools}", env!("CARGO_PKG_VERSION"));
         systemd.start(&engine, &reloader);
         Ok(Self { engine, reloader, systemd, api, listeners, accepting })
     }
@@ -169,7 +172,7 @@ impl Daemon {
 }
 
 /// Applies reloads to the engine, and tells those who follow them.
-struct Hooks(Engine, Arc<Monitor>, Arc<Systemd>);
+struct Hooks(Engine, Arc<Monitor>, Arc<Systemd>, Arc<Access>);
 
 impl Apply for Hooks {
     async fn apply(
@@ -177,7 +180,10 @@ impl Apply for Hooks {
         new: &Arc<Settings>,
         restart: &[String],
     ) -> Result<Vec<PoolChange>, Refusal> {
+        let credentials = self.3.prepare(&new.service);
+        let credentials = credentials.map_err(|cause| Refusal { pool: None, cause })?;
         let changes = self.0.apply(new, restart).await?;
+        self.3.commit(credentials);
         self.1.follow(&self.0.pools());
         Ok(changes)
     }

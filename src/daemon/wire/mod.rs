@@ -1,6 +1,7 @@
 //! What the HTTP API and callbacks say. These types convert from the task model, and are never
 //! stored. Every error is a [`Problem`].
 
+mod access;
 mod callback;
 mod logs;
 mod pool;
@@ -10,6 +11,7 @@ mod submit;
 mod task;
 mod time;
 
+pub use access::*;
 pub use callback::*;
 pub use logs::*;
 pub use pool::*;

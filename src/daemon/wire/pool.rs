@@ -64,6 +64,50 @@ impl Pool {
     }
 }
 
+/// What a submitter needs to know of a pool to pace itself. It tells nothing of others' tasks.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Room {
+    /// The most tasks that the file lets run at once.
+    pub workers: usize,
+    /// The workers that could start a task now.
+    pub idle: usize,
+    /// The limit on `queued`.
+    pub queue: usize,
+    /// For a shared pool, the unfinished tasks on all machines.
+    pub queued: usize,
+    /// Tasks that are delayed or backing off.
+    pub scheduled: usize,
+    /// Tasks that have left the pool since the daemon started, other than by eviction.
+    pub ended: u64,
+    /// `block`, `reject`, `drop-oldest` or `caller-runs`.
+    pub when_full: String,
+    /// The largest payload, in bytes.
+    pub max_payload: usize,
+    /// The most that is kept of an output, in bytes.
+    pub max_output: usize,
+    /// The bytes that the finished tasks of all pools may take up.
+    pub retain_size: u64,
+}
+
+impl Room {
+    pub fn of(pool: Pool, retain_size: u64) -> Self {
+        let Pool { workers, queue, scheduled, when_full, max_payload, max_output, totals, .. } =
+            pool;
+        Self {
+            workers,
+            idle: if pool.hold.is_none() { pool.limit.saturating_sub(pool.running) } else { 0 },
+            queue,
+            queued: pool.shared.map_or(pool.queued, |shared| shared.backlog as usize),
+            scheduled,
+            ended: totals.succeeded + totals.failed + totals.cancelled + totals.expired,
+            when_full,
+            max_payload,
+            max_output,
+            retain_size,
+        }
+    }
+}
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Draining {
     pub generation: u64,

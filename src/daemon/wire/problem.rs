@@ -13,7 +13,7 @@ pub enum Code {
     BadRequest,
     /// 401: the token is missing or wrong.
     Unauthorized,
-    /// 403: the request came from another site's page.
+    /// 403: the token does not allow it, or the request came from another site's page.
     Forbidden,
     /// 404: no such route.
     NotFound,

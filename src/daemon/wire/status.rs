@@ -14,11 +14,11 @@ pub struct Status {
     pub stopping: bool,
     /// The TCP address that the daemon is bound to, if any.
     pub listen: Option<String>,
-    /// The file that holds the token for `listen`.
+    /// Whether that address speaks TLS.
+    #[serde(default)]
+    pub tls: bool,
+    /// The file that holds the owner's token for `listen`.
     pub token_file: Option<String>,
-    /// Its exact bytes, if they are not UTF-8.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub token_file_base64: Option<String>,
     /// The bytes that finished tasks may take up.
     pub retain_size: u64,
     /// The bytes of the journal's unfinished tasks and undelivered callbacks.

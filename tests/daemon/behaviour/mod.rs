@@ -32,3 +32,4 @@ mod pause;
 mod restarts;
 mod retries;
 mod states;
+mod tokens;

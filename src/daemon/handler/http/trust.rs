@@ -18,8 +18,7 @@ use rustls::{
 
 /// Trusts the certificates in `ca_file` if there is one, and otherwise the system's.
 pub fn tls(uri: &Uri, ca_file: Option<&Path>) -> anyhow::Result<ClientConfig> {
-    #[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
-    let provider: Arc<CryptoProvider> = rustls::crypto::ring::default_provider().into();
+    let provider = crate::config::tls::provider();
     let builder = ClientConfig::builder_with_provider(provider.clone())
         .with_safe_default_protocol_versions()?;
     let builder = match ca_file {

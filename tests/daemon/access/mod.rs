@@ -1,5 +1,10 @@
 //! Who gets in, and the limits on clients.
 
+mod rights;
+pub mod support;
+mod tls;
+mod tokens;
+
 use std::io::Write;
 use std::os::unix::fs::PermissionsExt;
 
@@ -11,18 +16,13 @@ fn config(service: &str) -> String {
 
 const LISTEN: &str = "listen = '127.0.0.1:0'";
 
-fn with_token(daemon: &Daemon, token: Option<&str>) -> Client {
-    let address = daemon.status()["listen"].as_str().unwrap().parse().unwrap();
-    Client::Tcp { address, token: token.map(String::from) }
-}
-
 #[test]
 fn tcp_needs_the_token_for_all_but_health_and_the_empty_page() {
     let mut daemon = Daemon::start(&config(LISTEN));
     let token = daemon.read(".hotpool/token");
     let token = token.trim();
     for wrong in [None, Some(""), Some(&token[1..]), Some(&format!("{token}x"))] {
-        let client = with_token(&daemon, wrong);
+        let client = daemon.with_token(wrong);
         for path in ["/v1/status", "/v1/tasks", "/metrics", "/openapi.json", "/nope"] {
             assert_eq!(client.get(path).expect(401).headers["www-authenticate"], "Bearer");
         }
@@ -32,7 +32,7 @@ fn tcp_needs_the_token_for_all_but_health_and_the_empty_page() {
     }
     assert_eq!(daemon.tcp().pool("echo")["totals"]["accepted"], 0);
     daemon.restart();
-    with_token(&daemon, Some(token)).submit("echo", "a");
+    daemon.with_token(Some(token)).submit("echo", "a");
     assert!(!daemon.log().contains(token) && !daemon.status().to_string().contains(token));
 }
 
@@ -44,7 +44,7 @@ fn a_token_file_is_read_as_editors_save_it_and_a_weak_one_is_refused() {
     assert!(refused.code != Some(0) && refused.stderr.contains("16 or more"), "{refused:?}");
     daemon.write("secret", "\u{feff}0123456789abcdef\r\n");
     daemon.serve();
-    with_token(&daemon, Some("0123456789abcdef")).status();
+    daemon.with_token(Some("0123456789abcdef")).status();
 }
 
 #[test]
@@ -54,7 +54,7 @@ fn a_web_page_cannot_post_to_the_port_even_with_the_token() {
         client.request("POST", "/v1/pools/echo/tasks", headers, "a").status
     };
     let page = ("origin", "http://elsewhere.test");
-    assert_eq!(post(&with_token(&daemon, None), &[page]), 403);
+    assert_eq!(post(&daemon.with_token(None), &[page]), 403);
     assert_eq!(post(&daemon.tcp(), &[page, ("sec-fetch-site", "cross-site")]), 403);
     assert_eq!(post(&daemon, &[("origin", "null")]), 403);
     assert_eq!(daemon.pool("echo")["totals"]["accepted"], 0);
