@@ -208,6 +208,40 @@ test("TCP needs the token", async (t) => {
   }
 });
 
+for (const trusted of ["leaf", "ca"]) {
+  test(`a submitter that trusts the ${trusted} works over TLS through a rotation`, async (t) => {
+    const { folder, config, cli, client: owner } = await serve(t, 'listen = "127.0.0.1:0"');
+    const make = (name, how = "") => {
+      const request = `req -x509 -newkey ed25519 -nodes -keyout ${name}.key -out ${name}.pem`;
+      const args = `${request} -subj /CN=${name} -addext subjectAltName=IP:127.0.0.1${how}`;
+      execFileSync("openssl", args.split(" "), { cwd: folder, stdio: "ignore" });
+      return path.join(folder, `${name}.pem`);
+    };
+    const signed = " -CA ca.pem -CAkey ca.key -addext basicConstraints=CA:FALSE";
+    const files = { ca: make("ca"), leaf: make("leaf", trusted === "ca" ? signed : "") };
+    const tokenFile = path.join(folder, "shop.token");
+    fs.writeFileSync(tokenFile, "the-first-secret-of-shop");
+    const tls = "tls = { cert_file = 'leaf.pem', key_file = 'leaf.key' }";
+    const shop = "secret.file = 'shop.token'\nallow = ['submit']\npools = ['cat']";
+    fs.appendFileSync(config, `\n${tls}\n[tokens.shop]\n${shop}\n`);
+    cli("reload");
+    const url = `https://${JSON.parse(cli("status", "--json")).listen}`;
+    const client = new hotpool.Client({ url, tokenFile, caFile: files[trusted] });
+    const payloads = [1, ["x".repeat(500_000)]];
+    const ids = await client.submitMany("cat", payloads);
+
+    fs.writeFileSync(tokenFile, "the-second-secret-of-shop");
+    cli("reload");
+    assert.deepEqual(await client.results(ids), payloads);
+    await assert.rejects(client.get(await owner.submit("cat", 0)), /no task/);
+    assert.equal((await client.list()).length, 2);
+    await assert.rejects(client.submit("sh", "true"), hotpool.Denied);
+    const wary = new hotpool.Client({ url, tokenFile, caFile: make("other"), patience: 0 });
+    await assert.rejects(wary.list(), /certificate/);
+    assert.throws(() => new hotpool.Client({ url, caFile: tokenFile }), /no PEM certificate/);
+  });
+}
+
 test("a crowd of promises stays within the daemon's connections", async (t) => {
   const { config, cli } = await serve(t, "max_connections = 256");
   const client = new hotpool.Client({ config, patience: 0 });

@@ -39,6 +39,14 @@ def running(server):
             server.shutdown()
 
 
+def make_certificate(folder, name, *how):
+    """Writes NAME.pem and NAME.key, for 127.0.0.1. It signs itself unless `how` names a CA."""
+    request = f"openssl req -x509 -newkey ed25519 -nodes -keyout {name}.key -out {name}.pem"
+    names = f"-subj /CN={name} -addext subjectAltName=IP:127.0.0.1"
+    command = [*request.split(), *names.split(), *how]
+    subprocess.run(command, cwd=folder, check=True, capture_output=True)
+
+
 def worker_pool(program, keys="workers = 1"):
     return f"[pools.w]\nprocess = {json.dumps(PROGRAMS[program])}\n{keys}\n"
 

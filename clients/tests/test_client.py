@@ -11,14 +11,13 @@ import signal
 import socket
 import socketserver
 import ssl
-import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
 import hotpool
 import pytest
-from harness import running, until
+from harness import make_certificate, running, until
 
 POOLS = """
 [pools.cat]
@@ -273,12 +272,41 @@ def test_tcp_needs_the_token(serve, connect):
             connect(url, token=token).list()
 
 
+@pytest.mark.parametrize("trusted", ["leaf", "ca"])
+def test_a_submitter_works_over_tls_through_a_rotation(serve, connect, tmp_path, trusted):
+    make_certificate(tmp_path, "ca")
+    make_certificate(tmp_path, "other")
+    signed = ["-CA", "ca.pem", "-CAkey", "ca.key", "-addext", "basicConstraints=CA:FALSE"]
+    make_certificate(tmp_path, "leaf", *(signed if trusted == "ca" else []))
+    token_file = tmp_path / "shop.token"
+    token_file.write_text("the-first-secret-of-shop")
+    daemon = serve(
+        f"{TCP}\n[service.tls]\ncert_file = 'leaf.pem'\nkey_file = 'leaf.key'\n"
+        "[tokens.shop]\nsecret.file = 'shop.token'\nallow = ['submit']\npools = ['cat']\n"
+    )
+    url, other = f"https://{daemon.status()['listen']}", daemon.client.submit("cat", 0)
+    client = connect(url, token_file=token_file, ca_file=tmp_path / f"{trusted}.pem")
+    ids = client.submit_many("cat", [1, ["x" * 500_000]])
+
+    token_file.write_text("the-second-secret-of-shop")
+    daemon.cli("reload")
+    assert client.results(ids) == [1, ["x" * 500_000]]
+    assert {task["id"] for task in client.list()} == set(ids)
+    with pytest.raises(hotpool.Refused, match="no task"):
+        client.get(other)
+    with pytest.raises(hotpool.Denied, match="may not use pool"):
+        client.submit("sh", "true")
+    with pytest.raises(hotpool.Unavailable, match="certificate"):
+        connect(url, token="t", ca_file=tmp_path / "other.pem", patience=0).list()
+    with pytest.raises(ValueError, match="cannot read certificates"):
+        connect(url, token="t", ca_file=token_file).list()
+
+
 def test_https_checks_the_certificate(daemon, connect, monkeypatch):
-    pem = str(daemon.folder / "both.pem")
-    make = "openssl req -x509 -newkey ed25519 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*make.split(), "-keyout", pem, "-out", pem], check=True, capture_output=True)
+    make_certificate(daemon.folder, "proxy")
+    pem = str(daemon.folder / "proxy.pem")
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
-    context.load_cert_chain(pem)
+    context.load_cert_chain(pem, daemon.folder / "proxy.key")
 
     class Answer(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

@@ -9,7 +9,7 @@ import { promisify } from "node:util";
 
 import { Unavailable, messageOf, refusal } from "./errors.js";
 
-/** @import { RequestOptions } from "node:http" */
+/** @import { RequestOptions } from "node:https" */
 
 /**
  * @typedef {object} Location
@@ -18,6 +18,7 @@ import { Unavailable, messageOf, refusal } from "./errors.js";
  * @property {string} [config] The path of its pool.toml.
  * @property {string} [token] For `url`.
  * @property {string} [tokenFile] For `url`. It is read for each request, so it may be replaced.
+ * @property {string} [caFile] For an https `url`: PEM certificates to trust, in place of Node's.
  */
 
 /** How to reach the daemon once. `release` is called when the request is over.
@@ -33,9 +34,10 @@ export class Tcp {
   #url;
   #token;
   #tokenFile;
+  #ca;
 
   /** @param {string} text @param {Location} location */
-  constructor(text, { token, tokenFile }) {
+  constructor(text, { token, tokenFile, caFile = process.env.HOTPOOL_CA_FILE }) {
     const full = text.includes("://") ? text : `http://${text}`;
     if (!/^https?:/.test(full) || !URL.canParse(full)) {
       throw new TypeError("the url must be like http://HOST:PORT");
@@ -45,6 +47,7 @@ export class Tcp {
     this.#tokenFile = token ? undefined : tokenFile || process.env.HOTPOOL_TOKEN_FILE;
     this.name = this.#url.host;
     this.secure = this.#url.protocol === "https:";
+    this.#ca = this.secure && caFile ? readCertificates(caFile) : undefined;
   }
 
   /** @param {string} target @returns {Promise<Route>} */
@@ -63,12 +66,21 @@ export class Tcp {
     return {
       host: hostname.replace(/^\[(.*)]$/, "$1"),
       port: port || undefined,
+      ca: this.#ca,
       path: pathname.replace(/\/+$/, "") + target,
       headers: { authorization: `Bearer ${Buffer.from(token).toString("latin1")}` },
     };
   }
 
   lost() {}
+}
+
+/** Node would silently trust nothing if the file held something else.
+ * @param {string} file @returns {string} */
+function readCertificates(file) {
+  const text = fs.readFileSync(file, "utf8");
+  if (text.includes("-----BEGIN CERTIFICATE-----")) return text;
+  throw new TypeError(`${file} holds no PEM certificate`);
 }
 
 export class Unix {

@@ -29,7 +29,7 @@ export class PoolFull extends Refused {}
 /** There is no such pool or task, or the task is no longer kept. */
 export class NotFound extends Refused {}
 
-/** The token is missing or wrong, or this user may not use the socket. */
+/** The token is missing, wrong or lacks the right, or this user may not use the socket. */
 export class Denied extends Refused {}
 
 /** Some payloads of a `submitMany` were accepted, and some were not. */

@@ -11,7 +11,7 @@ use bytes::{Bytes, BytesMut};
 use http_body_util::{BodyExt, Full, Limited};
 use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
-use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST, HeaderValue};
+use hyper::header::{AUTHORIZATION, CONTENT_TYPE, HOST};
 use hyper::{Method, Request, StatusCode, Uri};
 use hyper_rustls::{HttpsConnector, HttpsConnectorBuilder};
 use hyper_util::client::legacy::connect::HttpConnector;
@@ -25,6 +25,7 @@ use tower_service::Service;
 use super::exit::{Exit, may_pass};
 use super::options::GlobalOptions;
 use super::term;
+use super::token::Token;
 use crate::daemon::handler::http::tls;
 use crate::daemon::service::socket::SocketPath;
 use crate::daemon::wire::{Problem, Room, Status};
@@ -44,7 +45,7 @@ pub enum Client {
     Tcp {
         url: Uri,
         tls: Option<Box<HttpsConnector<HttpConnector>>>,
-        bearer: HeaderValue,
+        token: Token,
         reached: Cell<bool>,
     },
 }
@@ -131,14 +132,7 @@ impl Client {
         let usable = |url: &Uri| matches!(url.scheme_str(), Some("http" | "https"));
         let url = url.ok().filter(usable);
         let url = url.ok_or_else(|| Exit::Usage.because("--url must be like http://HOST:PORT"))?;
-        let token = match &options.token_file {
-            Some(file) => std::fs::read_to_string(file)
-                .with_context(|| format!("cannot read the token in {}", file.display()))?,
-            None => std::env::var("HOTPOOL_TOKEN").map_err(|_| {
-                Exit::Denied.because("--url needs a token: give --token-file, or set HOTPOOL_TOKEN")
-            })?,
-        };
-        let bearer = format!("Bearer {}", token.trim_start_matches('\u{feff}').trim()).try_into();
+        let token = Token::find(options)?;
         let tls = (url.scheme_str() == Some("https")).then(|| {
             let trusted = tls(&url, options.ca_file.as_deref())?;
             let mut tcp = HttpConnector::new();
@@ -147,12 +141,7 @@ impl Client {
             let builder = HttpsConnectorBuilder::new().with_tls_config(trusted);
             anyhow::Ok(Box::new(builder.https_only().enable_http1().wrap_connector(tcp)))
         });
-        Ok(Self::Tcp {
-            tls: tls.transpose()?,
-            url,
-            bearer: bearer.context("the token is not one line of text")?,
-            reached: false.into(),
-        })
+        Ok(Self::Tcp { tls: tls.transpose()?, url, token, reached: false.into() })
     }
 
     async fn connect(&self) -> Result<Sender> {
@@ -193,11 +182,11 @@ impl Client {
                 request = request.uri(path).header(HOST, "localhost");
                 socket.display().to_string()
             }
-            Self::Tcp { url, bearer, .. } => {
+            Self::Tcp { url, token, .. } => {
                 let host = url.authority().and_then(|all| all.as_str().rsplit('@').next());
                 request = request.uri(format!("{}{path}", url.path().trim_end_matches('/')));
                 request = request.header(HOST, host.unwrap_or_default());
-                request = request.header(AUTHORIZATION, bearer);
+                request = request.header(AUTHORIZATION, token.header()?);
                 host.unwrap_or_default().into()
             }
         };

@@ -25,6 +25,7 @@ mod socket;
 mod status;
 mod submit;
 mod term;
+mod token;
 mod undelivered;
 mod wait;
 

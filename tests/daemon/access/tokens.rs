@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
 use super::support::{LISTEN, link_code, secret, sign_in, token, write_secrets};
-use crate::harness::{Client, Daemon, PATIENCE, wait_until};
+use crate::harness::{Client, Daemon, PATIENCE, wait_for};
 
 fn file(tokens: &str) -> String {
     format!("{LISTEN}\npools.p = {{ workers = 2, command = ['cat'] }}\n{tokens}")
@@ -67,6 +67,29 @@ fn a_token_is_rotated_with_no_gap_and_keeps_its_tasks() {
         !daemon.log().contains("long-secret")
             && !daemon.status().to_string().contains("long-secret")
     );
+}
+
+#[test]
+fn a_command_that_is_waiting_lives_through_a_rotation() {
+    let daemon = start(&token("shop", &["submit"], None));
+    let url = format!("http://{}", daemon.address());
+    let args = ["submit", "p", "a", "--wait", "--delay=1h", "--url", &url, "--token-file=mine"];
+    daemon.write("mine", secret("shop"));
+    daemon.write("shop-2.token", secret("shop-2"));
+    std::thread::scope(|scope| {
+        let command = scope.spawn(|| daemon.cli(&args));
+        let id = wait_for("the task", || daemon.list("").pop());
+        let with =
+            |secrets| file(&format!("tokens.shop = {{ allow = ['submit'], secret = {secrets} }}"));
+        daemon
+            .reconfigure(&with("[{ file = 'shop.token' }, { file = 'shop-2.token' }]"))
+            .expect(200);
+        daemon.write("mine", secret("shop-2"));
+        daemon.reconfigure(&with("{ file = 'shop-2.token' }")).expect(200);
+        daemon.cancel(&id).expect(200);
+        let ran = command.join().unwrap();
+        assert!(ran.code == Some(1) && ran.stderr.contains("cancelled"), "{ran:?}");
+    });
 }
 
 #[test]
@@ -177,7 +200,7 @@ fn the_command_line_submits_and_waits_with_a_token_that_may_only_submit() {
     let id = cli(&["submit", "p", "mine"], "").ok();
     assert_eq!(cli(&["wait", id.trim()], "").ok(), "mine");
     cli(&["show", id.trim()], "").ok();
-    wait_until("the list", || cli(&["list", "p", "--json"], "").ok().lines().count() == 4);
+    assert_eq!(cli(&["list", "p", "--json"], "").ok().lines().count(), 4);
     assert_eq!(cli(&["show", &other], "").code, Some(65));
     for denied in [&["status"][..], &["cancel", id.trim()], &["submit", "q", "a"], &["dashboard"]] {
         let ran = cli(denied, "");

@@ -19,7 +19,9 @@ _MAX_PATH = 107
 
 
 class Tcp:
-    def __init__(self, url: str, token: str | None, token_file: StrPath | None) -> None:
+    def __init__(
+        self, url: str, token: str | None, token_file: StrPath | None, ca_file: StrPath | None
+    ) -> None:
         parts = urlsplit(url if "://" in url else f"http://{url}")
         if parts.scheme not in ("http", "https") or not parts.hostname:
             raise ValueError("the url must be like http://HOST:PORT")
@@ -29,10 +31,20 @@ class Tcp:
         self.prefix = parts.path.rstrip("/")
         self._token_file = None if token else token_file or os.getenv("HOTPOOL_TOKEN_FILE")
         self._token = token or os.getenv("HOTPOOL_TOKEN", "")
+        self._ca_file = ca_file or os.getenv("HOTPOOL_CA_FILE") or None
 
     @cached_property
     def tls(self) -> ssl.SSLContext | None:
-        return ssl.create_default_context() if self.secure else None
+        if not self.secure:
+            return None
+        try:
+            context = ssl.create_default_context(cafile=self._ca_file)
+        except OSError as error:
+            raise ValueError(f"cannot read certificates from {self._ca_file}: {error}") from error
+        if self._ca_file:
+            # Since Python 3.13 this flag refuses a CA as `openssl req -x509` makes it.
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        return context
 
     def headers(self) -> str:
         """Called for each connection, so a token's file may be replaced."""
@@ -124,10 +136,11 @@ def choose(
     config: StrPath | None,
     token: str | None,
     token_file: StrPath | None,
+    ca_file: StrPath | None,
 ) -> Tcp | Unix:
     """Any argument comes before every variable."""
     if not (url or path or config):
         url, path, config = (os.getenv(f"HOTPOOL_{name}") for name in ("URL", "SOCKET", "CONFIG"))
     if not (url or path or config):
         path = os.getenv("HOTPOOL_DAEMON_SOCKET")
-    return Tcp(url, token, token_file) if url else Unix(path, config)
+    return Tcp(url, token, token_file, ca_file) if url else Unix(path, config)

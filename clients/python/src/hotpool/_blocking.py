@@ -46,10 +46,17 @@ class Client:
         config: StrPath | None = None,
         token: str | None = None,
         token_file: StrPath | None = None,
+        ca_file: StrPath | None = None,
         patience: float = 30,
     ) -> None:
         self._calls = _Calls(
-            url, socket=socket, config=config, token=token, token_file=token_file, patience=patience
+            url,
+            socket=socket,
+            config=config,
+            token=token,
+            token_file=token_file,
+            ca_file=ca_file,
+            patience=patience,
         )
 
     submit = _blocking(AsyncClient.submit)

@@ -54,10 +54,11 @@ class AsyncClient:
         config: StrPath | None = None,
         token: str | None = None,
         token_file: StrPath | None = None,
+        ca_file: StrPath | None = None,
         patience: float = 30,
     ) -> None:
         self._network = type(self)._new_network()
-        address = _address.choose(url, socket, config, token, token_file)
+        address = _address.choose(url, socket, config, token, token_file, ca_file)
         self._session = Session(address, self._network, patience)
         self._held: set[object] = set()
 

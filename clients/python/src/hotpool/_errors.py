@@ -33,7 +33,7 @@ class NotFound(Refused):
 
 
 class Denied(Refused):
-    """The token is missing or wrong, or this user may not use the socket."""
+    """The token is missing, wrong or lacks the right, or this user may not use the socket."""
 
 
 class PartlySubmitted(HotpoolError):

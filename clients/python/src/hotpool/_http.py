@@ -175,6 +175,9 @@ class Session:
             connection.stream.close()
         if succeeded and answer is not None:
             return answer
+        if kept and status == 401:
+            # The token's file may have been replaced since that connection was made.
+            return await self._once(method, path, body, headers, timeout)
         raise self._refusal(status, answer)
 
     def _refusal(self, status: int, answer: bytearray | None) -> HotpoolError:
