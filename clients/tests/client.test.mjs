@@ -41,6 +41,7 @@ async function serve(t, service = "") {
       child = spawn("hotpool", ["serve", "-c", config], { stdio: "ignore" });
       await until(() => spawnSync("hotpool", ["-c", config, "status"]).status === 0);
     },
+    signal: (signal) => child.kill(signal),
     async stop(signal) {
       if (child.kill(signal)) await once(child, "exit");
     },
@@ -112,7 +113,12 @@ test("each refusal has its type", async (t) => {
 
 test("a result is whole or an error, and a wait that ends leaves the task alone", async (t) => {
   const { client } = await serve(t);
-  const ids = await client.submitMany("sh", ["echo 7", "exit 3", "echo 1234567890", "echo no"]);
+  const ids = await client.submitMany("sh", [
+    "echo 7",
+    "echo why >&2; exit 3",
+    "echo 1234567890",
+    "echo no",
+  ]);
   await assert.rejects(client.results(ids), hotpool.TaskFailed);
   const stuck = await client.submit("paused");
   const results = await client.results([stuck, ...ids], { timeout: 50, returnErrors: true });
@@ -250,4 +256,37 @@ test("a crowd of promises stays within the daemon's connections", async (t) => {
   await client.get(ids[0]);
   cli("set", "paused.workers", "4");
   assert.deepEqual(await results, numbers(400));
+});
+
+test("a wait on a frozen daemon ends near its timeout", { timeout: 30_000 }, async (t) => {
+  const { config, signal } = await serve(t);
+  const client = new hotpool.Client({ config, patience: 40_000 });
+  const id = await client.submit("paused");
+  signal("SIGSTOP");
+  const waiting = client.result(id, { timeout: 50 }).finally(() => signal("SIGCONT"));
+  await assert.rejects(waiting, { name: "Unavailable", message: /no answer in 10\d\d ms/ });
+});
+
+test("a wrong option or a size that base64 explains is named", async (t) => {
+  const { client } = await serve(t);
+  const id = await client.submit("cat", 1);
+  for (const [message, call] of [
+    [/must be an object/, () => client.result(id, 100)],
+    [/must be an object/, () => client.submitMany("cat", [1], "f")],
+    [/must be an object/, async () => new hotpool.Client("http://127.0.0.1:1")],
+    [/no option timout/, () => client.wait(id, { timout: 10 })],
+    [/milliseconds/, () => client.wait(id, { timeout: "5s" })],
+    [/write idempotencyKey/, () => client.submit("cat", 1, { idempotency_key: "k" })],
+    [/write idempotencyKey/, () => client.submitMany("cat", [1, 2], { idempotency_key: "k" })],
+    [/base64/, () => client.submit("tiny", Buffer.alloc(90), { function: "f" })],
+    [/base64/, () => client.submitMany("tiny", [Buffer.alloc(90)], { function: "f" })],
+  ]) {
+    await assert.rejects(call, { message });
+  }
+});
+
+test("a value that only looks like a call is marked as data", async (t) => {
+  const { client } = await serve(t);
+  const output = await client.output(await client.submit("cat", { function: "f" }));
+  assert.equal(String(output), ' {"function":"f"}');
 });

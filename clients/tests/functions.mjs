@@ -32,7 +32,13 @@ worker.function("fail", (how) => {
 });
 
 worker.function("unsendable", (what) => {
-  return { nan: [NaN], set: new Set([1]), bytes: { inner: Buffer.from("x") } }[what];
+  return {
+    nan: [NaN],
+    set: new Set([1]),
+    bytes: { inner: Buffer.from("x") },
+    code: untilFile,
+    lazy: [].values(),
+  }[what];
 });
 
 async function untilFile(path, task) {
@@ -63,6 +69,28 @@ worker.batch("prompt", { size: 100 }, async (values, tasks) =>
 worker.function("forever", async (path, task) => {
   task.progress(0);
   await once(task.signal, "abort");
+  fs.writeFileSync(`${path}.cleaned`, "");
+});
+
+worker.function("pause", (what) => {
+  throw new RetryAfter({ none: null, nan: NaN, inf: Infinity }[what]);
+});
+
+worker.function("unreadable", () => {
+  throw Object.defineProperty(new FinalError(), "message", { get: () => JSON.parse("") });
+});
+
+// It never yields, so it cannot even hear of a cancel.
+worker.batch("gated", { size: 2, wait: 3_600_000 }, (paths, tasks) => {
+  tasks[0].progress(0);
+  while (!paths.every((path) => fs.existsSync(path))) execSync("sleep 0.01");
+  return paths.map(() => process.pid);
+});
+
+worker.function("slow_to_clean_async", async (path, task) => {
+  task.progress(0);
+  await once(task.signal, "abort");
+  await sleep(1500);
   fs.writeFileSync(`${path}.cleaned`, "");
 });
 

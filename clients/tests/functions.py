@@ -1,6 +1,7 @@
 """The worker under test. functions.mjs has the same functions."""
 
 import asyncio
+import math
 import multiprocessing
 import os
 import subprocess
@@ -51,7 +52,13 @@ def fail(how):
 
 @worker.function
 def unsendable(what):
-    return {"nan": [float("nan")], "set": {1}, "bytes": {"inner": b"x"}}[what]
+    return {
+        "nan": [float("nan")],
+        "set": {1},
+        "bytes": {"inner": b"x"},
+        "code": print,
+        "lazy": iter([]),
+    }[what]
 
 
 @worker.function
@@ -94,6 +101,61 @@ def exhausted():
     return next(iter([]))
 
 
+@worker.function
+def pause(what):
+    raise hotpool.RetryAfter({"none": None, "nan": math.nan, "inf": math.inf}[what])
+
+
+@worker.function
+def unreadable():
+    class Unreadable(hotpool.FinalError):
+        def __str__(self):
+            raise ValueError
+
+    raise Unreadable
+
+
+@worker.function
+def children():
+    child = multiprocessing.get_context("fork").Process()
+    child.start()
+    child.join()
+    if (pid := os.fork()) == 0:
+        sys.exit(3)
+    return [child.exitcode, os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])]
+
+
+@worker.function(batch=2, wait=3600)
+def gated(paths, tasks):
+    tasks[0].progress(0)
+    for path in paths:
+        while not Path(path).exists():
+            time.sleep(0.005)
+        yield os.getpid()
+
+
+@worker.function
+def slow_to_clean(path, task):
+    try:
+        task.progress(0)
+        time.sleep(3600)
+    finally:
+        time.sleep(1.5)
+        Path(f"{path}.cleaned").touch()
+
+
+async def slow_to_clean_async(path, task):
+    try:
+        await forever("other", task)
+    finally:
+        await asyncio.sleep(1.5)
+        Path(f"{path}.cleaned").touch()
+
+
+async def in_background(path):
+    asyncio.get_running_loop().call_later(0.05, Path(path).touch)
+
+
 async def forever(path, task):
     task.progress(0)
     try:
@@ -103,5 +165,6 @@ async def forever(path, task):
 
 
 if "async" in sys.argv:
-    worker.function(forever)
+    for function in (forever, slow_to_clean_async, in_background):
+        worker.function(function)
 worker.run()

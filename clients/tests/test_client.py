@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import http.server
 import multiprocessing
 import os
@@ -372,3 +373,38 @@ def test_a_call_that_is_abandoned_leaves_no_answer_for_the_next(daemon):
             return await client.result(await client.submit("cat", 5))
 
     assert asyncio.run(abandon()) == 5
+
+
+def test_a_wait_on_a_frozen_daemon_ends_near_its_timeout(daemon, connect):
+    client = connect(config=daemon.config, patience=3600)
+    id = client.submit("paused")
+    daemon.process.send_signal(signal.SIGSTOP)
+    try:
+        with pytest.raises(hotpool.Unavailable, match="no answer in 1 s"):
+            client.result(id, timeout=0.05)
+    finally:
+        daemon.process.send_signal(signal.SIGCONT)
+
+
+def test_bytes_for_a_function_that_are_too_large_are_explained(client):
+    with pytest.raises(hotpool.Refused, match="base64"):
+        client.submit("tiny", bytes(90), function="f")
+    with pytest.raises(hotpool.Refused, match="base64"):
+        client.submit_many("tiny", [bytes(90)], function="f")
+
+
+def test_a_submit_timeout_in_text_is_waited_out(serve, monkeypatch):
+    monkeypatch.setattr("hotpool._http._MIN_SILENCE", 0.5)
+    daemon = serve("[pools.p]\nworkers = 0\nqueue = 1\ncommand = ['cat']")
+    daemon.client.submit("p")
+    with pytest.raises(hotpool.PoolFull):
+        hotpool.Client(config=daemon.config, patience=0).submit("p", submit_timeout="1s")
+
+
+def test_an_event_loop_that_ends_takes_its_connections_with_it(daemon):
+    client = hotpool.AsyncClient(config=daemon.config)
+    gc.collect()
+    before = len(os.listdir("/proc/self/fd"))
+    for _ in range(5):
+        asyncio.run(client.submit("paused"))
+    assert len(os.listdir("/proc/self/fd")) <= before

@@ -5,7 +5,7 @@ import os
 import subprocess
 
 import pytest
-from harness import PROGRAMS
+from harness import PROGRAMS, until
 
 
 class Pipes:
@@ -122,8 +122,9 @@ def test_a_pause_is_asked_for_as_a_duration(worker):
     assert worker.read("id") == {"id": "a", "error": "no good", "retry_after": "60500ms"}
 
 
-def test_one_task_at_a_time_runs_on_pythons_main_thread_and_may_fork(start):
-    worker = start("python", 1)
+@pytest.mark.parametrize("program", ["python", "asyncio"])
+def test_one_task_at_a_time_runs_on_pythons_main_thread_and_may_fork(start, program):
+    worker = start(program, 1)
     for id in "ab":
         worker.call(id, "forks")
         assert worker.replies(1) == {id: [3, "MainThread"]}
@@ -133,3 +134,58 @@ def test_stop_iteration_in_a_thread_fails_its_task(start):
     worker = start("python", 2)
     worker.call("a", "stop_iteration")
     assert worker.replies(1) == {"a": "StopIteration"}
+
+
+@pytest.mark.parametrize("program", ["python", "node"])
+@pytest.mark.parametrize("per_process", [1, 2])
+def test_a_task_is_answered_whatever_its_error_holds(start, program, per_process):
+    worker = start(program, per_process)
+    for what, pause in [("none", "1000ms"), ("nan", "1000ms"), ("inf", "86400000ms")]:
+        worker.call("a", "pause", what)
+        assert worker.read("id")["retry_after"] == pause
+    worker.call("a", "unreadable")
+    assert worker.read("id")["retry"] is False
+
+
+@pytest.mark.parametrize("per_process", [1, 2])
+def test_a_forked_child_exits_with_its_own_status(start, per_process):
+    worker = start("python", per_process)
+    worker.call("a", "children")
+    assert worker.replies(1) == {"a": [0, 3]}
+
+
+@pytest.mark.parametrize(
+    ("program", "function"),
+    [
+        ("asyncio", "slow_to_clean"),
+        ("asyncio", "slow_to_clean_async"),
+        ("node", "slow_to_clean_async"),
+    ],
+)
+def test_only_the_daemon_limits_a_clean_up_after_sigterm(start, tmp_path, program, function):
+    worker = start(program, 1)
+    worker.call("a", function, "slow")
+    worker.read("progress")
+    worker.process.terminate()
+    assert worker.process.wait() == 1
+    assert (tmp_path / "slow.cleaned").exists()
+
+
+def test_the_event_loop_goes_on_between_tasks(start, tmp_path):
+    start("asyncio", 1).call("a", "in_background", "done")
+    until((tmp_path / "done").exists)
+
+
+def test_a_batch_names_its_tasks_before_it_runs(worker):
+    for id in "ab":
+        worker.call(id, "gated", "gate")
+    assert worker.read() == {"batch": ["a", "b"]}
+
+
+def test_a_batch_that_is_a_generator_holds_up_no_other_task(start):
+    worker = start("python", 3)
+    for id in "ab":
+        worker.call(id, "gated", "gate")
+    worker.read("progress")
+    worker.call("c", "echo", 1)
+    assert worker.replies(1) == {"c": 1}

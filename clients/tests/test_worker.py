@@ -41,6 +41,12 @@ def test_the_default_function_takes_text_and_bytes_as_they_are(daemon):
     assert daemon.client.outputs(ids) == [b"NULL", b"\xff", b"[" * 100_000]
 
 
+def test_the_default_function_gets_json_that_only_looks_like_a_call(daemon):
+    values = [{"function": "echo", "input": 1}, {"function": "sin"}]
+    ids = daemon.client.submit_many("w", [*values, '{"function":"echo","name":"y"}'])
+    assert [result["FUNCTION"] for result in daemon.client.results(ids)] == ["ECHO", "SIN", "ECHO"]
+
+
 def test_prints_and_children_are_harmless(daemon):
     ids = daemon.client.submit_many("w", ["a", "b"], function="noisy")
     assert daemon.client.results(ids, 30) == ["a", "b"]
@@ -55,7 +61,10 @@ def test_only_a_failure_that_may_pass_is_retried_and_the_process_lives_on(daemon
         ("fail", "huge", 2, "no good"),
         ("missing", None, 2, "no function 'missing', only: echo"),
         ("fail", "final", 1, "no good"),
-        *(("unsendable", what, 1, "cannot be sent as JSON") for what in ["nan", "set", "bytes"]),
+        *(
+            ("unsendable", what, 1, "cannot be sent as JSON")
+            for what in ["nan", "set", "bytes", "code", "lazy"]
+        ),
     ]:
         task = daemon.client.wait(call(daemon, function, value))
         assert (task["state"], task["attempts"]) == ("failed", attempts)

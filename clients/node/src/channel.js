@@ -1,6 +1,7 @@
 // A worker's two pipes to the daemon.
 
 import { Buffer } from "node:buffer";
+import { once } from "node:events";
 import fs from "node:fs";
 import net from "node:net";
 import process from "node:process";
@@ -13,6 +14,8 @@ export class Channel {
   perProcess = Number(process.env.HOTPOOL_PER_PROCESS ?? 1);
   #input;
   #output;
+  /** @type {net.Socket | undefined} */
+  #pipe;
 
   constructor() {
     // A child that imports the same module must keep its streams.
@@ -44,13 +47,19 @@ export class Channel {
    * @param {(line: Record<string, any>) => void} take @returns {Promise<void>} */
   async read(take) {
     let partial = "";
-    const pipe = new net.Socket({ fd: this.#input, readable: true, writable: false });
-    for await (const chunk of pipe.setEncoding("utf8")) {
-      const lines = chunk.split("\n");
+    this.#pipe = new net.Socket({ fd: this.#input, readable: true, writable: false });
+    this.#pipe.setEncoding("utf8").on("data", (chunk) => {
+      const lines = String(chunk).split("\n");
       lines[0] = partial + lines[0];
-      partial = lines.pop();
+      partial = lines.pop() ?? "";
       for (const line of lines) take(JSON.parse(line));
-    }
+    });
+    await once(this.#pipe, "close");
+  }
+
+  /** The daemon then gives its next task to another process. */
+  closeInput() {
+    this.#pipe?.destroy();
   }
 }
 

@@ -14,10 +14,11 @@ import {
   WaitTimeout,
   refusal,
 } from "./errors.js";
+import { checkOptions } from "./options.js";
 import { MAX_REQUESTS, Retries, Session } from "./session.js";
-import { batchLine, submitRequest } from "./submit.js";
+import { batchLine, blameBase64, submitRequest } from "./submit.js";
 import { UNFINISHED } from "./types.js";
-import { fromField, toDuration } from "./values.js";
+import { fromField, toDuration, toMilliseconds } from "./values.js";
 
 /** @import { Location } from "./address.js" */
 /** @import { Options, State, Task } from "./types.js" */
@@ -50,7 +51,9 @@ export class Client {
    * and never makes a task twice.
    * @param {Location & { patience?: number }} [options]
    */
-  constructor({ patience = 30_000, ...location } = {}) {
+  constructor(options = {}) {
+    checkOptions(options, ["url", "socket", "config", "token", "tokenFile", "caFile", "patience"]);
+    const { patience = 30_000, ...location } = options;
     this.#session = new Session(choose(location), patience);
   }
 
@@ -62,20 +65,22 @@ export class Client {
    * @returns {Promise<string>}
    */
   async submit(pool, payload = null, options = {}) {
+    checkOptions(options);
     const key = options.idempotencyKey || randomUUID();
     const request = submitRequest(pool, payload, options, key);
     try {
       return JSON.parse(await this.#post(pool, request, options)).id;
     } catch (error) {
-      if (error instanceof HotpoolError) error.idempotencyKey = key;
-      throw error;
+      if (!(error instanceof HotpoolError)) throw error;
+      blameBase64(error, payload, options);
+      throw Object.assign(error, { idempotencyKey: key });
     }
   }
 
   /** @param {string} pool @param {Omit<import("./session.js").Request, "method">} request
    * @param {Options} options @returns {Promise<string>} */
   #post(pool, request, { submitTimeout, signal }) {
-    const held = typeof submitTimeout === "number" ? submitTimeout : 0;
+    const held = toMilliseconds(submitTimeout ?? 0);
     return this.#session.request({ ...request, method: "POST", kind: pool, held, signal });
   }
 
@@ -86,20 +91,22 @@ export class Client {
    * PartlySubmitted.
    * @template T
    * @param {string} pool @param {Iterable<T>} payloads
-   * @param {Options & { each?: (payload: T) => Options }} [options]
+   * @param {Options & { each?: (payload: T) => Options }} [given]
    * @returns {Promise<string[]>}
    */
-  async submitMany(pool, payloads, { each, ...options } = {}) {
+  async submitMany(pool, payloads, given = {}) {
+    checkOptions(given);
+    const { each, ...options } = given;
     const key = options.idempotencyKey || randomUUID();
     // A payload that cannot be encoded is found before any is sent.
-    const lines = many(payloads).map((payload, index) => {
-      const own = each?.(payload);
-      return batchLine(
-        payload,
-        { ...options, ...own },
-        own?.idempotencyKey || `${key}:${index + 1}`,
-      );
+    const tasks = many(payloads).map((payload, index) => {
+      const own = each?.(payload) ?? {};
+      checkOptions(own);
+      const all = { ...options, ...own };
+      const line = batchLine(payload, all, own.idempotencyKey || `${key}:${index + 1}`);
+      return { payload, all, line };
     });
+    const lines = tasks.map(({ line }) => line);
     /** @type {(string | HotpoolError)[]} */
     const results = [];
     try {
@@ -111,6 +118,9 @@ export class Client {
     const ids = results.filter((result) => typeof result === "string");
     const cause = results.find((result) => typeof result !== "string");
     if (!cause) return ids;
+    for (const [index, result] of results.entries()) {
+      if (typeof result !== "string") blameBase64(result, tasks[index].payload, tasks[index].all);
+    }
     const message = `${ids.length} of ${lines.length} were accepted: ${cause.message}`;
     const partly = () => Object.assign(new PartlySubmitted(message, { cause }), { results });
     throw Object.assign(ids.length ? partly() : cause, { idempotencyKey: key });
@@ -197,7 +207,14 @@ export class Client {
   /** A line for each id, once its task has ended or the time is up.
    * @param {string[]} ids @param {WaitOptions} options @param {boolean} output
    * @returns {Promise<Outcome[]>} */
-  async #outcomes(ids, { timeout = Infinity, signal }, output) {
+  async #outcomes(ids, options, output) {
+    checkOptions(options, ["timeout", "signal", "returnErrors"]);
+    const { timeout = Infinity, signal } = options;
+    if (typeof timeout !== "number" || Number.isNaN(timeout)) {
+      throw new TypeError("the timeout of a wait must be a number of milliseconds");
+    }
+    // An id of any other type would never match an answer's.
+    if (!ids.every((id) => typeof id === "string")) throw new TypeError("an id must be a string");
     const deadline = performance.now() + timeout;
     const found = new Map();
     // The next to ask about are at the end.
@@ -225,8 +242,10 @@ export class Client {
     /** @param {number} held */
     const askOnce = async (held) => {
       const body = JSON.stringify({ ...question, wait: toDuration(held) });
-      const request = { method: "POST", path: "/v1/outcomes", body, held, signal, once: true };
-      return parseLines(await this.#session.request({ ...request, kind: held ? "/" : "" }));
+      const request = { method: "POST", path: "/v1/outcomes", body, held, deadline, signal };
+      return parseLines(
+        await this.#session.request({ ...request, once: true, kind: held ? "/" : "" }),
+      );
     };
     let outage;
     for (;;) {

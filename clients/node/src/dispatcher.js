@@ -4,7 +4,7 @@ import process from "node:process";
 
 import { FinalError } from "./errors.js";
 import { RunningTask, reply, toError } from "./running.js";
-import { fromCall, fromField } from "./values.js";
+import { NOT_A_CALL, fromCall, fromField } from "./values.js";
 
 /** @import { Channel } from "./channel.js" */
 
@@ -16,9 +16,6 @@ import { fromCall, fromField } from "./values.js";
  * @property {boolean} raw Whether text that it returns is the output as it is.
  * @property {{ size: number, wait: number }} [batch]
  */
-
-// How long functions get to clean up after SIGTERM.
-const GRACE = 1000;
 
 export class Dispatcher {
   #handlers;
@@ -46,15 +43,17 @@ export class Dispatcher {
     });
     for (const handler of this.#gathered.keys()) this.#startBatch(handler);
     await Promise.all(this.#runs);
+    if (this.#terminated) process.exit(1);
   }
 
-  /** Cancels every task and answers none, so that the daemon decides what became of them. */
-  async terminate() {
+  /**
+   * Cancels every task and answers none, so that the daemon decides what became of them. It sets no
+   * limit on their clean-up, since the daemon kills the process after `kill_grace`.
+   */
+  terminate() {
     this.#terminated = true;
     for (const id of this.#calls.keys()) this.#cancel(id);
-    setTimeout(() => process.exit(1), GRACE);
-    await Promise.all(this.#runs);
-    process.exit(1);
+    this.#channel.closeInput();
   }
 
   /** @param {Record<string, any>} line */
@@ -63,8 +62,9 @@ export class Dispatcher {
     const task = new RunningTask(line, controller, (lines) => this.#channel.send(lines));
     const payload = fromField("payload", line);
     // A worker with only a default function takes every payload as it is.
-    const hasNames = this.#handlers.size > Number(this.#handlers.has(null));
-    const { name = null, input = payload } = (hasNames && fromCall(payload)) || {};
+    const isData =
+      this.#handlers.has(null) && (this.#handlers.size === 1 || payload[0] === NOT_A_CALL);
+    const { name = null, input = payload } = (!isData && fromCall(payload)) || {};
     const handler = this.#handlers.get(name);
     if (!handler) return this.#channel.send(reply(task, this.#unknown(name)));
     const call = { task, input, controller };
@@ -112,6 +112,9 @@ export class Dispatcher {
 
   /** @param {Handler} handler @param {Call[]} calls */
   #start(handler, calls) {
+    if (calls.length > 1) {
+      this.#channel.send(`${JSON.stringify({ batch: calls.map(({ task }) => task.id) })}\n`);
+    }
     const run = resultsOf(handler, calls)
       .catch((thrown) => calls.map(() => toError(thrown)))
       .then((results) => {

@@ -64,11 +64,11 @@ export class FinalError extends Error {
   name = "FinalError";
 }
 
-/** Throw it in a worker when the downstream asks for a pause. */
+/** Throw it in a worker when the downstream asks for a pause. No `delay` means a second. */
 export class RetryAfter extends Error {
   name = "RetryAfter";
 
-  /** @param {Duration} delay @param {string} [reason] */
+  /** @param {Duration | null} [delay] @param {string} [reason] */
   constructor(delay, reason = "the worker asked for a pause") {
     super(reason);
     this.delay = delay;

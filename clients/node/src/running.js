@@ -7,6 +7,9 @@ import { asBytes, toData, toDuration, toField, toJson, wellFormed } from "./valu
 
 // The characters sent of a message. The daemon keeps no more, and ends a worker for a huge line.
 const MAX_TEXT = 8192;
+// A pause whose length is not given, and the longest that is asked for.
+const USUAL_PAUSE = 1000;
+const MAX_PAUSE = 86_400_000;
 
 /** What a function gets after its input. */
 export class RunningTask {
@@ -71,12 +74,25 @@ function isError(value) {
 
 /** Anything can be thrown. @param {unknown} thrown @returns {Error} */
 export function toError(thrown) {
-  return isError(thrown) ? thrown : new Error(`the function threw ${inspect(thrown)}`);
+  if (isError(thrown)) return thrown;
+  // The value's own way to show itself might throw too.
+  return new Error(`the function threw ${inspect(thrown, { customInspect: false })}`);
 }
 
 /** The lines that end a task with a value or an error. With `raw`, text is not quoted.
  * @param {RunningTask} task @param {unknown} result @param {boolean} [raw] @returns {string} */
-export function reply({ id, signal }, result, raw = false) {
+export function reply(task, result, raw = false) {
+  try {
+    return replyOrThrow(task, result, raw);
+  } catch {
+    // An error's own getters may throw, and a task with no reply would run for ever.
+    const retry = !(result instanceof FinalError);
+    return toLine({ id: task.id, error: "the function's error cannot be read", retry });
+  }
+}
+
+/** @param {RunningTask} task @param {unknown} result @param {boolean} raw @returns {string} */
+function replyOrThrow({ id, signal }, result, raw) {
   // A function that saw the cancel may have returned with half of its work done.
   if (signal.aborted) return toLine({ id, error: "cancelled" });
   if (isError(result)) return failure(id, result);
@@ -96,7 +112,14 @@ function failure(id, error) {
     id,
     error: toText(ours ? messageOf(error) : `${error.name}: ${error.message}`),
     retry: error instanceof FinalError ? false : undefined,
-    retry_after: error instanceof RetryAfter ? toDuration(error.delay) : undefined,
+    retry_after: error instanceof RetryAfter ? toPause(error.delay) : undefined,
   };
   return toLine({ task: id, log: toText(inspect(error)) }) + toLine(line);
+}
+
+/** @param {RetryAfter["delay"]} delay @returns {string} */
+function toPause(delay) {
+  if (typeof delay === "string") return toText(delay);
+  const length = Number(delay ?? NaN);
+  return toDuration(Number.isNaN(length) ? USUAL_PAUSE : Math.min(length, MAX_PAUSE));
 }

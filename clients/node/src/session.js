@@ -3,6 +3,7 @@
 import { Buffer } from "node:buffer";
 import http from "node:http";
 import https from "node:https";
+import process from "node:process";
 import { setTimeout as sleep } from "node:timers/promises";
 
 import { HotpoolError, Unavailable, messageOf, refusal } from "./errors.js";
@@ -18,6 +19,7 @@ import { HotpoolError, Unavailable, messageOf, refusal } from "./errors.js";
  * @property {Record<string, string>} [headers]
  * @property {string} [kind] It takes turns only with others of its kind.
  * @property {number} [held] How long the daemon may hold the answer back.
+ * @property {number} [deadline] A silence ends it soon after this time.
  * @property {boolean} [once] Whether the caller does the repeating.
  * @property {AbortSignal} [signal]
  */
@@ -29,6 +31,8 @@ export const MAX_REQUESTS = 64;
 const FIRST_PATIENCE = 3000;
 // The least that an answer is waited for. It is over the default `submit_timeout` of a pool.
 const MIN_SILENCE = 10_000;
+// How long an answer is waited for once the time of its call is up.
+const LAST_SILENCE = 1000;
 const MAX_TIMER = 2 ** 31 - 1;
 
 class Silence extends Error {}
@@ -55,6 +59,8 @@ export class Session {
   #address;
   #patience;
   #reached = false;
+  // The daemon gives this to its processes, and by it knows a submit of a running task.
+  #parent = process.env.HOTPOOL_PARENT ? { "hotpool-parent": process.env.HOTPOOL_PARENT } : {};
   /** @type {Map<string, { agent: http.Agent, running: number, waiting: Set<() => void> }>} */
   #kinds = new Map();
 
@@ -89,9 +95,9 @@ export class Session {
 
   /** @param {Request} request @returns {Promise<string>} */
   async #inTurn(request) {
-    const { kind = "", held = 0, signal } = request;
+    const { kind = "", held = 0, deadline = Infinity, signal } = request;
     signal?.throwIfAborted();
-    const timeout = Math.min(Math.max(this.#patience, MIN_SILENCE) + held, MAX_TIMER);
+    const timeout = Math.round(Math.min(Math.max(this.#patience, MIN_SILENCE) + held, MAX_TIMER));
     const Agent = this.#address.secure ? https.Agent : http.Agent;
     const turns = this.#kinds.get(kind) ?? {
       agent: new Agent({ keepAlive: true }),
@@ -102,7 +108,8 @@ export class Session {
     if (turns.running < MAX_REQUESTS) turns.running++;
     else await waitIn(turns.waiting, timeout, signal);
     try {
-      return await this.#once(request, turns.agent, timeout);
+      const left = Math.max(0, Math.round(deadline - performance.now()));
+      return await this.#once(request, turns.agent, Math.min(timeout, left + LAST_SILENCE));
     } finally {
       const [next] = turns.waiting;
       if (next) next();
@@ -119,7 +126,7 @@ export class Session {
     try {
       route = await this.#address.route(request.path);
       const { method, signal } = request;
-      const headers = { ...route.headers, ...request.headers };
+      const headers = { ...route.headers, ...this.#parent, ...request.headers };
       const options = { ...route, method, headers, agent, timeout, signal };
       answer = await exchange(this.#address.secure ? https : http, options, request.body);
     } catch (/** @type {any} */ cause) {

@@ -2,8 +2,9 @@
 
 import { Buffer } from "node:buffer";
 
-import { asBytes, toCall, toData, toDuration, toField } from "./values.js";
+import { NOT_A_CALL, asBytes, isCall, toCall, toData, toDuration, toField } from "./values.js";
 
+/** @import { HotpoolError } from "./errors.js" */
 /** @import { Options } from "./types.js" */
 
 const DURATIONS = ["delay", "timeout", "submit_timeout"];
@@ -23,7 +24,16 @@ function encode(payload, { function: name, idempotencyKey: _key, signal: _signal
       fields[field] = DURATIONS.includes(field) ? toDuration(value) : value;
     }
   }
-  return { body: name ? toCall(name, payload) : toData(payload), fields };
+  if (name) return { body: toCall(name, payload), fields };
+  return { body: isCall(payload) ? NOT_A_CALL + toData(payload) : toData(payload), fields };
+}
+
+/** Explains why bytes that are within a limit were refused for their size.
+ * @param {HotpoolError} error @param {unknown} payload @param {Options} options @returns {void} */
+export function blameBase64(error, payload, options) {
+  const why = "; bytes for a function go as base64, which is a third larger";
+  const isBlamed = error.code === "too_large" && options.function && asBytes(payload);
+  if (isBlamed && !error.message.endsWith(why)) error.message += why;
 }
 
 /** @param {string} pool @param {unknown} payload @param {Options} options @param {string} key

@@ -4,6 +4,13 @@ import { Buffer, isUtf8 } from "node:buffer";
 
 /** @import { Duration } from "./types.js" */
 
+/** Put before JSON that only looks like a call, it sends that to a worker's default function. */
+export const NOT_A_CALL = " ";
+
+const CALL_FIELDS = new Set(["function", "input", "input_base64"]);
+/** @type {Record<string, number>} */
+const UNITS = { ms: 1, s: 1000, m: 60_000, h: 3_600_000, d: 86_400_000 };
+
 /** @param {unknown} value @returns {Buffer | undefined} */
 export function asBytes(value) {
   if (ArrayBuffer.isView(value))
@@ -18,10 +25,14 @@ export function asBytes(value) {
 function refuseLossy(key, value) {
   if (typeof value === "number" && !Number.isFinite(value))
     throw new TypeError(`JSON has no ${value}`);
+  if (typeof value === "function" || typeof value === "symbol")
+    throw new TypeError(`JSON has no ${typeof value}`);
   if (typeof value !== "object" || value === null) return value;
   // A Buffer has been through its `toJSON` by now, so look at the original.
-  const lossy = asBytes(this[key]) || [Map, Set, Promise].some((kind) => value instanceof kind);
-  if (lossy) throw new TypeError(`JSON has no ${this[key]?.constructor.name}`);
+  const isSequence = Symbol.iterator in value || Symbol.asyncIterator in value;
+  if (asBytes(this[key]) || value instanceof Promise || (isSequence && !Array.isArray(value))) {
+    throw new TypeError(`JSON has no ${this[key]?.constructor?.name || "generator"}`);
+  }
   return value;
 }
 
@@ -44,12 +55,21 @@ export function toCall(name, value) {
   return `{"function":${JSON.stringify(name)},${input}}`;
 }
 
+/** Whether a JSON value names a function, and has nothing else but its input.
+ * @param {any} value @returns {boolean} */
+export function isCall(value) {
+  if (typeof value?.function !== "string") return false;
+  return Object.keys(value).every((field) => CALL_FIELDS.has(field));
+}
+
 /** The function that a payload names and its input, if it is a call.
  * @param {string | Buffer} payload @returns {{ name: string, input: unknown } | undefined} */
 export function fromCall(payload) {
   try {
-    const { function: name, input = null, input_base64: encoded } = JSON.parse(String(payload));
-    if (typeof name !== "string") return undefined;
+    // Bytes that are not UTF-8 are not JSON either.
+    const call = typeof payload === "string" && JSON.parse(payload);
+    if (!isCall(call)) return undefined;
+    const { function: name, input = null, input_base64: encoded } = call;
     return { name, input: typeof encoded === "string" ? Buffer.from(encoded, "base64") : input };
   } catch {
     return undefined;
@@ -74,6 +94,14 @@ export function fromField(name, line) {
  * @param {string} text @returns {string} */
 export function wellFormed(text) {
   return text.replaceAll(/\p{Surrogate}/gu, "\uFFFD");
+}
+
+/** Text that is no duration counts as 0, and is the daemon's to refuse.
+ * @param {Duration} duration @returns {number} */
+export function toMilliseconds(duration) {
+  if (typeof duration !== "string") return duration > 0 ? duration : 0;
+  const parts = [...duration.matchAll(/(\d+(?:\.\d+)?)\s*(ms|[smhd])/g)];
+  return parts.reduce((sum, [, number, unit]) => sum + Number(number) * UNITS[unit], 0);
 }
 
 /** @param {Duration} duration @returns {string} */

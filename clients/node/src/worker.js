@@ -67,7 +67,7 @@ export class Worker {
     if (!this.#handlers.size) throw new Error("this worker has no functions");
     const channel = openChannel();
     const dispatcher = new Dispatcher(this.#handlers, channel);
-    const terminate = () => void dispatcher.terminate();
+    const terminate = () => dispatcher.terminate();
     // This lets `finally` blocks run, unless the program handles the signal itself.
     if (!process.listenerCount("SIGTERM")) process.once("SIGTERM", terminate);
     // The first line break ends anything that was printed before the pipes were taken.

@@ -3,6 +3,9 @@
 import os
 import sys
 import threading
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache
 from io import TextIOWrapper
 
@@ -18,6 +21,7 @@ class Channel:
         self.per_process = int(os.environ.pop("HOTPOOL_PER_PROCESS", "1"))
         self.input, self._output = os.dup(0), os.dup(1)
         self._lock = threading.Lock()
+        self._is_forked = False
         self._null = os.open(os.devnull, os.O_RDWR)
         os.dup2(self._null, 0)
         os.dup2(2, 1)
@@ -26,9 +30,46 @@ class Channel:
         os.register_at_fork(after_in_child=self._detach)
 
     def _detach(self) -> None:
-        self._lock = threading.Lock()
-        for descriptor in (self.input, self._output):
-            os.dup2(self._null, descriptor, inheritable=False)
+        self._lock, self._is_forked = threading.Lock(), True
+        self.close_input()
+        os.dup2(self._null, self._output, inheritable=False)
+
+    def close_input(self) -> None:
+        """The daemon then gives its next task to another process."""
+        os.dup2(self._null, self.input, inheritable=False)
+
+    def exit_if_forked(self, result: object) -> None:
+        """Ends a forked child that has left its function, with the status that Python would give.
+
+        It is no worker, and the program's own clean-up is its parent's.
+        """
+        if not self._is_forked:
+            return
+        status = 1
+        with suppress(Exception):
+            if not isinstance(result, BaseException):
+                status = 0
+            elif not isinstance(result, SystemExit):
+                traceback.print_exception(result)
+            elif isinstance(result.code, int | None):
+                status = (result.code or 0) & 0xFF
+            else:
+                print(result.code, file=sys.stderr)
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+    def lines(self, wait: Callable[[], object]) -> Iterator[bytearray]:
+        """The lines of the input. `wait` is called before each read, which may block."""
+        unread = bytearray()
+        while True:
+            wait()
+            if not (data := os.read(self.input, 1 << 16)):
+                return
+            unread += data
+            if b"\n" in data:
+                *lines, unread = unread.split(b"\n")
+                yield from lines
 
     def send(self, lines: bytes) -> None:
         with self._lock:

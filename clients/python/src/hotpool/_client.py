@@ -23,7 +23,7 @@ from ._errors import (
 )
 from ._http import Retries, Session
 from ._streams import MAX_REQUESTS, AsyncioNetwork, Network
-from ._submit import Submit, new_key
+from ._submit import Submit, blame_base64, new_key
 from ._types import Options, State, Task
 from ._values import from_field, parse, to_bytes, to_duration, to_json
 
@@ -75,6 +75,8 @@ class AsyncClient:
             answer = await self._session.request("POST", *request, kind=pool, held=submit.room_wait)
         except HotpoolError as error:
             error.idempotency_key = key
+            if submit.is_base64(payload):
+                blame_base64(error)
             raise
         task: Task = parse(answer.decode())
         return task["id"]
@@ -97,11 +99,13 @@ class AsyncClient:
             raise TypeError(f"expected many payloads, not one {type(payloads).__name__}")
         shared = Submit.of(options)
         key = shared.key or new_key()
-        lines = []
+        lines, in_base64 = [], []
         # A payload that cannot be encoded is found before any is sent.
         for number, payload in enumerate(payloads, 1):
             own = Submit.of({**options, "idempotency_key": None, **each(payload)}) if each else None
             lines.append((own or shared).line(payload, (own and own.key) or f"{key}:{number}"))
+            if (own or shared).is_base64(payload):
+                in_base64.append(number - 1)
 
         results: builtins.list[str | HotpoolError] = []
         try:
@@ -111,6 +115,9 @@ class AsyncClient:
         ids = [result for result in results if isinstance(result, str)]
         if len(ids) == len(lines):
             return ids
+        for result in {results[index] for index in in_base64}:
+            if not isinstance(result, str):
+                blame_base64(result)
         first = failure = next(result for result in results if not isinstance(result, str))
         if ids:
             failure = PartlySubmitted(f"{len(ids)} of {len(lines)} were accepted: {first}")
@@ -234,11 +241,11 @@ class AsyncClient:
                 if hold and len(self._held) < MAX_REQUESTS:
                     self._held.add(mark := object())
                     try:
-                        if lines := await self._ask_once(ids, hold, output):
+                        if lines := await self._ask_once(ids, hold, deadline, output):
                             return lines
                     finally:
                         self._held.discard(mark)
-                if lines := await self._ask_once(ids, 0, output):
+                if lines := await self._ask_once(ids, 0, deadline, output):
                     return lines
                 raise Unavailable("the daemon cannot read its tasks now")
             except Unavailable:
@@ -247,11 +254,17 @@ class AsyncClient:
                     raise
 
     async def _ask_once(
-        self, ids: builtins.list[str], hold: float, output: bool
+        self, ids: builtins.list[str], hold: float, deadline: float, output: bool
     ) -> builtins.list[Line]:
         body = to_json({"ids": ids, "output": output, "wait": to_duration(hold)})
         answer = await self._session.request(
-            "POST", "/v1/outcomes", body, kind="/" if hold else "", held=hold, repeat=False
+            "POST",
+            "/v1/outcomes",
+            body,
+            kind="/" if hold else "",
+            held=hold,
+            deadline=deadline,
+            repeat=False,
         )
         return _lines(answer)
 

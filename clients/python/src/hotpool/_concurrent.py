@@ -1,36 +1,33 @@
 """Runs many tasks at once: async functions on the event loop, and plain ones in threads."""
 
 import asyncio
-import contextvars
 import inspect
 import os
+import sys
 from collections import defaultdict
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from ._channel import Channel
 from ._errors import FinalError
 from ._functions import Call, Function, choose
 from ._running import RunningTask, reply
-from ._values import parse
-
-# How long functions get to clean up after SIGTERM.
-_GRACE = 1.0
+from ._threads import Threads
+from ._values import parse, to_json
 
 
 class Dispatcher(asyncio.Protocol):
     def __init__(self, functions: dict[str | None, Function], channel: Channel) -> None:
         self._functions, self._channel = functions, channel
         self._loop = asyncio.get_running_loop()
-        self._threads = ThreadPoolExecutor(channel.per_process, "hotpool")
+        self._threads = Threads()
         self._unread = bytearray()
         self._input_ended = asyncio.Event()
         self._terminated = False
         self._tasks: dict[str, RunningTask] = {}
         self._runs: set[asyncio.Task[None]] = set()
-        # The runs that a cancel can interrupt, by the id of their task.
-        self._awaiting: dict[str, asyncio.Task[Any]] = {}
+        # The runs that a cancel can interrupt, with their calls, by the id of each task.
+        self._awaiting: dict[str, tuple[asyncio.Task[Any], list[Call]]] = {}
         # For each batch function: the calls gathered, with when each came, and its timer.
         self._gathered: dict[Function, dict[str, tuple[float, Call]]] = defaultdict(dict)
         self._timers: dict[Function, asyncio.TimerHandle] = {}
@@ -43,22 +40,27 @@ class Dispatcher(asyncio.Protocol):
         transport, _ = await self._loop.connect_read_pipe(lambda: self, pipe)
         try:
             await self._input_ended.wait()
+            transport.close()
+            self._channel.close_input()
             for function in list(self._gathered):
                 self._start_batches(function)
             while self._runs:
                 await asyncio.wait(self._runs)
         finally:
             transport.close()
-            self._threads.shutdown(wait=False)
+            self._threads.close()
+        if self._terminated:
+            sys.exit(1)
 
     def terminate(self) -> None:
-        """Cancels every task, and answers none, so that the daemon decides what became of them."""
+        """Cancels every task, and answers none, so that the daemon decides what became of them.
+
+        It sets no limit on their clean-up, since the daemon kills the process after `kill_grace`.
+        """
         self._terminated = True
         for id in list(self._tasks):
             self._cancel(id)
         self._input_ended.set()
-        if self._tasks:
-            self._loop.call_later(_GRACE, os._exit, 1)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._input_ended.set()
@@ -95,7 +97,9 @@ class Dispatcher(asyncio.Protocol):
             return
         task.cancelled = True
         if id in self._awaiting:
-            self._awaiting[id].cancel()
+            run, calls = self._awaiting[id]
+            if _all_cancelled(calls):
+                run.cancel()
         for gathered in self._gathered.values():
             if call := gathered.pop(id, None):
                 self._answer([call[1]], reply(task, None))
@@ -124,14 +128,14 @@ class Dispatcher(asyncio.Protocol):
         task.add_done_callback(self._runs.discard)
 
     async def _run(self, function: Function, calls: list[Call]) -> None:
-        first, result = calls[0][0], None
+        result = None
         try:
-            if function.batch or not first.cancelled:
+            if not _all_cancelled(calls):
                 result = await self._call(function, calls)
         except BaseException as error:  # noqa: BLE001
             # Even `sys.exit` fails only its own task.
             result = error
-        self._awaiting.pop(first.id, None)
+        self._channel.exit_if_forked(result)
         if function in self._busy:
             self._busy.remove(function)
             self._free_since[function] = self._loop.time()
@@ -139,28 +143,37 @@ class Dispatcher(asyncio.Protocol):
         self._answer(calls, function.replies(calls, result))
 
     async def _call(self, function: Function, calls: list[Call]) -> object:
+        if len(calls) > 1:
+            self._channel.send(to_json({"batch": [task.id for task, _ in calls]}) + b"\n")
         if function.is_async:
             result = function.call(calls)
         else:
-            run = contextvars.copy_context().run
-            result = await self._loop.run_in_executor(self._threads, run, _caught, function, calls)
+            result = await self._threads.run(lambda: self._call_in_thread(function, calls))
         if not inspect.isawaitable(result):
             return result
-        # A batch is never interrupted, since its other tasks go on.
-        if not function.batch and (current := asyncio.current_task()):
-            self._awaiting[calls[0][0].id] = current
+        if current := asyncio.current_task():
+            self._awaiting.update((task.id, (current, calls)) for task, _ in calls)
+            # A decorator may have hidden that the function is async, and a cancel come meanwhile.
+            if _all_cancelled(calls):
+                current.cancel()
         return await result
+
+    def _call_in_thread(self, function: Function, calls: list[Call]) -> object:
+        """A future cannot carry StopIteration, so an exception is returned as a value."""
+        try:
+            result = function.call(calls)
+        except BaseException as error:  # noqa: BLE001
+            result = error
+        self._channel.exit_if_forked(result)
+        return result
 
     def _answer(self, calls: list[Call], lines: bytes) -> None:
         for task, _ in calls:
             self._tasks.pop(task.id, None)
+            self._awaiting.pop(task.id, None)
         if not self._terminated:
             self._channel.send(lines)
 
 
-def _caught(function: Function, calls: list[Call]) -> object:
-    """A future cannot carry StopIteration, so an exception is returned as a value."""
-    try:
-        return function.call(calls)
-    except BaseException as error:  # noqa: BLE001
-        return error
+def _all_cancelled(calls: list[Call]) -> bool:
+    return all(task.cancelled for task, _ in calls)

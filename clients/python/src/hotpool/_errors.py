@@ -66,9 +66,11 @@ class FinalError(Exception):
 
 
 class RetryAfter(Exception):
-    """Raise it in a worker when the downstream asks for a pause."""
+    """Raise it in a worker when the downstream asks for a pause. None means a second."""
 
-    def __init__(self, delay: Duration, reason: str = "the worker asked for a pause") -> None:
+    def __init__(
+        self, delay: Duration | None = None, reason: str = "the worker asked for a pause"
+    ) -> None:
         super().__init__(delay, reason)
         self.delay = delay
 

@@ -1,12 +1,12 @@
 """A worker's functions, and the choice of one for a task."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 from ._errors import FinalError
 from ._running import RunningTask, reply
-from ._values import from_call, from_field
+from ._values import NOT_A_CALL, from_call, from_field
 
 Call = tuple[RunningTask, Any]
 """A task and its input."""
@@ -28,9 +28,9 @@ class Function:
     def call(self, calls: list[Call]) -> Any:
         task, value = map(list, zip(*calls, strict=True)) if self.batch else calls[0]
         inputs = (value,) if self._takes_input else ()
-        if self._takes_task:
-            return self.code(*inputs, **{self._task_parameter: task})
-        return self.code(*inputs)
+        result = self.code(*inputs, **{self._task_parameter: task} if self._takes_task else {})
+        # A generator does its work as it is read, which must be here and not on the event loop.
+        return list(result) if self.batch and isinstance(result, Iterator) else result
 
     def replies(self, calls: list[Call], result: object) -> bytes:
         """The lines for what `call` returned or raised."""
@@ -48,7 +48,7 @@ def _spread(result: object, count: int) -> list[object]:
         return [FinalError(f"a batch must give a list, not {type(result).__name__}")] * count
     try:
         results = list(result)
-    except Exception as error:  # noqa: BLE001
+    except BaseException as error:  # noqa: BLE001
         return [error] * count
     if len(results) != count:
         return [FinalError(f"a batch of {count} gave {len(results)} results")] * count
@@ -59,7 +59,8 @@ def choose(functions: dict[str | None, Function], line: dict[str, Any]) -> tuple
     """The function for a task's line, and its input. The default function is under None."""
     payload = from_field("payload", line)
     # A worker with only a default function takes every payload as it is.
-    call = from_call(payload) if len(functions) > (None in functions) else None
+    is_data = None in functions and (len(functions) == 1 or payload[:1] == NOT_A_CALL)
+    call = None if is_data else from_call(payload)
     name, value = call or (None, payload)
     if name in functions:
         return functions[name], value

@@ -6,6 +6,7 @@ than the daemon takes to sync it, and has no asyncio form.
 
 import json
 import math
+import os
 import re
 from contextlib import suppress
 from time import monotonic
@@ -20,6 +21,8 @@ _MAX_HEAD = 1 << 16
 _FIRST_PATIENCE = 3.0
 # The least that an answer is waited for. It is over the default `submit_timeout` of a pool.
 _MIN_SILENCE = 10.0
+# How long an answer is waited for once the time of its call is up.
+_LAST_SILENCE = 1.0
 
 _STATUS = re.compile(rb"http/1\.[01] (\d{3})")
 _LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d+)")
@@ -123,19 +126,21 @@ class Session:
         *,
         kind: str = "",
         held: float = 0,
+        deadline: float = math.inf,
         repeat: bool = True,
     ) -> bytearray:
         """The body of a successful answer. With `repeat`, the request must be safe to repeat.
 
         It takes turns only with others of its `kind`, and the daemon may hold the answer back for
-        `held` seconds.
+        `held` seconds. A silence ends it soon after the `deadline`.
         """
         timeout = max(self._patience, _MIN_SILENCE) + held
         retries = None
         while True:
             try:
                 async with self._network.turn(kind, timeout):
-                    return await self._once(method, path, body, headers, timeout)
+                    silence = min(timeout, max(0, deadline - monotonic()) + _LAST_SILENCE)
+                    return await self._once(method, path, body, headers, silence)
             except Unavailable as error:
                 retries = retries or Retries(self._network)
                 # A silence has taken all the patience already.
@@ -164,7 +169,7 @@ class Session:
                 # The daemon closes idle connections, which says nothing of its health.
                 return await self._once(method, path, body, headers, timeout)
             if isinstance(error, OSError):
-                why = f"no answer in {timeout:g} s" if isinstance(error, TimeoutError) else error
+                why = f"no answer in {timeout:.0f} s" if isinstance(error, TimeoutError) else error
                 raise Unavailable(f"lost the daemon at {self._address.name}: {why}") from error
             raise
         self._reached = True
@@ -192,6 +197,9 @@ class Session:
 
     async def _connect(self, timeout: float) -> Connection:
         headers = self._address.headers()
+        # The daemon gives this to its processes, and by it knows a submit of a running task.
+        if (parent := os.getenv("HOTPOOL_PARENT", "")).isalnum():
+            headers += f"hotpool-parent: {parent}\r\n"
         try:
             stream = await self._network.connect(self._address, timeout)
         except PermissionError as error:

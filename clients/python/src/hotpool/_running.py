@@ -1,14 +1,18 @@
 """A task within a worker, and its reply."""
 
+import math
 import traceback
 from collections.abc import Callable
 from typing import Any
 
 from ._errors import FinalError, RetryAfter
-from ._values import BYTES, to_bytes, to_duration, to_field, to_json
+from ._types import Duration
+from ._values import BYTES, to_bytes, to_duration, to_field, to_json, to_seconds
 
 # The characters sent of a message. The daemon keeps no more, and ends a worker for a huge line.
 _MAX_TEXT = 8192
+# The seconds of a pause whose length is not given, and the most that are asked for.
+_USUAL_PAUSE, _MAX_PAUSE = 1, 86400
 
 
 class Cancelled(BaseException):
@@ -78,6 +82,16 @@ def _log_line(task: RunningTask, text: str) -> bytes:
 
 def reply(task: RunningTask, result: object, *, raw: bool = False) -> bytes:
     """The lines that end a task with a value or an exception. With `raw`, text is not quoted."""
+    try:
+        return _reply(task, result, raw)
+    except BaseException as error:  # noqa: BLE001
+        # The result's own methods may raise, and a task with no reply would run for ever.
+        why = f"{type(result).__name__} cannot be sent: {_summary(error)}"
+        retry = isinstance(result, BaseException) and not isinstance(result, FinalError)
+        return to_json({"id": task.id, "error": _text(why), "retry": retry}) + b"\n"
+
+
+def _reply(task: RunningTask, result: object, raw: bool) -> bytes:
     if task.cancelled:
         # A function that saw the cancel may have returned with half of its work done.
         return to_json({"id": task.id, "error": "cancelled"}) + b"\n"
@@ -96,11 +110,22 @@ def _failure(task: RunningTask, error: BaseException) -> bytes:
     if isinstance(error, FinalError):
         line["retry"] = False
     if isinstance(error, RetryAfter):
-        line["retry_after"] = to_duration(error.delay)
+        line["retry_after"] = _pause(error.delay)
     if isinstance(error, (FinalError, RetryAfter)):
         summary = str(error) or type(error).__name__
     else:
-        summary = "".join(traceback.format_exception_only(error)).strip()
+        summary = _summary(error)
     line["error"] = _text(summary)
     trace = "".join(traceback.format_exception(error)).rstrip() if error.__traceback__ else ""
     return (_log_line(task, trace) if trace else b"") + to_json(line) + b"\n"
+
+
+def _summary(error: BaseException) -> str:
+    return "".join(traceback.format_exception_only(error)).strip()
+
+
+def _pause(delay: Duration | None) -> str:
+    if isinstance(delay, str):
+        return _text(delay)
+    seconds = math.nan if delay is None else to_seconds(delay)
+    return to_duration(_USUAL_PAUSE if math.isnan(seconds) else max(0, min(seconds, _MAX_PAUSE)))

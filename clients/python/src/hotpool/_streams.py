@@ -5,7 +5,7 @@ import os
 import socket
 import threading
 from collections import defaultdict
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable
 from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from time import sleep
 from typing import Protocol
@@ -78,6 +78,8 @@ class BlockingNetwork:
 class AsyncioStream:
     def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         self._reader, self._writer = reader, writer
+        self._open = _keep_open(writer)
+        _step(self._open.asend(None))
 
     async def send(self, data: bytes, timeout: float) -> None:
         # The transport sends the rest while the answer is awaited, and a refusal may come first.
@@ -88,9 +90,22 @@ class AsyncioStream:
             return await self._reader.read(_READ_SIZE)
 
     def close(self) -> None:
-        # The stream's event loop may have been closed.
+        _step(self._open.aclose())
+
+
+async def _keep_open(writer: asyncio.StreamWriter) -> AsyncGenerator[None, None]:
+    """Ties a connection to its event loop, which closes its generators before it ends."""
+    try:
+        yield
+    finally:
+        # A loop that is run by hand may have been closed without that.
         with suppress(RuntimeError):
-            self._writer.transport.abort()
+            writer.transport.abort()
+
+
+def _step(step: Awaitable[None]) -> None:
+    """Takes a step of a generator that never waits."""
+    next(step.__await__(), None)
 
 
 class AsyncioNetwork:

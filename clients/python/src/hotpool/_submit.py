@@ -3,11 +3,21 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 from urllib.parse import quote, urlencode
 
-from ._values import BYTES, to_bytes, to_call, to_duration, to_field, to_json
+from ._errors import HotpoolError, Refused
+from ._values import (
+    BYTES,
+    NOT_A_CALL,
+    is_call,
+    to_bytes,
+    to_call,
+    to_duration,
+    to_field,
+    to_json,
+    to_seconds,
+)
 
 _DURATIONS = ("delay", "timeout", "submit_timeout")
 _HEADERS = ("content_type", "traceparent", "tracestate")
@@ -18,6 +28,12 @@ def new_key() -> str:
     return os.urandom(16).hex()
 
 
+def blame_base64(error: HotpoolError) -> None:
+    """Explains why bytes that are within a limit were refused for their size."""
+    if isinstance(error, Refused) and error.code == "too_large":
+        error.args = (f"{error}; bytes for a function go as base64, which is a third larger",)
+
+
 @dataclass(slots=True)
 class Submit:
     """What one or many submits say besides the payload."""
@@ -25,26 +41,29 @@ class Submit:
     function: str | None
     key: str | None
     room_wait: float
-    """The seconds that the daemon is asked to wait for room, if they are known."""
+    """The seconds that the daemon is asked to wait for room."""
     fields: dict[str, Any]
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Submit":
         fields = {name.rstrip("_"): value for name, value in options.items() if value is not None}
-        wait = fields.get("submit_timeout", 0)
-        wait = wait.total_seconds() if isinstance(wait, timedelta) else wait
+        wait = max(0, to_seconds(fields.get("submit_timeout", 0)))
         for name in _DURATIONS:
             if name in fields:
                 fields[name] = to_duration(fields[name])
         function, key = fields.pop("function", None), fields.pop("idempotency_key", None)
-        return cls(function, key, 0 if isinstance(wait, str) else wait, fields)
+        return cls(function, key, wait, fields)
 
     def _encode(self, payload: object) -> tuple[bytes, dict[str, Any]]:
         if self.function is not None:
             return to_call(self.function, payload), self.fields
         if isinstance(payload, (str, *BYTES)):
             return to_bytes(payload), self.fields
-        return to_json(payload), {"content_type": "application/json", **self.fields}
+        mark = NOT_A_CALL.encode() if is_call(payload) else b""
+        return mark + to_json(payload), {"content_type": "application/json", **self.fields}
+
+    def is_base64(self, payload: object) -> bool:
+        return self.function is not None and isinstance(payload, BYTES)
 
     def request(self, pool: str, payload: object, key: str) -> tuple[str, bytes, str]:
         """The path, the body and the headers that submit one task."""

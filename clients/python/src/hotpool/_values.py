@@ -2,13 +2,19 @@
 
 import json
 import math
+import re
 from base64 import b64decode, b64encode
 from datetime import timedelta
-from typing import Any
+from typing import Any, cast
 
 from ._types import Duration
 
 BYTES = (bytes, bytearray, memoryview)
+# Put before JSON that only looks like a call, it sends that to a worker's default function.
+NOT_A_CALL = " "
+
+_CALL_FIELDS = {"function", "input", "input_base64"}
+_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 
 _encode = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode
 parse = json.JSONDecoder().decode
@@ -33,14 +39,19 @@ def to_call(function: str, value: object) -> bytes:
     return b'{"function":%b,"input":%b}' % (to_json(function), to_json(value))
 
 
+def is_call(value: object) -> bool:
+    """Whether a JSON value names a function, and has nothing else but its input."""
+    names_one = isinstance(value, dict) and isinstance(value.get("function"), str)
+    return names_one and _CALL_FIELDS.issuperset(cast(dict[str, object], value))
+
+
 def from_call(payload: str | bytes) -> tuple[str, Any] | None:
     """The function that a payload names and its input, if it is a call."""
     try:
-        match parse(payload) if isinstance(payload, str) else None:
-            case {"function": str(function), "input_base64": str(encoded)}:
-                return function, b64decode(encoded)
-            case {"function": str(function), **rest}:
-                return function, rest.get("input")
+        if isinstance(payload, str) and is_call(call := parse(payload)):
+            encoded = call.get("input_base64")
+            value = b64decode(encoded) if isinstance(encoded, str) else call.get("input")
+            return call["function"], value
     except (ValueError, RecursionError):
         pass
     return None
@@ -59,9 +70,16 @@ def from_field(name: str, line: dict[str, Any]) -> str | bytes:
     return b64decode(line.get(f"{name}_base64", "")) if text is None else text
 
 
+def to_seconds(duration: Duration) -> float:
+    """Text that is no duration counts as 0, and is the daemon's to refuse."""
+    if isinstance(duration, str):
+        parts = re.findall(r"(\d+(?:\.\d+)?)\s*(ms|[smhd])", duration)
+        return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    return duration.total_seconds() if isinstance(duration, timedelta) else float(duration)
+
+
 def to_duration(duration: Duration) -> str:
     if isinstance(duration, str):
         return duration
-    seconds = duration.total_seconds() if isinstance(duration, timedelta) else duration
     # A time that has passed, as in `delay=due - now`, means at once.
-    return f"{max(0, math.ceil(seconds * 1000))}ms"
+    return f"{max(0, math.ceil(to_seconds(duration) * 1000))}ms"

@@ -1,20 +1,17 @@
 """The worker of a `process` pool."""
 
 import asyncio
-import inspect
 import os
 import signal
-import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, overload
 
 from ._channel import Channel, open_channel
 from ._concurrent import Dispatcher
-from ._errors import FinalError
-from ._functions import Function, choose
-from ._running import Cancelled, RunningTask, reply
-from ._values import parse
+from ._functions import Function
+from ._in_turn import InTurn
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -86,66 +83,25 @@ class Worker:
     def run(self) -> None:
         """Reports ready, and runs tasks until the daemon has no more for this process."""
         channel = self._open()
-        if channel.per_process > 1 or any(each.is_async for each in self._functions.values()):
-            asyncio.run(self.serve())
-        else:
-            self._run_in_turn(channel)
+        if channel.per_process > 1:
+            return asyncio.run(self.serve())
+        in_turn = InTurn(self._functions, channel)
+        with _on_sigterm(in_turn.terminate):
+            channel.send(_READY)
+            in_turn.serve()
 
     async def serve(self) -> None:
         """As `run`, on the running event loop, for a worker that has async resources to open."""
         channel = self._open()
         dispatcher, loop = Dispatcher(self._functions, channel), asyncio.get_running_loop()
-        _on_sigterm(lambda: loop.call_soon_threadsafe(dispatcher.terminate))
-        channel.send(_READY)
-        try:
+        with _on_sigterm(lambda: loop.call_soon_threadsafe(dispatcher.terminate)):
+            channel.send(_READY)
             await dispatcher.serve()
-        finally:
-            _release_sigterm()
 
     def _open(self) -> Channel:
         if not self._functions:
             raise ValueError("this worker has no functions; add one with @worker.function")
         return open_channel()
-
-    def _run_in_turn(self, channel: Channel) -> None:
-        """Plain functions, one task at a time, on the thread that imported them."""
-        task: RunningTask | None = None
-        runner = asyncio.Runner()
-
-        def terminate() -> None:
-            if task is None:
-                sys.exit(1)
-            task.cancelled = True
-            raise Cancelled
-
-        _on_sigterm(terminate)
-        channel.send(_READY)
-        for text in os.fdopen(channel.input, "rb", closefd=False):
-            line = parse(text.decode())
-            if "id" not in line:
-                continue
-            running = RunningTask(line, channel.send)
-            try:
-                function, value = choose(self._functions, line)
-            except (FinalError, LookupError) as error:
-                channel.send(reply(running, error.with_traceback(None)))
-                continue
-            calls = [(running, value)]
-            try:
-                task = running
-                result = function.call(calls)
-                if inspect.iscoroutine(result):
-                    # A decorator has hidden that the function is async.
-                    result = runner.run(result)
-            except BaseException as error:  # noqa: BLE001
-                result = error
-            task = None
-            if running.cancelled:
-                # The daemon sent the signal, or takes the exit for a crash. It wants no reply.
-                sys.exit(1)
-            channel.send(function.replies(calls, result))
-        runner.close()
-        _release_sigterm()
 
 
 class _Sigterm:
@@ -158,12 +114,17 @@ class _Sigterm:
         self._action()
 
 
-def _on_sigterm(action: Callable[[], object]) -> None:
+@contextmanager
+def _on_sigterm(action: Callable[[], object]) -> Iterator[None]:
     """Lets `finally` blocks run, unless the program handles the signal itself."""
     on_main_thread = threading.current_thread() is threading.main_thread()
     if on_main_thread and signal.getsignal(signal.SIGTERM) is signal.SIG_DFL:
         signal.signal(signal.SIGTERM, _Sigterm(action))
         os.register_at_fork(after_in_child=_release_sigterm)
+    try:
+        yield
+    finally:
+        _release_sigterm()
 
 
 def _release_sigterm() -> None:
