@@ -31,6 +31,8 @@ keys! {
         max_payload: Option<Size<256>>,
         /// The most that is kept of a task's output. Default "1MiB".
         max_output: Option<Size<256>>,
+        /// Keeps the payload of a task that succeeded, as that of any other is. Default false.
+        keep_payload: Option<bool>,
         /// Places to send results, by the name that a submit gives.
         callbacks: Option<BTreeMap<String, CallbackTable>>,
         /// Keeps the backlog in NATS JetStream, where several daemons share it. Default false.
@@ -88,6 +90,8 @@ pub struct PoolSettings {
     pub(crate) shared: bool,
     /// The largest payload, in bytes.
     pub(crate) max_payload: usize,
+    /// Whether a task that succeeded keeps its payload.
+    pub(crate) keep_payload: bool,
     /// Why the pool cannot start, if something that it names has been missing since the daemon
     /// started. Its handler and callbacks then hold stand-ins, and must not be used.
     pub(crate) missing: Option<String>,
@@ -177,6 +181,7 @@ pub(super) fn check(
         callbacks: BTreeMap::new(),
         shared: false,
         max_payload: DEFAULT_MAX_BYTES,
+        keep_payload: false,
         missing: None,
     };
     if machine.mode == Mode::Library {
@@ -190,7 +195,7 @@ pub(super) fn check(
         // Each waiter holds a connection, and one full pool must not take them all.
         pool.config.max_waiters = around.max_connections.div_ceil(2);
     }
-    let CommonKeys { max_payload, max_output, callbacks, shared } = &table.common;
+    let CommonKeys { max_payload, max_output, keep_payload, callbacks, shared } = &table.common;
     let bytes =
         |size: &Option<Size<_>>| size.as_ref().map_or(DEFAULT_MAX_BYTES, |size| size.0 as usize);
     let kind = handler(&table, written, &pool.config, machine)?;
@@ -204,6 +209,7 @@ pub(super) fn check(
     }
     pool.missing = machine.lookups.take_never_found();
     pool.max_payload = bytes(max_payload);
+    pool.keep_payload = *keep_payload == Some(true);
     pool.shared = *shared == Some(true);
     if pool.shared {
         check_shared(&pool.config, around.has_nats)?;
@@ -280,7 +286,7 @@ fn check_shared(config: &Config, has_nats: bool) -> Result<(), Fault> {
 pub fn diff(old: &PoolSettings, new: &PoolSettings) -> Vec<Change> {
     let mut changes = scheduling::diff(&old.config, &new.config);
     changes.extend(compare!(old, new, PoolSettings {
-        shown: shared, max_payload;
+        shown: shared, max_payload, keep_payload;
         hidden: callbacks;
         apart: config, handler, missing;
     }));

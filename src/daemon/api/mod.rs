@@ -1,6 +1,7 @@
 //! The HTTP API. [`routes`] lists what it answers, and [`wire`](super::wire) has its types.
 
 mod batch;
+mod bulk;
 mod connection;
 mod context;
 mod dashboard;

@@ -15,7 +15,9 @@ use utoipa_axum::routes;
 use super::context::{Context, Daemon};
 use super::guard::{Guard, Need, Subject};
 use super::reply::{self, Response};
-use super::{batch, dashboard, logs, openapi, operate, outcomes, sign_in, tasks, undelivered};
+use super::{
+    batch, bulk, dashboard, logs, openapi, operate, outcomes, sign_in, tasks, undelivered,
+};
 use crate::daemon::wire::{Code, Problem};
 
 /// The guard checks the `{pool}` or the `{id}` in a path. A route with neither is only for tokens
@@ -36,6 +38,7 @@ fn table() -> Vec<Route> {
         seated(Need::Submit, routes!(operate::room)),
         seated(Need::ReadOwn, routes!(tasks::show)),
         seated(Need::ReadOwn, routes!(tasks::output)),
+        seated(Need::ReadOwn, routes!(tasks::payload)),
         seated(Need::ReadOwn, routes!(logs::logs)),
         seated(Need::ReadOwn, routes!(tasks::list)).narrowed(),
         seated(Need::ReadOwn, routes!(outcomes::outcomes)).narrowed(),
@@ -43,7 +46,8 @@ fn table() -> Vec<Route> {
         seated(Need::Read, routes!(undelivered::list_undelivered)),
         seated(Need::Operate, routes!(tasks::cancel)),
         seated(Need::Operate, routes!(tasks::retry)),
-        seated(Need::Operate, routes!(tasks::retry_failed)),
+        seated(Need::Operate, routes!(bulk::cancel_all)),
+        seated(Need::Operate, routes!(bulk::retry_all)),
         seated(Need::Operate, routes!(undelivered::resend_undelivered)),
     ]
 }

@@ -7,12 +7,12 @@ use tokio::time::Instant;
 use super::context::{Context, Daemon};
 use super::headers;
 use super::reply::{self, Answer};
-use super::request::{Name, Request};
-use crate::daemon::backend::{Filter, Page};
+use super::request::{Name, Request, bad};
+use crate::daemon::backend::{Filter, Page, States};
 use crate::daemon::budget::Payload;
 use crate::daemon::task::{self, TaskId};
 use crate::daemon::wire::{
-    BatchLine, ListQuery, Retried, SubmitQuery, Task, TaskPage, WaitQuery, page_limit,
+    BatchLine, Count, ListQuery, Problem, SubmitQuery, Task, TaskPage, WaitQuery, page_limit,
 };
 
 /// Any bytes.
@@ -28,12 +28,26 @@ async fn progress(api: &Context, task: task::Task) -> Answer {
     Ok(response)
 }
 
+/// Takes each `label` out of the query, whose parser allows a key only once.
+fn take_labels(request: &mut Request) -> Result<Vec<String>, Problem> {
+    if !request.head.uri.query().is_some_and(|query| query.contains("label")) {
+        return Ok(Vec::new());
+    }
+    let pairs: Vec<(String, String)> = request.query()?;
+    let (labels, rest): (Vec<_>, Vec<_>) = pairs.into_iter().partition(|(key, _)| key == "label");
+    let rest = serde_urlencoded::to_string(rest).expect("they are pairs of texts");
+    let uri = format!("{}?{rest}", request.head.uri.path()).parse();
+    request.head.uri = uri.map_err(|_| bad("the query is too long"))?;
+    Ok(labels.into_iter().map(|(_, label)| label).collect())
+}
+
 /// Submit a task
 #[utoipa::path(
     post, path = "/v1/pools/{pool}/tasks", tag = "tasks",
     params(
         ("pool" = String, Path),
         SubmitQuery,
+        ("label" = Option<Vec<String>>, Query, nullable = false, max_items = 8, description = "Text to find the task by. It may be repeated."),
         ("Idempotency-Key" = Option<String>, Header, nullable = false, description = "The same key, bare or in quotes, and the same payload give the same task."),
     ),
     request_body(content = Option<Octets>, content_type = "application/octet-stream", description = "The payload, of any type."),
@@ -44,7 +58,8 @@ async fn progress(api: &Context, task: task::Task) -> Answer {
 )]
 pub async fn submit(api: Daemon, Name(pool): Name, mut request: Request) -> Answer {
     let limit = api.engine.intake.max_payload(&pool)?;
-    let query: SubmitQuery = request.query()?;
+    let labels = take_labels(&mut request)?;
+    let query = SubmitQuery { labels, ..request.query()? };
     let deadline = query.wait.map(|wait| Instant::now() + wait.0);
     let options = BatchLine {
         idempotency_key: headers::idempotency_key(&request.head.headers)?,
@@ -94,6 +109,19 @@ pub async fn output(api: Daemon, Name(id): Name, request: Request) -> Answer {
     Ok(response)
 }
 
+/// Get a task's payload
+#[utoipa::path(
+    get, path = "/v1/tasks/{id}/payload", tag = "tasks", params(("id" = String, Path)),
+    responses((status = 200, body = Octets, content_type = "application/octet-stream", description = "The payload, byte for byte.")),
+)]
+pub async fn payload(api: Daemon, Name(id): Name, request: Request) -> Answer {
+    request.no_query("it has no options")?;
+    let (payload, _permit) = api.engine.tasks.payload(&TaskId(id)).await?;
+    let mut response = reply::spooled(api.spool(), "application/octet-stream", payload).await?;
+    response.headers_mut().insert("x-content-type-options", HeaderValue::from_static("nosniff"));
+    Ok(response)
+}
+
 /// Cancel a task
 #[utoipa::path(
     delete, path = "/v1/tasks/{id}", tag = "tasks", params(("id" = String, Path), WaitQuery),
@@ -117,34 +145,23 @@ pub async fn retry(api: Daemon, Name(id): Name, request: Request) -> Answer {
     progress(&api, api.engine.tasks.retry(&TaskId(id)).await?).await
 }
 
-/// Run a pool's failed tasks again
-#[utoipa::path(
-    post, path = "/v1/pools/{pool}/retry", tag = "tasks", params(("pool" = String, Path)),
-    responses((status = 200, body = Retried, description = "How many were put back.")),
-)]
-pub async fn retry_failed(api: Daemon, Name(pool): Name, request: Request) -> Answer {
-    request.no_query("it retries every failed task of the pool")?;
-    let done = api.engine.tasks.retry_failed(&pool).await?;
-    reply::json(api.spool(), Retried { retried: done.retried, remaining: done.remaining }).await
-}
-
 /// List tasks
 #[utoipa::path(
     get, path = "/v1/tasks", tag = "tasks", params(ListQuery),
     responses((status = 200, body = TaskPage, description = "Unfinished tasks, then finished ones, each newest first.")),
 )]
 pub async fn list(api: Daemon, request: Request) -> Answer {
-    let ListQuery { pool, state, limit, after } = request.query()?;
-    pool.iter().try_for_each(|pool| request.caller.require_pool(pool))?;
-    let (Page { tasks, next }, _permit) = api
-        .engine
-        .tasks
-        .list(
-            &Filter { pool, state, scope: request.caller.scope() },
-            after.as_deref(),
-            page_limit(limit)?,
-        )
-        .await?;
-    let page = TaskPage { tasks: tasks.into_iter().map(|task| api.show(task)).collect(), next };
-    reply::json(api.spool(), page).await
+    let (query, engine): (ListQuery, _) = (request.query()?, &api.engine);
+    query.pool.iter().try_for_each(|pool| request.caller.require_pool(pool))?;
+    let (pool, scope, limit) =
+        (query.pool.clone(), request.caller.scope(), page_limit(query.limit)?);
+    let filter = Filter { pool, scope, ..query.filter(States::default())? };
+    let count = match query.count {
+        Some(true) => Some(Count::new(engine.tasks.count(&filter).await?, filter.states)),
+        _ => None,
+    };
+    let (Page { tasks, next }, _permit) =
+        engine.tasks.list(&filter, query.after.as_deref(), limit).await?;
+    let tasks = tasks.into_iter().map(|task| api.show(task)).collect();
+    reply::json(api.spool(), TaskPage { tasks, next, count }).await
 }

@@ -26,5 +26,5 @@ pub async fn list_undelivered(api: Daemon, Name(pool): Name, request: Request) -
 pub async fn resend_undelivered(api: Daemon, Name(pool): Name, request: Request) -> Answer {
     request.no_query("it sends every one of the pool again")?;
     let retried = api.engine.given_up.resend(&pool).await?;
-    reply::json(api.spool(), Retried { retried, remaining: 0 }).await
+    reply::json(api.spool(), Retried { retried, ..Retried::default() }).await
 }

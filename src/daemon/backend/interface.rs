@@ -11,11 +11,12 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
+use super::filter::{Count, Filter};
 use crate::config::Settings;
 use crate::daemon::budget::{Payload, SpillError};
 use crate::daemon::live::{Cursor, Piece};
 use crate::daemon::task::{
-    Idempotency, Options, Result, Scope, StateName, Task, TaskError, TaskId, Timestamp,
+    Idempotency, Options, Result, Task, TaskError, TaskId, Timestamp, input_of,
 };
 
 /// About the most bytes that one `find` or `list` brings back, before its last task.
@@ -44,14 +45,24 @@ pub trait Backend: Send + Sync {
     /// The unfinished tasks, newest first, then the finished, last to end first.
     async fn list(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page>;
 
+    /// Counts all that `list` would give.
+    async fn count(&self, filter: &Filter) -> Result<Count>;
+
+    /// `None` unless the task and its payload are kept.
+    async fn payload(&self, id: &TaskId) -> Result<Option<Bytes>>;
+
     /// Ends a waiting task, or has a running one stopped. No crash undoes it.
     async fn cancel(&self, id: &TaskId) -> Result<()>;
+
+    /// Cancels the pool's unfinished tasks that match, even if the caller goes away meanwhile.
+    async fn cancel_all(&self, pool: &str, filter: &Filter) -> Result<Cancelled>;
 
     /// Queues a task that ended without success again. `None` if somebody else was first.
     async fn retry(&self, task: Task) -> Result<Option<Task>>;
 
-    /// Retries the tasks that have failed by now, in that order, until the pool has no room.
-    async fn retry_failed(&self, pool: &str) -> Result<Retried>;
+    /// Retries the tasks that match and had ended by the first round, in the order of their ends,
+    /// until the pool has no room.
+    async fn retry_all(&self, pool: &str, filter: &Filter, round: Round<'_>) -> Result<Retried>;
 
     /// Whether every task of the pool is known to have its outcome stored.
     async fn is_drained(&self, pool: &str) -> bool;
@@ -120,6 +131,10 @@ pub struct Submission {
 pub struct Deadline(pub Option<Instant>);
 
 impl Deadline {
+    pub fn has_passed(self) -> bool {
+        self.0.is_some_and(|deadline| deadline <= Instant::now())
+    }
+
     /// `None` if it passes first. What is ready at once is never too late.
     pub async fn bound<T>(self, wait: impl Future<Output = T>) -> Option<T> {
         match self.0 {
@@ -203,12 +218,13 @@ impl Reply {
     }
 
     /// As much as the submitter wants to know of a task that has just been stored.
-    pub fn accepted(&self, task: &Task, end: impl FnOnce() -> End) -> Accepted {
+    pub fn accepted(&self, task: &Task, payload: &[u8], end: impl FnOnce() -> End) -> Accepted {
         if self.detail == Detail::Id {
             return Accepted::Id(task.id.clone());
         }
         let end = (self.detail == Detail::TaskAndEnd).then(end);
-        Accepted::Task(Box::new(Found { task: task.clone(), output: Bytes::new(), end }))
+        let task = Task { input: Some(input_of(payload)), ..task.clone() };
+        Accepted::Task(Box::new(Found { task, output: Bytes::new(), end }))
     }
 }
 
@@ -231,19 +247,6 @@ pub struct Found {
 /// Gives a task and its output once its outcome is stored.
 pub type End = BoxFuture<'static, Option<(Task, Bytes)>>;
 
-#[derive(Clone, Default)]
-pub struct Filter {
-    pub pool: Option<String>,
-    pub state: Option<StateName>,
-    pub scope: Scope,
-}
-
-impl Filter {
-    pub fn matches(&self, task: &Task) -> bool {
-        self.state.is_none_or(|state| state == task.state.name()) && self.scope.has(task)
-    }
-}
-
 #[derive(Default)]
 pub struct Page {
     pub tasks: Vec<Task>,
@@ -251,11 +254,43 @@ pub struct Page {
     pub next: Option<String>,
 }
 
+/// What a bulk cancel has done.
+#[derive(Default)]
+pub struct Cancelled {
+    /// Tasks that were waiting, and are now stored as cancelled.
+    pub ended: u64,
+    /// Tasks that had a worker, or have ended by themselves meanwhile.
+    pub stopping: Vec<TaskId>,
+}
+
+/// One request's part of a bulk retry.
+#[derive(Clone, Copy)]
+pub struct Round<'a> {
+    /// The `next` of the round before.
+    pub after: Option<&'a str>,
+    pub deadline: Deadline,
+    /// If ids are wanted, the most that there may be. The round ends with that many.
+    pub most_ids: Option<usize>,
+}
+
 #[derive(Default)]
 pub struct Retried {
     pub retried: u64,
-    /// Tasks still failed, for want of room.
+    pub ids: Vec<TaskId>,
+    /// Tasks that the round came to and could not retry, for another cause than want of room.
+    pub skipped: u64,
+    /// Tasks that are left for the next round.
     pub remaining: u64,
+    /// Where the next round starts. It has no `~`.
+    pub next: String,
+}
+
+impl Retried {
+    /// Counts what [`Backend::retry`] gave.
+    pub fn note(&mut self, round: &Round, task: Option<Task>) {
+        *if task.is_some() { &mut self.retried } else { &mut self.skipped } += 1;
+        self.ids.extend(round.most_ids.and(task).map(|task| task.id));
+    }
 }
 
 /// A backlog that several machines work on, at the last look.

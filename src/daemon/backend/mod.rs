@@ -1,5 +1,6 @@
 //! Where tasks are stored, and handed out from. The engine and the task's lifecycle decide.
 
+mod filter;
 mod format_1;
 mod interface;
 pub mod journal;
@@ -8,8 +9,9 @@ pub mod nats;
 mod position;
 mod runner;
 
+pub use filter::{Count, Filter, States};
 pub use interface::{
-    Accepted, Backend, Deadline, Detail, End, Filter, Found, GivenUp, NewTask, Page, READ_BYTES,
-    Reply, Retried, SharedBacklog, Submission, Undelivered, Want,
+    Accepted, Backend, Deadline, Detail, End, Found, GivenUp, NewTask, Page, READ_BYTES, Reply,
+    Retried, Round, SharedBacklog, Submission, Undelivered, Want,
 };
 pub use runner::{Delivered, Delivery, Handout, Runner, Shutdown};

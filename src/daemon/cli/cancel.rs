@@ -6,12 +6,12 @@ use anyhow::Result;
 use futures_util::{StreamExt, stream};
 use hyper::Method;
 
-use super::client::{Client, segment};
+use super::client::{Client, query, segment};
 use super::exit::Exit;
-use super::list::Pages;
+use super::filter::{self, FilterFlags};
 use super::options::GlobalOptions;
 use super::term;
-use crate::daemon::wire::{Pool, StateName, Task, Timestamp};
+use crate::daemon::wire::{Cancelled, StateName, Task};
 
 /// Requests under way at once, so that their outcomes share syncs of the journal.
 const AT_ONCE: usize = 32;
@@ -20,14 +20,18 @@ const AT_ONCE: usize = 32;
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   hotpool cancel ID
-  hotpool cancel --pool checksum")]
+  hotpool cancel --pool checksum
+  hotpool cancel --pool mail --key alice --state scheduled")]
 pub struct Args {
     /// Tasks to cancel
-    #[arg(value_name = "ID", required_unless_present = "pool", conflicts_with = "pool")]
+    #[arg(value_name = "ID", required_unless_present_any = ["pool", "label", "key"])]
+    #[arg(conflicts_with_all = ["pool", "filter"])]
     ids: Vec<String>,
-    /// Cancel every unfinished task of this pool, whoever submitted it
+    /// Cancel every unfinished task of this pool, or those that match
     #[arg(long)]
     pool: Option<String>,
+    #[command(flatten)]
+    filter: FilterFlags,
 }
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
@@ -46,37 +50,23 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
             state => Err(Exit::Refused.because(format!("task {id} ended first: {state}"))),
         }
     };
-    let Some(pool) = args.pool else { return each(&args.ids, cancel, options).await };
-    client.get::<Pool>(&format!("/v1/pools/{}", segment(&pool))).await?;
-    let (mut cancelled, began) = (0, Timestamp::now());
-    // A task that changes its state meanwhile can slip between two lists, so they are read until
-    // they show nothing twice. Waiting tasks go first, or they would start in the freed slots.
-    let (states, mut empty) = ([StateName::Scheduled, StateName::Queued, StateName::Running], 0);
-    for (step, state) in states.into_iter().cycle().enumerate() {
-        let mut pages = Pages::new(Some(pool.clone()), Some(state));
-        empty += 1;
-        while let Some(mut tasks) = pages.next(&client, usize::MAX).await? {
-            // After the first round, tasks that keep arriving must not keep the command going.
-            tasks.retain(|task| step < states.len() || task.accepted_at <= began);
-            let mut results = stream::iter(&tasks).map(|task| cancel(&task.id)).buffered(AT_ONCE);
-            while let Some(result) = results.next().await {
-                empty = 0;
-                match result {
-                    Ok(_) => cancelled += 1,
-                    // It has ended by itself.
-                    Err(error) if Exit::of(&error) == Exit::Refused => {}
-                    Err(error) => return Err(error),
-                }
-            }
-        }
-        if empty == 2 * states.len() {
-            break;
-        }
+    if !args.ids.is_empty() {
+        return each(&args.ids, cancel, options).await;
+    }
+    let (mut all, filter) = (Cancelled::default(), query(&args.filter));
+    for pool in filter::pools(&client, args.pool, true).await? {
+        let path = format!("/v1/pools/{}/cancel?wait=20s&{filter}", segment(&pool));
+        let Cancelled { cancelled, stopping } = client.post(&path, Vec::new()).await?;
+        (all.cancelled, all.stopping) = (all.cancelled + cancelled, all.stopping + stopping);
     }
     if options.json {
-        return Ok(term::json(&serde_json::json!({ "cancelled": cancelled }))?);
+        return Ok(term::json(&all)?);
     }
-    Ok(term::say(&format!("{} cancelled", term::count(cancelled, "task")))?)
+    let rest = match all.stopping {
+        0 => String::new(),
+        count => format!("; {count} more told to stop, and still within kill_grace"),
+    };
+    Ok(term::say(&format!("{} cancelled{rest}", term::count(all.cancelled, "task")))?)
 }
 
 /// Acts on each task and prints its state. One that is refused does not stop the others.

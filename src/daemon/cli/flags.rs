@@ -10,6 +10,9 @@ pub struct TaskFlags {
     /// Tasks with one key obey the pool's per_key
     #[arg(long)]
     pub key: Option<String>,
+    /// Text to find the task by; give it up to 8 times, or 7 with --lines
+    #[arg(long = "label", value_name = "LABEL")]
+    pub labels: Vec<String>,
     /// Start no sooner than this from now, such as 30s
     #[arg(long, value_name = "DURATION")]
     pub delay: Option<Span>,
@@ -36,8 +39,18 @@ pub struct TaskFlags {
 impl TaskFlags {
     /// The flags that travel in a submit's query, or as fields of a batch's line.
     pub fn query(&self) -> SubmitQuery {
-        let Self { class, key, delay, callback, timeout, retries, submit_timeout, .. } =
+        let Self { class, key, delay, callback, timeout, retries, submit_timeout, labels, .. } =
             self.clone();
-        SubmitQuery { class, key, delay, callback, timeout, retries, submit_timeout, wait: None }
+        SubmitQuery {
+            class,
+            key,
+            delay,
+            callback,
+            timeout,
+            retries,
+            submit_timeout,
+            labels,
+            wait: None,
+        }
     }
 }

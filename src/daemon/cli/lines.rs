@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use hyper::Method;
 use indicatif::{ProgressBar, ProgressStyle};
+use sha2::{Digest, Sha256};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::sleep;
@@ -14,10 +15,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::client::{Client, Reconnect, new_idempotency_key, segment};
 use super::exit::Exit;
+use super::filter::FilterFlags;
 use super::flags::TaskFlags;
 use super::input::{Line, read_lines};
 use super::outcomes::{Awaited, Printer};
 use super::term;
+use crate::daemon::backend::States;
+use crate::daemon::task::MAX_LABELS;
 use crate::daemon::wire::{BatchLine, BatchResult, Code, Room, encode_bytes};
 
 const MAX_BATCH: usize = 4096;
@@ -48,6 +52,12 @@ struct Run<'a> {
     json: bool,
     /// Starts each line's idempotency key, so that a line that is sent again runs once.
     key: String,
+    /// What every line is sent with, the run's own label among it.
+    template: BatchLine,
+    /// Chooses the run's tasks.
+    tasks: FilterFlags,
+    /// How many of those had ended without success before it began, under the same key.
+    earlier: Cell<u64>,
     printer: Printer,
     accepted: Cell<u64>,
     refused: Cell<u64>,
@@ -62,18 +72,30 @@ struct Run<'a> {
 }
 
 pub async fn run(client: &Client, args: &Args, json: bool) -> Result<()> {
+    if args.task.labels.len() >= MAX_LABELS {
+        let most = MAX_LABELS - 1;
+        return Err(Exit::Usage.because(format!("--lines takes {most} labels, and adds its own")));
+    }
+    let key = args.task.idempotency_key.clone().unwrap_or_else(new_idempotency_key);
+    let label = label_of_run(&key);
+    let mut template =
+        BatchLine { content_type: args.task.content_type.clone(), ..args.task.query().into() };
+    template.labels.insert(0, label.clone());
     let mut interrupt = signal(SignalKind::interrupt())?;
     let mut terminate = signal(SignalKind::terminate())?;
     let mut signalled =
         async || tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} };
     let progress = if args.wait { ProgressBar::new(0) } else { ProgressBar::hidden() };
-    let template = "{wide_bar} {human_pos}/{human_len} ended in {elapsed}";
-    progress.set_style(ProgressStyle::with_template(template)?);
+    let style = "{wide_bar} {human_pos}/{human_len} ended in {elapsed}";
+    progress.set_style(ProgressStyle::with_template(style)?);
     let run = Run {
         client,
         args,
         json,
-        key: args.task.idempotency_key.clone().unwrap_or_else(new_idempotency_key),
+        key,
+        template,
+        tasks: FilterFlags { label: Some(label), ..FilterFlags::default() },
+        earlier: Cell::new(0),
         printer: Printer::new(json, true, progress),
         accepted: Cell::new(0),
         refused: Cell::new(0),
@@ -117,7 +139,7 @@ pub async fn run(client: &Client, args: &Args, json: bool) -> Result<()> {
     }
     let (accepted, refused) = (run.accepted.get(), run.refused.get());
     let tally = run.printer.tally.get();
-    let unsuccessful = refused + tally.ended() - tally.succeeded;
+    let unsuccessful = refused + run.earlier.get() + tally.ended() - tally.succeeded;
     match followed.and(fed.unwrap_or(Ok(()))) {
         Ok(()) if unsuccessful == 0 => Ok(()),
         Ok(()) => Err(Exit::TaskFailed.because(run.summary())),
@@ -128,10 +150,21 @@ pub async fn run(client: &Client, args: &Args, json: bool) -> Result<()> {
     }
 }
 
+/// It follows from the key, so that a run that is repeated has the label that its tasks have.
+fn label_of_run(key: &str) -> String {
+    let hash = Sha256::digest(key);
+    hash[..6].iter().fold("run-".into(), |label, byte| format!("{label}{byte:02x}"))
+}
+
 impl Run<'_> {
     async fn feed(&self, accepted: mpsc::UnboundedSender<Awaited>) -> Result<()> {
         let path = format!("/v1/pools/{}", segment(&self.args.pool));
         let pool = self.client.room(&self.args.pool).await?;
+        if self.args.task.idempotency_key.is_some() {
+            let unsuccessful = self.tasks.in_states(States::UNSUCCESSFUL);
+            let count = unsuccessful.quick_count(self.client, Some(&self.args.pool));
+            self.earlier.set(count.await?.total);
+        }
         let mut input =
             read_lines(if self.args.null { 0 } else { b'\n' }, pool.max_payload, self.args.paths);
         let (mut reconnect, mut pace, mut failure) = (Reconnect::default(), Pace::new(&pool), None);
@@ -198,21 +231,15 @@ impl Run<'_> {
         room: usize,
         mut more: impl FnMut() -> Option<Line>,
     ) -> Result<(usize, Vec<u8>)> {
-        let (args, mut unsettled) = (self.args, self.unsettled.borrow_mut());
+        let (mut line, mut unsettled) = (self.template.clone(), self.unsettled.borrow_mut());
         let (mut count, mut body) = (0, Vec::new());
         while count < room && body.len() < MAX_BATCH_BYTES {
             if count == unsettled.len() {
                 unsettled.extend(more());
             }
             let Some(Line { number, payload: Some(payload) }) = unsettled.get(count) else { break };
-            let (payload, payload_base64) = encode_bytes(payload);
-            let line = BatchLine {
-                payload,
-                payload_base64,
-                idempotency_key: Some(format!("{}:{number}", self.key)),
-                content_type: args.task.content_type.clone(),
-                ..args.task.query().into()
-            };
+            (line.payload, line.payload_base64) = encode_bytes(payload);
+            line.idempotency_key = Some(format!("{}:{number}", self.key));
             serde_json::to_writer(&mut body, &line)?;
             body.push(b'\n');
             count += 1;
@@ -338,10 +365,24 @@ impl Run<'_> {
         if !self.all_submitted.get() {
             text += &format!("\nthe input from line {next} on was not submitted");
         }
-        if self.args.wait && accepted > tally.ended() {
+        if self.earlier.get() > 0 {
             text += &format!(
-                "\naccepted tasks go on: see `hotpool wait --pool {pool}` or `hotpool cancel --pool {pool}`"
+                "\n{} had ended without success under this idempotency key, which runs no line twice",
+                term::count(self.earlier.get(), "line")
             );
+        }
+        let mut advise = |what: &str, verb: &str, tasks: &FilterFlags| {
+            text += &format!("\n  to {what}: {}", tasks.command(verb, Some(pool)));
+        };
+        let goes_on = accepted > tally.ended() || self.sent.get() > 0;
+        if goes_on {
+            advise("wait for this run's tasks, which go on", "wait", &self.tasks);
+            advise("cancel them", "cancel", &self.tasks);
+        }
+        if goes_on || tally.failed + self.earlier.get() > 0 {
+            let unsuccessful = self.tasks.in_states(States::UNSUCCESSFUL);
+            advise("list those that did not succeed", "list", &unsuccessful);
+            advise("run those again", "retry --wait", &unsuccessful);
         }
         text
     }

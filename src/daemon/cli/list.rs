@@ -2,15 +2,17 @@
 
 use anyhow::Result;
 
-use super::client::{Client, query};
+use super::client::Client;
+use super::filter::FilterFlags;
 use super::options::GlobalOptions;
 use super::term;
-use crate::daemon::wire::{ListQuery, MAX_PAGE, StateName, Task, TaskPage};
+use crate::daemon::wire::{Count, Task};
 
 /// List tasks, newest first
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
-  hotpool list --state failed
+  hotpool list --state failed --since 1h
+  hotpool list --label order-1234
   hotpool list checksum --all --json")]
 pub struct Args {
     /// Only this pool's
@@ -18,80 +20,82 @@ pub struct Args {
     /// The same as POOL
     #[arg(long = "pool", value_name = "POOL", conflicts_with = "pool", hide = true)]
     named_pool: Option<String>,
-    /// Only those in this state
-    #[arg(short, long)]
-    state: Option<StateName>,
     /// The most to list
     #[arg(short = 'n', long, default_value_t = 50, value_name = "N")]
     limit: usize,
     /// List every one
     #[arg(short, long, conflicts_with = "limit")]
     all: bool,
-}
-
-/// A list, a page at a time.
-pub struct Pages(Option<ListQuery>);
-
-impl Pages {
-    pub fn new(pool: Option<String>, state: Option<StateName>) -> Self {
-        Self(Some(ListQuery { pool, state, limit: None, after: None }))
-    }
-
-    /// Up to `most` more tasks, which may be none, or `None` after the last.
-    pub async fn next(&mut self, client: &Client, most: usize) -> Result<Option<Vec<Task>>> {
-        let Some(mut asked) = self.0.take() else { return Ok(None) };
-        asked.limit = Some(most.min(MAX_PAGE as usize) as u32);
-        let page: TaskPage = client.get(&format!("/v1/tasks?{}", query(&asked))).await?;
-        self.0 = page.next.map(|next| ListQuery { after: Some(next), ..asked });
-        Ok(Some(page.tasks))
-    }
+    /// Print only how many there are
+    #[arg(long, conflicts_with_all = ["limit", "all"])]
+    count: bool,
+    #[command(flatten)]
+    filter: FilterFlags,
 }
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
-    let client = Client::find(options).await?;
-    let mut pages = Pages::new(args.pool.or(args.named_pool), args.state);
+    let (client, pool) = (Client::find(options).await?, args.pool.or(args.named_pool));
+    if args.count {
+        return Ok(term::json(&args.filter.count(&client, pool.as_deref()).await?)?);
+    }
+    let mut pages = args.filter.pages(pool.as_deref());
     let (mut left, mut rows) = (if args.all { usize::MAX } else { args.limit }, Vec::new());
+    let mut is_cut = false;
     // One beyond the limit tells whether the list is whole.
-    while let Some(tasks) = pages.next(&client, left.saturating_add(1)).await? {
+    while !is_cut && let Some(tasks) = pages.next(&client, left.saturating_add(1)).await? {
         for task in tasks.iter().take(left) {
             if options.json { term::json(task)? } else { rows.push(row(task)) }
         }
-        let Some(still) = left.checked_sub(tasks.len()) else {
-            term::warn(&format!("these are the newest {}; --all lists the rest", args.limit));
-            break;
-        };
-        left = still;
+        (is_cut, left) = (tasks.len() > left, left.saturating_sub(tasks.len()));
     }
     if !options.json {
-        term::say(&term::table(["ID", "POOL", "STATE", "ATTEMPTS", "AGE", "ERROR"], &rows))?;
+        let heading = ["ID", "POOL", "STATE", "ATTEMPTS", "AGE", "LABELS", "INPUT", "ERROR"];
+        term::say(&term::table(heading, &rows))?;
+    }
+    if is_cut {
+        let Count { total, exact, .. } = args.filter.quick_count(&client, pool.as_deref()).await?;
+        let (limit, about) = (args.limit, if exact { "" } else { "at least " });
+        term::warn(&format!(
+            "these are the newest {limit} of {about}{total}; --all lists the rest"
+        ));
     }
     Ok(())
 }
 
-fn row(task: &Task) -> [String; 6] {
-    let error = term::line(task.error.as_deref().unwrap_or_default());
+fn row(task: &Task) -> [String; 8] {
+    let cut = |text: &str, width| console::truncate_str(&term::line(text), width, "…").into();
     [
         term::line(&task.id),
         term::line(&task.pool),
         match &task.progress {
-            Some(progress) => {
-                let state = format!("{} {}", task.state, term::line(&progress.to_string()));
-                console::truncate_str(&state, 40, "…").into()
-            }
+            Some(progress) => cut(&format!("{} {progress}", task.state), 40),
             None => task.state.to_string(),
         },
         task.attempts.to_string(),
         term::age(task.accepted_at),
-        console::truncate_str(&error, 80, "…").into(),
+        cut(&task.labels.join(","), 60),
+        without_middle(&term::line(task.input.as_deref().unwrap_or_default().trim_end())),
+        cut(&cause(task), 120),
     ]
 }
 
-impl clap::ValueEnum for StateName {
-    fn value_variants<'a>() -> &'a [Self] {
-        &Self::ALL
+/// Paths differ at their end, and most other inputs at their start.
+fn without_middle(text: &str) -> String {
+    const START: usize = 20;
+    const END: usize = 39;
+    let chars = Vec::from_iter(text.chars());
+    if chars.len() <= START + 1 + END {
+        return text.into();
     }
+    chars[..START].iter().chain(&['…']).chain(&chars[chars.len() - END..]).collect()
+}
 
-    fn to_possible_value(&self) -> Option<clap::builder::PossibleValue> {
-        Some(self.as_str().into())
+/// An exit code alone does not say why, so the last line of stderr follows the error.
+fn cause(task: &Task) -> String {
+    let Some(error) = &task.error else { return String::new() };
+    let lines = task.stderr.as_deref().unwrap_or_default().lines().map(str::trim);
+    match lines.rev().find(|line| !line.is_empty()).filter(|line| !error.contains(line)) {
+        Some(line) => format!("{error}: {line}"),
+        None => error.clone(),
     }
 }

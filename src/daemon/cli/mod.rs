@@ -5,6 +5,7 @@ mod check;
 mod client;
 mod dashboard;
 mod exit;
+mod filter;
 mod flags;
 mod generate;
 mod input;

@@ -9,22 +9,30 @@ use super::options::GlobalOptions;
 use super::term;
 use crate::daemon::wire::Task;
 
-/// Show a task: its state, times, error and stderr
+/// Show a task: its state, input, times, error and stderr
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   hotpool show ID
-  hotpool show ID --output > result.bin")]
+  hotpool show ID --output > result.bin
+  hotpool show ID --payload")]
 pub struct Args {
     /// The task's id
     id: String,
     /// Print its output and nothing else
     #[arg(short, long, conflicts_with = "json")]
     output: bool,
+    /// Print its payload and nothing else
+    #[arg(short, long, conflicts_with_all = ["json", "output"])]
+    payload: bool,
 }
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let path = format!("/v1/tasks/{}", segment(&args.id));
+    if args.payload {
+        let payload = client.send(Method::GET, &format!("{path}/payload"), &[], Vec::new()).await?;
+        return Ok(term::output(&payload.bytes().await?)?);
+    }
     let task: Task = client.get(&path).await?;
     if args.output {
         let output = client.send(Method::GET, &format!("{path}/output"), &[], Vec::new()).await?;
@@ -42,10 +50,12 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         ("id", Some(task.id)),
         ("pool", Some(task.pool)),
         ("state", Some(task.state.to_string())),
+        ("input", task.input),
         ("progress", task.progress.map(|progress| progress.to_string())),
         ("attempts", Some(task.attempts.to_string())),
         ("class", task.class),
         ("key", task.key),
+        ("labels", Some(task.labels.join(", ")).filter(|labels| !labels.is_empty())),
         ("callback", task.callback),
         ("accepted", Some(task.accepted_at.to_string())),
         ("due", task.due_at.map(|at| at.to_string())),

@@ -64,7 +64,8 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
             .map_err(|error| Exit::Usage.because(format!("the payload is not a path: {error}")))?,
         false => payload,
     };
-    let query = query(&args.task.query());
+    let labels = Vec::from_iter(args.task.labels.iter().map(|label| ("label", label)));
+    let query = [query(&args.task.query()), query(&labels)].join("&");
     let given = args.task.idempotency_key.is_some();
     let key = args.task.idempotency_key.unwrap_or_else(new_idempotency_key);
     let mut headers = vec![("idempotency-key", key.as_str())];

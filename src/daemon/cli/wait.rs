@@ -1,36 +1,49 @@
 //! `hotpool wait`
 
+use std::time::Duration;
+
 use anyhow::Result;
 
 use super::client::{Client, Reconnect, segment};
 use super::exit::Exit;
-use super::list::Pages;
+use super::filter::FilterFlags;
 use super::options::GlobalOptions;
 use super::outcomes::Printer;
 use super::term;
-use crate::daemon::wire::{Pool, Span, StateName, Timestamp};
+use crate::daemon::backend::States;
+use crate::daemon::wire::{Moment, Pool, Span, Task, Timestamp};
+
+/// Between two looks, since a daemon that is stopping answers at once.
+const PAUSE: Duration = Duration::from_millis(50);
 
 /// Wait for tasks and print their output, or wait for a pool to empty
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   hotpool wait \"$(hotpool submit checksum /etc/passwd)\"
-  hotpool wait --pool checksum --timeout 10m")]
+  hotpool wait --pool checksum --timeout 10m
+  hotpool wait --label run-1f0c9a7be3d2")]
 pub struct Args {
     /// Tasks to wait for; the command fails unless all succeed
-    #[arg(value_name = "ID", required_unless_present = "pool", conflicts_with = "pool")]
+    #[arg(value_name = "ID", required_unless_present_any = ["pool", "label", "key"])]
+    #[arg(conflicts_with_all = ["pool", "filter"])]
     ids: Vec<String>,
-    /// Wait until this pool has no unfinished task; the command fails if any does not succeed
+    /// Wait until this pool has no unfinished task, or none that matches; the command fails if any does not succeed
     #[arg(long)]
     pool: Option<String>,
     /// Give up after this long, such as 30s; the tasks go on
     #[arg(long, value_name = "DURATION")]
     timeout: Option<Span>,
+    #[command(flatten)]
+    filter: FilterFlags,
 }
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let wait = async {
         match &args.pool {
+            pool if !args.filter.is_empty() => {
+                until_none_left(&client, pool.as_deref(), &args.filter, options.json).await
+            }
             Some(pool) => until_empty(&client, pool, options.json).await,
             None => Printer::wait_for(&client, &args.ids, options.json).await,
         }
@@ -50,8 +63,7 @@ async fn until_empty(client: &Client, name: &str, json: bool) -> Result<()> {
             async { Ok((client.get::<Pool>(&path).await?, client.status().await?.started_at)) };
         match reconnect.ride(look.await).await? {
             Some((pool, daemon)) if pool.unfinished() == 0 => break (pool, daemon),
-            // A daemon that is stopping answers at once.
-            _ => tokio::time::sleep(std::time::Duration::from_millis(50)).await,
+            _ => tokio::time::sleep(PAUSE).await,
         }
     };
     if json {
@@ -63,7 +75,8 @@ async fn until_empty(client: &Client, name: &str, json: bool) -> Result<()> {
         count = count.saturating_sub(unsuccessful(&before));
     }
     if daemon != first_daemon || pool.shared.is_some() {
-        count = count.max(listed_since(client, name, since).await?);
+        let since = FilterFlags { since: Some(Moment(since)), ..FilterFlags::default() };
+        count = count.max(since.in_states(States::UNSUCCESSFUL).count(client, Some(name)).await?);
     }
     if count == 0 {
         return Ok(());
@@ -76,14 +89,55 @@ fn unsuccessful(Pool { totals, .. }: &Pool) -> u64 {
     totals.failed + totals.cancelled + totals.dropped + totals.expired
 }
 
-/// Counts the tasks that have ended without success since then.
-async fn listed_since(client: &Client, pool: &str, since: Timestamp) -> Result<u64> {
-    let mut count = 0;
-    for state in [StateName::Failed, StateName::Cancelled, StateName::Dropped, StateName::Expired] {
-        let mut pages = Pages::new(Some(pool.into()), Some(state));
-        while let Some(tasks) = pages.next(client, usize::MAX).await? {
-            count += tasks.iter().filter(|task| task.ended_at >= Some(since)).count() as u64;
+/// Waits until no task that matches is unfinished, and fails unless all that match have succeeded.
+async fn until_none_left(
+    client: &Client,
+    pool: Option<&str>,
+    filter: &FilterFlags,
+    json: bool,
+) -> Result<()> {
+    let unfinished = States::UNFINISHED.iter();
+    let named = unfinished.filter(|state| filter.state.is_empty() || filter.state.contains(state));
+    let unfinished = FilterFlags { state: named.collect(), ..filter.clone() };
+    if filter.state.iter().any(|state| state.is_final()) {
+        return Err(Exit::Usage.because("--state must name states that a task can leave"));
+    }
+    // The newest is likely to end last, so that one wait is enough.
+    let await_newest = async || {
+        let mut pages = unfinished.pages(pool);
+        while let Some(tasks) = pages.next(client, 1).await? {
+            if let Some(task) = tasks.first() {
+                client.get::<Task>(&format!("/v1/tasks/{}?wait=2s", segment(&task.id))).await?;
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    };
+    let mut reconnect = Reconnect::default();
+    while reconnect.ride(await_newest().await).await? != Some(false) {
+        tokio::time::sleep(PAUSE).await;
+    }
+    // The tasks that were waited for have ended after any `until`.
+    let ended = FilterFlags { until: None, ..filter.clone() };
+    let unsuccessful = ended.in_states(States::UNSUCCESSFUL).count(client, pool).await?;
+    if json {
+        term::json(&serde_json::json!({ "unsuccessful": unsuccessful }))?;
+    }
+    if unsuccessful > 0 {
+        let (tasks, list) =
+            (term::count(unsuccessful, "task"), ended.in_states(States::UNSUCCESSFUL));
+        let list = list.command("list", pool);
+        return Err(Exit::TaskFailed.because(format!("{tasks} did not succeed: see `{list}`")));
+    }
+    // A mistyped label must not pass for a run that succeeded.
+    let mut any = ended.in_states(States::default()).pages(pool);
+    while let Some(tasks) = any.next(client, 1).await? {
+        if !tasks.is_empty() {
+            return Ok(());
         }
     }
-    Ok(count)
+    match filter.label {
+        Some(_) => Err(Exit::Refused.because("no task matches, or none is retained any more")),
+        None => Ok(()),
+    }
 }

@@ -2,6 +2,7 @@
 
 mod apply;
 mod backends;
+mod bulk;
 mod intake;
 mod logs;
 mod outboxes;

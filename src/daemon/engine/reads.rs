@@ -1,4 +1,4 @@
-//! Permits for the reads that can bring back megabytes: outputs, runs of outcomes, and pages.
+//! Permits for the reads that can bring back megabytes: payloads, outputs, outcomes, and pages.
 
 use std::sync::Arc;
 
@@ -14,6 +14,7 @@ const MOST_BYTES: usize = 12 << 20;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Read {
     Output,
+    Payload,
     Outcomes,
     Page,
 }
@@ -44,6 +45,10 @@ impl Reads {
         };
         let bytes = match kind {
             Read::Output => output(),
+            Read::Payload => {
+                let pools = self.runner.pools.members();
+                pools.values().map(|pool| pool.settings.max_payload).max().unwrap_or(0)
+            }
             // An output is copied as it becomes text.
             Read::Outcomes => 2 * (READ_BYTES + output()),
             Read::Page => 2 * READ_BYTES,

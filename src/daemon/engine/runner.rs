@@ -167,10 +167,15 @@ impl Runner for TaskRunner {
     ) -> (Verdict, Bytes) {
         let not_begun = (Verdict::Requeue, Bytes::new());
         // A removed pool can be forgotten just as a shared task is handed to it.
-        let Some((pool, resources)) = self.pool(&task.pool).zip(attempt.resources::<Resources>())
+        let Some((member, resources)) =
+            self.pools.get(&task.pool).zip(attempt.resources::<Resources>())
         else {
             return not_begun;
         };
+        let pool = member.pool.clone();
+        task.keep_payload = member.settings.keep_payload;
+        // It would keep its generation's resources for as long as the task runs.
+        drop(member);
         // A pool is held until its handler has started.
         let Some(handler) = resources.handler.get() else { return not_begun };
         let _alone = match task.before_attempt(Timestamp::now()) {

@@ -10,7 +10,7 @@ use tokio::time::{sleep, timeout};
 use super::backends::Backends;
 use super::reads::{Read, Reads};
 use super::runner::TaskRunner;
-use crate::daemon::backend::{End, Filter, Found, Page, Retried, Want};
+use crate::daemon::backend::{Count, End, Filter, Found, Page, Want};
 use crate::daemon::budget::{Budget, Permit};
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
 
@@ -19,7 +19,7 @@ const LOOK: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
 pub struct Tasks {
-    runner: Arc<TaskRunner>,
+    pub(super) runner: Arc<TaskRunner>,
     pub(super) backends: Arc<Backends>,
     pub(super) reads: Arc<Reads>,
     /// A permit for each request that waits.
@@ -77,6 +77,29 @@ impl Tasks {
         Ok((task, output, permit))
     }
 
+    /// A task's payload, and a permit for that.
+    pub async fn payload(&self, id: &TaskId) -> Result<(Bytes, Permit)> {
+        let read = self.backends.of_task(id).payload(id);
+        let (payload, permit) = self.reads.run(Read::Payload, id.as_shared().is_some(), read).await;
+        if let Some(payload) = payload? {
+            return Ok((payload, permit));
+        }
+        drop(permit);
+        let why = match self.show(id, None).await?.needs_payload() {
+            true => format!("the payload of task {id} is lost"),
+            false => format!("task {id} succeeded, and only keep_payload = true keeps its payload"),
+        };
+        Err(TaskError::WrongState(why))
+    }
+
+    pub async fn count(&self, filter: &Filter) -> Result<Count> {
+        let mut count = Count::default();
+        for backend in Vec::from_iter(self.backends.all()) {
+            count += backend.count(filter).await?;
+        }
+        Ok(count)
+    }
+
     /// A page of tasks, and a permit for it.
     pub async fn list(
         &self,
@@ -97,14 +120,17 @@ impl Tasks {
         limit: usize,
     ) -> Result<Page> {
         let page = self.page(filter, after, limit).await?;
-        // A pool that the file does not name is known for as long as it has a task.
-        if let Some(pool) = filter.pool.as_ref().filter(|_| page.tasks.is_empty())
-            && let Err(unknown) = self.runner.member(pool)
-            && self.page(&Filter { state: None, ..filter.clone() }, None, 1).await?.tasks.is_empty()
-        {
-            return Err(unknown);
+        if let Some(pool) = filter.pool.as_ref().filter(|_| page.tasks.is_empty()) {
+            self.check_known(pool).await?;
         }
         Ok(page)
+    }
+
+    /// A pool that the file does not name is known for as long as it has a task.
+    pub(super) async fn check_known(&self, pool: &str) -> Result<()> {
+        let Err(unknown) = self.runner.member(pool) else { return Ok(()) };
+        let all = Filter { pool: Some(pool.into()), ..Filter::default() };
+        if self.page(&all, None, 1).await?.tasks.is_empty() { Err(unknown) } else { Ok(()) }
     }
 
     /// A page of tasks, backend by backend.
@@ -140,17 +166,6 @@ impl Tasks {
         }
         self.runner.open_member(&task.pool)?;
         self.backends.of_task(id).retry(task).await?.ok_or_else(|| wrong("being retried already"))
-    }
-
-    pub async fn retry_failed(&self, pool: &str) -> Result<Retried> {
-        self.runner.open_member(pool)?;
-        let mut total = Retried::default();
-        for backend in Vec::from_iter(self.backends.all()) {
-            let Retried { retried, remaining } = backend.retry_failed(pool).await?;
-            total.retried += retried;
-            total.remaining += remaining;
-        }
-        Ok(total)
     }
 
     /// Waits until the pool is empty, with every outcome stored, or `wait` has passed.

@@ -51,6 +51,8 @@ impl Task {
             stderr: None,
             crashes: 0,
             cancelling: false,
+            keep_payload: false,
+            input: None,
         }
     }
 
@@ -181,8 +183,8 @@ impl Task {
     /// The task queued afresh with all its retries, if it ended without success.
     pub fn revive(self, now: Timestamp) -> Option<Self> {
         let (can, wait) = (self.can_be_retried(), Wait::new(now, Duration::ZERO));
-        let Self { id, pool, options, accepted_at, .. } = self;
-        can.then(|| Self { accepted_at, ..Self::new(id, pool, options, wait) })
+        let Self { id, pool, options, accepted_at, input, .. } = self;
+        can.then(|| Self { accepted_at, input, ..Self::new(id, pool, options, wait) })
     }
 
     fn finish(&mut self, how: Ending, error: Option<String>, at: Timestamp) {

@@ -31,6 +31,12 @@ pub struct Task {
     /// Whether somebody has asked to cancel it.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub cancelling: bool,
+    /// Whether its pool had `keep_payload` when its last attempt began.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub keep_payload: bool,
+    /// The start of its payload, if that is kept. A backend adds it to the tasks that it shows.
+    #[serde(skip)]
+    pub input: Option<String>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,7 +117,12 @@ impl Task {
         self.end().is_some_and(|(how, _)| how != Ending::Succeeded)
     }
 
-    /// The bytes of its texts.
+    /// Whether a backend that stores it as it now stands stores its payload too.
+    pub fn needs_payload(&self) -> bool {
+        self.keep_payload || self.state.name() != StateName::Succeeded
+    }
+
+    /// The bytes of its stored texts.
     pub fn size(&self) -> usize {
         let texts = [&self.error, &self.stderr].into_iter().flatten().map(String::len);
         self.pool.len() + self.options.size() + texts.sum::<usize>()

@@ -5,10 +5,14 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::error::{Result, TaskError};
+use super::term::Term;
 use super::tracestate::MAX_TRACESTATE;
 
 /// The longest name or header value, in bytes.
 pub const MAX_NAME: usize = 256;
+
+/// The most labels of one task.
+pub const MAX_LABELS: usize = 8;
 
 /// The most retries that a task can ask for, as for a pool.
 const MAX_RETRIES: u32 = 1_000_000;
@@ -39,6 +43,9 @@ pub struct Options {
     /// The name of the token that it was submitted with, unless that was the owner's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub caller: Option<String>,
+    /// Texts to find it by, each once.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<String>,
 }
 
 impl Options {
@@ -54,12 +61,27 @@ impl Options {
             ("traceparent", traceparent, MAX_NAME),
             ("tracestate", tracestate, MAX_TRACESTATE),
         ];
-        all.into_iter().filter_map(|(name, text, limit)| Some((name, text.as_ref()?, limit)))
+        let given =
+            all.into_iter().filter_map(|(name, text, limit)| Some((name, text.as_ref()?, limit)));
+        given.chain(self.labels.iter().map(|label| ("label", label, MAX_NAME)))
+    }
+
+    /// All that the task can be found by.
+    pub fn terms(&self) -> impl Iterator<Item = Term<'_>> {
+        let labels = self.labels.iter().map(|label| Term::Label(label));
+        labels
+            .chain(self.key.as_deref().map(Term::Key))
+            .chain(self.caller.as_deref().map(Term::Caller))
     }
 
     /// The bytes of its texts.
     pub fn size(&self) -> usize {
         self.texts().map(|(_, text, _)| text.len()).sum()
+    }
+
+    /// The most bytes that its labels take in JSON.
+    pub fn most_label_bytes(&self) -> usize {
+        self.labels.iter().map(|label| 6 * label.len() + 16).sum()
     }
 
     pub fn check(&self) -> Result<()> {
@@ -68,6 +90,12 @@ impl Options {
         }
         if self.retries.is_some_and(|retries| retries > MAX_RETRIES) {
             return Err(TaskError::Invalid(format!("retries must be at most {MAX_RETRIES}")));
+        }
+        if self.labels.len() > MAX_LABELS {
+            return Err(TaskError::Invalid(format!("a task has at most {MAX_LABELS} labels")));
+        }
+        if self.labels.iter().any(String::is_empty) {
+            return Err(TaskError::Invalid("a label is empty".into()));
         }
         self.texts().try_for_each(|(name, text, limit)| check_size(name, text.len(), limit))
     }
@@ -82,7 +110,7 @@ pub fn check_size(name: &str, size: usize, limit: usize) -> Result<()> {
 
 #[cfg(test)]
 impl Options {
-    /// Options that take as many bytes in JSON as any can.
+    /// Options that take as many bytes in JSON as any without labels can.
     pub fn largest() -> Self {
         let name = || Some("\u{1}".repeat(MAX_NAME));
         Self {
@@ -95,6 +123,7 @@ impl Options {
             timeout: Some(Duration::MAX),
             retries: Some(MAX_RETRIES),
             caller: Some("n".repeat(64)),
+            labels: Vec::new(),
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Submitting tasks, singly and in batches.
 
+use std::collections::BTreeSet;
+
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
@@ -31,6 +33,9 @@ pub struct SubmitQuery {
     pub retries: Option<u32>,
     /// The longest wait for room, in place of the pool's. `0s` never waits.
     pub submit_timeout: Option<Span>,
+    /// The key `label`, which may be repeated, and so is read and written apart.
+    #[serde(skip)]
+    pub labels: Vec<String>,
 }
 
 /// One task of a batch. It has `payload` or `payload_base64`.
@@ -56,6 +61,10 @@ pub struct BatchLine {
     pub retries: Option<u32>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub submit_timeout: Option<Span>,
+    /// Texts to find the task by.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schema(max_items = 8)]
+    pub labels: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idempotency_key: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -69,9 +78,28 @@ pub struct BatchLine {
 
 impl From<SubmitQuery> for BatchLine {
     fn from(query: SubmitQuery) -> Self {
-        let SubmitQuery { class, key, delay, wait: _, callback, timeout, retries, submit_timeout } =
-            query;
-        Self { class, key, delay, callback, timeout, retries, submit_timeout, ..Self::default() }
+        let SubmitQuery {
+            class,
+            key,
+            delay,
+            wait: _,
+            callback,
+            timeout,
+            retries,
+            submit_timeout,
+            labels,
+        } = query;
+        Self {
+            class,
+            key,
+            delay,
+            callback,
+            timeout,
+            retries,
+            submit_timeout,
+            labels,
+            ..Self::default()
+        }
     }
 }
 
@@ -82,6 +110,10 @@ impl BatchLine {
         let timeout = self.timeout.map(Into::into);
         let tracestate =
             traceparent.as_ref().and(self.tracestate.as_deref()).and_then(fit_tracestate);
+        let (mut labels, mut seen) = (self.labels, BTreeSet::new());
+        if labels.len() > 1 {
+            labels.retain(|label| seen.insert(label.clone()));
+        }
         NewTask {
             payload,
             options: Options {
@@ -93,6 +125,7 @@ impl BatchLine {
                 tracestate,
                 timeout,
                 retries,
+                labels,
                 caller: None,
             },
             delay: self.delay.map(Into::into).unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! Tasks: showing them, listing them and learning how they ended.
+//! Tasks: showing them, and learning how they ended.
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use serde::{Deserialize, Serialize};
@@ -22,7 +22,7 @@ impl ToSchema for StateName {
     }
 }
 
-/// A task, without its payload and output.
+/// A task, without its output and the most of its payload.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Task {
     /// Opaque, safe in a URL, and never reused.
@@ -44,6 +44,12 @@ pub struct Task {
     pub class: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub labels: Vec<String>,
+    /// The payload's first 200 characters, while the payload is kept. Bytes that are not UTF-8
+    /// show as U+FFFD.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub input: Option<String>,
     /// The callback that is told of the outcome.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub callback: Option<String>,
@@ -63,7 +69,7 @@ pub struct Task {
 
 impl From<task::Task> for Task {
     fn from(task: task::Task) -> Self {
-        let Options { class, key, callback, caller, .. } = task.options;
+        let Options { class, key, callback, caller, labels, .. } = task.options;
         let mut shown = Self {
             id: task.id.0,
             pool: task.pool,
@@ -76,6 +82,8 @@ impl From<task::Task> for Task {
             ended_at: None,
             class,
             key,
+            labels,
+            input: task.input,
             callback,
             caller,
             progress: None,
@@ -162,34 +170,4 @@ pub fn decode_bytes(
         Some(base64) => BASE64_STANDARD.decode(base64),
         None => Ok(text.unwrap_or_default().into_bytes()),
     }
-}
-
-/// Which tasks to list, newest first.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
-#[serde(deny_unknown_fields)]
-#[into_params(parameter_in = Query)]
-pub struct ListQuery {
-    pub pool: Option<String>,
-    pub state: Option<StateName>,
-    /// The most tasks in the page. Default 100.
-    #[param(minimum = 1, maximum = 1000)]
-    pub limit: Option<u32>,
-    /// The `next` of the page before.
-    pub after: Option<String>,
-}
-
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
-pub struct TaskPage {
-    pub tasks: Vec<Task>,
-    /// The `after` of the next page; null on the last. A page may be short and still have a next.
-    pub next: Option<String>,
-}
-
-/// What became of a pool's failed tasks.
-#[derive(Debug, Clone, Default, Serialize, Deserialize, ToSchema)]
-pub struct Retried {
-    /// Tasks put back in the queue.
-    pub retried: u64,
-    /// Tasks still failed, for want of room.
-    pub remaining: u64,
 }

@@ -22,6 +22,7 @@ macro_rules! on_both_backends {
 
 pub mod backend;
 mod batches;
+mod bulk;
 mod callbacks;
 mod cancel;
 mod idempotency;
@@ -31,5 +32,6 @@ mod options;
 mod pause;
 mod restarts;
 mod retries;
+mod search;
 mod states;
 mod tokens;

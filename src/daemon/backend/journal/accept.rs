@@ -232,10 +232,15 @@ impl Write for AcceptWrite {
 
     fn synced(self: Box<Self>) {
         let Self { local, seq, row, reservation, charge, reply, .. } = *self;
-        let accepted = reply
-            .accepted(&row.task, || local.watch(seq, Want { urgent: true, ..Want::default() }));
-        let delayed = matches!(row.task.state, TaskState::Scheduled(_));
-        job::enqueue(&local, seq, reservation, charge.bytes, delayed, Some(row));
+        let accepted = reply.accepted(&row.task, &row.payload, || {
+            local.watch(seq, Want { urgent: true, ..Want::default() })
+        });
+        let delay = match row.task.state {
+            TaskState::Scheduled(wait) => wait.left(Timestamp::now()),
+            _ => Duration::ZERO,
+        };
+        local.index(seq, &row.task.options);
+        job::enqueue(&local, seq, reservation, charge.bytes, delay, Some(row));
         drop(charge);
         reply.send(Ok(accepted));
     }

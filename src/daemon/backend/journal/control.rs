@@ -1,10 +1,9 @@
-//! Cancels and retries tasks.
+//! Cancels and retries single tasks.
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use futures_util::future::try_join_all;
 use tokio::task::coop::unconstrained;
 
 use super::accept::open_pool;
@@ -12,12 +11,8 @@ use super::job;
 use super::local_pool::LocalPool;
 use super::pools::LocalPools;
 use super::store::{self, Seq, Store};
-use crate::daemon::backend::interface::Retried;
-use crate::daemon::task::{Ending, Options, Result, Task, TaskError, Timestamp};
+use crate::daemon::task::{Options, Result, Task, Timestamp};
 use crate::{Error, WhenFull};
-
-/// Failed tasks read at once.
-const CHUNK: usize = 256;
 
 /// A cancel is written down first, so that a crash while the task stops cannot undo it.
 pub async fn cancel(pools: Arc<LocalPools>, seq: Seq) -> Result<()> {
@@ -62,8 +57,9 @@ pub async fn retry(
     };
     let (writer, local) = (&local.context.writer, local.clone());
     Ok(writer.change(revive, move |revived| {
-        if revived.is_some() {
-            job::enqueue(&local, seq, reservation, charge.bytes, false, None);
+        if let Some(task) = &revived {
+            local.index(seq, &task.options);
+            job::enqueue(&local, seq, reservation, charge.bytes, Duration::ZERO, None);
         }
         drop(charge);
         revived
@@ -73,37 +69,4 @@ pub async fn retry(
 /// A finished task, and the size of its payload.
 pub fn retryable(store: &Store, seq: Seq) -> store::Result<Option<(Task, usize)>> {
     Ok(store.finished(seq)?.sound().map(|row| (row.task, row.payload.size())))
-}
-
-pub async fn retry_failed(local: &Arc<LocalPool>) -> Result<Retried> {
-    let writer = &local.context.writer;
-    let last = writer.fresh().read(|store| Ok(store.last_turn())).await?;
-    let (mut after, mut retried, mut more) = (0, 0, true);
-    while more {
-        let name = local.name.clone();
-        let read = writer.read(move |store| {
-            let failed = store.earliest(Some(&name), &[Ending::Failed], after, CHUNK)?;
-            let failed = failed.into_iter().filter(|(turn, _)| *turn <= last);
-            failed.map(|(turn, seq)| Ok((turn, seq, retryable(store, seq)?))).collect()
-        });
-        let failed: Vec<_> = read.await?;
-        more = !failed.is_empty();
-        let mut writes = Vec::new();
-        for (turn, seq, task) in failed {
-            after = turn;
-            let Some((task, payload_size)) = task else { continue };
-            match retry(local, seq, task, payload_size, true).await {
-                Ok(synced) => writes.push(synced),
-                Err(TaskError::Full(_)) => {
-                    more = false;
-                    break;
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        retried += try_join_all(writes).await?.iter().flatten().count() as u64;
-    }
-    let name = local.name.clone();
-    let remaining = writer.read(move |store| store.count_failed(&name, last)).await?;
-    Ok(Retried { retried, remaining })
 }

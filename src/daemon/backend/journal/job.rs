@@ -41,12 +41,12 @@ pub fn enqueue(
     seq: Seq,
     reservation: Reservation,
     bytes: u32,
-    delayed: bool,
+    delay: Duration,
     row: Option<Box<LiveRow>>,
 ) {
     let mut live = local.live.lock();
-    live.enter(seq, Place::Pool(reservation.ticket()), bytes, delayed);
-    if let Some(row) = row.filter(|_| !delayed) {
+    live.enter(seq, Place::Pool(reservation.ticket()), bytes, delay);
+    if let Some(row) = row.filter(|_| delay.is_zero()) {
         live.offer_row(seq, row);
     }
     drop(live);
@@ -133,7 +133,7 @@ impl Job for LocalJob {
             context.writer.record(move |store: &mut Store| store.update_live(seq, &task), false);
         }
         let mut live = self.local.live.lock();
-        live.put_back(seq, !delay.is_zero());
+        live.put_back(seq, delay);
         row.iter().for_each(|row| live.set_bytes(seq, row.backlog_bytes()));
         row.filter(|_| delay.is_zero()).into_iter().for_each(|row| live.offer_row(seq, row));
     }

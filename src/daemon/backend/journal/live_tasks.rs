@@ -1,19 +1,25 @@
 //! What memory holds about a pool's unfinished tasks. The journal holds the rest.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use tokio::sync::oneshot;
 
+use super::live_terms::LiveTerms;
 use super::quota::Account;
 use super::store::{LiveRow, Seq};
 use crate::Ticket;
-use crate::daemon::task::{StateName, Task, Timestamp};
+use crate::daemon::backend::filter::{Count, Filter, States};
+use crate::daemon::task::{Options, StateName, Task, Timestamp};
 
 /// The most bytes of one pool's rows that are kept in memory. Other pools may leave it less.
 const CACHE_BYTES: u64 = 4 << 20;
+
+/// The ways to a search's tasks are compared by their length up to this many.
+const LONG: usize = 2048;
 
 /// Where an unfinished task is.
 #[derive(Clone, Copy)]
@@ -47,8 +53,11 @@ pub struct LiveTasks {
     /// Each with the bytes that it counts for in `backlog`.
     places: BTreeMap<Seq, (Place, u32)>,
     backlog: Arc<Account>,
-    /// Tasks that were delayed or backing off, until they start.
-    delayed: BTreeSet<Seq>,
+    /// Tasks that were delayed or backing off, until they start. Each is due so many microseconds
+    /// after `epoch`.
+    delayed: BTreeMap<Seq, u64>,
+    epoch: Instant,
+    pub terms: LiveTerms,
     running: BTreeMap<Seq, Running>,
     watchers: HashMap<Seq, Vec<Watcher>>,
     cache: BTreeMap<Seq, Box<LiveRow>>,
@@ -57,8 +66,18 @@ pub struct LiveTasks {
 
 impl LiveTasks {
     pub fn new(backlog: Arc<Account>, cached: Arc<Account>) -> Self {
-        let (places, delayed, running, watchers, cache) = Default::default();
-        Self { places, backlog, delayed, running, watchers, cache, cached }
+        let (places, delayed, terms, running, watchers, cache) = Default::default();
+        Self {
+            places,
+            backlog,
+            delayed,
+            epoch: Instant::now(),
+            terms,
+            running,
+            watchers,
+            cache,
+            cached,
+        }
     }
 
     pub fn len(&self) -> u64 {
@@ -81,18 +100,31 @@ impl LiveTasks {
     /// Follows a change in the size of a live task's row.
     pub fn set_bytes(&mut self, seq: Seq, bytes: u32) {
         if let Some(place) = self.place(seq) {
-            self.enter(seq, place, bytes, false);
+            self.enter(seq, place, bytes, Duration::ZERO);
         }
     }
 
-    pub fn enter(&mut self, seq: Seq, place: Place, bytes: u32, delayed: bool) {
+    pub fn enter(&mut self, seq: Seq, place: Place, bytes: u32, delay: Duration) {
         self.backlog.add(bytes.into());
         if let Some((_, before)) = self.places.insert(seq, (place, bytes)) {
             self.backlog.remove(before.into());
         }
-        if delayed {
-            self.delayed.insert(seq);
+        self.delay(seq, delay);
+    }
+
+    fn delay(&mut self, seq: Seq, delay: Duration) {
+        if !delay.is_zero() {
+            self.delayed.insert(seq, self.after(delay));
         }
+    }
+
+    fn after(&self, delay: Duration) -> u64 {
+        self.epoch.elapsed().saturating_add(delay).as_micros().try_into().unwrap_or(u64::MAX)
+    }
+
+    /// Whether a live task's delay or backoff has yet to end.
+    pub fn is_scheduled(&self, seq: Seq) -> bool {
+        self.delayed.get(&seq).is_some_and(|due| *due > self.after(Duration::ZERO))
     }
 
     pub fn start(&mut self, seq: Seq, running: Running) {
@@ -101,11 +133,9 @@ impl LiveTasks {
     }
 
     /// Notes that a task that had a worker waits again.
-    pub fn put_back(&mut self, seq: Seq, delayed: bool) {
+    pub fn put_back(&mut self, seq: Seq, delay: Duration) {
         self.running.remove(&seq);
-        if delayed {
-            self.delayed.insert(seq);
-        }
+        self.delay(seq, delay);
     }
 
     /// Notes that a task has ended, and says whether somebody is in a hurry to know.
@@ -115,12 +145,17 @@ impl LiveTasks {
     }
 
     /// Forgets a task whose end is on disk, and returns who waits for it.
-    pub fn remove(&mut self, seq: Seq) -> Vec<Watcher> {
+    pub fn remove(&mut self, seq: Seq, options: Option<&Options>) -> Vec<Watcher> {
+        self.terms.remove(seq, options);
         self.backlog.remove(self.places.remove(&seq).map_or(0, |(_, bytes)| bytes.into()));
         self.delayed.remove(&seq);
         self.running.remove(&seq);
         self.take_row(seq);
         self.watchers.remove(&seq).unwrap_or_default()
+    }
+
+    pub fn is_watched(&self, seq: Seq) -> bool {
+        self.watchers.contains_key(&seq)
     }
 
     pub fn watch(&mut self, seq: Seq, watcher: Watcher) {
@@ -136,21 +171,58 @@ impl LiveTasks {
         }
     }
 
-    /// The newest tasks within a range that may be in `state`.
-    pub fn candidates(
+    /// The tasks within a range that have the filter's terms and one of its states, newest first.
+    pub fn matching(
         &self,
-        state: Option<StateName>,
+        filter: &Filter,
         within: Range<Seq>,
-        limit: usize,
-    ) -> Vec<Seq> {
-        fn newest<'a>(all: impl DoubleEndedIterator<Item = &'a Seq>, limit: usize) -> Vec<Seq> {
-            all.rev().take(limit).copied().collect()
+    ) -> impl Iterator<Item = (Seq, StateName)> + use<'_> {
+        type Tasks<'a> = Box<dyn Iterator<Item = Seq> + 'a>;
+        fn newest<'a, T>(all: &'a BTreeMap<Seq, T>, within: &Range<Seq>) -> Tasks<'a> {
+            Box::new(all.range(within.clone()).rev().map(|(seq, _)| *seq))
         }
-        match state {
-            Some(StateName::Scheduled) => newest(self.delayed.range(within), limit),
-            Some(StateName::Running) => newest(self.running.range(within).map(|t| t.0), limit),
-            _ => newest(self.places.range(within).map(|task| task.0), limit),
+        let (states, now) = (filter.states, self.after(Duration::ZERO));
+        let terms = Vec::from_iter(filter.terms().map(|term| self.terms.tasks_with(term)));
+        // Way N goes through the tasks with term N, and the last way through those in a state.
+        let unfinished = States::UNFINISHED.iter().filter(|state| states.has(*state));
+        let unfinished = Vec::from_iter(unfinished);
+        let way = |n: usize| match (terms.get(n), &*unfinished) {
+            (Some(term), _) => Box::new(term.newest(&within)) as Tasks,
+            (None, []) => Box::new(std::iter::empty()),
+            (None, [StateName::Scheduled]) => newest(&self.delayed, &within),
+            (None, [StateName::Running]) => newest(&self.running, &within),
+            (None, _) => newest(&self.places, &within),
+        };
+        let ways = (0..=terms.len()).filter(|_| !terms.is_empty());
+        let shortest = ways.min_by_key(|n| way(*n).take(LONG).count()).unwrap_or(0);
+        let (tasks, mut others) = (way(shortest), terms.clone());
+        if shortest < others.len() {
+            others.remove(shortest);
         }
+        let state = move |seq: Seq| match self.delayed.get(&seq) {
+            Some(due) if *due > now => StateName::Scheduled,
+            _ if self.running.contains_key(&seq) => StateName::Running,
+            _ => StateName::Queued,
+        };
+        let tasks = tasks.filter(move |seq| others.iter().all(|term| term.contains(*seq)));
+        tasks.map(move |seq| (seq, state(seq))).filter(move |(_, state)| states.has(*state))
+    }
+
+    /// Counts what [`matching`](Self::matching) gives.
+    pub fn count(&self, filter: &Filter, within: Range<Seq>) -> Count {
+        let mut count = Count::default();
+        if filter.terms().next().is_some() || filter.has_times() {
+            self.matching(filter, within).for_each(|(_, state)| count.add(state, 1));
+            return count;
+        }
+        let now = self.after(Duration::ZERO);
+        let scheduled = self.delayed.values().filter(|due| **due > now).count() as u64;
+        let running = self.running.len() as u64;
+        let all = [scheduled, self.len().saturating_sub(scheduled + running), running];
+        for (state, tasks) in States::UNFINISHED.iter().zip(all) {
+            count.add(state, if filter.states.has(state) { tasks } else { 0 });
+        }
+        count
     }
 
     pub fn take_row(&mut self, seq: Seq) -> Option<Box<LiveRow>> {
@@ -192,7 +264,7 @@ impl LiveTasks {
     /// The waiting tasks next in line after `seq` whose rows are not in memory.
     pub fn ahead(&self, seq: Seq, limit: usize) -> Vec<Seq> {
         let mut next = Vec::from_iter(self.places.range(seq + 1..).take(limit).map(|task| *task.0));
-        next.retain(|seq| !self.cache.contains_key(seq) && !self.delayed.contains(seq));
+        next.retain(|seq| !self.cache.contains_key(seq) && !self.delayed.contains_key(seq));
         next.retain(|seq| !self.running.contains_key(seq));
         next
     }

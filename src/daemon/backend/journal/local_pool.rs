@@ -20,7 +20,7 @@ use super::store::{self, Body, LiveRow, PendingDelivery, Seq, Store, Stored};
 use super::writer::Write;
 use crate::daemon::backend::interface::{End, Want};
 use crate::daemon::flood;
-use crate::daemon::task::{Result, Task, TaskError, Timestamp, Wait};
+use crate::daemon::task::{Options, Result, Task, TaskError, Timestamp, Wait, input_of};
 use crate::{Error, Limiter, Pool, Ticket};
 
 /// The most rows, and about the most bytes, read ahead at once.
@@ -76,6 +76,13 @@ impl LocalPool {
         })
     }
 
+    /// Lets searches find a task that is about to become live.
+    pub fn index(&self, seq: Seq, options: &Options) {
+        if options.terms().next().is_some() {
+            self.live.lock().terms.add(seq, options);
+        }
+    }
+
     /// Starts none of the pool's tasks for a while.
     pub fn hold(&self, pause: Duration, why: &'static str) {
         let limiter = self.pool().map(|pool| (pool.limiter(OWNER), why));
@@ -115,8 +122,9 @@ impl LocalPool {
     }
 
     /// Records a task that has ended.
-    pub fn end(self: Arc<Self>, seq: Seq, LiveRow { task, payload }: LiveRow, output: Bytes) {
-        let payload = Some(if task.can_be_retried() {
+    pub fn end(self: Arc<Self>, seq: Seq, LiveRow { mut task, payload }: LiveRow, output: Bytes) {
+        let payload = Some(if task.needs_payload() {
+            task.input = Some(input_of(&payload));
             Body::of(&payload)
         } else {
             Body::to_delete(&payload)
@@ -136,7 +144,7 @@ impl LocalPool {
 
     fn record_end(self: Arc<Self>, seq: Seq, ended: Ended) {
         let (urgent, writer) = (self.live.lock().ending(seq), self.context.writer.clone());
-        let in_bulk = matches!(ended, Ended::Abandoned(Some(Error::Expired | Error::Dropped), _));
+        let in_bulk = matches!(ended, Ended::Abandoned(Some(_), _));
         let write = EndWrite { local: self, seq, ended, delivery: None };
         if in_bulk && !urgent {
             writer.record_in_background(write)
@@ -175,18 +183,10 @@ impl LocalPool {
     /// Completes a live task, as the journal has it, with what the scheduler knows.
     pub fn observe(&self, seq: Seq, task: &mut Task) {
         let live = self.live.lock();
-        let (place, running) = (live.place(seq), live.running(seq));
-        drop(live);
-        let is_due = match (place, self.pool()) {
-            (Some(Place::Pool(ticket)), Some(pool)) => {
-                pool.state(ticket) != Some(crate::State::Scheduled)
-            }
-            _ => task.state.wait().is_some_and(|wait| wait.due <= Timestamp::now()),
-        };
-        if let Some(running) = running {
+        if let Some(running) = live.running(seq) {
             task.attempts = running.earlier_attempts;
             task.start(running.since);
-        } else if is_due {
+        } else if !live.is_scheduled(seq) {
             task.come_due();
         }
     }
@@ -264,6 +264,9 @@ impl EndWrite {
                 (Task { pool, ..store.damaged_live(seq)?.unwrap_or_else(lost) }, None)
             }
         };
+        if let Some(payload) = payload.as_ref().filter(|_| self.local.live.lock().is_watched(seq)) {
+            task.input = store.input(seq, payload)?;
+        }
         match why.filter(|_| payload.is_some()) {
             Some(why) => task.abandon(why, at),
             None => {
@@ -295,12 +298,12 @@ impl Write for EndWrite {
     fn synced(self: Box<Self>) {
         let Self { local, seq, ended, delivery } = *self;
         let Ended::Known(outcome) = ended else { unreachable!("it was read as it was written") };
-        let (Outcome { task, output, .. }, context) = (*outcome, &local.context);
+        let (Outcome { task, output, payload }, context) = (*outcome, &local.context);
         context.runner.ended(&task);
         if let Some(pending) = delivery {
             delivery::enqueue(context, &local.backlog, *pending);
         }
-        let watchers = local.live.lock().remove(seq);
+        let watchers = local.live.lock().remove(seq, payload.map(|_| &task.options));
         let is_wanted = watchers.iter().any(|watcher| watcher.wants_output);
         let output = is_wanted.then(|| context.outcome_memory.hand_over(output)).flatten();
         for watcher in watchers {

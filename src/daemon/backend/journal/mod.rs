@@ -4,12 +4,14 @@
 //! scheduler is the queue, and the journal is what brings it back after a restart.
 
 mod accept;
+mod bulk;
 mod context;
 mod control;
 mod delivery;
 mod file;
 mod job;
 mod live_tasks;
+mod live_terms;
 mod local_pool;
 mod outcome_memory;
 mod pools;
@@ -23,6 +25,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 
 use self::accept::Acceptor;
 use self::context::JournalContext;
@@ -32,8 +35,9 @@ use self::quota::Quota;
 use self::running::RunningFile;
 use self::store::{Retention, Store};
 use self::writer::Writer;
+use super::filter::{Count, Filter};
 use super::interface::{
-    Backend, Filter, Found, GivenUp, Page, Retried, Submission, Undelivered, Want,
+    Backend, Cancelled, Found, GivenUp, Page, Retried, Round, Submission, Undelivered, Want,
 };
 use super::position::Position;
 use super::runner::Runner;
@@ -183,6 +187,20 @@ impl Backend for Journal {
         self.read(move |pools, store| query::page(pools, store, &filter, from, limit)).await
     }
 
+    async fn count(&self, filter: &Filter) -> Result<Count> {
+        query::count(self.pools.clone(), filter.clone()).await
+    }
+
+    async fn payload(&self, id: &TaskId) -> Result<Option<Bytes>> {
+        let seq = self.seq(id)?;
+        self.read(move |_, store| query::payload(store, seq)).await?
+    }
+
+    async fn cancel_all(&self, pool: &str, filter: &Filter) -> Result<Cancelled> {
+        let cancel = tokio::spawn(bulk::cancel(self.pools.get(pool), filter.clone()));
+        cancel.await.unwrap_or(Err(TaskError::Stopping))
+    }
+
     async fn cancel(&self, id: &TaskId) -> Result<()> {
         control::cancel(self.pools.clone(), self.seq(id)?).await
     }
@@ -194,8 +212,8 @@ impl Backend for Journal {
         control::retry(&self.pools.get(&task.pool), seq, task, payload_size, false).await?.await
     }
 
-    async fn retry_failed(&self, pool: &str) -> Result<Retried> {
-        control::retry_failed(&self.pools.get(pool)).await
+    async fn retry_all(&self, pool: &str, filter: &Filter, round: Round<'_>) -> Result<Retried> {
+        bulk::retry(&self.pools.get(pool), filter, round).await
     }
 
     async fn is_drained(&self, pool: &str) -> bool {

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -11,6 +12,7 @@ use super::job;
 use super::live_tasks::Place;
 use super::local_pool::LocalPool;
 use super::store::{Result, Seq, Store, Unfinished};
+use crate::daemon::backend::filter::Filter;
 use crate::daemon::task::Timestamp;
 use crate::{Error, Pool};
 
@@ -38,17 +40,19 @@ impl LocalPools {
     pub fn holding(&self, named: &str, seq: Seq) -> Option<Arc<LocalPool>> {
         let holds = |local: &Arc<LocalPool>| local.live.lock().place(seq).is_some();
         let named = self.by_name.lock().get(named).cloned();
-        named.filter(holds).or_else(|| self.all(None).into_iter().find(holds))
+        named.filter(holds).or_else(|| self.all().into_iter().find(holds))
     }
 
-    /// Every pool, or only the one named.
-    pub fn all(&self, only: Option<&str>) -> Vec<Arc<LocalPool>> {
-        let all = self.by_name.lock();
-        all.values().filter(|local| only.is_none_or(|name| name == local.name)).cloned().collect()
+    fn all(&self) -> Vec<Arc<LocalPool>> {
+        self.by_name.lock().values().cloned().collect()
+    }
+
+    pub fn matching(&self, filter: &Filter) -> Vec<Arc<LocalPool>> {
+        self.by_name.lock().values().filter(|local| filter.has_pool(&local.name)).cloned().collect()
     }
 
     pub fn parked(&self) -> Vec<Arc<LocalPool>> {
-        self.all(None).into_iter().filter(|local| local.parked.load(Acquire)).collect()
+        self.all().into_iter().filter(|local| local.parked.load(Acquire)).collect()
     }
 
     /// Forgets those that have no task, and that nothing else refers to.
@@ -113,21 +117,22 @@ impl LocalPools {
 /// Takes back a task that is about to end without running.
 fn enter_ending(local: &Arc<LocalPool>, seq: Seq, bytes: u32) -> Arc<LocalPool> {
     local.context.runner.accepted(&local.name);
-    local.live.lock().enter(seq, Place::Ending, bytes, false);
+    local.live.lock().enter(seq, Place::Ending, bytes, Duration::ZERO);
     local.clone()
 }
 
 fn restore(local: &Arc<LocalPool>, pool: Option<&Pool>, task: &Unfinished, now: Timestamp) {
     let delay = task.wait.left(now);
+    local.index(task.seq, &task.options);
     match pool {
         _ if task.cancelling => {
             enter_ending(local, task.seq, task.bytes).abandon(task.seq, Error::Cancelled)
         }
-        None => local.live.lock().enter(task.seq, Place::Parked, task.bytes, !delay.is_zero()),
+        None => local.live.lock().enter(task.seq, Place::Parked, task.bytes, delay),
         Some(pool) => {
             let described = job::describe(pool, &task.options, delay);
             let reservation = described.restore(task.attempts, task.wait.overdue(now));
-            job::enqueue(local, task.seq, reservation, task.bytes, !delay.is_zero(), None);
+            job::enqueue(local, task.seq, reservation, task.bytes, delay, None);
         }
     }
 }

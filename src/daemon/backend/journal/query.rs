@@ -1,14 +1,17 @@
-//! Finds and lists tasks, on the journal's thread, at a cost that does not grow with their number.
+//! Finds, lists and counts tasks, on the journal's thread, in steps that each take little time.
 
 use std::collections::{BTreeSet, VecDeque};
+use std::sync::Arc;
 
 use bytes::Bytes;
 
 use super::pools::LocalPools;
-use super::store::{ENDINGS, Result, Seq, Store, Stored};
-use crate::daemon::backend::interface::{Filter, Found, Page, READ_BYTES, Want};
+use super::store::{FinishedRow, Order, Result, Run, Seq, Store, Stored};
+use super::writer::Writer;
+use crate::daemon::backend::filter::{Count, Filter};
+use crate::daemon::backend::interface::{Found, Page, READ_BYTES, Want};
 use crate::daemon::backend::position::Position;
-use crate::daemon::task::{self, StateName, TaskError, TaskId};
+use crate::daemon::task::{self, Task, TaskError, TaskId};
 
 /// What a task counts for in a read, beyond its texts and output.
 const TASK_BYTES: usize = 1024;
@@ -24,6 +27,9 @@ fn find(pools: &LocalPools, store: &Store, seq: Seq, want: Want) -> Result<(Opti
             let read = want.output.then(|| store.output(row.turn, &row.output, &mut row.task));
             let output = read.unwrap_or(Ok(Some(Bytes::new())))?;
             let is_damaged = output.is_none();
+            if row.payload.is_kept() {
+                row.task.input = store.input(seq, &row.payload)?;
+            }
             let found = Found { task: row.task, output: output.unwrap_or_default(), end: None };
             return Ok((Some(found), is_damaged));
         }
@@ -31,7 +37,7 @@ fn find(pools: &LocalPools, store: &Store, seq: Seq, want: Want) -> Result<(Opti
         Stored::Missing => {}
     }
     let task = match store.live(seq)? {
-        Stored::Sound((task, _)) => Some(task),
+        Stored::Sound((task, payload)) => Some(Task { input: store.input(seq, &payload)?, ..task }),
         Stored::Damaged => store.damaged_live(seq)?,
         Stored::Missing => None,
     };
@@ -42,6 +48,16 @@ fn find(pools: &LocalPools, store: &Store, seq: Seq, want: Want) -> Result<(Opti
         Some(Found { task, output: Bytes::new(), end: want.end.then(|| local.watch(seq, want)) })
     });
     Ok((found, false))
+}
+
+pub fn payload(store: &Store, seq: Seq) -> Result<task::Result<Option<Bytes>>> {
+    let body = match store.finished(seq)?.sound() {
+        Some(FinishedRow { payload, .. }) => Some(payload),
+        None => store.live(seq)?.sound().map(|(_, payload)| payload),
+    };
+    let Some(body) = body.filter(|body| body.is_kept()) else { return Ok(Ok(None)) };
+    let why = || format!("the payload of task {} is damaged in the journal", store.id(seq));
+    Ok(store.payload(seq, &body)?.map(Some).ok_or_else(|| TaskError::Unreadable(why())))
 }
 
 type Answers = Vec<(TaskId, Option<Found>)>;
@@ -78,25 +94,19 @@ pub fn page(
     mut cursor: Position<i64>,
     limit: usize,
 ) -> Result<Page> {
-    let (pool, state) = (filter.pool.as_deref(), filter.state);
-    let mut endings = ENDINGS.to_vec();
-    endings.retain(|ending| state.is_none_or(|state| state == StateName::from(*ending)));
+    let (accepted, runs) = (store.accepted_within(filter)?, store.runs(filter, 0..i64::MAX)?);
     let (mut tasks, mut bytes) = (Vec::new(), 0);
     loop {
         // One more than fits, to learn whether there is a next page.
         let wanted = limit + 1;
         let next: Vec<(_, Seq)> = match cursor {
-            Position::Unfinished(_) if state.is_some_and(StateName::is_final) => Vec::new(),
             Position::Unfinished(before) => {
-                let mut newest = BTreeSet::new();
-                for local in pools.all(pool) {
-                    let lowest =
-                        newest.first().filter(|_| newest.len() == wanted).map_or(0, |n| *n);
-                    newest.extend(local.live.lock().candidates(
-                        state,
-                        lowest.min(before)..before,
-                        wanted,
-                    ));
+                let (mut newest, before) = (BTreeSet::new(), before.min(accepted.end));
+                for local in pools.matching(filter) {
+                    let lowest = newest.first().filter(|_| newest.len() == wanted);
+                    let within = lowest.map_or(accepted.start, |n| *n).min(before)..before;
+                    let live = local.live.lock();
+                    newest.extend(live.matching(filter, within).take(wanted).map(|(seq, _)| seq));
                     while newest.len() > wanted {
                         newest.pop_first();
                     }
@@ -104,7 +114,7 @@ pub fn page(
                 newest.into_iter().rev().map(|n| (Position::Unfinished(n), n)).collect()
             }
             Position::Finished(before) => {
-                let latest = store.latest(pool, &endings, before, wanted)?.into_iter();
+                let latest = store.merge(&runs, Order::Latest, 0..before, wanted)?.into_iter();
                 latest.map(|(turn, seq)| (Position::Finished(turn), seq)).collect()
             }
         };
@@ -123,4 +133,32 @@ pub fn page(
             tasks.extend(found.map(|found| found.task).filter(|task| filter.matches(task)));
         }
     }
+}
+
+/// Counts the tasks that match now. One that is retried or deleted meanwhile may be left out.
+pub async fn count(pools: Arc<LocalPools>, filter: Filter) -> task::Result<Count> {
+    let writer = pools.context.writer.clone();
+    let begin = writer.fresh().read(move |store| {
+        let (mut count, accepted) = (Count::default(), store.accepted_within(&filter)?);
+        for local in pools.matching(&filter) {
+            count += local.live.lock().count(&filter, accepted.clone());
+        }
+        Ok((count, store.runs(&filter, 0..i64::MAX)?))
+    });
+    let (mut count, runs) = begin.await?;
+    count += count_runs(&writer, runs).await?;
+    Ok(count)
+}
+
+/// Commits go on between its steps.
+pub async fn count_runs(writer: &Writer, runs: Vec<Run>) -> task::Result<Count> {
+    let mut count = Count::default();
+    for mut run in runs {
+        while !run.turns.is_empty() {
+            let tasks;
+            (tasks, run) = writer.read(move |store| Ok((store.count_some(&mut run)?, run))).await?;
+            count.add(run.ending.into(), tasks);
+        }
+    }
+    Ok(count)
 }

@@ -128,6 +128,7 @@ impl Admission {
 
     async fn check(&self, task: &NewTask, most: &Result<usize>) -> Result<()> {
         let (backlog, size, most) = (&self.backlog, task.payload.len(), most.clone()?);
+        let most = most.saturating_sub(task.options.most_label_bytes());
         backlog.runner.check(backlog.name(), task, backlog.undelivered().count).await?;
         if size > most {
             return Err(TaskError::TooLarge(format!(
@@ -141,7 +142,9 @@ impl Admission {
         let (backlog, notes) = (&self.backlog, &self.backlog.notes);
         let Some((owner, (_, digest))) = notes.rival(&record).await?.zip(record.idempotency) else {
             backlog.runner.accepted(backlog.name());
-            return Ok(reply.accepted(&record.task, || notes.end_of(&record.task.id)));
+            return Ok(
+                reply.accepted(&record.task, &record.payload, || notes.end_of(&record.task.id))
+            );
         };
         // Whoever pulls it would drop it too.
         let _ = backlog.streams().delete(Stream::Tasks, record.message).await;
@@ -149,14 +152,19 @@ impl Admission {
     }
 
     /// Queues a task that ended without success again. `None` if somebody else was first.
-    pub async fn retry(&self, Note { seq, mut record }: Note) -> Result<Option<Task>> {
+    pub async fn retry(
+        &self,
+        Note { seq, mut record }: Note,
+        deadline: Deadline,
+    ) -> Result<Option<Task>> {
         let (backlog, notes) = (&self.backlog, &self.backlog.notes);
         backlog.provide().await?;
         let Some(task) = record.task.revive(Timestamp::now()) else { return Ok(None) };
         (record.task, record.after, record.output) = (task, Some(seq), Default::default());
         let payload = Payload::Held(record.payload.clone());
-        let mut stored =
-            self.store_all([(record, payload)].into(), &[None], Submitter::default()).await;
+        let mut stored = self
+            .store_all([(record, payload)].into(), &[None], Submitter { deadline, is_batch: false })
+            .await;
         let mut record = stored.pop().expect("one answer for each")?;
         // A daemon that has pulled the message already has written this note itself.
         if notes.put(&mut record, seq).await?.is_none() {
@@ -166,7 +174,7 @@ impl Admission {
             }
         }
         backlog.runner.accepted(backlog.name());
-        Ok(Some(record.task))
+        Ok(Some(record.into_task()))
     }
 
     /// `timeouts` has each record's own `submit_timeout`.

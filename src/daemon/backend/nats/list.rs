@@ -1,18 +1,28 @@
-//! Walks a pool's tasks: to list them, and to retry those that failed.
+//! Walks a pool's tasks, to list and to count them. NATS has no index of them but the list of
+//! failures, so a search reads every task until it has enough.
+
+use std::time::{Duration, Instant};
 
 use async_nats::jetstream::message::StreamMessage;
+use futures_util::future::try_join_all;
 
-use super::admit::Admission;
 use super::backlog::Backlog;
 use super::notes::{FAILED, Note, Notes, is_retained};
 use super::record::Record;
 use super::streams::{Stream, Streams};
-use crate::daemon::backend::interface::{Filter, Retried};
+use crate::daemon::backend::filter::{Count, Filter, States};
+use crate::daemon::backend::interface::READ_BYTES;
 use crate::daemon::backend::position::Position;
-use crate::daemon::task::{Result, StateName, Task, TaskError, TaskId};
+use crate::daemon::task::{Result, StateName, Task, TaskId, Timestamp};
 
 /// The most messages, and about the most bytes, that one page looks at.
 const EFFORT: (usize, usize) = (2000, 32 << 20);
+/// The most messages that are asked for at once.
+const AT_ONCE: usize = 16;
+/// How long a count goes on before it is given as partial.
+const COUNT_FOR: Duration = Duration::from_secs(2);
+/// An outcome is taken to be stored no sooner than this before its time, whatever the clocks say.
+const SKEW: Duration = Duration::from_secs(600);
 
 /// A position is a message of the backlog among the unfinished tasks, and a note among the finished.
 pub const START: Position<u64> = Position::Unfinished(u64::MAX);
@@ -25,72 +35,83 @@ pub async fn list(
     limit: usize,
     tasks: &mut Vec<Task>,
 ) -> Result<Option<Position<u64>>> {
-    let (notes, streams, state) = (&backlog.notes, backlog.streams(), filter.state);
+    let (notes, streams, states) = (&backlog.notes, backlog.streams(), filter.states);
     let counts = streams.count(Stream::Tasks, &backlog.consumers.load_full()).await?;
     let last_note = streams.count(Stream::Notes, &[]).await?.last;
-    let newest = if state == Some(StateName::Running) { counts.last_taken } else { counts.last };
-    let only_failed = state == Some(StateName::Failed);
-    let mut bytes = 0;
-    for _ in 0..EFFORT.0 {
-        let message = match position {
-            Position::Unfinished(_) if state.is_some_and(StateName::is_final) => None,
-            Position::Unfinished(below) => {
-                before(streams, Stream::Tasks, ">", below.min(newest + 1)).await?
+    let only_running = states == States::of(&[StateName::Running]);
+    let newest = if only_running { counts.last_taken } else { counts.last };
+    let retain = backlog.wanted.load().service.retain;
+    let (mut looked, mut bytes) = (0, 0);
+    while looked < EFFORT.0 && bytes <= EFFORT.1 {
+        let messages = match position {
+            Position::Unfinished(below) if states.has_unfinished() => {
+                last_few(streams, Stream::Tasks, ">", below.min(newest + 1)).await?
             }
-            Position::Finished(_) if state.is_some_and(|state| !state.is_final()) => None,
-            Position::Finished(below) => {
-                let subjects = if only_failed { FAILED } else { ">" };
-                before(streams, Stream::Notes, subjects, below.min(last_note + 1)).await?
+            Position::Finished(below) if states.has_final() => {
+                last_few(streams, Stream::Notes, subjects(filter), below.min(last_note + 1)).await?
             }
+            _ => Vec::new(),
         };
-        let Some(message) = message else {
+        if messages.is_empty() {
             let Position::Unfinished(_) = position else { return Ok(None) };
             position = Position::Finished(u64::MAX);
             continue;
-        };
-        if tasks.len() == limit || bytes > EFFORT.1 {
-            break;
         }
-        bytes += message.payload.len();
-        let (Position::Unfinished(below) | Position::Finished(below)) = &mut position;
-        *below = message.sequence;
-        let record = match position {
-            Position::Unfinished(_) => unfinished(notes, message).await?,
-            Position::Finished(_) if only_failed => {
-                failed(notes, &message).await?.map(|it| it.record)
-            }
-            Position::Finished(_) => finished(notes, message, filter).await?,
+        let read = async |message: &StreamMessage| match position {
+            Position::Unfinished(_) => unfinished(notes, message, filter).await,
+            Position::Finished(_) => Ok(outcome(notes, message, filter).await?.map(|it| it.record)),
         };
-        match record.map(Record::into_task) {
-            Some(task) if !is_retained(&task, backlog.wanted.load().service.retain) => {
-                return Ok(None);
+        let records = try_join_all(messages.iter().map(read)).await?;
+        for (message, record) in messages.iter().zip(records) {
+            if tasks.len() == limit {
+                return Ok(Some(position));
             }
-            task => tasks.extend(task.filter(|task| filter.matches(task))),
+            (looked, bytes) = (looked + 1, bytes + message.payload.len());
+            let stored = Timestamp::from(std::time::SystemTime::from(message.time));
+            let is_too_old = filter.since.is_some_and(|since| stored + SKEW < since)
+                || Timestamp::now().since(stored + SKEW) > retain;
+            match &mut position {
+                Position::Finished(_) if is_too_old => return Ok(None),
+                Position::Unfinished(below) | Position::Finished(below) => {
+                    *below = message.sequence
+                }
+            }
+            let task = record.map(Record::into_task);
+            tasks.extend(task.filter(|task| is_retained(task, retain) && filter.matches(task)));
         }
     }
     Ok(Some(position))
 }
 
-pub async fn retry_failed(backlog: &Backlog, admission: &Admission) -> Result<Retried> {
-    let (streams, retain) = (backlog.streams(), backlog.wanted.load().service.retain);
-    let last = streams.count(Stream::Notes, &[]).await?.last;
-    let (mut from, mut done) = (1, Retried::default());
-    while let Some(entry) =
-        streams.next(Stream::Notes, FAILED, from).await?.filter(|entry| entry.sequence <= last)
-    {
-        from = entry.sequence + 1;
-        let note = failed(&backlog.notes, &entry).await?;
-        match note.filter(|note| is_retained(&note.record.task, retain)) {
-            Some(_) if done.remaining > 0 => done.remaining += 1,
-            Some(note) => match admission.retry(note).await {
-                Ok(task) => done.retried += u64::from(task.is_some()),
-                Err(TaskError::Full(_)) => done.remaining = 1,
-                Err(error) => return Err(error),
-            },
-            None => streams.delete(Stream::Notes, entry.sequence).await?,
-        }
+pub async fn count(backlog: &Backlog, filter: &Filter) -> Result<Count> {
+    let (mut count, mut next, began) = (Count::default(), Some(START), Instant::now());
+    while let Some(position) = next.filter(|_| began.elapsed() < COUNT_FOR) {
+        let mut tasks = Vec::new();
+        next = list(backlog, filter, position, 200, &mut tasks).await?;
+        tasks.iter().for_each(|task| count.add(task.state.name(), 1));
     }
-    Ok(done)
+    count.is_partial = next.is_some();
+    Ok(count)
+}
+
+/// The notes that lead to the outcomes that a filter can match.
+pub fn subjects(filter: &Filter) -> &'static str {
+    if filter.states == States::of(&[StateName::Failed]) { FAILED } else { ">" }
+}
+
+/// Some of the last messages below `below`, newest first. None if there are no more.
+async fn last_few(
+    streams: &Streams,
+    stream: Stream,
+    subjects: &str,
+    below: u64,
+) -> Result<Vec<StreamMessage>> {
+    let Some(last) = before(streams, stream, subjects, below).await? else { return Ok(Vec::new()) };
+    // Only a walk through every subject can guess numbers. The first size stands for the rest.
+    let more = if subjects == ">" { AT_ONCE.min(READ_BYTES / (1 + last.payload.len())) } else { 0 };
+    let numbers = (1..last.sequence).rev().take(more);
+    let earlier = try_join_all(numbers.map(|number| streams.get(stream, number))).await?;
+    Ok([last].into_iter().chain(earlier.into_iter().flatten()).collect())
 }
 
 /// The last message below `below` that matches. NATS searches only forwards, so this widens its
@@ -116,34 +137,40 @@ async fn before(
     }
 }
 
-/// The task that a message of the backlog stands for.
-async fn unfinished(notes: &Notes, message: StreamMessage) -> Result<Option<Record>> {
+/// The task that a message of the backlog stands for, unless it cannot match.
+async fn unfinished(
+    notes: &Notes,
+    message: &StreamMessage,
+    filter: &Filter,
+) -> Result<Option<Record>> {
     let seq = message.sequence;
-    let Some(record) = Record::decode(message.payload).and_then(|record| record.stored_as(seq))
-    else {
+    let record = Record::decode(message.payload.clone()).and_then(|record| record.stored_as(seq));
+    let Some(mut record) = record.filter(|record| filter.may_match(&record.task)) else {
         return Ok(None);
     };
-    let record = notes.latest(&record.task.id).await?.map_or(record, |note| note.record);
+    if let Some(note) = notes.latest(&record.task.id).await? {
+        (record.task, record.message) = (note.record.task, note.record.message);
+    }
     Ok(Some(record).filter(|record| record.message == seq && !record.task.has_ended()))
 }
 
-/// A note, if it is a matching outcome that still stands.
-async fn finished(notes: &Notes, note: StreamMessage, filter: &Filter) -> Result<Option<Record>> {
-    let record = Record::decode(note.payload);
-    match record.filter(|record| record.task.has_ended() && filter.matches(&record.task)) {
-        Some(record) if record.task.can_be_retried() => {
-            let latest = notes.latest(&record.task.id).await?;
-            Ok(latest.filter(|latest| latest.seq == note.sequence).map(|_| record))
+/// The outcome that a message of [`subjects`] is or names, if it matches and still stands.
+pub async fn outcome(
+    notes: &Notes,
+    message: &StreamMessage,
+    filter: &Filter,
+) -> Result<Option<Note>> {
+    let is_wanted = |record: &Record| record.task.has_ended() && filter.matches(&record.task);
+    let (seq, id) = if subjects(filter) == FAILED {
+        let entry = str::from_utf8(&message.payload).ok().and_then(|text| text.split_once(' '));
+        let Some((seq, id)) = entry else { return Ok(None) };
+        (seq.parse().unwrap_or(0), TaskId(id.into()))
+    } else {
+        match Record::decode(message.payload.clone()).filter(is_wanted) {
+            Some(record) if record.task.can_be_retried() => (message.sequence, record.task.id),
+            // Nothing follows a success.
+            record => return Ok(record.map(|record| Note { seq: message.sequence, record })),
         }
-        record => Ok(record),
-    }
-}
-
-/// The outcome that an entry in the list of failures names, if it still stands.
-async fn failed(notes: &Notes, entry: &StreamMessage) -> Result<Option<Note>> {
-    let Some((seq, id)) = str::from_utf8(&entry.payload).ok().and_then(|text| text.split_once(' '))
-    else {
-        return Ok(None);
     };
-    Ok(notes.latest(&TaskId(id.into())).await?.filter(|note| seq.parse() == Ok(note.seq)))
+    Ok(notes.latest(&id).await?.filter(|note| note.seq == seq && is_wanted(&note.record)))
 }

@@ -11,6 +11,7 @@
 
 mod admit;
 mod backlog;
+mod bulk;
 mod connection;
 mod deliveries;
 mod dispatch;
@@ -31,6 +32,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
+use bytes::Bytes;
 use futures_util::future::try_join_all;
 use parking_lot::Mutex;
 
@@ -38,10 +40,12 @@ use self::backlog::{Backlog, Wanted};
 use self::connection::Connection;
 use self::notes::{Note, Notes, is_retained};
 use self::pool::NatsPool;
+use self::record::Record;
 use self::streams::Streams;
+use super::filter::{Count, Filter};
 use super::interface::{
-    Backend, Filter, Found, GivenUp, Page, READ_BYTES, Retried, SharedBacklog, Submission,
-    Undelivered, Want,
+    Backend, Cancelled, Deadline, Found, GivenUp, Page, READ_BYTES, Retried, Round, SharedBacklog,
+    Submission, Undelivered, Want,
 };
 use super::runner::Runner;
 use crate::config::{NatsSettings, Settings};
@@ -84,8 +88,30 @@ impl Nats {
         Ok(note.filter(|note| is_retained(&note.record.task, *self.retain.lock())))
     }
 
+    /// A task with its payload, which is in its message until it has ended.
+    async fn record(&self, id: &TaskId) -> Result<Option<Record>> {
+        loop {
+            let Some(Note { seq, mut record }) = self.note(id).await? else { return Ok(None) };
+            if seq > 0 && !record.task.has_ended() {
+                match self.notes_of(id)?.message(record.message).await? {
+                    Some(message) => record.payload = message.payload,
+                    None if self.note(id).await?.is_some_and(|now| now.seq != seq) => continue,
+                    None => {}
+                }
+            }
+            return Ok(Some(record));
+        }
+    }
+
+    /// Whether a list or a count goes through a pool. Only one that names it fails for want of NATS.
+    fn is_searched(&self, backlog: &Backlog, filter: &Filter, is_under_way: bool) -> bool {
+        let needed = is_under_way || filter.pool.is_some() && backlog.wanted.load().pool.shared;
+        let available = backlog.exists() && self.connection.is_connected();
+        filter.has_pool(backlog.name()) && (needed || available)
+    }
+
     async fn find_one(&self, id: TaskId, want: Want) -> Result<(TaskId, Option<Found>)> {
-        let Some(Note { record, .. }) = self.note(&id).await? else { return Ok((id, None)) };
+        let Some(record) = self.record(&id).await? else { return Ok((id, None)) };
         // A copy, since a slice would keep the payload too.
         let output = if want.output { record.output.to_vec().into() } else { Default::default() };
         let waits = want.end && !record.task.has_ended();
@@ -148,13 +174,9 @@ impl Backend for Nats {
             Some(None) => return Err(TaskError::BadCursor),
         };
         let mut page = Page::default();
-        let (pools, only) = (self.pools.lock().clone(), filter.pool.as_ref());
+        let pools = self.pools.lock().clone();
         for (name, NatsPool { backlog, .. }) in pools.iter().map(|(name, pool)| (name, &**pool)) {
-            // Only a list that asks for a shared pool fails for want of NATS.
-            let needed = after.is_some() || only.is_some() && backlog.wanted.load().pool.shared;
-            let available = backlog.exists() && self.connection.is_connected();
-            let is_listed = only.is_none_or(|only| only == name) && filter.scope.has_pool(name);
-            if **name < *first || !is_listed || !(needed || available) {
+            if **name < *first || !self.is_searched(backlog, filter, after.is_some()) {
                 continue;
             }
             let position = if name == first { position } else { list::START };
@@ -166,6 +188,29 @@ impl Backend for Nats {
             }
         }
         Ok(page)
+    }
+
+    async fn count(&self, filter: &Filter) -> Result<Count> {
+        let pools = Vec::from_iter(self.pools.lock().values().cloned());
+        let searched = pools.iter().filter(|pool| self.is_searched(&pool.backlog, filter, false));
+        let counts = Vec::from_iter(searched.map(|pool| list::count(&pool.backlog, filter)));
+        let mut all = Count::default();
+        try_join_all(counts).await?.into_iter().for_each(|count| all += count);
+        Ok(all)
+    }
+
+    async fn payload(&self, id: &TaskId) -> Result<Option<Bytes>> {
+        let record = self.record(id).await?.filter(|record| record.task.needs_payload());
+        Ok(record.map(|record| record.payload))
+    }
+
+    async fn cancel_all(&self, pool: &str, filter: &Filter) -> Result<Cancelled> {
+        let Some(pool) = self.pool(pool).ok().filter(|pool| pool.backlog.exists()) else {
+            return Ok(Cancelled::default());
+        };
+        let filter = filter.clone();
+        let cancel = tokio::spawn(async move { bulk::cancel(&pool.backlog, filter).await });
+        cancel.await.unwrap_or(Err(TaskError::Stopping))
     }
 
     async fn cancel(&self, id: &TaskId) -> Result<()> {
@@ -180,12 +225,12 @@ impl Backend for Nats {
 
     async fn retry(&self, task: Task) -> Result<Option<Task>> {
         let Some(note) = self.note(&task.id).await? else { return Ok(None) };
-        self.pool(&task.pool)?.admission.retry(note).await
+        self.pool(&task.pool)?.admission.retry(note, Deadline(None)).await
     }
 
-    async fn retry_failed(&self, pool: &str) -> Result<Retried> {
+    async fn retry_all(&self, pool: &str, filter: &Filter, round: Round<'_>) -> Result<Retried> {
         match self.pool(pool).ok().filter(|pool| pool.backlog.exists()) {
-            Some(pool) => list::retry_failed(&pool.backlog, &pool.admission).await,
+            Some(pool) => bulk::retry(&pool.backlog, &pool.admission, filter, round).await,
             None => Ok(Retried::default()),
         }
     }

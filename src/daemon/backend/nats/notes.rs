@@ -51,7 +51,7 @@ impl Notes {
         self.0.connection.swap(self.0.subject(Stream::Notes, &record.task.id.0), last, body).await
     }
 
-    async fn message(&self, seq: u64) -> Result<Option<Record>> {
+    pub async fn message(&self, seq: u64) -> Result<Option<Record>> {
         let message = self.0.get(Stream::Tasks, seq).await?;
         Ok(message.and_then(|message| Record::decode(message.payload)?.stored_as(seq)))
     }
@@ -87,7 +87,10 @@ impl Notes {
         let wait = async move {
             loop {
                 match notes.follow(&id).await {
-                    Ok(record) => return Some((record.task, record.output)),
+                    Ok(mut record) => {
+                        let output = std::mem::take(&mut record.output);
+                        return Some((record.into_task(), output));
+                    }
                     Err(_) => tokio::time::sleep(AGAIN).await,
                 }
             }

@@ -6,7 +6,7 @@ use serde_json::{Map, Value};
 
 use crate::daemon::backend::format_1;
 use crate::daemon::backend::interface::NewTask;
-use crate::daemon::task::{Idempotency, Task, TaskId, TaskState, Timestamp, Wait};
+use crate::daemon::task::{Idempotency, Task, TaskId, TaskState, Timestamp, Wait, input_of};
 
 /// The format that this version writes. Records of format 1 do not give their number.
 const FORMAT: u32 = 2;
@@ -91,9 +91,9 @@ impl Record {
         self.encode(true, most)
     }
 
-    /// As a note. Only one that can be retried needs the payload, as it has no message any more.
+    /// As a note. Only one that has ended holds the payload, as it has no message any more.
     pub fn as_note(&mut self, most: usize) -> Bytes {
-        self.encode(self.task.can_be_retried(), most)
+        self.encode(self.task.has_ended() && self.task.needs_payload(), most)
     }
 
     /// To fit in `most` bytes it cuts the output, and then the stderr and error.
@@ -127,8 +127,9 @@ impl Record {
         }
     }
 
-    /// The task as it stands by this machine's clock.
+    /// The task as it stands by this machine's clock. The record must have its payload, if any is kept.
     pub fn into_task(mut self) -> Task {
+        self.task.input = self.task.needs_payload().then(|| input_of(&self.payload));
         if self.task.state.wait().is_some_and(|wait| wait.due <= Timestamp::now()) {
             self.task.come_due();
         }

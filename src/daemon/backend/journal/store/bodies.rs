@@ -5,8 +5,9 @@ use rusqlite::types::ValueRef;
 use rusqlite::{Result, Row};
 
 use super::columns::int;
-use super::rows::checksum;
+use super::rows::{checksum, is_corruption};
 use super::tables::{Seq, Store};
+use crate::daemon::task::{INPUT_BYTES, input_of};
 
 /// The largest body that stands in a row. With the other columns, it fits in a page.
 const INLINE: usize = 3 << 10;
@@ -55,6 +56,10 @@ impl Body {
         if self.inline.is_empty() { ValueRef::Null } else { ValueRef::Blob(&self.inline) }
     }
 
+    pub fn is_kept(&self) -> bool {
+        (self.size, self.checksum) != (Self::NONE.size, Self::NONE.checksum)
+    }
+
     pub fn size(&self) -> usize {
         self.size as usize
     }
@@ -101,6 +106,24 @@ impl Store {
             bytes = self.first(&sql, [key], copy)?.unwrap_or_default().into();
         }
         Ok((checksum([ValueRef::Blob(&bytes)]) == body.checksum).then_some(bytes))
+    }
+
+    /// A task's payload, unless it is damaged or is not kept.
+    pub fn payload(&self, seq: Seq, body: &Body) -> Result<Option<Bytes>> {
+        self.body(Apart::Payload(seq), body)
+    }
+
+    /// The start of that payload. Of a large one it reads no more, and so cannot check it.
+    pub fn input(&self, seq: Seq, body: &Body) -> Result<Option<String>> {
+        if !body.is_apart() {
+            return Ok(self.payload(seq, body)?.map(|payload| input_of(&payload)));
+        }
+        let mut start = [0; INPUT_BYTES];
+        let blob = self.db.blob_open(c"main", c"payloads", c"bytes", seq, true);
+        match blob.and_then(|blob| blob.read_at_exact(&mut start, 0)) {
+            Err(error) if is_corruption(&error) => Err(error),
+            read => Ok(read.ok().map(|()| input_of(&start))),
+        }
     }
 
     /// Deletes what is kept apart of a body, or of one whose row is damaged.

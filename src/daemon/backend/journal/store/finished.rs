@@ -7,6 +7,7 @@ use super::bodies::{Apart, Body};
 use super::columns::{self, int, time};
 use super::rows::{FINISHED, Stored, report_damage};
 use super::tables::{OVERHEAD, PAGE, Seq, Store};
+use super::terms;
 use crate::daemon::task::{Task, TaskState};
 
 pub struct FinishedRow {
@@ -26,7 +27,7 @@ impl FinishedRow {
 }
 
 fn size(task: &Task, payload: &Body, output: &Body) -> usize {
-    OVERHEAD + task.pool.len() + task.size() + payload.size() + output.size()
+    OVERHEAD + task.pool.len() + task.size() + terms::size(task) + payload.size() + output.size()
 }
 
 impl Store {
@@ -44,7 +45,7 @@ impl Store {
         if payload.is_none() && self.finished(seq)?.sound().is_some() {
             return Ok(None);
         }
-        let kept = payload.filter(|_| task.can_be_retried());
+        let kept = payload.filter(|_| task.needs_payload());
         if kept.is_none() {
             self.forget_body(Apart::Payload(seq), payload)?;
         }
@@ -70,6 +71,7 @@ impl Store {
         self.tally.last_turn = self.tally.last_turn.max(turn);
         self.tally.bytes[usize::from(task.can_be_retried())] += size(task, payload, output) as i64;
         let end = [columns::ending(how), int(turn), time(at), int(age), int(output_cut)];
+        self.add_terms(seq, turn, task)?;
         let options = columns::options_json(&task.options);
         let task = columns::of_task(seq, task, &options);
         let checked = [&task[..], &end, &output.columns(), &payload.columns()];
@@ -90,6 +92,7 @@ impl Store {
         self.tally.bytes[usize::from(row.task.can_be_retried())] -= row.size() as i64;
         self.count_written(row.size().min(PAGE));
         self.run(&FINISHED.delete, [seq])?;
+        self.forget_terms(seq, row.turn, &row.task)?;
         if row.task.options.callback.is_some() && self.outlives_its_task(row.turn)? {
             return Ok(());
         }

@@ -5,11 +5,12 @@ use std::time::Duration;
 use rusqlite::Result;
 
 use super::bodies::Apart;
-use super::columns::ENDINGS;
 use super::rows::{FINISHED, Stored};
 use super::tables::{Seq, Store};
+use super::turns::Order;
 use crate::config::Settings;
-use crate::daemon::task::Timestamp;
+use crate::daemon::backend::filter::{Filter, States};
+use crate::daemon::task::{StateName, Timestamp};
 
 /// The oldest tasks are looked up this many at a time, since a look visits every pool.
 const LOOK_AHEAD: usize = 16_384;
@@ -108,8 +109,10 @@ impl Store {
     /// The first to have ended of the tasks that succeeded (0), or of the others (1).
     fn oldest(&mut self, kind: usize) -> Result<Option<(i64, Seq)>> {
         if self.oldest[kind].queue.is_empty() && self.tally.bytes[kind] != 0 {
-            let endings = [&ENDINGS[..1], &ENDINGS[1..]][kind];
-            let next = self.earliest(None, endings, self.oldest[kind].up_to, LOOK_AHEAD)?;
+            let states = [States::of(&[StateName::Succeeded]), States::UNSUCCESSFUL][kind];
+            let turns = self.oldest[kind].up_to + 1..i64::MAX;
+            let runs = self.runs(&Filter { states, ..Filter::default() }, turns.clone())?;
+            let next = self.merge(&runs, Order::Earliest, turns, LOOK_AHEAD)?;
             match next.last() {
                 Some((turn, _)) => self.oldest[kind].up_to = *turn,
                 // Damaged rows, whose sizes are unknown, have left these bytes behind.
@@ -122,6 +125,7 @@ impl Store {
 
     fn forget_damaged(&mut self, turn: i64, seq: Seq) -> Result<()> {
         self.run(&FINISHED.delete, [seq])?;
+        self.forget_terms_of_damaged(turn)?;
         self.forget_body(Apart::Payload(seq), None)?;
         if !self.outlives_its_task(turn)? {
             self.forget_body(Apart::Output { turn }, None)?;

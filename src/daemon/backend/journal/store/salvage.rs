@@ -39,7 +39,8 @@ pub fn salvage(old: &Store, new: &mut Store) -> Result<Losses> {
     )?;
     let mut bytes = [0; 2];
     each(&new.db, "SELECT * FROM finished", |row| {
-        let row = new.read_finished(row)?;
+        let (seq, row) = (row.get(0)?, new.read_finished(row)?);
+        new.add_terms(seq, row.turn, &row.task)?;
         bytes[usize::from(row.task.can_be_retried())] += row.size() as i64;
         Ok(())
     })?;

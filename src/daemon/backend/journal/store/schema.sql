@@ -42,7 +42,7 @@ CREATE TABLE live (
     payload          BLOB
 );
 
--- Tasks that have ended. One that succeeded keeps no payload.
+-- Tasks that have ended. One that succeeded has its payload only under `keep_payload`.
 CREATE TABLE finished (
     seq              INTEGER PRIMARY KEY,
     pool             TEXT,
@@ -66,6 +66,17 @@ CREATE TABLE finished (
     payload          BLOB
 );
 CREATE INDEX finished_in_turn ON finished (pool, ending, turn);
+
+-- An index of the finished tasks by each of their labels, their key and their caller. It has no
+-- checksums, since a task that it leads to is checked against its own row.
+CREATE TABLE terms (
+    pool   TEXT,
+    term   TEXT,  -- "l:LABEL", "k:KEY" or "c:CALLER"
+    ending INTEGER,
+    turn   INTEGER,
+    seq    INTEGER,
+    PRIMARY KEY (pool, term, ending, turn)
+) WITHOUT ROWID;
 
 CREATE TABLE payloads (seq INTEGER PRIMARY KEY, bytes BLOB);
 

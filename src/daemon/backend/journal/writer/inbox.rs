@@ -14,7 +14,7 @@ use crate::daemon::task::TaskError;
 /// What a write counts for, beyond its own bytes.
 const WRITE_BYTES: usize = 512;
 /// The fewest background writes that a commit takes, if there are so many.
-const BACKGROUND_WRITES: usize = 1024;
+const BACKGROUND_WRITES: usize = 4096;
 
 /// A change to the journal, and what follows from it.
 pub trait Write: Send {

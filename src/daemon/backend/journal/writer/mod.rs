@@ -74,6 +74,15 @@ impl Writer {
         self.0.push(Box::new(write), Kind::Background, false);
     }
 
+    /// Returns once every write so far is on disk, those in the background too.
+    pub async fn catch_up(&self) -> Result<(), TaskError> {
+        let (reply, answer) = oneshot::channel();
+        let nothing = |_: &mut Store| Ok(None::<()>);
+        let change = Change { apply: nothing, applied: None, synced: drop, reply };
+        self.0.push(Box::new(change), Kind::Background, true);
+        answer.await.unwrap_or(Err(TaskError::Stopping))
+    }
+
     /// Reads what is on disk. The read is queued at once, even if the future is never polled.
     pub fn read<T, F>(&self, read: F) -> impl Future<Output = Result<T, TaskError>> + use<T, F>
     where

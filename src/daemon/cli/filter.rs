@@ -1,0 +1,138 @@
+//! The flags that choose tasks, and the requests that read what they choose.
+
+use anyhow::Result;
+use serde::{Serialize, Serializer};
+
+use super::client::{Client, query};
+use super::term;
+use crate::daemon::backend::States;
+use crate::daemon::wire::{Count, MAX_PAGE, Moment, StateName, Task, TaskPage};
+
+#[derive(Clone, Default, clap::Args, Serialize)]
+#[group(id = "filter")]
+#[command(next_help_heading = "Which tasks")]
+pub struct FilterFlags {
+    /// Only those in this state, or in one of several with commas between them
+    #[arg(short, long, value_delimiter = ',')]
+    #[serde(skip_serializing_if = "Vec::is_empty", serialize_with = "with_commas")]
+    pub state: Vec<StateName>,
+    /// Only those that have this label
+    #[arg(long, value_parser = clap::builder::NonEmptyStringValueParser::new())]
+    pub label: Option<String>,
+    /// Only those that have this key
+    #[arg(long)]
+    pub key: Option<String>,
+    /// Only those that ended or, if unfinished, were accepted since then: 15m, or 2027-01-04T14:00:00Z
+    #[arg(long, value_name = "TIME")]
+    pub since: Option<Moment>,
+    /// The same for before then
+    #[arg(long, value_name = "TIME")]
+    pub until: Option<Moment>,
+}
+
+fn with_commas<S: Serializer>(states: &[StateName], serializer: S) -> Result<S::Ok, S::Error> {
+    States::of(states).serialize(serializer)
+}
+
+impl FilterFlags {
+    pub fn is_empty(&self) -> bool {
+        query(self).is_empty()
+    }
+
+    pub fn in_states(&self, states: States) -> Self {
+        Self { state: states.iter().collect(), ..self.clone() }
+    }
+
+    /// The command that does `verb` to these tasks, as a shell takes it.
+    pub fn command(&self, verb: &str, pool: Option<&str>) -> String {
+        let states = Vec::from_iter(self.state.iter().map(|state| state.as_str())).join(",");
+        let flags = [
+            ("pool", pool.map(String::from)),
+            ("label", self.label.clone()),
+            ("key", self.key.clone()),
+            ("state", Some(states).filter(|states| !states.is_empty())),
+            ("since", self.since.map(|since| since.to_string())),
+            ("until", self.until.map(|until| until.to_string())),
+        ];
+        let flag = |(name, value): (&str, Option<String>)| {
+            let value = term::line(&value?);
+            let is_plain = |c: char| c.is_ascii_alphanumeric() || "-_.,:".contains(c);
+            Some(match value.chars().all(is_plain) && value.starts_with(|c| c != '-') {
+                true => format!(" --{name} {value}"),
+                false => format!(" --{name}='{}'", value.replace('\'', r"'\''")),
+            })
+        };
+        format!("hotpool {verb}{}", String::from_iter(flags.into_iter().filter_map(flag)))
+    }
+
+    fn list_path(&self, pool: Option<&str>) -> String {
+        format!("/v1/tasks?{}&{}", query(self), query(&[("pool", pool)]))
+    }
+
+    pub fn pages(&self, pool: Option<&str>) -> Pages {
+        Pages { path: self.list_path(pool), after: Some(None) }
+    }
+
+    /// The daemon's count, which may be partial.
+    pub async fn quick_count(&self, client: &Client, pool: Option<&str>) -> Result<Count> {
+        let page: TaskPage =
+            client.get(&format!("{}&limit=1&count=true", self.list_path(pool))).await?;
+        Ok(page.count.unwrap_or_default())
+    }
+
+    pub async fn count(&self, client: &Client, pool: Option<&str>) -> Result<u64> {
+        if let Count { total, exact: true, .. } = self.quick_count(client, pool).await? {
+            return Ok(total);
+        }
+        let (mut pages, mut total) = (self.pages(pool), 0);
+        while let Some(tasks) = pages.next(client, usize::MAX).await? {
+            total += tasks.len() as u64;
+        }
+        Ok(total)
+    }
+}
+
+/// A list, a page at a time.
+pub struct Pages {
+    path: String,
+    /// `None` after the last page.
+    after: Option<Option<String>>,
+}
+
+impl Pages {
+    /// Up to `most` more tasks, which may be none, or `None` after the last.
+    pub async fn next(&mut self, client: &Client, most: usize) -> Result<Option<Vec<Task>>> {
+        let Some(after) = &self.after else { return Ok(None) };
+        let (limit, after) = (most.min(MAX_PAGE as usize), query(&[("after", after)]));
+        let page: TaskPage = client.get(&format!("{}&limit={limit}&{after}", self.path)).await?;
+        self.after = page.next.map(Some);
+        Ok(Some(page.tasks))
+    }
+}
+
+/// The pool that is named or, with none, all those of the file and those that have left it with tasks.
+pub async fn pools(
+    client: &Client,
+    named: Option<String>,
+    with_removed: bool,
+) -> Result<Vec<String>> {
+    if let Some(pool) = named {
+        return Ok(vec![pool]);
+    }
+    let status = client.status().await?;
+    let removed =
+        status.orphaned.into_iter().map(|orphaned| orphaned.pool).filter(|_| with_removed);
+    Ok(std::collections::BTreeSet::from_iter(status.pools.into_keys().chain(removed))
+        .into_iter()
+        .collect())
+}
+
+impl clap::ValueEnum for StateName {
+    fn value_variants<'a>() -> &'a [Self] {
+        &Self::ALL
+    }
+
+    fn to_possible_value(&self) -> Option<clap::builder::PossibleValue> {
+        Some(self.as_str().into())
+    }
+}
