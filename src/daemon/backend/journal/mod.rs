@@ -206,9 +206,10 @@ impl Backend for Journal {
     }
 
     async fn retry(&self, task: Task) -> Result<Option<Task>> {
-        let seq = self.seq(&task.id)?;
+        let (seq, input) = (self.seq(&task.id)?, task.input);
         let found = self.read(move |_, store| control::retryable(store, seq)).await?;
         let Some((task, payload_size)) = found else { return Ok(None) };
+        let task = Task { input, ..task };
         control::retry(&self.pools.get(&task.pool), seq, task, payload_size, false).await?.await
     }
 
