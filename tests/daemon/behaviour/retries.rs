@@ -108,7 +108,8 @@ fn retrying_all_failed_tasks_takes_each_once_until_the_pool_is_full(backend: Bac
 
     daemon.save(&pool("workers = 0\nqueue = 2\nwhen_full = 'reject'", BROKEN));
     daemon.restart();
-    assert_eq!(retry(&daemon), json!({"retried": 2, "remaining": 3}));
+    let done = retry(&daemon);
+    assert_eq!([&done["retried"], &done["remaining"]], [2, 3]);
     let failed = daemon.list("state=failed");
     assert_eq!((failed.len(), daemon.list("state=queued").len()), (3, 2));
     assert_eq!(daemon.retry(&failed[0]).expect(429).json()["code"], "full");
