@@ -7,13 +7,13 @@ use crate::reload;
 
 const ELSEWHERE: &str = "the cause is shown to a token for all pools";
 
-/// Leaves out other pools, and whatever may name them or a path of the daemon's.
+/// Leaves out other pools, and whatever may name them.
 pub fn status(mut status: Status, file: &reload::Status, scope: &Scope) -> Status {
     let is_own = |error: &&ConfigError| {
         let key = error.key.as_ref().and_then(|key| key.strip_prefix("pools."));
         key.and_then(|key| key.split('.').next()).is_some_and(|pool| scope.has_pool(pool))
     };
-    let ConfigStatus { hash, mut reloads, .. } = status.config;
+    let ConfigStatus { path, path_base64, hash, mut reloads, .. } = status.config;
     reloads.retain_mut(|reload| {
         reload.changes.retain(|change| change.pool.as_ref().is_some_and(|p| scope.has_pool(p)));
         reload.warnings.clear();
@@ -24,6 +24,8 @@ pub fn status(mut status: Status, file: &reload::Status, scope: &Scope) -> Statu
         (!pending.pools.is_empty()).then(|| pending.to_string())
     });
     status.config = ConfigStatus {
+        path,
+        path_base64,
         hash,
         reloads,
         error: file.error.as_ref().map(|error| match is_own(&error) {
@@ -32,7 +34,6 @@ pub fn status(mut status: Status, file: &reload::Status, scope: &Scope) -> Statu
         }),
         pending: pending.collect(),
         warnings: file.warnings.iter().filter(is_own).map(ToString::to_string).collect(),
-        ..ConfigStatus::default()
     };
     status.pools.retain(|pool, _| scope.has_pool(pool));
     status.orphaned.retain(|orphaned| scope.has_pool(&orphaned.pool));
