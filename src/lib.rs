@@ -59,8 +59,8 @@ pub use pool::{
 #[cfg(feature = "reload")]
 pub use reload::Pools;
 pub use sched::{
-    Backoff, ClassStats, Config, DEFAULT_CLASS, Draining, Histogram, InvalidConfig, Rate, Rejected,
-    Schedule, Stats, Ticket, Totals, WhenFull,
+    Backoff, ClassStats, Config, DEFAULT_CLASS, Draining, Histogram, InvalidConfig, KeyLimit,
+    KeyLimits, KeyReport, KeyStats, Rate, Rejected, Schedule, Stats, Ticket, Totals, WhenFull,
 };
 
 #[cfg(all(doctest, feature = "reload"))]

@@ -3,6 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
+use crate::sched::HoldBy;
 use crate::{Backoff, Rate, Schedule, WhenFull};
 
 /// One setting that differs. It displays as `workers 8 -> 16`, or as `headers changed`.
@@ -83,6 +84,10 @@ show! {
     std::collections::BTreeMap<String, u32> => |classes| {
         let entries: Vec<_> = classes.iter().map(|(name, n)| format!("{name} = {n}")).collect();
         format!("{{{}}}", entries.join(", "))
+    };
+    HoldBy => |hold_by| match hold_by {
+        HoldBy::Pool => "pool",
+        HoldBy::Key => "key",
     };
     WhenFull => |policy| policy.as_str();
     Schedule => |schedule| match schedule {

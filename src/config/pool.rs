@@ -13,6 +13,7 @@ use super::program::{self, CommandKeys, ProcessKeys, ProcessSettings, Program, P
 use super::scheduling::{self, SchedulingKeys};
 use super::url::{self, UrlKeys, UrlSettings};
 use super::values::Size;
+use crate::sched::HoldBy;
 use crate::{Config, WhenFull};
 
 const DEFAULT_MAX_BYTES: usize = 1 << 20;
@@ -270,6 +271,22 @@ fn check_shared(config: &Config, has_nats: bool) -> Result<(), Fault> {
         ("shared", "needs a [nats] table with a url")
     } else if config.per_key.is_some() {
         ("per_key", "cannot hold in a shared pool: two machines could run one key at once")
+    } else if config.queue_per_key.is_some() {
+        ("queue_per_key", "cannot hold in a shared pool: its backlog is not counted by key")
+    } else if config.rate_per_key.is_some() {
+        (
+            "rate_per_key",
+            "cannot hold in a shared pool: each machine would spend a key's whole rate",
+        )
+    } else if !config.keys.is_empty() {
+        ("keys", "cannot hold in a shared pool: no machine sees all of a key's tasks")
+    } else if config.fair_keys {
+        (
+            "fair_keys",
+            "cannot hold in a shared pool: its backlog is handed out in order, not by key",
+        )
+    } else if config.hold_by == HoldBy::Key {
+        ("hold_by", r#"is "key", but a shared backlog cannot pass over one key's tasks"#)
     } else if config.when_full == WhenFull::DropOldest {
         ("when_full", r#"is "drop-oldest", but a shared backlog never discards accepted work"#)
     } else if config.when_full == WhenFull::CallerRuns {

@@ -6,7 +6,8 @@ use super::change::{Change, compare};
 use super::de::keys;
 use super::error::{Fault, check_name};
 use super::values::{Count, Places, RateValue, Tries, WaitTime, Workers};
-use crate::{Config, Schedule, WhenFull};
+use crate::sched::HoldBy;
+use crate::{Config, KeyLimits, Schedule, WhenFull};
 
 keys! {
     pub(super) struct SchedulingKeys {
@@ -26,6 +27,18 @@ keys! {
         promote_after: Option<WaitTime>,
         /// Tasks with one key that may run at once. Default: no cap.
         per_key: Option<Count<1, { Config::MAX_WORKERS }>>,
+        /// Tasks with one key that may wait for a worker, within queue. Default: no cap.
+        queue_per_key: Option<Places<0>>,
+        /// How often tasks with one key may start, retries included. Default: no limit.
+        rate_per_key: Option<RateValue>,
+        /// Starts that an idle key may save up under rate_per_key. Default 1.
+        burst_per_key: Option<Places<1>>,
+        /// Limits for single keys, in place of those for all.
+        keys: Option<BTreeMap<String, KeyTable>>,
+        /// Keys take turns and share the room although they have no limit. Default false.
+        fair_keys: Option<bool>,
+        /// What a 429 or a Retry-After holds, in the daemon. Default "pool".
+        hold_by: Option<HoldByName>,
         /// How often tasks may start, retries included. Default: no limit.
         rate: Option<RateValue>,
         /// Starts that an idle pool may save up under rate. Default 1.
@@ -45,6 +58,18 @@ keys! {
         pub max_waiters: Option<Places<0>>,
         /// Tasks that may be delayed or backing off. Default 100000.
         max_scheduled: Option<Places<1>>,
+    }
+
+    #[serde(rename = "KeyLimits")]
+    struct KeyTable {
+        /// This key's tasks that may run at once.
+        per_key: Option<Count<1, { Config::MAX_WORKERS }>>,
+        /// This key's tasks that may wait for a worker.
+        queue_per_key: Option<Places<0>>,
+        /// How often this key's tasks may start.
+        rate_per_key: Option<RateValue>,
+        /// Starts that this key may save up.
+        burst_per_key: Option<Places<1>>,
     }
 
     #[serde(rename = "Backoff")]
@@ -82,6 +107,27 @@ enum ScheduleName {
     Weighted,
 }
 
+#[derive(serde::Deserialize)]
+#[cfg_attr(feature = "daemon", derive(schemars::JsonSchema))]
+#[serde(rename = "HoldBy", rename_all = "kebab-case")]
+enum HoldByName {
+    /// Every task of the pool.
+    Pool,
+    /// Only the tasks with the key of the one that was refused.
+    Key,
+}
+
+impl KeyTable {
+    fn limits(&self) -> KeyLimits {
+        KeyLimits {
+            per_key: self.per_key.as_ref().map(|cap| cap.0),
+            queue_per_key: self.queue_per_key.as_ref().map(|cap| cap.0),
+            rate_per_key: self.rate_per_key.as_ref().map(|rate| rate.0),
+            burst_per_key: self.burst_per_key.as_ref().map(|burst| burst.0 as u32),
+        }
+    }
+}
+
 pub(super) fn check(table: &SchedulingKeys) -> Result<Config, Fault> {
     let mut config = Config::new(table.workers.0).paused(table.paused.unwrap_or(false));
     macro_rules! copy {
@@ -93,6 +139,14 @@ pub(super) fn check(table: &SchedulingKeys) -> Result<Config, Fault> {
     }
     copy!(queue, promote_after, per_key, rate, burst as u32, retries as u32);
     copy!(submit_timeout, queue_timeout, timeout, max_waiters, max_scheduled);
+    copy!(queue_per_key, rate_per_key, burst_per_key as u32);
+    config.keys =
+        table.keys.iter().flatten().map(|(key, own)| (key.clone(), own.limits())).collect();
+    config.fair_keys = table.fair_keys == Some(true);
+    config.hold_by = match table.hold_by {
+        Some(HoldByName::Pool) | None => HoldBy::Pool,
+        Some(HoldByName::Key) => HoldBy::Key,
+    };
     config.when_full = match table.when_full {
         Some(WhenFullName::Block) | None => WhenFull::Block,
         Some(WhenFullName::Reject) => WhenFull::Reject,
@@ -121,22 +175,27 @@ pub(super) fn check(table: &SchedulingKeys) -> Result<Config, Fault> {
     Ok(config)
 }
 
-/// Defines what has to name every key.
+/// Defines what has to name every key. Those after the semicolon are too long to show.
 macro_rules! for_each_key {
-    ($($key:ident),+) => {
+    ($($key:ident),+; $($hidden:ident),+) => {
         pub(super) fn diff(old: &Config, new: &Config) -> Vec<Change> {
-            compare!(old, new, Config { shown: $($key),+; })
+            compare!(old, new, Config { shown: $($key),+; hidden: $($hidden),+; })
         }
 
         /// `config` with the values that `other` has for `keys`.
         pub(super) fn with_keys(config: &Config, other: &Config, keys: &[&str]) -> Config {
             let from = |key| if keys.contains(&key) { other } else { config };
-            Config { $($key: Clone::clone(&from(stringify!($key)).$key)),+ }
+            Config {
+                $($key: Clone::clone(&from(stringify!($key)).$key),)+
+                $($hidden: Clone::clone(&from(stringify!($hidden)).$hidden),)+
+            }
         }
     };
 }
 
 for_each_key! {
     workers, paused, queue, when_full, schedule, classes, promote_after, per_key, rate, burst,
-    submit_timeout, queue_timeout, timeout, retries, backoff, max_waiters, max_scheduled
+    submit_timeout, queue_timeout, timeout, retries, backoff, max_waiters, max_scheduled,
+    queue_per_key, rate_per_key, burst_per_key, fair_keys, hold_by;
+    keys
 }

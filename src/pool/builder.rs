@@ -59,8 +59,9 @@ impl Builder {
     pub fn build(self) -> Result<Pool, BuildError> {
         self.config.check()?;
         let executor = Executor::new(self.runtime).ok_or(BuildError::NoRuntime)?;
-        let Config { timeout, queue_timeout, submit_timeout, rate, .. } = self.config;
-        let timed = timeout.or(queue_timeout).or(submit_timeout).is_some() || rate.is_some();
+        let Config { timeout, queue_timeout, submit_timeout, rate, rate_per_key, .. } = self.config;
+        let timed = timeout.or(queue_timeout).or(submit_timeout).is_some()
+            || rate.or(rate_per_key).is_some();
         if timed && !executor.has_timers() {
             return Err(BuildError::NoTimers);
         }

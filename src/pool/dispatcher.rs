@@ -66,6 +66,7 @@ impl Dispatcher {
         let (sched, workers) =
             (Sched::new(config.clone(), id), Workers::new(executor.other_threads()));
         let current = Arc::new(Generation { number: 1, config: Arc::new(config), resources });
+        let keys = sched.key_hasher();
         Self {
             generation: ArcSwap::new(current.clone()),
             state: OwnCacheLines(Mutex::new(DispatchState::new(sched, workers, current))),
@@ -75,7 +76,7 @@ impl Dispatcher {
             executor,
             id,
             name,
-            keys: RandomState::new(),
+            keys,
             idle: Notify::new(),
             timer: Notify::new(),
             swapped: Arc::default(),

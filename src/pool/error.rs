@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::sched::{End, InvalidConfig};
+use crate::sched::{End, InvalidConfig, KeyLimit};
 
 /// Why a task was refused, or ended without a value.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -12,6 +12,9 @@ pub enum Error {
     /// `max_scheduled` is reached.
     #[error("the pool is full")]
     Full,
+    /// Refused: the task's key is at a limit of its own. Other keys may still have room.
+    #[error("the task's key is full: {0}")]
+    KeyFull(KeyLimit),
     /// Refused: no room came within `submit_timeout`.
     #[error("the pool had no room within submit_timeout")]
     SubmitTimeout,
@@ -52,7 +55,10 @@ impl Error {
     /// Whether the pool had no capacity for the task, which therefore never ran. The answer to
     /// give upstream is "try later", such as HTTP 429.
     pub fn is_overload(&self) -> bool {
-        matches!(self, Self::Full | Self::SubmitTimeout | Self::Dropped | Self::Expired)
+        matches!(
+            self,
+            Self::Full | Self::KeyFull(_) | Self::SubmitTimeout | Self::Dropped | Self::Expired
+        )
     }
 
     pub(super) fn from_end(end: End, class: Option<&str>) -> Self {
@@ -63,6 +69,7 @@ impl Error {
             End::Expired => Self::Expired,
             End::Deadlock => Self::Deadlock,
             End::Full => Self::Full,
+            End::KeyFull(limit) => Self::KeyFull(limit),
             End::SubmitTimeout => Self::SubmitTimeout,
             End::Closed => Self::Closed,
             End::UnknownClass => Self::UnknownClass(class.unwrap_or_default().into()),

@@ -40,6 +40,14 @@ impl Limiter {
         }
     }
 
+    /// Lifts the hold of every key.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn lift_key_holds(&self) {
+        if let Some(pool) = self.pool.upgrade() {
+            pool.turn(|state, _| state.sched.lift_key_holds());
+        }
+    }
+
     /// Starts no task for this long. It replaces this owner's earlier hold, so zero lifts that.
     pub fn hold(&self, duration: Duration) {
         if let Some(pool) = self.pool.upgrade() {

@@ -16,6 +16,7 @@ mod generation;
 mod group;
 mod handle;
 mod job;
+mod keys;
 mod limiter;
 mod map;
 #[cfg(all(test, feature = "model"))]

@@ -37,11 +37,19 @@ impl<'a> TaskBuilder<'a> {
         self
     }
 
-    /// Gives the task a key, for `per_key`. Keys are told apart by their hash, so use one type
-    /// throughout: `&str` and `String` agree, but `1u32` and `1u64` differ.
+    /// Gives the task a key, for the limits on keys. Keys are told apart by their hash, so use one
+    /// type throughout: `&str` and `String` agree, but `1u32` and `1u64` differ.
     pub fn key(mut self, key: impl Hash) -> Self {
         self.request.key = Some(self.dispatcher().keys.hash_one(key));
+        self.request.key_name = None;
         self
+    }
+
+    /// Like [`key`](Self::key), and the pool keeps the text for [`Pool::keys`].
+    pub fn named_key(self, key: &'a str) -> Self {
+        let mut task = self.key(key);
+        task.request.key_name = Some(key);
+        task
     }
 
     /// Limits each attempt to this long, in place of the pool's `timeout`.
@@ -108,6 +116,7 @@ impl std::fmt::Debug for TaskBuilder<'_> {
 pub struct OwnedOptions {
     pool: Pool,
     class: Option<Box<str>>,
+    key_name: Option<Box<str>>,
     request: Request<'static>,
     timeout: Option<Duration>,
     resume_panic: bool,
@@ -115,13 +124,15 @@ pub struct OwnedOptions {
 
 impl OwnedOptions {
     pub fn new(TaskBuilder { pool, request, timeout, resume_panic }: TaskBuilder<'_>) -> Self {
-        let Request { class, key, delay, patience } = request;
-        let request = Request { class: None, key, delay, patience };
-        Self { pool: pool.clone(), class: class.map(Box::from), request, timeout, resume_panic }
+        let Request { class, key, key_name, delay, patience } = request;
+        let request = Request { class: None, key, key_name: None, delay, patience };
+        let (class, key_name) = (class.map(Box::from), key_name.map(Box::from));
+        Self { pool: pool.clone(), class, key_name, request, timeout, resume_panic }
     }
 
     pub fn builder(&self) -> TaskBuilder<'_> {
-        let request = Request { class: self.class.as_deref(), ..self.request };
+        let (class, key_name) = (self.class.as_deref(), self.key_name.as_deref());
+        let request = Request { class, key_name, ..self.request };
         TaskBuilder {
             pool: &self.pool,
             request,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::entry::{End, Entry, Phase, Ticket};
+use super::entry::{End, Entry, KeyLimit, Phase, Ticket};
 use super::list::Id;
 use super::settings::WhenFull;
 use super::state::Sched;
@@ -14,6 +14,8 @@ pub struct Request<'a> {
     pub class: Option<&'a str>,
     /// The key's hash.
     pub key: Option<u64>,
+    /// The key's text, for reports.
+    pub key_name: Option<&'a str>,
     pub delay: Option<Duration>,
     pub patience: Patience,
 }
@@ -39,13 +41,14 @@ impl<T> Sched<T> {
     #[inline]
     pub fn submit(&mut self, request: &Request, load: T) -> Result<Ticket, End> {
         let class = self.screen(request)?;
-        let id = self.insert(class, request.key, load, self.now);
+        let id = self.insert(class, request, load, self.now);
         let patience = request.patience;
         if let Some(delay) = request.delay {
             self.backlog.totals_of(id).accepted += 1;
             self.schedule(id, self.now + delay);
         } else if self.running >= self.limit
-            && self.backlog.queued < self.config.queue
+            && self.backlog.room_taken() < self.config.queue
+            && !self.backlog.is_key_full(id)
             && patience != Patience::NoQueue
         {
             // This branch and the next do what the last would, in fewer steps.
@@ -93,7 +96,7 @@ impl<T> Sched<T> {
         let ahead = self.backlog.classes[usize::from(class)].queued.tail();
         let ahead = ahead.map(|id| &self.backlog.entries[id]);
         let earliest = ahead.map_or(Time(i64::MIN), |ahead| ahead.since.max(ahead.arrived));
-        let id = self.insert(class, request.key, load, earliest.max(self.now - waited));
+        let id = self.insert(class, request, load, earliest.max(self.now - waited));
         self.backlog.totals_of(id).accepted += 1;
         let entry = &mut self.backlog.entries[id];
         entry.attempts = attempts;
@@ -101,7 +104,7 @@ impl<T> Sched<T> {
             Some(delay) => {
                 if let Some(key) = entry.key.filter(|_| attempts > 0) {
                     entry.holds_key = true;
-                    self.backlog.hold_key(key);
+                    self.backlog.occupy_key(key);
                 }
                 self.schedule(id, self.now + delay);
             }
@@ -127,6 +130,13 @@ impl<T> Sched<T> {
             _ if self.closed => End::Closed,
             None => End::UnknownClass,
             Some(_) if too_many || cannot_start => End::Full,
+            Some(_)
+                if request
+                    .key
+                    .is_some_and(|key| self.has_scheduled_share(key, excess, outside)) =>
+            {
+                End::KeyFull(KeyLimit::Scheduled)
+            }
             Some(class) => return Ok(class),
         };
         let tally = match class {
@@ -137,18 +147,37 @@ impl<T> Sched<T> {
         Err(refusal)
     }
 
+    /// Whether a key has as many of the places under `max_scheduled` as are free (rule 6). `excess`
+    /// is what the queue takes of them.
+    fn has_scheduled_share(&self, hash: u64, excess: usize, outside: bool) -> bool {
+        let rules = &self.backlog.rules;
+        let Some(key) = self.backlog.key_of(hash).filter(|_| rules.fair) else { return false };
+        let key = &self.backlog.keys[key];
+        let queued = if outside { key.line.queued_count as usize } else { 0 };
+        let beyond = match rules.limits(hash).queue_per_key {
+            Some(cap) => queued.saturating_sub(cap),
+            None => queued.min(excess),
+        };
+        key.scheduled as usize + beyond >= self.config.max_scheduled - self.scheduled.len() - excess
+    }
+
     #[inline]
-    fn insert(&mut self, class: u16, key: Option<u64>, load: T, arrived: Time) -> Id {
+    fn insert(&mut self, class: u16, request: &Request, load: T, arrived: Time) -> Id {
         self.version = self.version.wrapping_add(1);
         self.backlog.classes[usize::from(class)].tasks += 1;
-        let key = key.map(|hash| self.backlog.join_key(hash));
+        let key = request.key.map(|hash| self.backlog.join_key(hash, request.key_name));
         self.backlog.entries.insert(Entry::new(load, self.version, class, key, arrived))
     }
 
     /// Applies `when_full` to a new task that found no room.
     fn overflow(&mut self, id: Id, patience: Patience) {
-        let may_wait = patience != Patience::NoWait
-            && self.backlog.blocked + self.caller_running <= self.config.max_waiters;
+        // Both counts leave out the newcomer.
+        let free = (self.config.max_waiters + 1)
+            .saturating_sub(self.backlog.blocked + self.caller_running);
+        let key = self.backlog.entries[id].key.filter(|_| self.backlog.rules.fair);
+        let own = key.map_or(0, |key| self.backlog.keys[key].line.blocked_count as usize - 1);
+        let would_wait = patience != Patience::NoWait && free > 0;
+        let may_wait = would_wait && own < free;
         match if patience == Patience::Wait { WhenFull::Block } else { self.config.when_full } {
             _ if patience == Patience::BeyondQueue => self.admit(id),
             WhenFull::CallerRuns if may_wait && self.caller_may_run(id) => {
@@ -158,9 +187,17 @@ impl<T> Sched<T> {
                 self.start(id, Phase::CallerRunning);
             }
             WhenFull::Block | WhenFull::CallerRuns if may_wait => {}
+            WhenFull::Block | WhenFull::CallerRuns if would_wait => {
+                self.end_waiting(id, End::KeyFull(KeyLimit::Waiters));
+            }
             WhenFull::DropOldest if let Some(victim) = self.backlog.next_to_evict(id) => {
                 self.end_waiting(victim, End::Dropped);
                 self.admit(id);
+                // The key that lost a task may now be below its `queue_per_key`.
+                self.settle();
+            }
+            _ if self.backlog.is_key_full(id) => {
+                self.end_waiting(id, End::KeyFull(KeyLimit::Queue))
             }
             _ => self.end_waiting(id, End::Full),
         }
@@ -171,7 +208,7 @@ impl<T> Sched<T> {
         self.config.workers > 0
             && self.limits.cap().is_none()
             && !self.is_held()
-            && self.backlog.key_allows(id)
+            && self.backlog.key_allows(id, self.now)
             && self.bucket.as_mut().is_none_or(|bucket| bucket.take(self.now))
     }
 
@@ -188,6 +225,8 @@ impl<T> Sched<T> {
         self.backlog.totals_of(id).accepted += 1;
         if !self.waits.is_empty() {
             self.waits.accepted(id);
+            // The task may have taken the last of its key's room, for which a child waits.
+            self.waits.changed |= self.backlog.entries[id].key.is_some();
         }
     }
 }

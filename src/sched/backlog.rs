@@ -4,11 +4,14 @@
 //! starts although the queue is full of others. Every list is kept up under every policy, so that
 //! a change of policy moves no task.
 
-use std::collections::{BTreeSet, HashMap};
-use std::hash::{BuildHasherDefault, Hasher};
+use std::collections::BTreeSet;
 
-use super::entry::{BY_LINE, BY_PHASE, Entry, Phase};
-use super::list::{Id, Linked, Links, List, Table};
+use super::entry::{BY_PHASE, Entry, Phase};
+use super::keys::{
+    BY_QUEUED, BY_TASKS, BY_TURN, ByHash, Claim, Key, KeyRules, Mark, Ranking, shrink,
+};
+use super::line::Line;
+use super::list::{Id, List, Table};
 use super::order::ClassHead;
 use super::settings::{Config, DEFAULT_CLASS};
 use super::stats::{Tally, Totals};
@@ -23,10 +26,14 @@ pub struct Class {
     pub queued_count: usize,
     pub queued: List<BY_PHASE>,
     pub blocked: List<BY_PHASE>,
-    keyless: List<BY_LINE>,
-    /// The keys below their cap whose next task is of this class, in turn.
-    turns: List<0>,
+    pub keyless: Line,
     pub tally: Tally,
+    /// The keys whose next task is of this class and may be able to start, in turn.
+    pub turns: List<BY_TURN>,
+    /// The keys whose oldest queued task is of this class.
+    pub longest: Ranking<BY_QUEUED>,
+    /// The first blocked submitter of each key that is below its `queue_per_key`.
+    pub claims: BTreeSet<Claim>,
     pub name: String,
     pub weight: u32,
     /// The settings name it. One that they no longer name lives on until its tasks have ended.
@@ -36,49 +43,6 @@ pub struct Class {
 impl Class {
     pub fn is_in_use(&self) -> bool {
         self.listed || self.tasks > 0
-    }
-}
-
-struct Key {
-    hash: u64,
-    tasks: u32,
-    /// Its tasks that run or back off.
-    holders: u32,
-    line: List<BY_LINE>,
-    stands: Stands,
-    /// Where its turn falls in the order of arrival.
-    turn: u64,
-    links: Links,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Stands {
-    Nowhere,
-    InTurns(u16),
-    AtCap,
-}
-
-impl Linked<0> for Key {
-    fn links(&mut self) -> &mut Links {
-        &mut self.links
-    }
-}
-
-/// Keys arrive hashed already, with a secret seed.
-#[derive(Default)]
-struct Prehashed(u64);
-
-impl Hasher for Prehashed {
-    fn finish(&self) -> u64 {
-        self.0
-    }
-
-    fn write(&mut self, _: &[u8]) {
-        unreachable!("only u64 keys");
-    }
-
-    fn write_u64(&mut self, hash: u64) {
-        self.0 = hash;
     }
 }
 
@@ -103,10 +67,16 @@ pub struct Backlog<T> {
     pub key_holders: usize,
     /// The queued tasks that are older than their place in the queue says, oldest first.
     pub put_back: BTreeSet<(Time, Id)>,
-    keys: Table<Key>,
-    by_hash: HashMap<u64, Id, BuildHasherDefault<Prehashed>>,
-    at_cap: List<0>,
-    per_key: Option<usize>,
+    /// The queued tasks that keys have beyond their `queue_per_key`.
+    pub over_caps: usize,
+    pub rules: KeyRules,
+    /// The keys that have tasks.
+    pub keys: Table<Key>,
+    by_hash: ByHash<Id>,
+    pub busiest: Ranking<BY_TASKS>,
+    pub at_cap: List<BY_TURN>,
+    pub throttled: BTreeSet<(Mark, Id)>,
+    pub asleep: BTreeSet<(Time, Id)>,
 }
 
 impl<T> Backlog<T> {
@@ -120,16 +90,20 @@ impl<T> Backlog<T> {
             key_holders: 0,
             put_back: BTreeSet::new(),
             keys: Table::default(),
-            by_hash: HashMap::default(),
+            over_caps: 0,
+            rules: KeyRules::default(),
+            by_hash: ByHash::default(),
+            busiest: Ranking::default(),
             at_cap: List::default(),
-            per_key: None,
+            throttled: BTreeSet::new(),
+            asleep: BTreeSet::new(),
             arrivals: 0,
         };
-        backlog.reconfigure(config);
+        backlog.reconfigure(config, Time::default());
         backlog
     }
 
-    pub fn reconfigure(&mut self, config: &Config) {
+    pub fn reconfigure(&mut self, config: &Config, now: Time) {
         self.classes.iter_mut().for_each(|class| class.listed = false);
         let named = config.classes.iter().map(|(name, weight)| (name.as_str(), *weight));
         for (name, weight) in [(DEFAULT_CLASS, 1)].into_iter().chain(named) {
@@ -137,11 +111,13 @@ impl<T> Backlog<T> {
             let class = &mut self.classes[usize::from(index)];
             (class.listed, class.weight) = (true, weight);
         }
-        // Keys that a lower cap shuts out are found as their turn comes, in `skip_capped_keys`.
-        if std::mem::replace(&mut self.per_key, config.per_key) != config.per_key {
-            for key in self.at_cap.to_vec(&mut self.keys) {
-                self.place_key(key);
-            }
+        let Some(named) = self.rules.reconfigure(config, now) else { return };
+        self.recount_room();
+        for key in Vec::from_iter(self.at_cap.iter(&mut self.keys)) {
+            self.place_key(key);
+        }
+        for hash in named {
+            self.key_of(hash).into_iter().for_each(|key| self.rouse(key));
         }
     }
 
@@ -173,13 +149,20 @@ impl<T> Backlog<T> {
     }
 
     /// Counts one more task of this key, which lives as long as it has any.
-    pub fn join_key(&mut self, hash: u64) -> Id {
-        let key = *self.by_hash.entry(hash).or_insert_with(|| {
-            let (line, stands, links) = (List::default(), Stands::Nowhere, Links::default());
-            self.keys.insert(Key { hash, tasks: 0, holders: 0, line, stands, turn: 0, links })
-        });
-        self.keys[key].tasks += 1;
+    pub fn join_key(&mut self, hash: u64, name: Option<&str>) -> Id {
+        let new = || self.keys.insert(Key { hash, ..Key::default() });
+        let key = *self.by_hash.entry(hash).or_insert_with(new);
+        if self.keys[key].name.is_none() {
+            self.keys[key].name = name.map(Box::from);
+        }
+        self.set_tasks(key, self.keys[key].tasks + 1);
         key
+    }
+
+    fn set_tasks(&mut self, key: Id, tasks: u32) {
+        let before = std::mem::replace(&mut self.keys[key].tasks, tasks);
+        self.busiest.remove(&mut self.keys, key, before);
+        self.busiest.insert(&mut self.keys, key, tasks);
     }
 
     pub fn key_of(&self, hash: u64) -> Option<Id> {
@@ -191,71 +174,17 @@ impl<T> Backlog<T> {
     }
 
     pub fn leave_key(&mut self, key: Id) {
-        self.keys[key].tasks -= 1;
+        self.set_tasks(key, self.keys[key].tasks - 1);
         if self.keys[key].tasks == 0 {
             self.by_hash.remove(&self.keys.remove(key).hash);
-            if self.by_hash.is_empty() && self.by_hash.capacity() > 1 << 16 {
-                self.by_hash.shrink_to_fit();
-            }
+            shrink(&mut self.by_hash);
         }
     }
 
-    /// Takes one of the key's places, and sends the key to the back of the turns.
-    pub fn hold_key(&mut self, key: Id) {
-        self.key_holders += 1;
-        self.keys[key].holders += 1;
-        self.move_key(key, Stands::Nowhere);
+    /// Brings all that depends on a key's line up to date.
+    fn line_changed(&mut self, key: Id) {
         self.place_key(key);
-    }
-
-    pub fn release_key(&mut self, key: Id) {
-        self.key_holders -= 1;
-        self.keys[key].holders -= 1;
-        self.place_key(key);
-    }
-
-    /// Whether `per_key` lets this waiting task start now.
-    pub fn key_allows(&self, id: Id) -> bool {
-        self.per_key.zip(self.entries[id].key).is_none_or(|(cap, key)| {
-            (self.keys[key].holders as usize) < cap && self.keys[key].line.head() == Some(id)
-        })
-    }
-
-    #[cfg(test)]
-    pub fn live_keys(&self) -> usize {
-        self.by_hash.len()
-    }
-
-    fn place_key(&mut self, key: Id) {
-        let Key { line, holders, .. } = &self.keys[key];
-        let stands = match line.head() {
-            None => Stands::Nowhere,
-            Some(_) if self.per_key.is_some_and(|cap| *holders as usize >= cap) => Stands::AtCap,
-            Some(head) => Stands::InTurns(self.entries[head].class),
-        };
-        self.move_key(key, stands);
-    }
-
-    fn move_key(&mut self, key: Id, to: Stands) {
-        let from = std::mem::replace(&mut self.keys[key].stands, to);
-        if from == to {
-            return;
-        }
-        match from {
-            Stands::Nowhere => {}
-            Stands::AtCap => self.at_cap.remove(&mut self.keys, key),
-            Stands::InTurns(class) => {
-                self.classes[usize::from(class)].turns.remove(&mut self.keys, key)
-            }
-        }
-        match to {
-            Stands::Nowhere => {}
-            Stands::AtCap => self.at_cap.push_back(&mut self.keys, key),
-            Stands::InTurns(class) => {
-                self.keys[key].turn = self.next_order();
-                self.classes[usize::from(class)].turns.push_back(&mut self.keys, key);
-            }
-        }
+        self.rank_key(key);
     }
 
     /// Makes a task wait, as `Blocked` or `Queued`, behind those that wait already. One that kept
@@ -276,14 +205,15 @@ impl<T> Backlog<T> {
             class.blocked.push_back(&mut self.entries, id);
         }
         match key {
-            None => class.keyless.push_back(&mut self.entries, id),
+            None => class.keyless.push_back(&mut self.entries, id, phase),
             Some(key) if resumes => {
                 self.keys[key].line.push_front(&mut self.entries, id);
                 self.release_key(key);
+                self.rank_key(key);
             }
             Some(key) => {
-                self.keys[key].line.push_back(&mut self.entries, id);
-                self.place_key(key);
+                self.keys[key].line.push_back(&mut self.entries, id, phase);
+                self.line_changed(key);
             }
         }
     }
@@ -296,7 +226,7 @@ impl<T> Backlog<T> {
         self.push(id, Phase::Queued);
     }
 
-    /// Moves a blocked task into the queue. It keeps its place in its line.
+    /// Moves a blocked task into the queue.
     pub fn admit(&mut self, id: Id) {
         self.entries[id].phase = Phase::Queued;
         let class = &mut self.classes[usize::from(self.entries[id].class)];
@@ -305,6 +235,13 @@ impl<T> Backlog<T> {
         class.queued_count += 1;
         self.blocked -= 1;
         self.queued += 1;
+        let key = self.entries[id].key;
+        let line = key.map_or(&mut class.keyless, |key| &mut self.keys[key].line);
+        line.remove(&mut self.entries, id, Phase::Blocked);
+        line.push_back(&mut self.entries, id, Phase::Queued);
+        if let Some(key) = key {
+            self.line_changed(key);
+        }
     }
 
     /// Takes a blocked or queued task out of its lists.
@@ -324,10 +261,10 @@ impl<T> Backlog<T> {
             class.blocked.remove(&mut self.entries, id);
         }
         match key {
-            None => class.keyless.remove(&mut self.entries, id),
+            None => class.keyless.remove(&mut self.entries, id, phase),
             Some(key) => {
-                self.keys[key].line.remove(&mut self.entries, id);
-                self.place_key(key);
+                self.keys[key].line.remove(&mut self.entries, id, phase);
+                self.line_changed(key);
             }
         }
     }
@@ -354,56 +291,5 @@ impl<T> Backlog<T> {
                 (class.weight, class.running, self.entries[id].arrived);
             Some(ClassHead { class: index, weight, running, arrived, order })
         })
-    }
-
-    /// The task that lies this far, from 0 to 1, along those queued in the class of `first` that
-    /// have not been tried and that `per_key` lets start.
-    #[cold]
-    pub fn further_back(&mut self, first: Id, depth: f64) -> Option<Id> {
-        let queued = &self.classes[usize::from(self.entries[first].class)].queued;
-        let mut allowed = queued.to_vec(&mut self.entries);
-        allowed.retain(|id| {
-            let entry = &self.entries[*id];
-            entry.attempts == 0 && !entry.put_back && self.key_allows(*id)
-        });
-        let last = allowed.len().checked_sub(1)?;
-        Some(allowed[last.min((depth * last as f64).round() as usize)])
-    }
-
-    /// The queued task that this newcomer evicts under `drop-oldest`.
-    pub fn next_to_evict(&self, newcomer: Id) -> Option<Id> {
-        let rank = self.classes[usize::from(self.entries[newcomer].class)].weight;
-        let oldest = self.heads(|class| Some(self.at(class.queued.head()?)));
-        let lowest = oldest.filter(|head| head.weight <= rank);
-        self.classes[lowest.min_by_key(|head| (head.weight, head.order))?.class].queued.head()
-    }
-
-    /// Sets aside the keys at the head of each class's turns that a lowered `per_key` shuts out,
-    /// so that `candidate` can trust those heads.
-    #[inline]
-    pub fn skip_capped_keys(&mut self) {
-        let Some(cap) = self.per_key else { return };
-        for class in 0..self.classes.len() {
-            while let Some(key) = self.classes[class].turns.head()
-                && self.keys[key].holders as usize >= cap
-            {
-                self.move_key(key, Stands::AtCap);
-            }
-        }
-    }
-
-    /// The task of this class that goes next.
-    #[inline]
-    pub fn candidate(&self, class: &Class) -> Option<Candidate> {
-        if self.per_key.is_none() {
-            return class.queued.head().or(class.blocked.head()).map(|id| self.at(id));
-        }
-        let keyed = class.turns.head().and_then(|key| {
-            Some(Candidate { id: self.keys[key].line.head()?, order: self.keys[key].turn })
-        });
-        match (class.keyless.head().map(|id| self.at(id)), keyed) {
-            (Some(keyless), Some(keyed)) if keyless.order < keyed.order => Some(keyless),
-            (keyless, keyed) => keyed.or(keyless),
-        }
     }
 }

@@ -4,15 +4,19 @@ use std::time::Duration;
 
 use super::entry::{End, Ticket};
 use super::limits::OwnerId;
+use super::list::Id;
 use super::rate::TokenBucket;
-use super::settings::Config;
+use super::settings::{Config, HoldBy};
 use super::state::Sched;
 
 impl<T> Sched<T> {
     /// Begins the next generation. It visits no waiting task, except to start, admit or end it.
     pub fn reconfigure(&mut self, config: Config) {
         self.cohorts.begin_generation();
-        self.backlog.reconfigure(&config);
+        self.backlog.reconfigure(&config, self.now);
+        if (self.config.hold_by, config.hold_by) == (HoldBy::Key, HoldBy::Pool) {
+            self.forget_key_holds();
+        }
         self.bucket = TokenBucket::carry_over(self.bucket.take(), &config, self.now);
         self.limits.paused = config.paused;
         self.config = config;
@@ -40,6 +44,31 @@ impl<T> Sched<T> {
     pub fn hold(&mut self, owner: OwnerId, duration: Duration) {
         self.limits.set_hold(owner, Some(self.now + duration));
         self.apply_limits();
+    }
+
+    /// Starts none of this key's tasks until `duration` has passed, in place of its earlier hold.
+    pub fn hold_key(&mut self, hash: u64, name: Option<&str>, duration: Duration) {
+        let key = self.backlog.key_of(hash);
+        let name = name.or_else(|| self.backlog.keys[key?].name.as_deref()).map(Box::from);
+        match duration {
+            Duration::ZERO => _ = self.backlog.rules.holds.remove(hash),
+            _ => self.backlog.rules.holds.set(hash, self.now + duration, name),
+        }
+        key.into_iter().for_each(|key| self.backlog.rouse(key));
+        self.apply_limits();
+    }
+
+    #[cfg(feature = "daemon")]
+    pub fn lift_key_holds(&mut self) {
+        self.forget_key_holds();
+        self.settle();
+    }
+
+    fn forget_key_holds(&mut self) {
+        self.backlog.rules.holds = Default::default();
+        for (_, key) in self.backlog.asleep.clone() {
+            self.backlog.rouse(key);
+        }
     }
 
     /// Makes each start take the task that lies this far, from 0 to 1, along the untried, if any.
@@ -76,7 +105,7 @@ impl<T> Sched<T> {
     }
 
     /// Closes for good. From now on a limit of 0, or a hold with more than `longest_hold` left,
-    /// cancels the backlog.
+    /// cancels the backlog, and such a hold on a key cancels that key's queued tasks.
     pub fn shut_down(&mut self, longest_hold: Duration) {
         self.shut_down = Some(longest_hold.min(self.shut_down.unwrap_or(Duration::MAX)));
         self.close();
@@ -93,6 +122,15 @@ impl<T> Sched<T> {
         let Some(longest_hold) = self.shut_down else { return };
         if self.limit == 0 || self.held_until.is_some_and(|until| until > self.now + longest_hold) {
             self.abandon();
+        }
+        let holds = self.backlog.rules.holds.latest();
+        let too_long = holds.take_while(|(until, _)| *until > self.now + longest_hold);
+        let keys: Vec<Id> = too_long.filter_map(|(_, hash)| self.backlog.key_of(hash)).collect();
+        for key in keys {
+            let queued = &self.backlog.keys[key].line.queued;
+            for id in Vec::from_iter(queued.iter(&mut self.backlog.entries)) {
+                self.end_waiting(id, End::Cancelled);
+            }
         }
     }
 

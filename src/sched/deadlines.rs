@@ -17,6 +17,7 @@ impl<T> Sched<T> {
             && self.scheduled.is_empty()
             && self.held_until.is_none()
             && self.bucket.is_none()
+            && !self.backlog.has_key_deadline()
             && self.waits.look_again.is_none();
         if timeless { None } else { self.earliest_deadline() }
     }
@@ -25,6 +26,7 @@ impl<T> Sched<T> {
         let deadlines = [
             self.held_until,
             self.waits.look_again,
+            self.backlog.key_deadline(),
             self.scheduled.first_key_value().map(|((due, _), _)| *due),
             self.bucket.as_ref().and_then(|bucket| bucket.due()),
             self.first_to_expire().map(|(at, _)| at),
@@ -41,8 +43,11 @@ impl<T> Sched<T> {
             let id = first.remove();
             let entry = &mut self.backlog.entries[id];
             (entry.arrived, entry.since) = (now, now);
+            entry.key.into_iter().for_each(|key| self.backlog.keys[key].scheduled -= 1);
             self.backlog.push(id, Phase::Queued);
         }
+        self.backlog.tick_keys(now);
+        self.abandon_if_stalled();
         if self.waits.look_again.take_if(|at| *at <= now).is_some() {
             self.end_key_deadlocks();
         }
@@ -61,6 +66,7 @@ impl<T> Sched<T> {
         let order = self.backlog.next_order();
         let entry = &mut self.backlog.entries[id];
         (entry.phase, entry.since, entry.order) = (Phase::Scheduled, due, order);
+        entry.key.into_iter().for_each(|key| self.backlog.keys[key].scheduled += 1);
         self.scheduled.insert((due, order), id);
     }
 

@@ -37,9 +37,25 @@ pub enum End {
     Expired,
     Deadlock,
     Full,
+    KeyFull(KeyLimit),
     SubmitTimeout,
     Closed,
     UnknownClass,
+}
+
+/// Which of its key's limits a task was refused by.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum KeyLimit {
+    /// The key's queued tasks are at `queue_per_key`.
+    #[error("its queued tasks are at queue_per_key")]
+    Queue,
+    /// The key has as many of the places under `max_waiters` as are still free.
+    #[error("its submitters that wait for room have their share of max_waiters")]
+    Waiters,
+    /// The key has as many of the places under `max_scheduled` as are still free.
+    #[error("its delayed and retried tasks have their share of max_scheduled")]
+    Scheduled,
 }
 
 /// The list of all tasks in the same phase: a class's blocked or its queued.

@@ -112,8 +112,8 @@ impl<const N: usize> List<N> {
     }
 
     /// The list's members, from its head.
-    pub fn to_vec(&self, table: &mut Table<impl Linked<N>>) -> Vec<Id> {
-        std::iter::successors(self.head, |id| table[*id].links().next).collect()
+    pub fn iter(&self, table: &mut Table<impl Linked<N>>) -> impl Iterator<Item = Id> {
+        std::iter::successors(self.head, |id| table[*id].links().next)
     }
 
     #[inline]

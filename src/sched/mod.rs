@@ -6,7 +6,12 @@
 //! 1. Each accepted task is scheduled, queued or running, or has ended exactly once.
 //! 2. No task has started while `running` was at the limit, except under `caller-runs`.
 //! 3. No worker is free while a task could start, and no submitter is blocked while there is room.
-//! 4. Tasks of one class, and under `per_key` of one key, start in their order of arrival.
+//! 4. Tasks of one class, and while keys take turns of one key, start in the order in which they
+//!    were accepted.
+//! 5. No task has started while its key was held, at its `per_key` or over its `rate_per_key`.
+//! 6. Where the settings keep keys apart, a free place in the queue has gone to the key with the
+//!    fewest, an eviction has come from the key with the most, and no key has got a place under
+//!    `max_waiters` or `max_scheduled` while it had as many as were free.
 //!
 //! Its user tells it the time with [`Sched::set_time`], and learns of every phase that changed from
 //! [`Sched::next_change`].
@@ -18,12 +23,15 @@ mod control;
 mod deadlines;
 mod entry;
 mod histogram;
+mod keys;
 mod limits;
+mod line;
 mod list;
 mod nested;
 pub mod order;
 pub mod rate;
 mod report;
+mod room;
 mod running;
 mod settings;
 #[cfg(test)]
@@ -31,14 +39,19 @@ mod simulation;
 mod state;
 mod stats;
 mod time;
+mod turns;
 mod waits;
 
 pub use admit::{Patience, Request};
-pub use entry::{End, Phase, Ticket};
+pub use entry::{End, KeyLimit, Phase, Ticket};
 pub use histogram::Histogram;
 pub use limits::OwnerId;
-pub use settings::{Backoff, Config, DEFAULT_CLASS, InvalidConfig, Rate, Schedule, WhenFull};
+#[cfg(feature = "serde")]
+pub use settings::HoldBy;
+pub use settings::{
+    Backoff, Config, DEFAULT_CLASS, InvalidConfig, KeyLimits, Rate, Schedule, WhenFull,
+};
 pub use state::Sched;
-pub use stats::{ClassStats, Draining, Rejected, Stats, Totals};
+pub use stats::{ClassStats, Draining, KeyReport, KeyStats, Rejected, Stats, Totals};
 pub use time::Time;
 pub use waits::Until;

@@ -21,11 +21,10 @@ impl<T> Sched<T> {
             self.waits.findings.remove(&parent.id);
             return;
         };
-        // Room in the queue may still come from other keys, but a place in a key cannot. A child
-        // that has started may itself be waiting for a place in its parent's key.
+        // A child that has started may itself be waiting for a place in its parent's key.
         let key = match awaited.is_running() {
             true => waiter.key.filter(|_| self.waits.children.contains_key(&child.id)),
-            false => awaited.key.filter(|_| until == Until::Ended),
+            false => awaited.key.filter(|key| self.may_need_place(*key, until)),
         };
         self.waits.add(parent.id, child.id, until);
         if only {
@@ -87,12 +86,14 @@ impl<T> Sched<T> {
 
     /// Ends a child if all the holders of this key wait for nothing but a place in that key.
     fn end_deadlock_of(&mut self, hash: u64) {
-        let Some((key, cap)) = self.backlog.key_of(hash).zip(self.config.per_key) else { return };
+        let cap = self.backlog.rules.limits(hash).per_key;
+        let Some((key, cap)) = self.backlog.key_of(hash).zip(cap) else { return };
         let holders = self.waits.children.keys().copied();
         let holders = holders.filter(|id| self.backlog.entries[*id].key == Some(key));
-        if holders.clone().count() < cap
-            || !self.waits.parents.keys().any(|child| self.needs_place(*child, key))
-        {
+        let may_need = |(child, (_, until)): (&Id, &(Id, Until))| {
+            self.waits_in(*child, key) && self.may_need_place(key, *until)
+        };
+        if holders.clone().count() < cap || !self.waits.parents.iter().any(may_need) {
             return;
         }
         let (parents, victims): (Vec<_>, Vec<_>) =
@@ -103,12 +104,22 @@ impl<T> Sched<T> {
         }
     }
 
-    /// Whether this child's parent cannot go on until the child has had a place in this key. A child
-    /// that its parent only wants accepted needs none.
+    fn waits_in(&self, child: Id, key: Id) -> bool {
+        self.is_waiting(child) && self.backlog.entries[child].key == Some(key)
+    }
+
+    /// Room in the queue may still come from other keys, but neither a place in a key nor room under
+    /// its `queue_per_key` can.
+    fn may_need_place(&self, key: Id, until: Until) -> bool {
+        let limits = self.backlog.rules.limits(self.backlog.hash_of(key));
+        until == Until::Ended || limits.queue_per_key.is_some()
+    }
+
+    /// Whether this child's parent cannot go on until a task has had a place in this key. A child
+    /// that its parent only wants accepted needs none while its key has room.
     fn needs_place(&self, child: Id, key: Id) -> bool {
-        self.is_waiting(child)
-            && self.backlog.entries[child].key == Some(key)
-            && self.waits.parents[&child].1 == Until::Ended
+        self.waits_in(child, key)
+            && (self.waits.parents[&child].1 == Until::Ended || self.backlog.is_key_full(child))
     }
 
     /// If every chain of waits from this holder ends at a task that needs a place in this key,
@@ -146,10 +157,11 @@ impl<T> Sched<T> {
     /// While every running task waits: whether a free worker has a task to start, or will have one
     /// that frees a key or ends a wait.
     fn could_start(&mut self) -> bool {
-        self.backlog.skip_capped_keys();
+        self.backlog.vet_turns(self.now);
         let Self { backlog, waits, .. } = &*self;
         let running_holders = waits.children.keys().filter(|id| backlog.entries[**id].holds_key);
         backlog.classes.iter().any(|class| backlog.candidate(class).is_some())
+            || backlog.has_sleeping_keys()
             || backlog.key_holders > running_holders.count()
             || waits.parents.keys().any(|child| backlog.entries[*child].phase == Phase::Scheduled)
     }

@@ -32,7 +32,7 @@ impl TokenBucket {
             (old.balance_at(now), old.awaited, old.slack)
         });
         Some(TokenBucket {
-            per_second: rate.starts / rate.per.as_secs_f64(),
+            per_second: rate.starts_per_second(),
             burst,
             balance,
             at: now,

@@ -2,8 +2,9 @@
 
 use super::backlog::Class;
 use super::cohort::Cohort;
+use super::keys::{Key, Stands};
 use super::state::Sched;
-use super::stats::{ClassStats, Draining, Stats, Tally, Totals};
+use super::stats::{ClassStats, Draining, KeyReport, KeyStats, Stats, Tally, Totals};
 
 impl<T> Sched<T> {
     pub fn totals(&self) -> Totals {
@@ -35,6 +36,43 @@ impl<T> Sched<T> {
             wait: all.wait,
             run: all.run,
             classes: classes.filter(|class| class.is_in_use()).map(class_stats).collect(),
+        }
+    }
+
+    /// Lists at most so many keys of each kind, and visits no others.
+    pub fn keys(&mut self, most: usize) -> KeyReport {
+        let busiest = self.backlog.busiest.top(&mut self.backlog.keys, most);
+        let (backlog, holds) = (&self.backlog, &self.backlog.rules.holds);
+        let held = holds.latest().take(most).filter(|(until, _)| *until > self.now);
+        KeyReport {
+            busiest: busiest.into_iter().map(|key| self.key(backlog.hash_of(key))).collect(),
+            held: held.map(|(_, hash)| self.key(hash)).collect(),
+            active_count: backlog.keys.len(),
+            held_count: holds.len(),
+            balance_count: backlog.rules.rates.remembered(),
+        }
+    }
+
+    pub fn key(&self, hash: u64) -> KeyStats {
+        let (rules, idle) = (&self.backlog.rules, Key::default());
+        let key = self.backlog.key_of(hash).map_or(&idle, |key| &self.backlog.keys[key]);
+        let (queued, blocked) = (key.line.queued_count, key.line.blocked_count);
+        let held_for = rules.holds.until(hash, self.now).map(|until| until.since(self.now));
+        let obstacle = key.line.head().and_then(|_| rules.obstacle(hash, key.holders, self.now));
+        let name = key.name.as_deref().or_else(|| rules.holds.get(hash)?.1.as_deref());
+        KeyStats {
+            name: name.map(String::from),
+            running: (key.tasks - queued - blocked - key.scheduled) as usize,
+            queued: queued as usize,
+            scheduled: key.scheduled as usize,
+            blocked: blocked as usize,
+            queue: rules.limits(hash).queue_per_key,
+            held_for,
+            waits_for: obstacle.map(|obstacle| match obstacle {
+                _ if held_for.is_some() => "hold",
+                Stands::AtCap => "per_key",
+                _ => "rate_per_key",
+            }),
         }
     }
 

@@ -16,7 +16,7 @@ impl<T> Sched<T> {
         loop {
             self.start_all();
             while self.backlog.blocked > 0
-                && self.backlog.queued < self.config.queue
+                && self.backlog.room_taken() < self.config.queue
                 && let Some(id) = self.next_to_admit()
             {
                 self.admit(id);
@@ -49,7 +49,8 @@ impl<T> Sched<T> {
             if awaited {
                 break;
             }
-            let probe = self.probe_depth.and_then(|depth| self.backlog.further_back(id, depth));
+            let probe =
+                self.probe_depth.and_then(|depth| self.backlog.further_back(id, depth, self.now));
             let id = probe.unwrap_or(id);
             if let Some(choice) = choice {
                 self.start_order.started(choice);
@@ -69,7 +70,7 @@ impl<T> Sched<T> {
     /// The waiting task that should take a free worker, and the choice of its class if any was made.
     #[inline]
     fn next_to_start(&mut self) -> Option<(Id, Option<Choice>)> {
-        self.backlog.skip_capped_keys();
+        self.backlog.vet_turns(self.now);
         match &self.backlog.classes[..] {
             [only] => Some((self.backlog.candidate(only)?.id, None)),
             _ => self.choose_class(),
@@ -89,17 +90,24 @@ impl<T> Sched<T> {
     /// The blocked submitter that should take a free place in the queue.
     fn next_to_admit(&mut self) -> Option<Id> {
         let backlog = &self.backlog;
-        let first =
-            |class: &Class| -> Option<Candidate> { Some(backlog.at(class.blocked.head()?)) };
+        let fair = backlog.rules.fair;
+        let next_of = |class: &Class| match fair {
+            true => backlog.best_claim(class).map(|claim| claim.task),
+            false => class.blocked.head(),
+        };
+        let first = |class: &Class| -> Option<Candidate> { Some(backlog.at(next_of(class)?)) };
         let heads = backlog.heads(first);
         let class = if self.config.schedule == Schedule::Priority {
             let choice = self.admit_order.choose(&self.config, self.now, self.limit, heads)?;
             self.admit_order.started(choice);
             choice.class
+        } else if fair {
+            let claims = backlog.classes.iter().filter_map(|class| backlog.best_claim(class));
+            return claims.min().map(|claim| claim.task);
         } else {
             ClassOrder::first_in(heads)?.class
         };
-        backlog.classes[class].blocked.head()
+        next_of(&backlog.classes[class])
     }
 
     /// Gives a worker to a task that is in no list.
@@ -116,7 +124,7 @@ impl<T> Sched<T> {
         }
         if let Some(key) = entry.key {
             entry.holds_key = true;
-            self.backlog.hold_key(key);
+            self.backlog.start_key(key, self.now);
         }
     }
 

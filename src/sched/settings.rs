@@ -38,6 +38,19 @@ pub struct Config {
     pub promote_after: Duration,
     /// Tasks with one key that may run at once. Default: no cap.
     pub per_key: Option<usize>,
+    /// Tasks with one key that may wait for a worker, within `queue`. Past it, `when_full` applies
+    /// to that key alone. Default: no cap.
+    pub queue_per_key: Option<usize>,
+    /// How often tasks with one key may start, retries included. Default: no limit.
+    pub rate_per_key: Option<Rate>,
+    /// Starts that an idle key may save up under `rate_per_key`. Default 1.
+    pub burst_per_key: u32,
+    /// Limits for single keys, in place of those four. They apply to keys that are given as text.
+    pub keys: BTreeMap<String, KeyLimits>,
+    /// Keys take turns and share the room although they have no limit. Any limit on keys implies it.
+    pub fair_keys: bool,
+    /// What the daemon holds when a downstream asks for a pause.
+    pub(crate) hold_by: HoldBy,
     /// How often tasks may start, retries included. Default: no limit.
     pub rate: Option<Rate>,
     /// Starts that an idle pool may save up under `rate`. Default 1.
@@ -60,6 +73,35 @@ pub struct Config {
     pub max_scheduled: usize,
 }
 
+/// One key's limits, for [`Config::key`]. Each one that is left out is as for every other key.
+///
+/// ```
+/// use hotpool::{Config, KeyLimits, Rate};
+///
+/// let acme = KeyLimits::default().per_key(20).rate_per_key(Rate::per_second(100));
+/// let config = Config::new(64).per_key(4).queue_per_key(100).key("acme", acme);
+/// assert!(config.check().is_ok());
+/// ```
+#[derive(Debug, Clone, Copy, PartialEq, Default)]
+#[non_exhaustive]
+pub struct KeyLimits {
+    /// Its tasks that may run at once.
+    pub per_key: Option<usize>,
+    /// Its tasks that may wait for a worker.
+    pub queue_per_key: Option<usize>,
+    /// How often its tasks may start.
+    pub rate_per_key: Option<Rate>,
+    /// Starts that it may save up.
+    pub burst_per_key: Option<u32>,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
+pub enum HoldBy {
+    #[default]
+    Pool,
+    Key,
+}
+
 /// What a submit does when the queue is full.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Default)]
 pub enum WhenFull {
@@ -69,7 +111,8 @@ pub enum WhenFull {
     /// Refuse the task with [`Error::Full`](crate::Error::Full).
     Reject,
     /// Evict the oldest task of the lowest class, but never one of a higher class than the
-    /// newcomer's. With nothing to evict, refuse.
+    /// newcomer's. With nothing to evict, refuse. Where keys have limits, the task is the oldest of
+    /// the key with the most queued.
     DropOldest,
     /// Run the task at once on the submitter's time, outside `workers`. While the pool is paused
     /// or held, or `per_key` or `rate` forbids the start, wait as under `Block`.
@@ -125,6 +168,14 @@ impl Rate {
     pub fn per_hour(starts: impl Into<f64>) -> Self {
         Self { starts: starts.into(), per: Duration::from_secs(3600) }
     }
+
+    pub(crate) fn starts_per_second(&self) -> f64 {
+        self.starts / self.per.as_secs_f64()
+    }
+
+    fn is_valid(&self) -> bool {
+        self.starts.is_normal() && self.starts > 0.0 && !self.per.is_zero()
+    }
 }
 
 /// The wait before a retry: about `min` at first, doubling up to `max`.
@@ -175,6 +226,49 @@ macro_rules! setters {
     )*};
 }
 
+fn check_range(
+    key: &'static str,
+    value: usize,
+    least: usize,
+    most: usize,
+) -> Result<(), InvalidConfig> {
+    match (least..=most).contains(&value) {
+        true => Ok(()),
+        false => {
+            Err(InvalidConfig { key, problem: format!("is {value}, expected {least} to {most}") })
+        }
+    }
+}
+
+impl KeyLimits {
+    setters! {
+        per_key: usize => Some,
+        queue_per_key: usize => Some,
+        rate_per_key: Rate => Some,
+        burst_per_key: u32 => Some,
+    }
+
+    pub(crate) fn or(&self, other: &Self) -> Self {
+        Self {
+            per_key: self.per_key.or(other.per_key),
+            queue_per_key: self.queue_per_key.or(other.queue_per_key),
+            rate_per_key: self.rate_per_key.or(other.rate_per_key),
+            burst_per_key: self.burst_per_key.or(other.burst_per_key),
+        }
+    }
+
+    fn check(&self) -> Result<(), InvalidConfig> {
+        check_range("per_key", self.per_key.unwrap_or(1), 1, Config::MAX_WORKERS)?;
+        check_range("queue_per_key", self.queue_per_key.unwrap_or(0), 0, Config::MAX_QUEUE)?;
+        let burst = self.burst_per_key.unwrap_or(1) as usize;
+        check_range("burst_per_key", burst, 1, Config::MAX_QUEUE)?;
+        match self.rate_per_key.is_none_or(|rate| rate.is_valid()) {
+            true => Ok(()),
+            false => Err(InvalidConfig { key: "rate_per_key", problem: "is not above 0".into() }),
+        }
+    }
+}
+
 impl Config {
     /// The most `workers` that a pool may have.
     pub const MAX_WORKERS: usize = 1_000_000;
@@ -194,6 +288,12 @@ impl Config {
             classes: BTreeMap::new(),
             promote_after: Duration::from_secs(30),
             per_key: None,
+            queue_per_key: None,
+            rate_per_key: None,
+            burst_per_key: 1,
+            keys: BTreeMap::new(),
+            fair_keys: false,
+            hold_by: HoldBy::Pool,
             rate: None,
             burst: 1,
             submit_timeout: None,
@@ -214,6 +314,10 @@ impl Config {
         schedule: Schedule => std::convert::identity,
         promote_after: Duration => std::convert::identity,
         per_key: usize => Some,
+        queue_per_key: usize => Some,
+        rate_per_key: Rate => Some,
+        burst_per_key: u32 => std::convert::identity,
+        fair_keys: bool => std::convert::identity,
         rate: Rate => Some,
         burst: u32 => std::convert::identity,
         submit_timeout: Duration => Some,
@@ -229,6 +333,28 @@ impl Config {
     pub fn class(mut self, name: impl Into<String>, weight: u32) -> Self {
         self.classes.insert(name.into(), weight);
         self
+    }
+
+    /// Adds a key, with its own limits, to [`keys`](#structfield.keys).
+    #[must_use]
+    pub fn key(mut self, name: impl Into<String>, limits: KeyLimits) -> Self {
+        self.keys.insert(name.into(), limits);
+        self
+    }
+
+    /// The limits of the keys that `keys` does not name.
+    pub(crate) fn common_key_limits(&self) -> KeyLimits {
+        let Self { per_key, queue_per_key, rate_per_key, burst_per_key, .. } = *self;
+        KeyLimits { per_key, queue_per_key, rate_per_key, burst_per_key: Some(burst_per_key) }
+    }
+
+    /// Whether any setting asks for keys to be kept apart.
+    pub(crate) fn is_fair_to_keys(&self) -> bool {
+        self.fair_keys
+            || self.hold_by == HoldBy::Key
+            || self.per_key.or(self.queue_per_key).is_some()
+            || self.rate_per_key.is_some()
+            || !self.keys.is_empty()
     }
 
     /// Sets [`backoff`](#structfield.backoff).
@@ -256,14 +382,17 @@ impl Config {
         for (key, value, least, most) in [
             ("workers", self.workers, 0, Self::MAX_WORKERS),
             ("queue", self.queue, 0, Self::MAX_QUEUE),
-            ("per_key", self.per_key.unwrap_or(1), 1, Self::MAX_WORKERS),
             ("burst", self.burst as usize, 1, Self::MAX_QUEUE),
             ("max_waiters", self.max_waiters, 0, Self::MAX_QUEUE),
             ("max_scheduled", self.max_scheduled, 1, Self::MAX_QUEUE),
         ] {
-            if !(least..=most).contains(&value) {
-                return invalid(key, format!("is {value}, expected {least} to {most}"));
-            }
+            check_range(key, value, least, most)?;
+        }
+        self.common_key_limits().check()?;
+        for (name, limits) in &self.keys {
+            limits
+                .check()
+                .or_else(|why| invalid("keys", format!("names {name:?}, whose {why}")))?;
         }
         for (key, limit) in [("queue_timeout", self.queue_timeout), ("timeout", self.timeout)] {
             if limit == Some(Duration::ZERO) {
@@ -280,10 +409,7 @@ impl Config {
         if let Some((name, _)) = self.classes.iter().find(|(_, weight)| **weight == 0) {
             return invalid("classes", format!("gives {name:?} 0, expected 1 or more"));
         }
-        if self
-            .rate
-            .is_some_and(|rate| !rate.starts.is_normal() || rate.starts < 0.0 || rate.per.is_zero())
-        {
+        if self.rate.is_some_and(|rate| !rate.is_valid()) {
             return invalid("rate", "is not above 0; to pause the pool, set paused".into());
         }
         if self.backoff.min > self.backoff.max {

@@ -1,6 +1,7 @@
 //! The scheduler's state, and the steps that every operation shares.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::hash::RandomState;
 use std::time::Duration;
 
 use super::backlog::Backlog;
@@ -70,6 +71,11 @@ impl<T> Sched<T> {
         }
     }
 
+    /// What the keys of requests must be hashed with, to agree with those that the settings name.
+    pub fn key_hasher(&self) -> RandomState {
+        self.backlog.rules.hasher.clone()
+    }
+
     /// Sets the time for the calls that follow. It never goes back.
     #[inline]
     pub fn set_time(&mut self, now: Time) {
@@ -86,6 +92,7 @@ impl<T> Sched<T> {
         let accepted = entry.phase != Phase::Blocked;
         if entry.phase == Phase::Scheduled {
             self.scheduled.remove(&(entry.since, entry.order));
+            entry.key.into_iter().for_each(|key| self.backlog.keys[key].scheduled -= 1);
         } else {
             self.backlog.remove(id);
         }

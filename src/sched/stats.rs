@@ -61,6 +61,44 @@ pub struct ClassStats {
     pub run: Histogram,
 }
 
+/// The keys that stand out in a pool, from [`Pool::keys`](crate::Pool::keys).
+#[derive(Debug, Clone, Default)]
+#[non_exhaustive]
+pub struct KeyReport {
+    /// Those with the most tasks and blocked submitters, the busiest first.
+    pub busiest: Vec<KeyStats>,
+    /// Those that are held, the longest hold first.
+    pub held: Vec<KeyStats>,
+    /// How many keys have a task or a blocked submitter.
+    pub active_count: usize,
+    /// How many keys are held.
+    pub held_count: usize,
+    /// How many keys' balances under the pool's `rate_per_key` are remembered.
+    pub balance_count: usize,
+}
+
+/// One key's part of a pool's [`Stats`].
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KeyStats {
+    /// Its text, if a task gave that with [`named_key`](crate::TaskBuilder::named_key).
+    pub name: Option<String>,
+    /// Its tasks that run.
+    pub running: usize,
+    /// Its tasks that wait for a worker.
+    pub queued: usize,
+    /// Its tasks that are delayed or backing off.
+    pub scheduled: usize,
+    /// Its submitters that wait for room.
+    pub blocked: usize,
+    /// Its `queue_per_key`.
+    pub queue: Option<usize>,
+    /// What is left of its [hold](crate::Pool::hold_key).
+    pub held_for: Option<Duration>,
+    /// What would keep its next task from a free worker: `hold`, `per_key` or `rate_per_key`.
+    pub waits_for: Option<&'static str>,
+}
+
 /// What the scheduler counts and times for each class.
 #[derive(Clone, Default)]
 #[repr(C)]
@@ -118,7 +156,7 @@ pub struct Totals {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Rejected {
-    /// With [`Error::Full`](crate::Error::Full).
+    /// With [`Error::Full`](crate::Error::Full) or [`Error::KeyFull`](crate::Error::KeyFull).
     pub full: u64,
     /// With [`Error::SubmitTimeout`](crate::Error::SubmitTimeout).
     pub submit_timeout: u64,
@@ -182,7 +220,7 @@ impl Totals {
             // A submitter that gave up waiting was neither accepted nor refused.
             End::Cancelled => return,
             End::Deadlock => &mut self.rejected.deadlock,
-            End::Full => &mut self.rejected.full,
+            End::Full | End::KeyFull(_) => &mut self.rejected.full,
             End::SubmitTimeout => &mut self.rejected.submit_timeout,
             End::Closed => &mut self.rejected.closed,
             End::UnknownClass => &mut self.rejected.unknown_class,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::ledger::{Known, LONGEST_HOLD, World};
 use crate::sched::order::OVERDUE_SHARE;
-use crate::sched::{End, Patience, Phase, Sched, Schedule, WhenFull};
+use crate::sched::{End, Patience, Phase, Sched, Schedule, Time, WhenFull};
 
 impl World {
     /// Brings the ledger up to date from the reported changes alone, and judges each.
@@ -22,32 +22,31 @@ impl World {
         while let Some(ticket) = self.sched.next_change() {
             changed.extend(self.sched.entry(ticket).map(|entry| entry.load));
         }
+        let mut has_evicted = false;
         for number in changed.into_iter().chain(newcomer) {
             let Some(task) = self.tasks.get(&number) else { continue };
             let (from, to) = (task.phase, phase_of(&self.sched, task.ticket));
             self.seen.insert(format!("{to:?}"));
             match to {
                 _ if from == to => {}
-                Phase::Ended(end) => self.judge_end(number, end, newcomer),
+                Phase::Ended(end) => {
+                    has_evicted |= end == End::Dropped;
+                    self.judge_end(number, end, newcomer);
+                }
                 Phase::Running | Phase::CallerRunning => self.judge_start(number, to),
                 Phase::Queued | Phase::Scheduled | Phase::Blocked => {
                     assert_eq!(from, Phase::Blocked);
-                    let evicted = newcomer == Some(number)
-                        && (self.config.when_full == WhenFull::DropOldest
-                            || task.patience == Patience::BeyondQueue);
-                    let beyond = newcomer
-                        .and_then(|new| self.tasks.get(&new))
-                        .is_some_and(|new| new.patience == Patience::BeyondQueue);
+                    let needs_no_room = newcomer == Some(number)
+                        && (has_evicted || task.patience == Patience::BeyondQueue);
+                    if to == Phase::Queued && !needs_no_room {
+                        self.judge_admission(number);
+                    }
+                    let overtakes = !self.is_first_blocked(number)
+                        || needs_no_room && self.sched.backlog.blocked > 0;
                     let task = self.tasks.get_mut(&number).unwrap();
-                    task.rejoined |= evicted && self.sched.backlog.blocked > 0;
+                    task.rejoined |= overtakes;
                     (task.phase, task.since) = (to, task.since.max(self.now));
                     self.totals.accepted += 1;
-                    assert!(
-                        to != Phase::Queued
-                            || evicted
-                            || beyond
-                            || self.sched.backlog.queued <= self.config.queue
-                    );
                 }
             }
         }
@@ -55,6 +54,7 @@ impl World {
             assert_eq!(task.phase, phase_of(&self.sched, task.ticket), "a change went unreported");
         }
         self.check_rest();
+        self.check_keys();
     }
 
     fn judge_end(&mut self, number: usize, end: End, newcomer: Option<usize>) {
@@ -65,24 +65,32 @@ impl World {
         let right = match (task.phase, end) {
             (Phase::Blocked, End::Full) => {
                 newcomer == Some(number)
-                    && (self.sched.backlog.queued >= self.config.queue
+                    && (self.is_queue_full() && !self.is_key_full(task.key)
                         || task.patience == Patience::NoQueue)
+            }
+            (Phase::Blocked, End::KeyFull(limit)) => {
+                newcomer == Some(number) && self.is_at(task.key, limit)
             }
             (Phase::Blocked, End::SubmitTimeout) => waited(self.config.submit_timeout),
             (Phase::Blocked, End::Closed) => self.closed,
             (Phase::Queued, End::Expired) => waited(self.config.queue_timeout),
             (Phase::Queued, End::Dropped) => {
                 let rank = self.ranks[task.class];
+                if self.is_fair() {
+                    self.judge_eviction(number, &task, &self.tasks[&newcomer.unwrap()]);
+                }
                 let lowest = self
                     .tasks
                     .values()
                     .all(|other| other.phase != Phase::Queued || self.ranks[other.class] >= rank);
-                lowest
+                (lowest || self.is_fair())
                     && newcomer
                         .is_some_and(|newcomer| self.ranks[self.tasks[&newcomer].class] >= rank)
             }
             (Phase::Queued | Phase::Scheduled, End::Cancelled) => {
-                self.shut_down && (self.limit() == 0 || self.held_until() > self.now + LONGEST_HOLD)
+                let key_hold = task.key.map(|key| self.keys[key].held_until);
+                let held_until = key_hold.into_iter().fold(self.held_until(), Time::max);
+                self.shut_down && (self.limit() == 0 || held_until > self.now + LONGEST_HOLD)
             }
             _ => false,
         };
@@ -91,8 +99,9 @@ impl World {
     }
 
     fn judge_start(&mut self, number: usize, phase: Phase) {
+        self.judge_key_start(number, phase);
         let task = &self.tasks[&number];
-        assert!(task.waits() && self.held_until() <= self.now && self.key_has_room(task));
+        assert!(task.waits() && self.held_until() <= self.now);
         assert!(
             task.phase != Phase::Queued
                 || self.config.queue_timeout.is_none_or(|limit| task.since + limit > self.now)
@@ -119,7 +128,7 @@ impl World {
     /// Rule 4, and the schedule.
     fn judge_order(&self, number: usize) {
         let task = &self.tasks[&number];
-        let keyed = self.config.per_key.is_some();
+        let keyed = self.keys_take_turns();
         for (other_number, other) in
             self.tasks.iter().filter(|(other, known)| **other != number && known.waits())
         {
@@ -163,7 +172,7 @@ impl World {
     fn judge_promotion(&mut self, number: usize) {
         let task = &self.tasks[&number];
         let plain = self.config.schedule == Schedule::Priority
-            && self.config.per_key.is_none()
+            && !self.keys_take_turns()
             && !self.probing
             && self.tasks.values().all(|task| !task.rejoined);
         if !plain {
@@ -189,14 +198,13 @@ impl World {
         if self.count(Phase::Running) < self.limit() && self.held_until() <= self.now && rate_allows
         {
             assert!(
-                !self.tasks.values().any(|task| task.waits() && self.key_has_room(task)),
+                !self.tasks.values().any(|task| task.waits() && self.key_must_allow(task)),
                 "rule 3"
             );
         }
-        assert!(
-            self.count(Phase::Blocked) == 0
-                || (self.count(Phase::Queued) >= self.config.queue && !self.closed)
-        );
+        for task in self.tasks.values().filter(|task| task.phase == Phase::Blocked) {
+            assert!(!self.closed && (self.is_queue_full() || self.is_key_full(task.key)), "rule 3");
+        }
         for task in self.tasks.values().filter(|task| task.waits()) {
             let limit = if task.phase == Phase::Queued {
                 self.config.queue_timeout
@@ -242,9 +250,5 @@ impl World {
             .filter(|task| task.runs() && task.generation != self.generation)
             .map(|task| task.generation);
         assert!(stats.draining.iter().map(|old| old.generation).eq(BTreeSet::from_iter(old)));
-        assert_eq!(
-            self.sched.backlog.live_keys(),
-            BTreeSet::from_iter(self.tasks.values().filter_map(|task| task.key)).len()
-        );
     }
 }

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use crate::sched::{Config, OwnerId, Patience, Phase, Sched, Ticket, Time, Totals};
 
 pub const CLASSES: [&str; 4] = ["default", "urgent", "bulk", "rare"];
+pub const KEYS: [&str; 3] = ["a", "b", "c"];
 pub const OWNERS: [&str; 2] = ["program", "other"];
 pub const LONGEST_HOLD: Duration = Duration::from_millis(400);
 pub const TICK: Duration = Duration::from_millis(100);
@@ -16,7 +17,7 @@ pub struct Known {
     pub ticket: Ticket,
     pub phase: Phase,
     pub class: &'static str,
-    pub key: Option<u64>,
+    pub key: Option<&'static str>,
     pub patience: Patience,
     /// It has been scheduled, or got in ahead of blocked submitters by evicting or going beyond the queue, so its place is
     /// not that of its submit.
@@ -38,6 +39,20 @@ impl Known {
     }
 }
 
+pub struct KnownKey {
+    pub held_until: Time,
+    /// The starts that it has yet to earn back. Below 0, it has had a full balance for a while.
+    pub owed: f64,
+    /// The keys that have started a task while it has been waiting for its turn.
+    pub passed_by: BTreeSet<&'static str>,
+}
+
+impl Default for KnownKey {
+    fn default() -> Self {
+        Self { held_until: Time(0), owed: f64::NEG_INFINITY, passed_by: BTreeSet::new() }
+    }
+}
+
 pub struct World {
     pub random: Rng,
     pub sched: Sched<usize>,
@@ -46,6 +61,8 @@ pub struct World {
     pub generation: u64,
     /// Each owner, its cap and the end of its hold.
     pub owners: [(OwnerId, Option<usize>, Time); 2],
+    /// Without classes, the turns of the keys alone decide the order.
+    pub uses_classes: bool,
     pub probing: bool,
     /// Starts by rank since an overdue task last went ahead of a higher class.
     pub since_promotion: u32,
@@ -57,6 +74,7 @@ pub struct World {
     pub ranks: BTreeMap<&'static str, u32>,
     /// Unfinished tasks, by order of submit.
     pub tasks: BTreeMap<usize, Known>,
+    pub keys: BTreeMap<&'static str, KnownKey>,
     pub submitted: usize,
     pub totals: Totals,
     /// The most starts that the rate can have saved up.
@@ -81,10 +99,5 @@ impl World {
 
     pub fn held_until(&self) -> Time {
         self.owners[0].2.max(self.owners[1].2)
-    }
-
-    pub fn key_has_room(&self, task: &Known) -> bool {
-        let holders = self.tasks.values().filter(|other| other.holds_key && other.key == task.key);
-        task.key.is_none() || self.config.per_key.is_none_or(|cap| holders.count() < cap)
     }
 }

@@ -2,7 +2,9 @@
 //! a ledger that knows only what a user would.
 
 mod checks;
+mod keys;
 mod ledger;
+mod nested;
 mod steps;
 
 use std::collections::BTreeSet;
@@ -33,6 +35,6 @@ fn the_rules_hold_after_every_step() {
         assert!(world.sched.is_idle() && world.sched.backlog.entries.iter().next().is_none());
         seen.extend(world.seen);
     }
-    // The five phases, and the six ends that a waiting task can meet.
-    assert_eq!(seen.len(), 11, "{seen:?}");
+    // The five phases, and the eight ends that a waiting task can meet.
+    assert_eq!(seen.len(), 13, "{seen:?}");
 }

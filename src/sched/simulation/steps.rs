@@ -1,15 +1,27 @@
 //! The random things that are done to the scheduler.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::hash::BuildHasher;
 
 use fastrand::Rng;
 
-use super::ledger::{CLASSES, Known, LONGEST_HOLD, OWNERS, TICK, World};
+use super::ledger::{CLASSES, KEYS, Known, KnownKey, LONGEST_HOLD, OWNERS, TICK, World};
 use crate::sched::order::OVERDUE_SHARE;
 use crate::sched::rate::TIMER_SLACK;
 use crate::sched::{
-    Config, End, OwnerId, Patience, Phase, Rate, Request, Sched, Schedule, Time, Totals, WhenFull,
+    Config, End, KeyLimit, KeyLimits, OwnerId, Patience, Phase, Rate, Request, Sched, Schedule,
+    Time, Totals, WhenFull,
 };
+
+fn random_key_limits(random: &mut Rng) -> KeyLimits {
+    let mut sometimes = |range| (random.u8(..3) == 0).then(|| random.u32(range));
+    KeyLimits {
+        per_key: sometimes(1..3).map(|cap| cap as usize),
+        queue_per_key: sometimes(0..4).map(|cap| cap as usize),
+        rate_per_key: sometimes(1..20).map(Rate::per_second),
+        burst_per_key: sometimes(1..4),
+    }
+}
 
 fn random_config(random: &mut Rng) -> Config {
     let mut config =
@@ -23,10 +35,21 @@ fn random_config(random: &mut Rng) -> Config {
     config.classes =
         CLASSES[..named].iter().map(|name| (name.to_string(), random.u32(1..5))).collect();
     let mut sometimes = |most: u32| (random.u8(..3) == 0).then(|| random.u32(1..most));
-    config.per_key = sometimes(3).map(|cap| cap as usize);
     config.rate = sometimes(20).map(Rate::per_second);
     config.queue_timeout = sometimes(30).map(|ticks| TICK * ticks);
     config.submit_timeout = sometimes(30).map(|ticks| TICK * ticks);
+    if random.bool() {
+        let KeyLimits { per_key, queue_per_key, rate_per_key, burst_per_key } =
+            random_key_limits(random);
+        (config.per_key, config.queue_per_key) = (per_key, queue_per_key);
+        (config.rate_per_key, config.burst_per_key) = (rate_per_key, burst_per_key.unwrap_or(1));
+        config.fair_keys = random.bool();
+        for key in KEYS {
+            if random.u8(..4) == 0 {
+                config = config.key(key, random_key_limits(random));
+            }
+        }
+    }
     config
         .promote_after(TICK * random.u32(1..20))
         .max_waiters(random.usize(0..6))
@@ -44,6 +67,7 @@ impl World {
             config: Config::new(0),
             generation: 1,
             owners: [OwnerId::BUILT_IN, other].map(|id| (id, None, Time(0))),
+            uses_classes: !seed.is_multiple_of(4),
             probing: false,
             since_promotion: OVERDUE_SHARE,
             passed_over: 0,
@@ -51,6 +75,7 @@ impl World {
             shut_down: false,
             ranks: BTreeMap::new(),
             tasks: BTreeMap::new(),
+            keys: KEYS.map(|key| (key, KnownKey::default())).into(),
             submitted: 0,
             totals: Totals::default(),
             allowance: 0.0,
@@ -67,7 +92,14 @@ impl World {
             0..400 => self.submit(),
             400..660 => self.finish(),
             660..720 => self.cancel(),
-            720..900 => {
+            720..735 => {
+                let (key, hold) = (self.random.choice(KEYS).unwrap(), TICK * self.random.u32(..12));
+                let state = self.keys.get_mut(key).unwrap();
+                state.held_until = self.now + hold;
+                state.passed_by.clear();
+                self.sched.hold_key(self.sched.key_hasher().hash_one(key), Some(key), hold);
+            }
+            735..900 => {
                 let until = self.now + TICK * self.random.u32(1..5);
                 self.advance(until);
             }
@@ -123,6 +155,14 @@ impl World {
         self.ranks.insert("default", config.classes.get("default").copied().unwrap_or(1));
         (self.config, self.generation, self.last_start) =
             (config.clone(), self.generation + 1, self.now);
+        for key in KEYS {
+            let has_rate = self.limits(Some(key)).rate_per_key.is_some();
+            let state = self.keys.get_mut(key).unwrap();
+            state.passed_by.clear();
+            if !has_rate {
+                state.owed = f64::NEG_INFINITY;
+            }
+        }
         self.sched.reconfigure(config);
     }
 
@@ -134,6 +174,10 @@ impl World {
             let earned = self.per_second() * then.since(self.now).as_secs_f64();
             let slack = self.per_second() * TIMER_SLACK.as_secs_f64();
             self.allowance = (self.allowance + earned).min(f64::from(self.config.burst) + slack);
+            for key in KEYS {
+                let rate = self.limits(Some(key)).rate_per_key.map_or(0.0, |rate| rate.starts);
+                self.keys.get_mut(key).unwrap().owed -= rate * then.since(self.now).as_secs_f64();
+            }
             self.now = then;
             self.sched.set_time(then);
             if due.is_none() {
@@ -145,8 +189,12 @@ impl World {
     }
 
     fn submit(&mut self) {
-        let class = self.random.choice(CLASSES).filter(|_| self.random.bool()).unwrap_or("default");
-        let key = self.random.bool().then(|| self.random.u64(..3));
+        let class = self
+            .random
+            .choice(CLASSES)
+            .filter(|_| self.uses_classes && self.random.bool())
+            .unwrap_or("default");
+        let key = self.random.choice(KEYS).filter(|_| self.random.u8(..3) > 0);
         let delay = (self.random.u8(..10) == 0).then(|| TICK * self.random.u32(1..10));
         let patience = self
             .random
@@ -161,8 +209,12 @@ impl World {
             .unwrap();
         self.submitted += 1;
         let number = self.submitted;
-        match self.sched.submit(&Request { class: Some(class), key, delay, patience }, number) {
+        let hash = key.map(|key| self.sched.key_hasher().hash_one(key));
+        let request = Request { class: Some(class), key: hash, key_name: key, delay, patience };
+        let has_share = self.has_scheduled_share(key, delay.is_some(), patience);
+        match self.sched.submit(&request, number) {
             Ok(ticket) => {
+                assert!(!has_share, "over its share of max_scheduled");
                 assert!(
                     !self.closed && (class == "default" || self.config.classes.contains_key(class))
                 );
@@ -185,6 +237,10 @@ impl World {
                 );
                 self.observe(Some(number));
                 let phase = self.tasks.get(&number).map(|task| task.phase);
+                assert!(
+                    phase != Some(Phase::Blocked) || !self.has_waiters_share(key, 1),
+                    "over its share of max_waiters"
+                );
                 match patience {
                     Patience::NoQueue => assert!(matches!(phase, None | Some(Phase::Running))),
                     Patience::NoWait => assert_ne!(phase, Some(Phase::Blocked)),
@@ -198,6 +254,7 @@ impl World {
                 match end {
                     End::Closed => assert!(self.closed),
                     End::UnknownClass => assert!(!self.config.classes.contains_key(class)),
+                    End::KeyFull(limit) => assert!(limit == KeyLimit::Scheduled && has_share),
                     _ if patience == Patience::NoQueue && delay.is_some() => {}
                     _ => assert!(
                         self.count(Phase::Scheduled) + self.count(Phase::Queued)

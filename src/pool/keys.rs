@@ -1,0 +1,37 @@
+//! Holding a key, and looking at keys.
+
+use std::hash::{BuildHasher, Hash};
+use std::time::Duration;
+
+use super::handle::Pool;
+use crate::sched::{KeyReport, KeyStats};
+
+impl Pool {
+    /// Starts none of this key's tasks for this long, as a `Retry-After` for one tenant asks. It
+    /// replaces the key's earlier hold, so zero lifts that. The hold outlives swaps and the key's
+    /// tasks, and the pool still accepts more of them. While any key is held, keys take turns.
+    pub fn hold_key(&self, key: impl Hash, duration: Duration) {
+        self.hold_hashed(self.dispatcher().keys.hash_one(key), None, duration);
+    }
+
+    /// Like [`hold_key`](Self::hold_key), and the pool keeps the text for [`keys`](Self::keys).
+    pub fn hold_named_key(&self, key: &str, duration: Duration) {
+        self.hold_hashed(self.dispatcher().keys.hash_one(key), Some(key), duration);
+    }
+
+    fn hold_hashed(&self, hash: u64, name: Option<&str>, duration: Duration) {
+        self.dispatcher().turn(|state, _| state.sched.hold_key(hash, name, duration));
+    }
+
+    /// The busiest and the held keys, at most so many of each. It costs the same however many keys
+    /// there are.
+    pub fn keys(&self, most: usize) -> KeyReport {
+        self.dispatcher().turn(|state, _| state.sched.keys(most))
+    }
+
+    /// One key's figures, which are all 0 if it has no task.
+    pub fn key_stats(&self, key: impl Hash) -> KeyStats {
+        let hash = self.dispatcher().keys.hash_one(key);
+        self.dispatcher().turn(|state, _| state.sched.key(hash))
+    }
+}
