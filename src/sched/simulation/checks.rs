@@ -41,7 +41,11 @@ impl World {
                     if to == Phase::Queued && !needs_no_room {
                         self.judge_admission(number);
                     }
+                    let mut older = self.tasks.range(..number).map(|(_, other)| other);
                     let overtakes = !self.is_first_blocked(number)
+                        || older.any(|other| {
+                            other.phase == Phase::Blocked && other.class == task.class
+                        })
                         || needs_no_room && self.sched.backlog.blocked > 0;
                     let task = self.tasks.get_mut(&number).unwrap();
                     task.rejoined |= overtakes;
