@@ -19,6 +19,7 @@ mod http;
 mod incident;
 mod isolation;
 mod journal;
+mod keys;
 mod ledger;
 mod lines;
 mod outside;

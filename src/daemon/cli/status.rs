@@ -11,7 +11,7 @@ use super::client::{Client, segment};
 use super::exit::Exit;
 use super::options::GlobalOptions;
 use super::term;
-use crate::daemon::wire::{Latency, LimitedBy, Pool, Status};
+use crate::daemon::wire::{Key, Latency, LimitedBy, Pool, Status};
 
 /// Show what each pool is doing, and what to change
 #[derive(clap::Args)]
@@ -222,5 +222,39 @@ fn notes(pool: &Pool) -> Vec<String> {
     let counts = counts.iter().filter(|(count, _)| *count > 0);
     let counts: Vec<_> = counts.map(|(count, what)| format!("{count} {what}")).collect();
     notes.extend((!counts.is_empty()).then(|| counts.join(", ")));
+    notes.extend(key_notes(pool));
     notes
+}
+
+/// A line for each of the first few keys that are held, and of the busiest.
+fn key_notes(pool: &Pool) -> Vec<String> {
+    const SHOWN: usize = 5;
+    let mut notes = Vec::from_iter(pool.held_keys.iter().take(SHOWN).filter_map(|key| {
+        let hold = key.hold.as_ref()?;
+        let left = term::seconds(hold.remaining_seconds?);
+        Some(format!("key {:?} HELD for {left} more: {}", key.key, hold.reason))
+    }));
+    if pool.held_key_count > SHOWN {
+        notes.push(format!("{} keys are held in all", pool.held_key_count));
+    }
+    notes.extend(pool.keys.iter().take(SHOWN).map(busy_key));
+    if pool.key_count > SHOWN {
+        notes.push(format!("{} keys have tasks in all", pool.key_count));
+    }
+    notes
+}
+
+fn busy_key(key: &Key) -> String {
+    let queue = key.queue.map(|queue| format!("/{queue}")).unwrap_or_default();
+    let mut note =
+        format!("key {:?}: {} running, {}{queue} queued", key.key, key.running, key.queued);
+    let others = [(key.scheduled, "delayed or backing off"), (key.blocked, "waiting for room")];
+    note.extend(
+        others
+            .iter()
+            .filter(|(count, _)| *count > 0)
+            .map(|(count, what)| format!(", {count} {what}")),
+    );
+    note.extend(key.waits_for.iter().map(|limit| format!("; waits for {limit}")));
+    note
 }

@@ -36,7 +36,7 @@ impl Intake {
         task: NewTask,
         deadline: Option<Instant>,
     ) -> Result<Task> {
-        let waiter = deadline.map(|_| self.tasks.waiter()).transpose()?;
+        let waiter = deadline.map(|_| self.tasks.waiter_for(pool, &task.options)).transpose()?;
         let detail = if deadline.is_some() { Detail::TaskAndEnd } else { Detail::Task };
         let (reply, answer) = Reply::new(detail, None);
         self.accept(pool, vec![Submission { task, reply, deadline: Deadline(deadline) }]).await;

@@ -5,11 +5,11 @@ use std::mem::{replace, take};
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::OwnedSemaphorePermit;
 use tokio::time::timeout;
 
 use super::runner::TaskRunner;
 use super::tasks::Tasks;
+use super::waiters::Waiter;
 use crate::config::HandlerKind;
 use crate::daemon::backend::{End, Found, Want};
 use crate::daemon::live::{Chunk, Cursor, Stream, TAIL, Watch};
@@ -40,7 +40,7 @@ enum Stage {
     Looking,
     Following {
         end: End,
-        _waiter: OwnedSemaphorePermit,
+        _waiter: Waiter,
     },
     /// The task has ended, and this is what it stored, in case the live log falls short.
     Finishing(Vec<Chunk>),

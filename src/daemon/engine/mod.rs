@@ -14,6 +14,7 @@ mod start;
 mod tasks;
 mod undelivered;
 mod view;
+mod waiters;
 
 use std::pin::pin;
 use std::sync::Arc;

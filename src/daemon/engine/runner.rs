@@ -10,7 +10,7 @@ use super::outboxes::Outboxes;
 use super::resources::Resources;
 use crate::daemon::backend::{Delivered, Delivery, Handout, NewTask, Runner, Shutdown};
 use crate::daemon::flood;
-use crate::daemon::handler::{Handler, Outcome, Request};
+use crate::daemon::handler::{Handler, Outcome, Request, Sent};
 use crate::daemon::live::Live;
 use crate::daemon::task::{
     AttemptReport, Ending, MAX_NAME, Result, Start, Task, TaskError, Timestamp, check_size,
@@ -79,7 +79,15 @@ impl TaskRunner {
         let reply = handler.run(request, stop).await;
         let verdict = match reply.outcome {
             Outcome::Stopped => Verdict::Requeue,
-            _ => resources.lasting.breaker.settle(pool, handler, task, &reply),
+            _ => {
+                let sent = Sent {
+                    id: &task.id.0,
+                    key: task.options.key.as_deref(),
+                    repeatable: task.options.retries.unwrap_or(pool.config().retries) > 0,
+                    health: handler.health(),
+                };
+                resources.lasting.breaker.settle(pool, sent, &reply.outcome, reply.began)
+            }
         };
         let stderr = (!reply.stderr.bytes.is_empty()).then(|| {
             let mark = if reply.stderr.cut { "\n[stderr was cut]" } else { "" };

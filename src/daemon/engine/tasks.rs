@@ -4,15 +4,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
 use super::backends::Backends;
 use super::reads::{Read, Reads};
 use super::runner::TaskRunner;
+use super::waiters::{Waiter, Waiters};
 use crate::daemon::backend::{Count, End, Filter, Found, Page, Want};
 use crate::daemon::budget::{Budget, Permit};
-use crate::daemon::task::{Result, Task, TaskError, TaskId};
+use crate::daemon::task::{Options, Result, Task, TaskError, TaskId};
 
 /// The pause between two looks at a pool that is idle here, but may have tasks left elsewhere.
 const LOOK: Duration = Duration::from_millis(20);
@@ -22,8 +22,7 @@ pub struct Tasks {
     pub(super) runner: Arc<TaskRunner>,
     pub(super) backends: Arc<Backends>,
     pub(super) reads: Arc<Reads>,
-    /// A permit for each request that waits.
-    waiters: Arc<Semaphore>,
+    waiters: Waiters,
 }
 
 impl Tasks {
@@ -34,14 +33,15 @@ impl Tasks {
         most_waiters: usize,
     ) -> Self {
         let reads = Arc::new(Reads::new(budget, runner.clone()));
-        Self { runner, backends, reads, waiters: Arc::new(Semaphore::new(most_waiters)) }
+        Self { runner, backends, reads, waiters: Waiters::new(most_waiters) }
     }
 
     /// The task, once it has ended or `wait` has passed.
     pub async fn show(&self, id: &TaskId, wait: Option<Duration>) -> Result<Task> {
         let found =
             self.find(id, Want { output: false, end: wait.is_some(), urgent: true }).await?;
-        let _waiter = found.end.as_ref().map(|_| self.waiter()).transpose()?;
+        let Task { pool, options, .. } = &found.task;
+        let _waiter = found.end.as_ref().map(|_| self.waiter_for(pool, options)).transpose()?;
         Ok(self.await_end(found, wait.unwrap_or_default()).await)
     }
 
@@ -59,7 +59,7 @@ impl Tasks {
         let mut found = found?;
         if let Some((end, wait)) = found.end.take().zip(wait) {
             drop(permit);
-            let _waiter = self.waiter()?;
+            let _waiter = self.waiter_for(&found.task.pool, &found.task.options)?;
             if let Ok(Some((task, output))) = timeout(wait, self.end(end)).await
                 && let Some(permit) = self.reads.try_keep(&output)
             {
@@ -185,9 +185,19 @@ impl Tasks {
         Ok(())
     }
 
-    pub(super) fn waiter(&self) -> Result<OwnedSemaphorePermit> {
-        let why = "too many requests are waiting for tasks; max_connections sets the limit";
-        self.waiters.clone().try_acquire_owned().map_err(|_| TaskError::Full(why.into()))
+    pub(super) fn waiter(&self) -> Result<Waiter> {
+        self.waiters.take()
+    }
+
+    /// A place to wait for one task, which counts as its key's if its pool keeps keys apart.
+    pub(super) fn waiter_for(&self, pool: &str, options: &Options) -> Result<Waiter> {
+        let is_fair = || {
+            self.runner.member(pool).is_ok_and(|member| member.settings.config.is_fair_to_keys())
+        };
+        match options.key.as_deref().filter(|_| is_fair()) {
+            Some(key) => self.waiters.take_for(pool, key),
+            None => self.waiter(),
+        }
     }
 
     /// The task once it has ended, or else as it stands after `wait`.

@@ -69,6 +69,11 @@ impl PoolView {
         }
     }
 
+    pub fn key_hold_reason(&self, key: &str) -> String {
+        let reason = self.lasting.breaker.key_hold_reason(key);
+        reason.unwrap_or_else(|| "the downstream refused it".into())
+    }
+
     /// The pool's figures, with the totals of its stored tasks, and any shared backlog.
     pub fn stats(&self) -> Stats {
         let mut stats = self.pool.stats();

@@ -113,7 +113,7 @@ impl Handler {
     }
 
     /// The pool's `health` address, if it has one.
-    pub(super) fn health(&self) -> Option<&Arc<Health>> {
+    pub fn health(&self) -> Option<&Arc<Health>> {
         match &self.0 {
             Kind::Url(url) => url.health.as_ref(),
             Kind::Command(_) | Kind::Process(_) => None,

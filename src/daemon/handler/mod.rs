@@ -15,5 +15,5 @@ mod url;
 pub use callback::Callback;
 pub use child::Context;
 pub use dispatch::Handler;
-pub use downstream::{Breaker, Downstream};
+pub use downstream::{Breaker, Downstream, Sent};
 pub use outcome::{Outcome, Request};

@@ -138,11 +138,15 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
     let sized_for = usual_run.filter(|usual| run > 1.25 * usual).unwrap_or(run);
     let needed = (demand * sized_for - 0.005).ceil();
     let by_workers = pool.limit.max(1) as f64 / run;
-    let by_rate = config.rate.map_or(f64::INFINITY, |rate| rate.starts / rate.per.as_secs_f64());
+    let by_rate = config.rate.map_or(f64::INFINITY, |rate| rate.starts_per_second());
+    let key_limit = match pool.keys.iter().find_map(|key| key.waits_for.as_deref()) {
+        Some("hold") => Some("their key's hold"),
+        limit => limit.or(config.per_key.map(|_| "per_key")),
+    };
     if by_rate < by_workers {
         advice.push(format!("rate allows {}, so more workers would not help", rate(by_rate)));
-    } else if config.per_key.is_some() && running < workers && *queued > 0 {
-        advice.push("the queued tasks wait for per_key, so more workers would not help".into());
+    } else if let Some(limit) = key_limit.filter(|_| running < workers && *queued > 0) {
+        advice.push(format!("the queued tasks wait for {limit}, so more workers would not help"));
         return advice;
     } else if futile_grow.is_some() || !may_grow {
         // Little's law would ask for more of what is doing the harm.

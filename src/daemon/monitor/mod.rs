@@ -1,6 +1,7 @@
 //! Watches the pools over time, for recent rates, charts and advice.
 
 mod advice;
+mod keys;
 mod sample;
 mod slowdown;
 mod trend;
@@ -180,7 +181,7 @@ impl Monitor {
             oldest_seconds: old.oldest.as_secs_f64(),
         });
         let remaining_seconds = stats.held_for.map(|left| left.as_secs_f64());
-        let totals = stats.totals;
+        let (totals, keys) = (stats.totals, view.pool.keys(keys::LISTED));
         let mut pool = Pool {
             name: view.pool.name().into(),
             handler: view.handler.into(),
@@ -204,6 +205,10 @@ impl Monitor {
             draining: stats.draining.len(),
             old_generations: draining.collect(),
             hold: view.hold.clone().map(|reason| Hold { reason, remaining_seconds }),
+            keys: keys::describe(view, keys.busiest),
+            held_keys: keys::describe(view, keys.held),
+            key_count: keys.active_count,
+            held_key_count: keys.held_count,
             shared: view.shared.as_ref().map(|shared| SharedStatus {
                 connected: shared.connected,
                 backlog: shared.unfinished,

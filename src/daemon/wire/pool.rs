@@ -47,6 +47,18 @@ pub struct Pool {
     pub old_generations: Vec<Draining>,
     /// Null unless the pool is holding back its starts.
     pub hold: Option<Hold>,
+    /// The ten keys with the most tasks, the busiest first.
+    #[serde(default)]
+    pub keys: Vec<Key>,
+    /// The ten keys with the longest holds, the longest first.
+    #[serde(default)]
+    pub held_keys: Vec<Key>,
+    /// How many keys have a task, or a submitter waiting for room.
+    #[serde(default)]
+    pub key_count: usize,
+    /// How many keys are held.
+    #[serde(default)]
+    pub held_key_count: usize,
     /// Null unless the backlog is shared. `workers`, `running` and `totals` are this machine's.
     pub shared: Option<SharedStatus>,
     pub callbacks: CallbackStatus,
@@ -106,6 +118,24 @@ impl Room {
             retain_size,
         }
     }
+}
+
+/// One key's part of a pool.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Key {
+    pub key: String,
+    pub running: usize,
+    pub queued: usize,
+    /// Tasks that are delayed or backing off.
+    pub scheduled: usize,
+    /// Submitters waiting for room.
+    pub blocked: usize,
+    /// The limit on `queued`: its `queue_per_key`, if it has one.
+    pub queue: Option<usize>,
+    /// What would keep its next task from a free worker: `hold`, `per_key` or `rate_per_key`.
+    pub waits_for: Option<String>,
+    /// Null unless it is held.
+    pub hold: Option<Hold>,
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]

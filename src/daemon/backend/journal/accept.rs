@@ -128,10 +128,10 @@ async fn reserve(
     let pool = open_pool(local).await?;
     // This comes first, so that a task that is refused evicts none.
     let texts = local.name.len() + task.options.size();
-    let charge = local.charge(store::backlog_bytes(texts, task.payload.len()))?;
+    let charge = local.charge(&task.options, store::backlog_bytes(texts, task.payload.len()))?;
     let reserved = await_place(local, &pool, submission);
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
-    let reservation = reserved.map_err(|why| context.runner.refuse(&local.name, &why))?;
+    let reservation = reserved.map_err(|why| local.refuse(&task.options, &why))?;
     Ok((reservation, charge, task.payload.load().await?))
 }
 
@@ -172,8 +172,8 @@ async fn find_place(
         let (config, stats) = (pool.config(), pool.stats());
         let extra = shutdown.extra_room(&config, reply.is_batch());
         match why {
-            Error::Full if extra == 0 || !task.delay.is_zero() => Err(why),
-            Error::Full if stats.queued < config.queue + extra => {
+            Error::Full | Error::KeyFull(_) if extra == 0 || !task.delay.is_zero() => Err(why),
+            Error::Full | Error::KeyFull(_) if stats.queued < config.queue + extra => {
                 Ok(described.restore(0, Duration::ZERO))
             }
             _ => Err(Error::Closed),

@@ -38,7 +38,7 @@ pub async fn retry(
         task.options.class.clone().filter(|class| pool.config().classes.contains_key(class));
     let options = Options { class, ..task.options.clone() };
     let texts = local.name.len() + task.options.size();
-    let charge = local.charge(store::backlog_bytes(texts, payload_size))?;
+    let charge = local.charge(&options, store::backlog_bytes(texts, payload_size))?;
     let described = job::describe(&pool, &options, Duration::ZERO);
     let reserved = match pool.config().when_full {
         // Old failures must not evict the backlog. They take only the room that there is now.
@@ -50,7 +50,7 @@ pub async fn retry(
         WhenFull::CallerRuns => described.wait_for_room().reserve().await,
         _ => described.reserve().await,
     };
-    let reservation = reserved.map_err(|why| local.context.runner.refuse(&local.name, &why))?;
+    let reservation = reserved.map_err(|why| local.refuse(&options, &why))?;
     let revive = move |store: &mut Store| {
         let Some(task) = task.clone().revive(Timestamp::now()) else { return Ok(None) };
         Ok(store.revive(seq, &task)?.then_some(task))

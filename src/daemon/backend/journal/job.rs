@@ -32,7 +32,7 @@ const UNDELIVERED: Duration = Duration::from_secs(1);
 pub fn describe<'a>(pool: &'a Pool, options: &'a Options, delay: Duration) -> TaskBuilder<'a> {
     let task = pool.task().delay(delay);
     let task = options.class.as_deref().map_or(task, |class| task.class(class));
-    options.key.as_deref().map_or(task, |key| task.key(key))
+    options.key.as_deref().map_or(task, |key| task.named_key(key))
 }
 
 /// Hands a task whose row is on disk to the pool.

@@ -21,7 +21,7 @@ use super::writer::Write;
 use crate::daemon::backend::interface::{End, Want};
 use crate::daemon::flood;
 use crate::daemon::task::{Options, Result, Task, TaskError, Timestamp, Wait, input_of};
-use crate::{Error, Limiter, Pool, Ticket};
+use crate::{Error, KeyLimit, Limiter, Pool, Ticket};
 
 /// The most rows, and about the most bytes, read ahead at once.
 const READ_AHEAD: (usize, usize) = (512, 512 << 10);
@@ -57,8 +57,44 @@ impl LocalPool {
         self.context.runner.pool(&self.name)
     }
 
+    /// Counts a task that found no place, and gives the error, which names any limit of its key.
+    pub fn refuse(&self, options: &Options, why: &Error) -> TaskError {
+        let error = self.context.runner.refuse(&self.name, why);
+        let Some((key, pool)) = options.key.as_deref().zip(self.pool()) else { return error };
+        let is_full = || {
+            let stats = pool.key_stats(key);
+            stats.queue.is_some_and(|cap| stats.queued >= cap)
+        };
+        let (limit, waited) = match *why {
+            Error::KeyFull(limit) => (limit, ""),
+            Error::SubmitTimeout if is_full() => {
+                (KeyLimit::Queue, ", and no room came within submit_timeout")
+            }
+            _ => return error,
+        };
+        TaskError::Full(format!("{}: key {key:?} is full: {limit}{waited}", self.name))
+    }
+
+    /// Whether this key takes as much of `backlog_size` as is still free. Bytes are not counted by
+    /// key, so its other tasks are taken to be of this size.
+    fn has_share_of_backlog(&self, key: &str, bytes: u32) -> bool {
+        let room = self.backlog.room();
+        let Some(pool) = (self.backlog.used() >= room).then(|| self.pool()).flatten() else {
+            return false;
+        };
+        let stats = pool.key_stats(key);
+        let tasks = (stats.running + stats.queued + stats.scheduled + stats.blocked) as u64;
+        pool.config().is_fair_to_keys() && tasks > 0 && tasks * u64::from(bytes) >= room
+    }
+
     /// Takes room in `backlog_size` for a task that is about to be stored.
-    pub fn charge(&self, bytes: u32) -> Result<Charge> {
+    pub fn charge(&self, options: &Options, bytes: u32) -> Result<Charge> {
+        if let Some(key) = options.key.as_ref().filter(|key| self.has_share_of_backlog(key, bytes))
+        {
+            self.context.runner.refuse(&self.name, &Error::Full);
+            let why = "its tasks have their share of backlog_size";
+            return Err(TaskError::Full(format!("{}: key {key:?} is full: {why}", self.name)));
+        }
         self.backlog.try_charge(bytes).ok_or_else(|| {
             let (name, quota) = (&self.name, &self.context.backlog);
             let why = format!(

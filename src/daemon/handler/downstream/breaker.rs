@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::key_policy::KeyPolicy;
 use super::policy::{Call, Limits, Policy, Signal};
-use crate::daemon::handler::dispatch::Handler;
-use crate::daemon::handler::outcome::{Outcome, Reply};
+use crate::daemon::flood;
+use crate::daemon::handler::outcome::Outcome;
 use crate::daemon::handler::url::Health;
-use crate::daemon::task::Task;
+use crate::sched::HoldBy;
 use crate::{Limiter, Pool, Verdict};
 
 /// The shortest time between two warnings about trouble that comes and goes.
@@ -23,6 +24,16 @@ const PERIOD: Duration = Duration::from_secs(1);
 /// One pool's view of its downstream. It outlives generations.
 #[derive(Default)]
 pub struct Breaker(Arc<Mutex<Driver>>);
+
+/// What was sent downstream in one call.
+pub struct Sent<'a> {
+    /// The same for each attempt of one task.
+    pub id: &'a str,
+    pub key: Option<&'a str>,
+    /// Whether it may be sent again after the downstream may have acted on it.
+    pub repeatable: bool,
+    pub health: Option<&'a Arc<Health>>,
+}
 
 /// What a breaker knows, for the status.
 #[derive(Debug, Clone, Default)]
@@ -44,8 +55,8 @@ impl Breaker {
     pub const OWNER: &str = "downstream";
 
     /// Gives the verdict on an attempt of a task, and limits or releases the pool to match.
-    pub fn settle(&self, pool: &Pool, handler: &Handler, task: &Task, reply: &Reply) -> Verdict {
-        let (signal, verdict) = match reply.outcome {
+    pub fn settle(&self, pool: &Pool, sent: Sent, outcome: &Outcome, began: Instant) -> Verdict {
+        let (signal, verdict) = match *outcome {
             Outcome::Succeeded => (Signal::Answered, Verdict::Succeeded),
             Outcome::Fatal(_) | Outcome::Reported { retry: false, .. } => {
                 (Signal::Answered, Verdict::Failed)
@@ -64,7 +75,7 @@ impl Breaker {
             Outcome::Stopped => return Verdict::Retry,
         };
         let (config, mut driver) = (pool.config(), self.0.lock());
-        driver.timeouts += u64::from(matches!(reply.outcome, Outcome::TimedOut(_)));
+        driver.timeouts += u64::from(matches!(outcome, Outcome::TimedOut(_)));
         // Reading the pool's figures takes its lock, which the usual answer has no need of.
         let (running, waiting) = match signal {
             Signal::Answered if !driver.policy.is_probing() => (0, 0),
@@ -74,26 +85,29 @@ impl Breaker {
             }
         };
         let call = Call {
-            task: driver.hasher.hash_one(&task.id.0),
-            began: reply.began,
+            task: driver.hasher.hash_one(sent.id),
+            began,
             signal,
-            repeatable: task.options.retries.unwrap_or(config.retries) > 0,
+            repeatable: sent.repeatable,
             workers: config.workers,
             running,
             alone: running <= 1 && waiting == 0 && !driver.backlog_elsewhere,
         };
         let now = Instant::now();
-        let excused = match Some(reply.began) < driver.reset_at {
+        let excused = match Some(began) < driver.reset_at {
             // The handler has been replaced, and the new one answers for itself.
             true => !matches!(signal, Signal::Answered | Signal::Failed),
-            false => driver.observe(&call, &reply.outcome, now),
+            false => {
+                let key = sent.key.filter(|_| config.hold_by == HoldBy::Key);
+                driver.observe(pool, key, call, outcome, now)
+            }
         };
-        if let Some(cause) = reply.outcome.cause().filter(|_| !excused) {
+        if let Some(cause) = outcome.cause().filter(|_| !excused) {
             driver.last_failure = Some(cause.to_owned());
         }
         if !driver.policy.is_probing() {
             driver.health = None;
-        } else if let Some(health) = handler.health().filter(|_| driver.health.is_none()) {
+        } else if let Some(health) = sent.health.filter(|_| driver.health.is_none()) {
             let task = tokio::spawn(await_health(Arc::downgrade(&self.0), health.clone()));
             driver.health =
                 Some(HealthWatch { _task: AbortOnDropHandle::new(task), failure: None });
@@ -104,6 +118,11 @@ impl Breaker {
         }
         driver.apply(pool.name(), now);
         if excused { Verdict::Requeue } else { verdict }
+    }
+
+    /// Why this key is held, if a refusal has held it.
+    pub fn key_hold_reason(&self, key: &str) -> Option<String> {
+        self.0.lock().keys.cause(key, Instant::now()).map(String::from)
     }
 
     /// Says whether tasks wait in a shared backlog, where the pool cannot see them.
@@ -125,6 +144,7 @@ impl Breaker {
     /// Forgets what was learnt about a handler that has been replaced, and lifts its limits.
     pub fn reset(&self) {
         let mut driver = self.0.lock();
+        driver.key_holds.iter().for_each(Limiter::lift_key_holds);
         let (timeouts, logged) = (driver.timeouts, driver.logged);
         *driver = Driver { timeouts, logged, reset_at: Some(Instant::now()), ..Driver::default() };
     }
@@ -133,6 +153,9 @@ impl Breaker {
 #[derive(Default)]
 struct Driver {
     policy: Policy,
+    keys: KeyPolicy,
+    /// Lifts the holds on keys, once there have been any.
+    key_holds: Option<Limiter>,
     hasher: RandomState,
     /// With the task that tells the policy the time. Both exist only while there is a limit.
     limiter: Option<(Limiter, AbortOnDropHandle<()>)>,
@@ -166,15 +189,49 @@ struct HealthWatch {
 }
 
 impl Driver {
-    fn observe(&mut self, call: &Call, outcome: &Outcome, now: Instant) -> bool {
+    /// Takes in a call, and says whether its task is let off. `key` is given if refusals hold keys.
+    fn observe(
+        &mut self,
+        pool: &Pool,
+        key: Option<&str>,
+        mut call: Call,
+        outcome: &Outcome,
+        now: Instant,
+    ) -> bool {
         if call.signal == Signal::Answered {
+            self.keys.answered(key, &call, now);
             self.bad_calls *= u64::from(self.policy.is_probing());
-        } else {
-            let asked = if matches!(outcome, Outcome::Hold(..)) { " with Retry-After" } else { "" };
-            self.cause = format!("{}{asked}", outcome.cause().unwrap_or_default());
-            self.bad_calls += 1;
+            return self.policy.settle(&call, now);
         }
-        self.policy.settle(call, now)
+        let asked = if matches!(outcome, Outcome::Hold(..)) { " with Retry-After" } else { "" };
+        let cause = format!("{}{asked}", outcome.cause().unwrap_or_default());
+        let mut excused_by_key = None;
+        if let (Some(key), Signal::Refused(asked)) = (key, call.signal) {
+            let ruling = self.keys.refused(key, &call, (asked, cause.clone()), now);
+            self.hold_key(pool, key, ruling.hold);
+            let name = pool.name();
+            if ruling.is_news && flood::admits(name, "held keys") {
+                let pause = ruling.hold;
+                tracing::warn!(pool = name, "{name}: key {key:?} held for {pause:.1?}: {cause}");
+            }
+            // A probe that is refused has failed, and the next one must wait for its time.
+            if !ruling.is_outage && !self.policy.is_probing() {
+                return ruling.excused;
+            }
+            (call.signal, excused_by_key) = (Signal::Refused(None), Some(ruling.excused));
+        }
+        self.cause = cause;
+        self.bad_calls += 1;
+        let excused = self.policy.settle(&call, now);
+        excused_by_key.unwrap_or(excused)
+    }
+
+    /// Calls that ran together are refused together, and the longest pause that they ask for wins.
+    fn hold_key(&mut self, pool: &Pool, key: &str, pause: Duration) {
+        self.key_holds.get_or_insert_with(|| pool.limiter(Breaker::OWNER));
+        if pool.key_stats(key).held_for < Some(pause) {
+            pool.hold_named_key(key, pause);
+        }
     }
 
     fn held(&self, now: Instant) -> Option<String> {

@@ -67,6 +67,11 @@ impl Excuses {
         self.others_succeed && self.refused.contains_key(&task)
     }
 
+    /// Whether any task has been refused, and not been answered since.
+    pub fn has_refused(&self) -> bool {
+        !self.refused.is_empty()
+    }
+
     /// Notes a refusal, and says whether the task is let off.
     pub fn excuse_refusal(&mut self, task: u64, now: Instant) -> bool {
         let Some(refusals) = self.refused.get_mut(&task) else {

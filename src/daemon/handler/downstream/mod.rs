@@ -2,8 +2,9 @@
 
 mod breaker;
 mod excuses;
+mod key_policy;
 mod policy;
 #[cfg(test)]
 mod simulation;
 
-pub use breaker::{Breaker, Downstream};
+pub use breaker::{Breaker, Downstream, Sent};
