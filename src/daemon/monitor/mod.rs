@@ -19,8 +19,8 @@ use self::slowdown::Baseline;
 use self::trend::Trend;
 use super::engine::{Engine, PoolView};
 use super::wire::{
-    CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, SharedStatus, Timestamp,
-    Totals,
+    CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, Setbacks, SharedStatus,
+    Timestamp, Totals,
 };
 use crate::Stats;
 
@@ -41,6 +41,8 @@ struct Track {
     /// The oldest first, and never empty.
     samples: Vec<Sample>,
     points: VecDeque<Point>,
+    /// The setbacks that there had been before each point, and by the last.
+    setbacks: VecDeque<Setbacks>,
     trend: Trend,
     baseline: Baseline,
     /// When a slowdown was logged, until its end has been.
@@ -53,7 +55,16 @@ impl Track {
     fn new(first: Sample) -> Self {
         let (points, trend, baseline, logged_slow) = Default::default();
         let logged_refusals = (None, first.stats.totals.rejected.total());
-        Self { samples: vec![first], points, trend, baseline, logged_slow, logged_refusals }
+        let setbacks = [Setbacks::default()].into();
+        Self {
+            samples: vec![first],
+            points,
+            setbacks,
+            trend,
+            baseline,
+            logged_slow,
+            logged_refusals,
+        }
     }
 
     fn add(&mut self, now: Sample) {
@@ -62,12 +73,14 @@ impl Track {
             self.trend.observe(&last.stats, &now.stats, now.at.duration_since(last.at));
         }
         self.baseline.observe(&self.samples, &now);
-        let Stats { generation, workers, running, queued, .. } = now.stats;
+        let Stats { generation, workers, limit, running, queued, .. } = now.stats;
         let (at, recent) = (Timestamp::now(), now.since(last));
         if self.points.len() == POINTS {
             self.points.pop_front();
+            self.setbacks.pop_front();
         }
-        self.points.push_back(Point { at, generation, workers, running, queued, recent });
+        self.setbacks.push_back(now.setbacks(Setbacks::default()));
+        self.points.push_back(Point { at, generation, workers, limit, running, queued, recent });
         if self.samples.len() == WINDOW {
             self.samples.remove(0);
         }
@@ -174,6 +187,8 @@ impl Monitor {
             (now.since(&track.samples[0]), findings)
         };
         let (recent, findings) = self.0.lock().get(view.pool.name()).map(past).unwrap_or_default();
+        let earlier = self.0.lock().get(view.pool.name()).map(|track| track.setbacks[0]);
+        let setbacks = now.setbacks(earlier.unwrap_or_default());
         let Sample { stats, .. } = now;
         let draining = stats.draining.iter().map(|old| Draining {
             generation: old.generation,
@@ -230,6 +245,7 @@ impl Monitor {
                 retried: totals.retried,
                 caller_runs: totals.caller_runs,
             },
+            setbacks,
             recent,
             advice: Vec::new(),
         };

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::daemon::wire::{Latency, Recent};
+use crate::daemon::wire::{Latency, Recent, Setbacks};
 use crate::{Histogram, Stats};
 
 /// The time between two samples.
@@ -19,6 +19,18 @@ impl Sample {
     /// The time since the sample before, if it is so long that the daemon cannot have been running.
     pub fn freeze_since(&self, last: &Self) -> Option<Duration> {
         Some(self.at - last.at).filter(|gap| *gap > 2 * PERIOD)
+    }
+
+    /// The setbacks up to now, less the `earlier` ones.
+    pub fn setbacks(&self, earlier: Setbacks) -> Setbacks {
+        let totals = &self.stats.totals;
+        Setbacks {
+            rejected: totals.rejected.total().saturating_sub(earlier.rejected),
+            failed: totals.failed.saturating_sub(earlier.failed),
+            dropped: totals.dropped.saturating_sub(earlier.dropped),
+            expired: totals.expired.saturating_sub(earlier.expired),
+            retried: totals.retried.saturating_sub(earlier.retried),
+        }
     }
 
     pub fn since(&self, earlier: &Self) -> Recent {

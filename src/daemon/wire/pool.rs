@@ -63,6 +63,8 @@ pub struct Pool {
     pub shared: Option<SharedStatus>,
     pub callbacks: CallbackStatus,
     pub totals: Totals,
+    #[serde(default)]
+    pub setbacks: Setbacks,
     pub recent: Recent,
     /// What the recent figures say about the pool, most urgent first.
     pub advice: Vec<String>,
@@ -185,6 +187,16 @@ pub struct Totals {
     pub caller_runs: u64,
 }
 
+/// How much those `totals` that mean trouble have grown in the last five minutes.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Setbacks {
+    pub rejected: u64,
+    pub failed: u64,
+    pub dropped: u64,
+    pub expired: u64,
+    pub retried: u64,
+}
+
 /// Rates and times over a recent window.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Recent {
@@ -221,6 +233,7 @@ pub struct Point {
     pub at: Timestamp,
     pub generation: u64,
     pub workers: usize,
+    pub limit: usize,
     pub running: usize,
     pub queued: usize,
     /// The figures since the point before.
