@@ -12,6 +12,7 @@ mod clock;
 mod command;
 mod connections;
 mod damage;
+mod dashboard;
 mod downstream;
 mod exits;
 mod harness;

@@ -14,27 +14,30 @@ pub struct File {
     text: &'static str,
 }
 
-const SCRIPT: &str = "text/javascript; charset=utf-8";
+macro_rules! files {
+    ($($content_type:literal: $($name:literal)+,)+) => {
+        pub static FILES: &[File] = &[
+            File {
+                path: "/",
+                content_type: "text/html; charset=utf-8",
+                text: include_str!("dashboard/index.html"),
+            },
+            $($(File {
+                path: concat!("/", $name),
+                content_type: $content_type,
+                text: include_str!(concat!("dashboard/", $name)),
+            },)+)+
+        ];
+    };
+}
 
-pub static FILES: [File; 5] = [
-    File {
-        path: "/",
-        content_type: "text/html; charset=utf-8",
-        text: include_str!("dashboard/index.html"),
-    },
-    File {
-        path: "/style.css",
-        content_type: "text/css; charset=utf-8",
-        text: include_str!("dashboard/style.css"),
-    },
-    File {
-        path: "/icon.svg",
-        content_type: "image/svg+xml",
-        text: include_str!("dashboard/icon.svg"),
-    },
-    File { path: "/app.js", content_type: SCRIPT, text: include_str!("dashboard/app.js") },
-    File { path: "/chart.js", content_type: SCRIPT, text: include_str!("dashboard/chart.js") },
-];
+files! {
+    "text/css; charset=utf-8": "style.css",
+    "image/svg+xml": "icon.svg",
+    "text/javascript; charset=utf-8":
+        "actions.js" "api.js" "app.js" "chart.js" "daemon.js" "dom.js" "format.js" "history.js"
+        "poll.js" "pool.js" "session.js" "steady.js" "task.js" "tasks.js" "tiles.js" "view.js",
+}
 
 impl File {
     pub fn response(&self) -> Response {

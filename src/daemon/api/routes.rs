@@ -110,7 +110,7 @@ pub fn router(context: Context) -> Router {
     let guarded = table().into_iter().map(|route| route.guarded(&context));
     let all = guarded.fold(OpenApiRouter::default(), OpenApiRouter::routes);
     let (mut router, paths) = all.split_for_parts();
-    for file in &dashboard::FILES {
+    for file in dashboard::FILES {
         router = router.route(file.path, get(async || file.response()));
     }
     router

@@ -1,18 +1,6 @@
-// Figures as text, and as charts over time.
+// Draws a chart over time.
 
-/**
- * An element. Strings become text nodes, so nothing from a task is ever read as markup.
- * @template {keyof HTMLElementTagNameMap} K
- * @param {K} tag
- * @param {string} className
- * @param {...(Node | string)} children
- */
-export function el(tag, className, ...children) {
-  const element = document.createElement(tag);
-  element.className = className;
-  element.append(...children);
-  return element;
-}
+import { el, show } from "./dom.js";
 
 /**
  * @param {string} tag
@@ -24,22 +12,6 @@ function shape(tag, attributes, ...children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, `${value}`);
   element.append(...children);
   return element;
-}
-
-const compact = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 3 });
-
-/** @param {number} value */
-export function count(value) {
-  return compact.format(Math.round(value * 10) / 10);
-}
-
-/** @param {number | undefined} seconds */
-export function time(seconds) {
-  if (seconds === undefined) return "–";
-  if (seconds === 0) return "0";
-  if (seconds < 0.001) return `${count(Math.round(seconds * 1e6))} µs`;
-  if (seconds < 1) return `${count(seconds * 1000)} ms`;
-  return seconds < 120 ? `${count(seconds)} s` : `${count(seconds / 60)} min`;
 }
 
 /**
@@ -69,7 +41,7 @@ function ceiling(value) {
  * @param {Mark[]} marks
  */
 export function draw(figure, { title, format, least, series }, moments, marks) {
-  const [left, right, top, bottom] = [52, figure.clientWidth - 2, 10, 120];
+  const [left, right, top, bottom] = [52, Math.max(100, figure.clientWidth - 2), 10, 120];
   const end = moments.at(-1) ?? 0;
   const minutes = Math.min(5, Math.max(1, Math.ceil((end - (moments[0] ?? 0)) / 60_000)));
   const start = end - minutes * 60_000;
@@ -106,5 +78,5 @@ export function draw(figure, { title, format, least, series }, moments, marks) {
     svg.append(shape("g", { class: refused ? "red" : "violet" }, shape("title", {}, text), line, head));
   }
   const legend = series.map(({ name, colour }) => el("span", colour, `● ${name}`));
-  figure.replaceChildren(el("figcaption", "", el("b", "", title), ...legend), svg);
+  show(figure, [el("figcaption", "", el("b", "", title), ...legend), svg]);
 }

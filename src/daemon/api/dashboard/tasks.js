@@ -1,0 +1,112 @@
+// The list of tasks, with its search and its pages.
+
+import { offerBulk, taskButton } from "./actions.js";
+import { json, query } from "./api.js";
+import { $, el, show } from "./dom.js";
+import { clock, many, plain, progress, tally } from "./format.js";
+import { poll } from "./poll.js";
+import { holdUnderPointer, showRows } from "./steady.js";
+import { describe, filterOf, go, link, narrowed, stateOf, UNSUCCESSFUL } from "./view.js";
+
+/** @import { Page, Task } from "./types.js" */
+/** @import { View } from "./view.js" */
+
+const PAGE = 20;
+const form = /** @type {HTMLFormElement} */ ($("search"));
+const field = (/** @type {string} */ name) => /** @type {HTMLInputElement} */ (form.elements.namedItem(name));
+
+/** @param {Task} task */
+export function stateWord({ state }) {
+  return el("span", UNSUCCESSFUL.includes(state) ? "red" : state === "succeeded" ? "green" : "blue", state);
+}
+
+/** @type {(name: "label" | "key", text: string, pool: string) => HTMLElement} */
+export const searchLink = (name, text, pool) => el("a", { class: "tag", href: narrowed({ pool, [name]: text }) }, text);
+
+/** Every row has the same height, so that a change in one moves no other. @param {Task} task */
+function row(task) {
+  const { id, pool, input, error, stderr = "", due_at, ended_at, accepted_at } = task;
+  const when = due_at ? `due ${clock(due_at)}` : clock(ended_at ?? accepted_at);
+  const lastWords = error && plain(stderr).trim().replace(/\n+\[stderr was cut\]$/, "").split("\n").at(-1);
+  const why = progress(task) || [plain(error ?? "").split("\n", 1)[0], lastWords].filter(Boolean).join(": ");
+  const tags = (task.labels ?? []).map((label) => searchLink("label", label, pool));
+  if (task.key) tags.push(el("span", "", " key: ", searchLink("key", task.key, pool)));
+  const lines = [
+    el("a", { class: "line input", href: link({ task: id }) }, input?.trim() || id),
+    el("p", "line", stateWord(task), why && ` ${why}`),
+    el("p", "line quiet", `${when} · ${id} `, ...tags),
+  ];
+  return el("li", { "data-key": id }, el("div", "", ...lines), taskButton(task));
+}
+
+/** @type {(view: View, cursors: string[], signal: AbortSignal) => Promise<Page>} */
+async function readPage(view, cursors, signal) {
+  const asked = { pool: view.pool, ...filterOf(view) };
+  const ask = (/** @type {Record<string, string | undefined>} */ more) => json(`tasks?${query({ ...asked, ...more })}`, { signal });
+  const page = /** @type {Page} */ (await ask({ limit: `${PAGE}`, after: cursors.at(-1), count: "true" }));
+  // The daemon may end a page early.
+  while (page.next && page.tasks.length < PAGE) {
+    const more = await ask({ limit: `${PAGE - page.tasks.length}`, after: page.next });
+    [page.tasks, page.next] = [[...page.tasks, ...more.tasks], more.next];
+  }
+  return page;
+}
+
+/** @type {(view: View, cursors: string[], page: Page) => string} */
+function total(view, cursors, { count: { total, states, exact }, next }) {
+  const state = stateOf(view) === "any" ? "" : `${stateOf(view)} `;
+  if (!total && exact) return `No ${state}tasks ${describe(view)}.`;
+  const kinds = tally(states).length > 1 ? `: ${tally(states).join(", ")}` : "";
+  const page = cursors.length || next ? ` · page ${cursors.length + 1}` : "";
+  return `${exact ? "" : "At least "}${many(total, `${state}task`)} ${describe(view)}${kinds}${page}`;
+}
+
+/** @type {(id: string, cursors: string[] | false) => void} */
+function offerPage(id, cursors) {
+  $(id).hidden = !cursors;
+  $(id).onclick = () => {
+    go({ pages: (cursors || []).join(" ") });
+    $("list").focus({ preventScroll: true });
+    $("list").scrollIntoView();
+  };
+}
+
+/** @type {(view: View, ended: AbortSignal) => void} */
+export function watchTasks(view, ended) {
+  for (const name of /** @type {const} */ (["label", "key", "since"])) field(name).value = view[name];
+  field("state").value = stateOf(view);
+  const cursors = view.pages.split(" ").filter(Boolean);
+  const offerPages = (/** @type {string | null} */ next) => {
+    offerPage("newer", cursors.length > 0 && cursors.slice(0, -1));
+    offerPage("older", next !== null && [...cursors, next]);
+  };
+  show($("tasks"), []);
+  show($("total"), ["Loading…"]);
+  offerBulk(view);
+  offerPages(null);
+  void poll(ended, $("tasks-stale"), (signal) => readPage(view, cursors, signal), (page) => {
+    // The tasks of this page and all after it have left the list.
+    if (cursors.length && !page.tasks.length) return go({ pages: "" }, "replaceState");
+    const isBehind = showRows($("tasks"), page.tasks.map(row));
+    show($("total"), [total(view, cursors, page), isBehind && " · the rows hold still under the pointer"]);
+    offerBulk(view, page.count);
+    offerPages(page.next);
+  });
+}
+
+/** @param {Partial<View>} changes */
+function search(changes) {
+  const [label, key, since] = ["label", "key", "since"].map((name) => field(name).value.trim());
+  go({ label, key, since, pages: "", ...changes });
+}
+
+holdUnderPointer($("tasks"));
+field("state").onchange = () => search({ state: field("state").value });
+field("since").onchange = () => search({});
+form.onsubmit = (event) => {
+  event.preventDefault();
+  const task = field("task").value.trim();
+  field("task").value = "";
+  if (task) go({ task });
+  else search({});
+};

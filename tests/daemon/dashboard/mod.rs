@@ -1,0 +1,7 @@
+//! The dashboard, in a real browser.
+
+mod actions;
+mod browser;
+mod pools;
+mod session;
+mod tasks;
