@@ -196,7 +196,7 @@ impl fmt::Display for Pending {
             (self.since.elapsed().unwrap_or_default().as_secs(), self.pools.join(", "));
         write!(
             f,
-            "a reload has waited {seconds}s for the new workers of {pools}; later saves do not wait for it"
+            "a reload has waited {seconds}s for the workers of {pools}; later saves do not wait for it"
         )
     }
 }

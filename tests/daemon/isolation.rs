@@ -63,8 +63,8 @@ fn a_save_that_reverts_a_hanging_one_applies_at_once() {
 fn a_slow_save_stays_whole_and_later_ones_pass_it_without_restarting_its_workers() {
     let daemon = start(&(model("m", "old") + &cat("p", 4) + &cat("q", 1)));
     save_slowly(&daemon, &(model("m", "new") + "retries = 1\n" + &cat("p", 4) + &cat("q", 2)));
-    daemon.wait_log("for the new workers of m");
-    assert!(daemon.cli(&["status"]).ok().contains("for the new workers of m"));
+    daemon.wait_log("for the workers of m");
+    assert!(daemon.cli(&["status"]).ok().contains("for the workers of m"));
 
     assert!(daemon.cli(&["set", "p.workers", "0"]).ok().starts_with("p: workers 4 -> 0"));
     assert_eq!(daemon.cli(&["set", "m.queue", "7"]).ok(), "m: queue 1024 -> 7, generation 2\n");

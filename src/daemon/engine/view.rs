@@ -26,6 +26,8 @@ pub struct PoolView {
     pub shared: Option<SharedBacklog>,
     pub undelivered: Undelivered,
     pub callbacks: CallbackHealth,
+    /// What keeps its worker processes from their work.
+    pub worker_notes: Vec<String>,
     /// Why worker processes are missing, if they keep failing.
     trouble: Option<String>,
     lasting: Arc<Lasting>,
@@ -40,6 +42,7 @@ impl PoolView {
         let Member { pool, settings, resources, removed } = member;
         let stalled = backends.of_pool(settings).hold_reason(pool.name()).map(String::from);
         let downstream = resources.lasting.breaker.view();
+        let workers = resources.handler.get().map(Handler::workers).unwrap_or_default();
         Self {
             pool: pool.clone(),
             handler: handler_of(settings).kind.key(),
@@ -48,12 +51,14 @@ impl PoolView {
             removed: *removed,
             hold: stalled
                 .or_else(|| resources.handler.hold_reason())
-                .or_else(|| downstream.held.clone()),
+                .or_else(|| downstream.held.clone())
+                .or(workers.outage),
             downstream,
             shared: backends.all().find_map(|backend| backend.shared_backlog(pool.name())),
             undelivered: backends.all().map(|backend| backend.undelivered(pool.name())).sum(),
             callbacks: outboxes.health(pool.name()),
-            trouble: resources.handler.get().and_then(Handler::trouble),
+            worker_notes: workers.notes,
+            trouble: workers.trouble,
             lasting: resources.lasting.clone(),
         }
     }

@@ -70,7 +70,7 @@ impl Command {
                 status = group.exited() => Ok(status),
                 () = stop => Err(Outcome::Stopped),
                 outcome = timed_out(timeout) => Err(outcome),
-                () = outgrown, if max_memory.is_some() => {
+                _ = outgrown, if max_memory.is_some() => {
                     Err(Outcome::Retry(format!("the command {}", memory::EXCEEDED)))
                 }
             };

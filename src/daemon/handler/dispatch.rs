@@ -9,7 +9,7 @@ use futures_util::future::{FutureExt, OptionFuture};
 use super::child::Context;
 use super::command::Command;
 use super::outcome::{Reply, Request};
-use super::process::Processes;
+use super::process::{Processes, WorkerReport};
 use super::url::{Health, Url};
 use crate::Limiter;
 use crate::config::{HandlerKind, HandlerSettings};
@@ -72,9 +72,9 @@ impl Handler {
         }
     }
 
-    /// Why worker processes are missing, if they keep failing.
-    pub fn trouble(&self) -> Option<String> {
-        self.processes()?.trouble()
+    /// What is wrong with its worker processes, if it has any.
+    pub fn workers(&self) -> WorkerReport {
+        self.processes().map(Processes::report).unwrap_or_default()
     }
 
     fn processes(&self) -> Option<&Processes> {

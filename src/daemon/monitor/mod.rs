@@ -252,7 +252,8 @@ impl Monitor {
         // Tasks longer than the window leave none to measure within it.
         let run = pool.recent.run.or_else(|| latency(&stats.run)).map(|run| run.mean_seconds);
         let findings = Findings { run, downstream: view.downstream.clone(), ..findings };
-        pool.advice = advice::advise(&pool, &config, &findings);
+        pool.advice =
+            [view.worker_notes.clone(), advice::advise(&pool, &config, &findings)].concat();
         pool
     }
 }

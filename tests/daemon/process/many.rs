@@ -91,3 +91,31 @@ fn a_reply_that_cannot_be_read_fails_only_its_own_task() {
     daemon.write("gate", "");
     assert_eq!(daemon.wait(&other)["state"], "succeeded");
 }
+
+#[test]
+fn a_task_of_a_batch_need_not_be_dropped_while_the_others_are_wanted() {
+    let daemon = start(
+        "[pools.w]\nprocess = ['./worker']\nworkers = 4\nper_process = 4\nkill_grace = '300ms'",
+    );
+    daemon.write("join", r#"printf '{"batch":["%s","%s"]}\n' "$(cat first)" "$id""#);
+    let batch = |gate: &str, started| {
+        let first = daemon.submit("w", format!("await {gate}"));
+        daemon.write("first", &first);
+        let second = daemon.submit("w", format!(". ./join; await {gate}"));
+        daemon.wait_started(started);
+        daemon.delete(&format!("/v1/tasks/{first}")).expect(202);
+        (first, second)
+    };
+    let (cancelled, wanted) = batch("gate", 2);
+    // This task outlasts the grace.
+    let pid = output_of(&daemon, "w", "sleep 1");
+    daemon.write("gate", "");
+    assert_eq!(daemon.wait(&cancelled)["state"], "cancelled");
+    assert_eq!(daemon.wait(&wanted)["state"], "succeeded");
+    assert_eq!(output_of(&daemon, "w", ":"), pid);
+
+    let (first, second) = batch("never", 4);
+    daemon.delete(&format!("/v1/tasks/{second}")).expect(202);
+    assert!([first, second].iter().all(|id| daemon.wait(id)["state"] == "cancelled"));
+    assert!(!exists(pid.parse().unwrap()));
+}

@@ -162,3 +162,73 @@ fn a_restart_into_broken_code_costs_one_worker_however_often_it_is_tried() {
     assert!(exists(before[&1].0) && exists(before[&2].0));
     worker_pid(&daemon);
 }
+
+#[test]
+fn a_shrink_after_a_failed_replace_frees_the_highest_slot() {
+    let daemon = start(&versioned("a", "replace"));
+    let before = wait_live(&daemon, &["a"; 3]);
+    daemon.write("broken", "");
+    assert!(daemon.cli(&["reload", "--restart", "w"]).stderr.contains("2 old and 0 new"));
+    daemon.cli(&["set", "w.workers", "2"]).ok();
+    std::fs::remove_file(daemon.path("broken")).unwrap();
+    wait_until("slot 2 to be free", || !exists(before[&2].0));
+    daemon.wait_pool("w", |pool| pool["limit"] == 2);
+    assert!(wait_live(&daemon, &["a"; 2]).into_keys().eq(0..2));
+}
+
+#[test]
+fn broken_code_shows_in_a_restart_with_no_workers_and_in_a_grow_with_no_tasks() {
+    for rollout in ["overlap", "replace"] {
+        let daemon = start(&config(&format!("workers = 0\nrollout = '{rollout}'")));
+        daemon.cli(&["reload", "--restart", "w"]).ok();
+        wait_live(&daemon, &[]);
+        daemon.write("broken", "");
+        let refusal = daemon.cli(&["reload", "--restart", "w"]).stderr;
+        assert!(refusal.contains("no module named work"), "{refusal}");
+        daemon.cli(&["set", "w.workers", "1"]).ok();
+        daemon.wait_pool("w", |pool| pool["hold"].to_string().contains("no worker is running"));
+        daemon.cli(&["set", "w.workers", "0"]).ok();
+        daemon.wait_pool("w", |pool| pool["hold"].is_null());
+    }
+}
+
+#[test]
+fn a_replace_that_waits_for_an_old_workers_task_says_so() {
+    let daemon = start(&config("workers = 1\nrollout = 'replace'"));
+    daemon.submit("w", ". ./gated");
+    daemon.wait_started(1);
+    std::thread::scope(|scope| {
+        scope.spawn(|| daemon.cli(&["reload", "--restart", "w"]).ok());
+        daemon.wait_pool("w", |pool| pool["advice"].to_string().contains("old worker in slot 0"));
+        daemon.write("gate", "");
+    });
+}
+
+#[test]
+fn a_worker_that_idles_past_max_memory_is_kept_and_the_status_says_so() {
+    let mut daemon = Daemon::new(&config("workers = 1\nmax_memory = '64MiB'"));
+    // `tail` keeps all of a line that never ends.
+    let hog = "{ head -c 66M /dev/zero; sleep 300; } | tail -n 1 &";
+    daemon.script(
+        "worker",
+        &format!("{PREAMBLE}{}", WORKER.replace("while", &format!("{hog} while"))),
+    );
+    daemon.serve();
+    let is_blamed = |pool: &serde_json::Value| pool["advice"].to_string().contains("max_memory");
+    daemon.wait_pool("w", is_blamed);
+    assert_eq!(starts(&daemon), 1);
+    daemon.cli(&["set", "w.max_memory", "1GiB"]).ok();
+    daemon.wait_pool("w", |pool| !is_blamed(pool));
+    worker_pid(&daemon);
+    assert_eq!(starts(&daemon), 1);
+}
+
+#[test]
+fn a_clean_up_that_is_cut_short_is_logged() {
+    let mut daemon = Daemon::new(&config("workers = 1"));
+    daemon.script("worker", &format!("{WORKER}\nsleep 300"));
+    daemon.serve();
+    worker_pid(&daemon);
+    daemon.cli(&["set", "w.workers", "0"]).ok();
+    daemon.wait_log("had not exited 1s after its input ended");
+}

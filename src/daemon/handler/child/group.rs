@@ -29,6 +29,7 @@ pub struct Group {
     grace: Duration,
     exit: oneshot::Receiver<WaitStatus>,
     status: Option<ExitStatus>,
+    was_signalled: bool,
     /// The leader's group, and while it is being ended, those that its descendants made. One is
     /// removed once it is empty, since its id may then belong to someone else.
     groups: Vec<Pid>,
@@ -43,7 +44,16 @@ impl Group {
         let (leader, exit) = context.reaper.spawn(|| spawn.start())?;
         let _entry = context.record.add(leader, before, grace);
         let (groups, context) = (vec![leader], context.clone());
-        Ok(Self { leader, grace, exit, status: None, groups, context, _entry })
+        Ok(Self {
+            leader,
+            grace,
+            exit,
+            status: None,
+            was_signalled: false,
+            groups,
+            context,
+            _entry,
+        })
     }
 
     pub fn id(&self) -> i32 {
@@ -70,8 +80,9 @@ impl Group {
     pub async fn end(&mut self, patience: Duration) -> ExitStatus {
         if !self.is_gone() {
             let hurried = self.context.hurried.clone();
-            let ended = within(patience, &hurried, self.exited()).await
-                && within(patience.min(LINGER), &hurried, self.emptied()).await;
+            self.was_signalled = !within(patience, &hurried, self.exited()).await;
+            let ended =
+                !self.was_signalled && within(patience.min(LINGER), &hurried, self.emptied()).await;
             if !ended {
                 self.add_descendant_groups();
                 self.signal(Signal::TERM);
@@ -83,6 +94,11 @@ impl Group {
             }
         }
         self.exited().await
+    }
+
+    /// Whether the leader outlasted the patience of [`end`](Self::end).
+    pub fn was_signalled(&self) -> bool {
+        self.was_signalled
     }
 
     async fn kill_all(&mut self) {

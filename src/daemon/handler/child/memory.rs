@@ -32,18 +32,24 @@ impl Meter {
         Self { threads, sample: Mutex::default() }
     }
 
-    /// Returns once a group uses more bytes than `limit` gives at that moment.
-    pub async fn exceeded(self: &Arc<Self>, leader: i32, limit: impl Fn() -> Option<u64>) {
+    /// Returns what `limit` gives at the moment when a group uses more bytes than that.
+    pub async fn exceeded(self: &Arc<Self>, leader: i32, limit: impl Fn() -> Option<u64>) -> u64 {
         loop {
             // A limit can arrive with a reload.
             tokio::time::sleep(if limit().is_some() { PERIOD } else { 10 * PERIOD }).await;
-            let Some(limit) = limit() else { continue };
-            let this = self.clone();
-            let look = self.threads.spawn_blocking(move || exceeds(&this.members(leader), limit));
-            if look.await.unwrap_or(false) {
-                return;
+            if let Some(limit) = limit()
+                && self.is_past(leader, limit).await
+            {
+                return limit;
             }
         }
+    }
+
+    /// Whether a group uses more than `limit` bytes.
+    pub async fn is_past(self: &Arc<Self>, leader: i32, limit: u64) -> bool {
+        let this = self.clone();
+        let look = self.threads.spawn_blocking(move || exceeds(&this.members(leader), limit));
+        look.await.unwrap_or(false)
     }
 
     fn members(&self, leader: i32) -> Vec<(i32, u64)> {

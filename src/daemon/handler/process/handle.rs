@@ -2,12 +2,14 @@
 
 use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use tokio::time::sleep;
 
 use super::manager::Manager;
+use super::report::WorkerReport;
 use super::spec::{Spec, Tuning};
 use super::worker::Worker;
 use crate::Limiter;
@@ -40,7 +42,9 @@ impl Processes {
             per_process: settings.per_process,
             context: context.clone(),
             tuning: ArcSwap::from_pointee(Tuning::new(settings, max_output, workers)),
+            needs_proof: false.into(),
         });
+        spec.needs_proof.store(previous.is_some_and(|old| old.spec.starts_as(&spec)), Relaxed);
         let manager = match previous.filter(|_| settings.rollout == Rollout::Replace) {
             Some(Self { manager, .. }) => {
                 manager.change(|table| table.begin_trial(spec.clone()));
@@ -72,6 +76,7 @@ impl Processes {
 
     /// From now on the pool starts no more tasks than the workers that are ready can take.
     pub fn serve(&self, limiter: Limiter) {
+        self.spec.needs_proof.store(false, Relaxed);
         let capacity = self.manager.table.lock().capacity();
         limiter.cap(Some(capacity));
         *self.manager.limiter.lock() = Some(limiter);
@@ -100,10 +105,8 @@ impl Processes {
             return Err(Outcome::Retired);
         }
         let Some((slot, worker, is_last)) = table.take() else {
-            let trouble = table.trouble.clone().filter(|_| !table.has_open());
-            let starved =
-                |why| Outcome::Starved(MAX_WAIT / 4, format!("no worker is running: {why}"));
-            return Err(trouble.map_or(Outcome::Unstarted, starved));
+            let starved = |why| Outcome::Starved(MAX_WAIT / 4, why);
+            return Err(table.outage().map_or(Outcome::Unstarted, starved));
         };
         if is_last {
             manager.changed.notify_one();
@@ -131,9 +134,8 @@ impl Processes {
         }
     }
 
-    /// Why workers are missing, if they keep failing.
-    pub fn trouble(&self) -> Option<String> {
-        self.manager.table.lock().trouble.clone()
+    pub fn report(&self) -> WorkerReport {
+        self.manager.table.lock().report()
     }
 
     pub fn retire(&self) {

@@ -5,6 +5,7 @@ mod lines;
 mod manager;
 mod output;
 mod receive;
+mod report;
 mod send;
 mod spec;
 mod supervisor;
@@ -12,3 +13,4 @@ mod table;
 mod worker;
 
 pub use handle::Processes;
+pub use report::WorkerReport;

@@ -43,6 +43,8 @@ pub enum Said {
         progress: Option<Progress>,
         log: Option<String>,
     },
+    /// These tasks run as one, so none can be dropped while another is wanted.
+    Batch(Vec<Arc<str>>),
     /// A reply that cannot be read, and its task if that can be told.
     Garbled(Option<Arc<str>>, String),
 }
@@ -78,7 +80,7 @@ impl Reader {
         };
         match found {
             Some((at, said)) => {
-                if !matches!(said, Said::Note { .. }) {
+                if !matches!(said, Said::Note { .. } | Said::Batch(_)) {
                     self.open = Vec::new();
                 }
                 (&text[..at], Some(said))
@@ -157,6 +159,11 @@ impl<T> Expected<'_, T> {
                 reply.unwrap_or_else(|why| Outcome::Fatal(why.into()).into()),
             ));
         }
+        if let Some(batch) = message.batch.filter(|_| message.task.is_none()) {
+            let ids: Vec<Cow<str>> = serde_json::from_str(batch.get()).ok()?;
+            let tasks = Vec::from_iter(ids.iter().filter_map(|id| held(id)));
+            return (!tasks.is_empty()).then_some(Said::Batch(tasks));
+        }
         let task = held(&text(message.task?)?)?;
         let fraction = message.progress.and_then(|fraction| fraction.get().parse().ok());
         let progress = Progress::new(fraction, message.message.and_then(text).as_deref());
@@ -225,6 +232,7 @@ struct Message<'a> {
     message: Option<&'a RawValue>,
     log: Option<&'a RawValue>,
     attempt: Option<&'a RawValue>,
+    batch: Option<&'a RawValue>,
 }
 
 impl Message<'_> {
@@ -345,6 +353,8 @@ mod tests {
             r#"["t1"]"#,
             r#"{"id":"t0"}"#,
             r#"{"task":"t1"}"#,
+            r#"{"batch":7}"#,
+            r#"{"batch":["t0"]}"#,
             r#"{"task":"t1","progress":NaN}"#,
             "{'id': 't1'}",
             r#"started {"id":"t1"}"#,

@@ -1,6 +1,8 @@
 //! What one set of workers is started with, and what can change while they run.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arc_swap::ArcSwap;
@@ -15,11 +17,13 @@ pub struct Spec {
     pub per_process: usize,
     pub context: Context,
     pub tuning: ArcSwap<Tuning>,
+    /// Set for a restart until it is in effect. It needs a process to start, even with no `workers`.
+    pub needs_proof: AtomicBool,
 }
 
 /// The settings that restart no worker.
 pub struct Tuning {
-    pub processes: usize,
+    processes: usize,
     pub max_output: usize,
     pub max_tasks: u64,
     pub max_memory: Option<u64>,
@@ -43,6 +47,11 @@ impl Tuning {
 }
 
 impl Spec {
+    /// How many processes are wanted.
+    pub fn processes(&self) -> usize {
+        self.tuning.load().processes.max(self.needs_proof.load(Relaxed).into())
+    }
+
     /// Whether only a restart, and no setting, tells the two apart.
     pub fn starts_as(&self, other: &Self) -> bool {
         self.per_process == other.per_process

@@ -70,7 +70,7 @@ impl Supervisor {
                 "did not print {{\"ready\":true}} within {ready_timeout:?} (does it flush its output?)"
             )),
             () = abandoned.cancelled() => Some("is no longer needed".into()),
-            () = spec.context.memory.exceeded(pid, || spec.tuning.load().max_memory) => {
+            _ = spec.context.memory.exceeded(pid, || spec.tuning.load().max_memory) => {
                 Some(format!("{} before it reported ready", memory::EXCEEDED))
             }
             never = worker.pump_stderr() => match never {},
@@ -87,7 +87,8 @@ impl Supervisor {
         Err(StartError { cause, stderr: printable(tail.bytes.trim_ascii_end()) })
     }
 
-    /// Returns once the group is gone. Says whether the worker ever answered a task.
+    /// Returns once the group is gone. Says whether the worker is known to be sound: it answered a
+    /// task, or the daemon ended it because of one.
     pub async fn until_gone(self) -> bool {
         let Self { worker, spec, mut group } = self;
         let pid = group.id();
@@ -107,8 +108,15 @@ impl Supervisor {
                 End::Forced => Duration::ZERO,
             };
             group.set_grace(grace);
+            let exit = async {
+                let status = group.end(patience).await;
+                if end == End::Dismissed && group.was_signalled() {
+                    warn_of_slow_exit(&spec, pid, grace);
+                }
+                status
+            };
             tokio::select! {
-                status = group.end(patience) => (status, end),
+                status = exit => (status, end),
                 never = worker.pump() => match never {},
             }
         };
@@ -120,16 +128,31 @@ impl Supervisor {
         if end == End::Unasked && flood::admits(pool, "workers that ended") {
             tracing::warn!(pool, pid, "{pool}: a worker {}", describe(status));
         }
-        worker.gone(status)
+        worker.gone(status) || end == End::Forced && worker.has_had_task()
     }
 }
 
-/// Retires a worker that is past `max_memory`, and returns if it gets a quarter further. The margin
+fn warn_of_slow_exit(spec: &Spec, pid: i32, grace: Duration) {
+    let pool = &*spec.pool;
+    if !spec.context.hurried.is_cancelled() && flood::admits(pool, "workers that did not exit") {
+        tracing::warn!(
+            pool,
+            pid,
+            "{pool}: a worker had not exited {grace:?} after its input ended, and was sent SIGTERM; \
+             if its clean-up needs longer, raise kill_grace"
+        );
+    }
+}
+
+/// Tells a worker when it is past `max_memory`, and returns if it gets a quarter further. The margin
 /// keeps a slow leak from costing the task that happens to cross the line.
 async fn watch_memory(worker: &Worker, spec: &Spec, pid: i32) {
-    let limit = || spec.tuning.load().max_memory;
-    spec.context.memory.exceeded(pid, limit).await;
-    worker.retire(memory::EXCEEDED);
-    spec.context.memory.exceeded(pid, || limit().map(|limit| limit + limit / 4)).await;
-    worker.end(Some(format!("the worker {}", memory::EXCEEDED)));
+    let (meter, limit) = (&spec.context.memory, || spec.tuning.load().max_memory);
+    loop {
+        let passed = meter.exceeded(pid, limit).await;
+        worker.outgrow(passed);
+        if meter.is_past(pid, passed + passed / 4).await {
+            return worker.end(Some(format!("the worker {}", memory::EXCEEDED)));
+        }
+    }
 }

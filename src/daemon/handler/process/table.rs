@@ -1,6 +1,7 @@
 //! A pool's worker processes: which get tasks, which leave, and which are to start.
 //!
-//! 1. A resize keeps the processes with the lowest slots, and starts only what is missing.
+//! 1. A resize keeps the processes with the lowest slots, and starts only what is missing. Under
+//!    `replace`, a shrink frees the slots that it cuts off, even if a lower one has no worker.
 //! 2. A process leaves only once it has no task, and keeps its slot until its group is gone.
 //! 3. While processes of another spec are left, one leaves at a time, and only when all that are
 //!    wanted are ready. A spec that cannot start thus costs one process at most.
@@ -10,6 +11,7 @@ use std::time::Duration;
 
 use tokio_util::sync::CancellationToken;
 
+use super::report::WorkerReport;
 use super::spec::Spec;
 use super::supervisor::StartError;
 use super::worker::Worker;
@@ -29,11 +31,15 @@ pub struct Table {
     failure: Option<(Arc<Spec>, usize, String)>,
     /// Why processes are missing, if they keep failing.
     pub trouble: Option<String>,
+    /// A `max_memory` that a process was past by its first tasks, until another outlasts those.
+    too_small: Option<u64>,
     pub is_retired: bool,
 }
 
 struct Process {
-    _slot: Slot,
+    slot: Slot,
+    /// Whether its slot was below the number of processes wanted when it started.
+    began_in_range: bool,
     spec: Arc<Spec>,
     stage: Stage,
     /// Present once it has reported ready.
@@ -83,6 +89,11 @@ impl Process {
         }
     }
 
+    /// The `max_memory` that it was past by its first tasks.
+    fn outgrown_at_once(&self) -> Option<u64> {
+        self.worker.as_ref().filter(|_| self.given <= self.spec.per_process as u64)?.outgrown()
+    }
+
     /// Whether its many tasks may keep it for long, with most of its places unused.
     fn is_draining(&self) -> bool {
         let is_busy = self.load > 0 && self.worker.as_ref().is_some_and(|it| !it.is_ending());
@@ -92,8 +103,8 @@ impl Process {
 
 impl Table {
     pub fn new(current: Arc<Spec>) -> Self {
-        let (trial, processes, pauses, failure, trouble) = Default::default();
-        Self { current, trial, processes, pauses, failure, trouble, is_retired: false }
+        let (trial, processes, pauses, failure, trouble, too_small) = Default::default();
+        Self { current, trial, processes, pauses, failure, trouble, too_small, is_retired: false }
     }
 
     fn all(&self) -> impl Iterator<Item = &Process> {
@@ -120,6 +131,9 @@ impl Table {
         }
         let (slot, process) = best?;
         (process.load, process.given) = (process.load + 1, process.given + 1);
+        if process.given > process.spec.per_process as u64 {
+            self.too_small = None;
+        }
         if process.given >= process.spec.tuning.load().max_tasks {
             process.leave();
         }
@@ -141,8 +155,33 @@ impl Table {
         self.all().next().is_none()
     }
 
-    pub fn has_open(&self) -> bool {
-        self.all().any(Process::is_open)
+    /// Why no process can take a task, if they keep failing.
+    pub fn outage(&self) -> Option<String> {
+        let why = self.trouble.as_ref().filter(|_| !self.all().any(Process::is_open))?;
+        Some(format!("no worker is running: {why}"))
+    }
+
+    pub fn report(&self) -> WorkerReport {
+        let mut notes = Vec::new();
+        let mut passed = self.all().filter_map(Process::outgrown_at_once).chain(self.too_small);
+        if passed.any(|limit| Some(limit) == self.current.tuning.load().max_memory) {
+            notes.push(
+                "a worker was past max_memory by its first task; each that is gets replaced after \
+                 one, so raise max_memory"
+                    .into(),
+            );
+        }
+        let target = self.trial.as_ref().unwrap_or(&self.current);
+        let mut awaited =
+            self.all().filter(|process| !process.is_of(target) && process.is_leaving());
+        if let Some(busy) = awaited.find(|process| process.load > 0) {
+            notes.push(format!(
+                "the rollout waits for the old worker in slot {} to finish its tasks; see \
+                 `hotpool list --state running`",
+                busy.slot.number
+            ));
+        }
+        WorkerReport { trouble: self.trouble.clone(), outage: self.outage(), notes }
     }
 
     /// How many tasks may run. With no process and no hope of one, a task must come to learn why.
@@ -155,18 +194,22 @@ impl Table {
     pub fn settle(&mut self) -> Vec<Start> {
         let target = self.trial.as_ref().unwrap_or(&self.current).clone();
         let tuning = target.tuning.load();
-        let wanted = if self.is_retired { 0 } else { tuning.processes };
+        let wanted = if self.is_retired { 0 } else { target.processes() };
         let mut kept = 0;
         for process in self.all_mut() {
             let Some(worker) = &process.worker else { continue };
-            if process.is_leaving() || !worker.is_fit() || kept == wanted && process.load == 0 {
+            let is_cut_off = process.began_in_range && process.slot.number >= wanted;
+            let is_surplus = kept == wanted || is_cut_off && tuning.rollout == Rollout::Replace;
+            if process.is_leaving() || !worker.is_fit() || is_surplus && process.load == 0 {
                 process.leave();
-            } else if kept == wanted {
+            } else if is_surplus {
                 process.stage = Stage::Surplus;
             } else {
                 (process.stage, kept) = (Stage::Serving, kept + 1);
             }
         }
+        // None is missing any longer.
+        self.trouble.take_if(|_| kept == wanted);
         for process in self.all_mut().filter(|it| matches!(it.stage, Stage::Starting { .. })) {
             if kept < wanted && process.is_of(&target) {
                 kept += 1;
@@ -198,7 +241,8 @@ impl Table {
         let (slot, stage) = (guard.number, Stage::Starting { abandon: abandoned.clone() });
         self.processes.resize_with(self.processes.len().max(slot + 1), || None);
         self.processes[slot] = Some(Process {
-            _slot: guard,
+            slot: guard,
+            began_in_range: slot < spec.processes(),
             spec: spec.clone(),
             stage,
             worker: None,
@@ -218,7 +262,8 @@ impl Table {
 
     /// Frees the slot of a process whose group is gone.
     pub fn gone(&mut self, slot: usize, pause: Duration) {
-        self.processes[slot] = None;
+        let process = self.processes[slot].take();
+        self.too_small = process.and_then(|it| it.outgrown_at_once()).or(self.too_small);
         self.pauses.extend((!pause.is_zero()).then_some(pause));
     }
 
@@ -249,7 +294,7 @@ impl Table {
     /// Whether a spec has started, once that is known. It needs all of its processes or, without
     /// `whole`, any one.
     pub fn started(&self, spec: &Arc<Spec>, whole: bool) -> Option<Result<(), String>> {
-        let wanted = spec.tuning.load().processes;
+        let wanted = spec.processes();
         let ready = self.all().filter(|it| it.is_of(spec) && it.worker.is_some()).count();
         let (needed, tolerated) = if whole { (wanted, 1) } else { (wanted.min(1), wanted) };
         match &self.failure {

@@ -12,6 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWrite};
@@ -31,6 +32,8 @@ use crate::daemon::handler::timer::{timed_out, within};
 
 /// The buffers that an idle worker may keep.
 const IDLE_BUFFER: usize = 16 * 1024;
+/// How often a stopped task looks whether the rest of its batch is still wanted.
+const BATCH_LOOK: Duration = Duration::from_millis(100);
 
 pub struct Worker {
     pub stderr: Stderr,
@@ -59,6 +62,8 @@ struct State {
     end: Option<End>,
     /// Why the daemon ended it in the middle of its tasks.
     cause: Option<String>,
+    /// The `max_memory` that it was last seen to be past.
+    outgrown: Option<u64>,
 }
 
 /// How a process comes to end.
@@ -80,6 +85,10 @@ struct Call {
     reply: Option<Reply>,
     log: TaskLog,
     has_progress: bool,
+    /// Names the batch that it runs in, by the `offset` of that batch's first task.
+    batch: Option<u64>,
+    /// The worker has been asked to drop it.
+    is_stopped: bool,
     /// Only the end of the process will stop it.
     is_stuck: bool,
 }
@@ -112,6 +121,7 @@ impl Worker {
             supervisor: Waker::noop().clone(),
             end: None,
             cause: None,
+            outgrown: None,
         };
         let log = Log { pool: spec.pool.clone(), pid };
         let (stderr, state) = (Stderr::new(stderr, log.clone()), Mutex::new(state));
@@ -155,8 +165,9 @@ impl Worker {
         }
         let offset = state.written + (state.outgoing.len() - state.sent) as u64;
         send::task(request, &mut state.outgoing);
-        let (waker, reply, log) = (None, None, TaskLog::new(request.attempt));
-        let call = Call { offset, waker, reply, log, has_progress: false, is_stuck: false };
+        let (waker, reply, batch, has_progress, is_stopped, is_stuck) = Default::default();
+        let log = TaskLog::new(request.attempt);
+        let call = Call { offset, waker, reply, log, has_progress, batch, is_stopped, is_stuck };
         state.calls.insert(request.id.into(), call);
         Some(CallGuard { worker: self, id: request.id })
     }
@@ -173,9 +184,27 @@ impl Worker {
         if let Some(limit) = self.spec.tuning.load().max_memory
             && memory::leader_exceeds(self.log.pid, limit)
         {
-            self.retire(memory::EXCEEDED);
+            self.outgrow(limit);
         }
         reply
+    }
+
+    /// Notes that it is past `max_memory`, and retires it unless it has had no task yet: its
+    /// successor would be no smaller.
+    pub fn outgrow(&self, limit: u64) {
+        self.state.lock().outgrown = Some(limit);
+        if self.has_had_task() {
+            self.retire(memory::EXCEEDED);
+        }
+    }
+
+    /// The `max_memory` that it was last seen to be past.
+    pub fn outgrown(&self) -> Option<u64> {
+        self.state.lock().outgrown
+    }
+
+    pub fn has_had_task(&self) -> bool {
+        self.state.lock().written > 0
     }
 
     /// Has it replaced once it has finished its tasks. `why` completes "a worker …".
@@ -363,6 +392,10 @@ impl Worker {
                     self.spec.context.live.progress.set(task, progress);
                 }
             }
+            Said::Batch(tasks) => {
+                let batch = tasks.first().map(|first| state.calls[first].offset);
+                tasks.iter().for_each(|task| state.calls.get_mut(task).expect(HELD).batch = batch);
+            }
             Said::Garbled(Some(task), error) => {
                 state
                     .calls
@@ -412,15 +445,40 @@ impl CallGuard<'_> {
     async fn stop(&self) -> Reply {
         let Worker { spec, state, .. } = self.worker;
         if spec.per_process > 1 {
-            send::cancel(self.id, &mut state.lock().outgoing);
-            let dropped = within(spec.tuning.load().kill_grace, self.reply());
-            if let Some(Some(reply)) = spec.context.hurried.run_until_cancelled(dropped).await {
+            let dropped = spec.context.hurried.run_until_cancelled(self.ask_to_drop());
+            if let Some(Some(reply)) = dropped.await {
                 return reply;
             }
             self.worker.retire("did not drop a task within kill_grace");
         }
         self.give_up(&mut state.lock());
         self.reply().await
+    }
+
+    /// The reply, unless it takes more than `kill_grace` from when the worker could give it.
+    async fn ask_to_drop(&self) -> Option<Reply> {
+        {
+            let mut state = self.worker.state.lock();
+            send::cancel(self.id, &mut state.outgoing);
+            state.calls.get_mut(self.id)?.is_stopped = true;
+        }
+        loop {
+            let was_bound = self.is_bound();
+            let grace = self.worker.spec.tuning.load().kill_grace;
+            let reply = within(if was_bound { BATCH_LOOK } else { grace }, self.reply()).await;
+            // Word of its batch may have come only during the wait.
+            if reply.is_some() || !was_bound && !self.is_bound() {
+                return reply;
+            }
+        }
+    }
+
+    /// Whether it runs in a batch with a task that is still wanted.
+    fn is_bound(&self) -> bool {
+        let calls = &self.worker.state.lock().calls;
+        let batch = calls.get(self.id).and_then(|call| call.batch);
+        let is_wanted = |call: &Call| !call.is_stopped && !call.is_stuck && call.reply.is_none();
+        batch.is_some() && calls.values().any(|call| call.batch == batch && is_wanted(call))
     }
 
     fn give_up(&self, state: &mut State) {
