@@ -93,7 +93,7 @@ pub async fn status(api: Daemon, Request { caller, .. }: Request) -> Answer {
         orphaned: api.engine.orphaned().map(|(pool, tasks)| Orphaned { pool, tasks }).collect(),
     };
     if caller.pools.is_some() {
-        status = narrow::status(status, &file, &caller.scope());
+        narrow::status(&mut status, &file, &caller.scope());
     }
     reply::json(api.vital_spool(), status).await
 }
