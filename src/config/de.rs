@@ -10,7 +10,7 @@ use super::error::Fault;
 use super::hints::unknown_key;
 
 /// Keys at or under which a value may be a secret, even one put there by mistake.
-const PRIVATE: [&str; 11] = [
+const PRIVATE: [&str; 12] = [
     "callbacks",
     "command",
     "credentials",
@@ -20,6 +20,7 @@ const PRIVATE: [&str; 11] = [
     "process",
     "secret",
     "tls",
+    "upstream",
     "url",
     "token_file",
 ];

@@ -5,6 +5,7 @@
 // Each table has one file, with its keys as they are written, its checked settings, the step from
 // the one to the other, and the comparison of two.
 mod callback;
+mod gate;
 mod nats;
 mod pool;
 mod program;
@@ -44,9 +45,10 @@ pub(crate) use text::{decode, head, open, unreadable};
 #[cfg(feature = "daemon")]
 pub(crate) use {
     callback::CallbackSettings,
+    gate::{GateSettings, Listen},
     nats::NatsSettings,
     placeholder::Placeholder,
-    pool::{HandlerKind, HandlerSettings},
+    pool::{DEFAULT_TIMEOUT, HandlerKind, HandlerSettings},
     program::{ProcessSettings, Program, Rollout},
     service::{LogFormat, ServiceSettings},
     tokens::{OWNER, Right, TokenSettings, check_secret},

@@ -7,6 +7,7 @@ use super::callback::{self, CallbackSettings, CallbackTable};
 use super::change::{Change, compare};
 use super::de::{Keys, keys};
 use super::error::{Fault, check_name};
+use super::gate::{self, GateSettings, GateTable};
 use super::hints::unknown_key;
 use super::machine::{Machine, Mode};
 use super::program::{self, CommandKeys, ProcessKeys, ProcessSettings, Program, ProgramKeys};
@@ -17,6 +18,8 @@ use crate::sched::HoldBy;
 use crate::{Config, WhenFull};
 
 const DEFAULT_MAX_BYTES: usize = 1 << 20;
+/// For `url` and for a gate.
+pub(crate) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The keys that only some handlers take, and those handlers.
 const HANDLER_KEYS: [(&[&str], &str); 4] = [
@@ -38,6 +41,8 @@ keys! {
         callbacks: Option<BTreeMap<String, CallbackTable>>,
         /// Keeps the backlog in NATS JetStream, where several daemons share it. Default false.
         shared: Option<bool>,
+        /// A listener that passes HTTP requests to one upstream, under this pool's limits.
+        gate: Option<GateTable>,
     }
 }
 
@@ -87,6 +92,8 @@ pub struct PoolSettings {
     pub(crate) handler: Option<HandlerSettings>,
     /// Where results may be sent, by the name that a submit gives.
     pub(crate) callbacks: BTreeMap<String, CallbackSettings>,
+    /// Its gate, which the library never has.
+    pub(crate) gate: Option<GateSettings>,
     /// Whether the backlog is in JetStream. If so, `[nats]` is present.
     pub(crate) shared: bool,
     /// The largest payload, in bytes.
@@ -99,6 +106,11 @@ pub struct PoolSettings {
 }
 
 impl PoolSettings {
+    /// Whether it has a gate and no handler, and so takes no tasks.
+    pub(crate) fn is_only_gate(&self) -> bool {
+        self.handler.as_ref().is_some_and(|handler| handler.kind == HandlerKind::OnlyGate)
+    }
+
     /// The scheduling keys that differ, if nothing else does.
     pub(crate) fn retuned_keys(&self, new: &Self) -> Option<Vec<&'static str>> {
         let same = *self == Self { config: self.config.clone(), ..new.clone() };
@@ -142,7 +154,7 @@ impl HandlerSettings {
     }
 }
 
-/// The three handlers.
+/// The three handlers, or none.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) enum HandlerKind {
     /// One process for each task.
@@ -151,15 +163,18 @@ pub(crate) enum HandlerKind {
     Process(ProcessSettings),
     /// One POST for each task.
     Url(UrlSettings),
+    /// The pool has a gate, and takes no tasks.
+    OnlyGate,
 }
 
 impl HandlerKind {
-    /// The key that chooses it: `command`, `process` or `url`.
+    /// The key that chooses it: `command`, `process`, `url` or `gate`.
     pub fn key(&self) -> &'static str {
         match self {
             Self::Command(_) => "command",
             Self::Process(_) => "process",
             Self::Url(_) => "url",
+            Self::OnlyGate => "gate",
         }
     }
 }
@@ -180,6 +195,7 @@ pub(super) fn check(
         config: scheduling::check(&table.scheduling)?,
         handler: None,
         callbacks: BTreeMap::new(),
+        gate: None,
         shared: false,
         max_payload: DEFAULT_MAX_BYTES,
         keep_payload: false,
@@ -190,17 +206,26 @@ pub(super) fn check(
     }
     pool.config.submit_timeout.get_or_insert(Duration::from_secs(5));
     if table.url.url.is_some() {
-        pool.config.timeout.get_or_insert(Duration::from_secs(30));
+        pool.config.timeout.get_or_insert(DEFAULT_TIMEOUT);
     }
     if table.scheduling.max_waiters.is_none() {
         // Each waiter holds a connection, and one full pool must not take them all.
         pool.config.max_waiters = around.max_connections.div_ceil(2);
     }
-    let CommonKeys { max_payload, max_output, keep_payload, callbacks, shared } = &table.common;
+    let CommonKeys { max_payload, max_output, keep_payload, callbacks, shared, gate } =
+        &table.common;
     let bytes =
         |size: &Option<Size<_>>| size.as_ref().map_or(DEFAULT_MAX_BYTES, |size| size.0 as usize);
     let kind = handler(&table, written, &pool.config, machine)?;
     pool.handler = Some(HandlerSettings { kind, max_output: bytes(max_output) });
+    pool.gate = gate.as_ref().map(|gate| gate::check(gate, &table.url, machine)).transpose()?;
+    if pool.is_only_gate() {
+        default_for_gate(&mut pool.config, written, around);
+    }
+    if pool.gate.is_some() && pool.config.workers > around.max_connections {
+        let cause = "is above service.max_connections, which bounds the gate's clients";
+        machine.warn("workers", cause);
+    }
     for (name, table) in callbacks.iter().flatten() {
         let checked = machine.within("callbacks", || {
             check_name(name, name)?;
@@ -212,10 +237,24 @@ pub(super) fn check(
     pool.max_payload = bytes(max_payload);
     pool.keep_payload = *keep_payload == Some(true);
     pool.shared = *shared == Some(true);
+    if pool.shared && pool.is_only_gate() {
+        return Err(Fault::new("shared", "is for tasks, and this pool has only a gate"));
+    }
     if pool.shared {
         check_shared(&pool.config, around.has_nats)?;
     }
     Ok(pool)
+}
+
+/// A request that waits holds a connection, in the queue as before it, so there is only the queue.
+/// It leaves room for the connections that are to be told that it is full.
+fn default_for_gate(config: &mut Config, written: &toml::Table, around: &Surroundings) {
+    if !written.contains_key("when_full") {
+        config.when_full = WhenFull::Reject;
+    }
+    if !written.contains_key("queue") {
+        config.queue = config.queue.min(around.max_connections.div_ceil(2));
+    }
 }
 
 fn handler(
@@ -240,10 +279,18 @@ fn handler(
             refuse_keys_of_others(written, "url")?;
             HandlerKind::Url(url::check(&table.url, address, machine)?)
         }
+        (None, None, None) if table.common.gate.is_some() => {
+            if let Some(key) = ["headers", "ca_file"].iter().find(|key| written.contains_key(**key))
+            {
+                return Err(Fault::new(key, "is for url; the gate's goes in the gate's own table"));
+            }
+            refuse_keys_of_others(written, "gate")?;
+            HandlerKind::OnlyGate
+        }
         (None, None, None) => {
             return Err(Fault {
                 key: Vec::new(),
-                cause: format!("has no handler: give it {CHOICE}"),
+                cause: format!("has no handler: give it {CHOICE}, or a gate"),
             });
         }
         (.., address) => {
@@ -254,8 +301,11 @@ fn handler(
 }
 
 fn refuse_keys_of_others(written: &toml::Table, handler: &str) -> Result<(), Fault> {
+    let is_for_gate = |key| written.contains_key("gate") && ["health", "max_hold"].contains(&key);
     for (keys, handlers) in HANDLER_KEYS.iter().filter(|(_, names)| !names.contains(handler)) {
-        if let Some(key) = keys.iter().find(|key| written.contains_key(**key)) {
+        if let Some(key) =
+            keys.iter().find(|key| written.contains_key(**key) && !is_for_gate(**key))
+        {
             return Err(Fault::new(
                 key,
                 format!("is for {handlers} pools, and this has {handler}"),
@@ -305,8 +355,9 @@ pub fn diff(old: &PoolSettings, new: &PoolSettings) -> Vec<Change> {
     changes.extend(compare!(old, new, PoolSettings {
         shown: shared, max_payload, keep_payload;
         hidden: callbacks;
-        apart: config, handler, missing;
+        apart: config, handler, gate, missing;
     }));
+    changes.extend(gate::diff(old.gate.as_ref(), new.gate.as_ref()));
     let (Some(old), Some(new)) = (&old.handler, &new.handler) else { return changes };
     changes.extend(compare!(old, new, HandlerSettings { shown: max_output; apart: kind; }));
     changes.extend(match (&old.kind, &new.kind) {
@@ -315,6 +366,7 @@ pub fn diff(old: &PoolSettings, new: &PoolSettings) -> Vec<Change> {
         }
         (HandlerKind::Process(old), HandlerKind::Process(new)) => program::diff_process(old, new),
         (HandlerKind::Url(old), HandlerKind::Url(new)) => url::diff(old, new),
+        (HandlerKind::OnlyGate, HandlerKind::OnlyGate) => Vec::new(),
         (old, new) => vec![Change::shown("handler", &old.key(), &new.key())],
     });
     changes

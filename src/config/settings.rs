@@ -6,6 +6,7 @@ use std::path::Path;
 use super::change::Change;
 use super::de::{self, keys};
 use super::error::{self, ConfigError, Fault, check_name};
+use super::gate;
 use super::lookups::{Found, Missing};
 use super::machine::{Machine, Mode};
 use super::nats::{self, NatsSettings, NatsTable};
@@ -137,8 +138,11 @@ fn check(file: Document, machine: &Machine) -> Result<Settings, Fault> {
         check_name(name, name)?;
         Ok((name.clone(), machine.within(name, || pool::check(table, &around, machine))?))
     });
+    let pools: BTreeMap<_, _> = machine.within("pools", || pools.collect())?;
+    let gates = pools.iter().filter_map(|(name, pool)| Some((name, pool.gate.as_ref()?)));
+    gate::check_addresses(gates, service.listen)?;
     Ok(Settings {
-        pools: machine.within("pools", || pools.collect())?,
+        pools,
         service,
         nats,
         secret_variables: machine.secret_variables.take(),

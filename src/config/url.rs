@@ -17,13 +17,13 @@ keys! {
     pub(super) struct UrlKeys {
         /// An address that gets each payload in a POST.
         pub url: Option<String>,
-        /// For url: an address that is checked with GET in an outage, in place of tasks.
+        /// For url and a gate: an address that is checked with GET in an outage, in place of tasks.
         health: Option<String>,
         /// For url: headers for every request.
         headers: Option<BTreeMap<String, TextOr<SecretTable>>>,
         /// For url: PEM certificates to trust.
         ca_file: Option<String>,
-        /// For url: the longest hold that a Retry-After can ask for. Default "5m".
+        /// For url and a gate: the longest hold that a Retry-After can ask for. Default "5m".
         max_hold: Option<TimeLimit>,
     }
 }
@@ -44,13 +44,20 @@ pub(crate) struct UrlSettings {
 }
 
 pub(super) fn check(keys: &UrlKeys, url: &str, machine: &Machine) -> Result<UrlSettings, Fault> {
+    let (health, max_hold) = outage_keys(keys)?;
     Ok(UrlSettings {
         ca_file: ca_file(url, keys.ca_file.as_deref(), machine)?,
         url: address("url", url)?,
-        health: keys.health.as_ref().map(|health| address("health", health)).transpose()?,
-        headers: machine.within("headers", || headers(keys, machine))?,
-        max_hold: keys.max_hold.as_ref().map_or(Duration::from_secs(300), |span| span.0),
+        headers: machine.within("headers", || headers(keys.headers.as_ref(), machine))?,
+        health,
+        max_hold,
     })
+}
+
+/// `health` and `max_hold`, which a gate obeys too.
+pub(super) fn outage_keys(keys: &UrlKeys) -> Result<(Option<String>, Duration), Fault> {
+    let health = keys.health.as_ref().map(|health| address("health", health)).transpose()?;
+    Ok((health, keys.max_hold.as_ref().map_or(Duration::from_secs(300), |span| span.0)))
 }
 
 pub(super) fn diff(old: &UrlSettings, new: &UrlSettings) -> Vec<Change> {
@@ -60,9 +67,12 @@ pub(super) fn diff(old: &UrlSettings, new: &UrlSettings) -> Vec<Change> {
     })
 }
 
-fn headers(keys: &UrlKeys, machine: &Machine) -> Result<BTreeMap<String, Secret>, Fault> {
+pub(super) fn headers(
+    written: Option<&BTreeMap<String, TextOr<SecretTable>>>,
+    machine: &Machine,
+) -> Result<BTreeMap<String, Secret>, Fault> {
     let mut headers = BTreeMap::new();
-    for (name, value) in keys.headers.iter().flatten() {
+    for (name, value) in written.into_iter().flatten() {
         let (lower, value) = (name.to_ascii_lowercase(), machine.text(name, value)?);
         let cause = if HeaderName::try_from(name).is_err() {
             "is not a header's name"

@@ -7,6 +7,7 @@ pub mod budget;
 pub mod cli;
 pub mod engine;
 pub mod flood;
+pub mod gate;
 pub mod handler;
 pub mod live;
 pub mod monitor;

@@ -82,25 +82,26 @@ const COUNTERS: [Metric<u64>; 3] = [
 ];
 
 /// Counters with a second label, and that label's name.
-type Split = (&'static str, Metric<[(&'static str, u64); 5]>);
+type Split = (&'static str, Metric<Vec<(&'static str, u64)>>);
 
 const SPLIT_COUNTERS: [Split; 2] = [
     (
         "reason",
         ("reject", "Submits refused.", |_, Stats { totals, .. }| {
-            [
+            vec![
                 ("full", totals.rejected.full),
                 ("submit_timeout", totals.rejected.submit_timeout),
                 ("closed", totals.rejected.closed),
                 ("unknown_class", totals.rejected.unknown_class),
                 ("deadlock", totals.rejected.deadlock),
+                ("held", totals.rejected.held),
             ]
         }),
     ),
     (
         "outcome",
         ("end", "Tasks ended.", |_, Stats { totals, .. }| {
-            [
+            vec![
                 ("succeeded", totals.succeeded),
                 ("failed", totals.failed),
                 ("cancelled", totals.cancelled),

@@ -52,10 +52,16 @@ impl Permit {
     }
 
     /// Makes the task count as cancelled, unless [`put_to_use`](Self::put_to_use) follows.
-    #[cfg(feature = "tower")]
+    #[cfg(any(feature = "tower", feature = "daemon"))]
     pub(crate) fn set_aside(mut self) -> Self {
         self.submitter.end = End::Cancelled;
         self
+    }
+
+    /// Makes the task count as succeeded.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn succeed(&mut self) {
+        self.submitter.end = End::Succeeded;
     }
 
     /// Undoes [`set_aside`](Self::set_aside), and starts the clock of `timeout` anew.
@@ -111,6 +117,16 @@ impl TaskBuilder<'_> {
     /// waits withdraws the task.
     pub async fn acquire(self) -> Result<Permit, Error> {
         let mut submitter = Submitter::new(self.dispatcher().clone(), None);
+        let grant = submitter.wait(&self.request, Want::Worker).await?;
+        Ok(Permit::new(submitter, &grant, &self))
+    }
+
+    /// As [`acquire`](Self::acquire), and calls `accepted` once the task has a place.
+    #[cfg(feature = "daemon")]
+    pub(crate) async fn acquire_noting(self, accepted: impl FnOnce()) -> Result<Permit, Error> {
+        let mut submitter = Submitter::new(self.dispatcher().clone(), None);
+        submitter.wait(&self.request, Want::Place).await?;
+        accepted();
         let grant = submitter.wait(&self.request, Want::Worker).await?;
         Ok(Permit::new(submitter, &grant, &self))
     }

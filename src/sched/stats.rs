@@ -166,12 +166,19 @@ pub struct Rejected {
     pub unknown_class: u64,
     /// With [`Error::Deadlock`](crate::Error::Deadlock).
     pub deadlock: u64,
+    /// By one of the daemon's gates, while the pool was held or paused.
+    pub held: u64,
 }
 
 impl Rejected {
     /// Refusals for any reason.
     pub fn total(&self) -> u64 {
-        self.full + self.submit_timeout + self.closed + self.unknown_class + self.deadlock
+        self.full
+            + self.submit_timeout
+            + self.closed
+            + self.unknown_class
+            + self.deadlock
+            + self.held
     }
 }
 
@@ -181,7 +188,7 @@ impl Totals {
         self.succeeded + self.failed + self.cancelled + self.dropped + self.expired
     }
 
-    pub(super) fn add(&mut self, other: &Totals) {
+    pub(crate) fn add(&mut self, other: &Totals) {
         let Totals {
             accepted,
             rejected,
@@ -193,7 +200,7 @@ impl Totals {
             retried,
             caller_runs,
         } = other;
-        let Rejected { full, submit_timeout, closed, unknown_class, deadlock } = rejected;
+        let Rejected { full, submit_timeout, closed, unknown_class, deadlock, held } = rejected;
         self.accepted += accepted;
         self.succeeded += succeeded;
         self.failed += failed;
@@ -207,6 +214,7 @@ impl Totals {
         self.rejected.closed += closed;
         self.rejected.unknown_class += unknown_class;
         self.rejected.deadlock += deadlock;
+        self.rejected.held += held;
     }
 
     #[inline]

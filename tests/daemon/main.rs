@@ -15,6 +15,7 @@ mod damage;
 mod dashboard;
 mod downstream;
 mod exits;
+mod gate;
 mod harness;
 mod http;
 mod incident;

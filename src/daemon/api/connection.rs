@@ -44,7 +44,7 @@ pub struct Connections {
 }
 
 impl Connections {
-    pub(super) fn new(max: usize, client_timeout: Duration) -> Arc<Self> {
+    pub fn new(max: usize, client_timeout: Duration) -> Arc<Self> {
         Arc::new(Self {
             max,
             client_timeout,
@@ -56,7 +56,7 @@ impl Connections {
     }
 
     /// Waits for a place for one more connection, which is given back with [`Self::finish`].
-    pub(super) async fn open(
+    pub async fn open(
         self: &Arc<Self>,
         transport: Transport,
     ) -> (Arc<Client>, OwnedSemaphorePermit) {
@@ -80,7 +80,7 @@ impl Connections {
     }
 
     /// Ends a connection, after reading what is left of `unread` if its place can be spared.
-    pub(super) async fn finish(
+    pub async fn finish(
         &self,
         _place: OwnedSemaphorePermit,
         unread: Option<impl AsyncRead + Unpin>,
@@ -99,7 +99,7 @@ impl Connections {
 
     /// Whether this answer is a connection's last. Refused submitters give up their seats once
     /// those are scarce, so that a flood at one pool does not shut out the others.
-    pub(super) fn ends_with(&self, status: StatusCode) -> bool {
+    pub fn ends_with(&self, status: StatusCode) -> bool {
         let scarce = || self.seats.available_permits() < self.max / 4;
         self.closing.load(Relaxed) || (status == StatusCode::TOO_MANY_REQUESTS && scarce())
     }
@@ -115,7 +115,7 @@ impl Connections {
 
 /// Who must act next on a connection. Only on its own turn is a client's silence a fault.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) enum Turn {
+pub enum Turn {
     /// It is to send a request, or read an answer.
     #[default]
     Client,
@@ -126,7 +126,7 @@ pub(super) enum Turn {
 }
 
 /// What is known of one connection.
-pub(super) struct Client {
+pub struct Client {
     pub transport: Transport,
     connections: Arc<Connections>,
     /// Whoever sent the latest request.

@@ -26,5 +26,5 @@ mod undelivered;
 mod unread;
 mod upload;
 
-pub use connection::Transport;
-pub use server::Api;
+pub use connection::{Client, Connections, Transport, Turn};
+pub use server::{Api, keep_alive};

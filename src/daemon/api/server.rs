@@ -152,7 +152,7 @@ impl Api {
 }
 
 /// A client that loses its power or its network says nothing, and could hold a `wait` for a year.
-fn keep_alive(socket: &impl AsFd) -> rustix::io::Result<()> {
+pub fn keep_alive(socket: &impl AsFd) -> rustix::io::Result<()> {
     sockopt::set_tcp_keepidle(socket, KEEPALIVE)?;
     sockopt::set_tcp_keepintvl(socket, KEEPALIVE)?;
     sockopt::set_socket_keepalive(socket, true)

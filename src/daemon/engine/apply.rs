@@ -6,13 +6,13 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use futures_util::future::{join_all, try_join_all};
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 
 use super::backends::Backends;
-use super::resources::Resources;
+use super::resources::{PoolMember, Resources};
 use super::runner::TaskRunner;
 use super::start::{HandlerStart, QUICK_START};
-use crate::config::{PoolSettings, Settings};
+use crate::config::{PoolSettings, Settings, UrlSettings};
 use crate::daemon::handler::{Callback, Context};
 use crate::reload::{PoolChange, Refusal};
 
@@ -23,18 +23,21 @@ pub struct Applier {
     pub stop_timeout: Mutex<Duration>,
     /// By pool, the handlers that are being started for its next generation.
     next: Mutex<BTreeMap<String, Arc<HandlerStart>>>,
+    /// Written to while the pools change.
+    pub swap: RwLock<()>,
     runtime: tokio::runtime::Handle,
 }
 
 impl Applier {
     pub fn new(runner: Arc<TaskRunner>, backends: Arc<Backends>, context: Context) -> Self {
-        let (stop_timeout, next) = Default::default();
+        let (stop_timeout, next, swap) = Default::default();
         Self {
             runner,
             backends,
             context,
             stop_timeout,
             next,
+            swap,
             runtime: tokio::runtime::Handle::current(),
         }
     }
@@ -45,7 +48,7 @@ impl Applier {
         self.context.hide(&settings.secret_variables);
         let begin = |(name, pool): (&String, _)| (name.clone(), self.begin(name, pool, true));
         *self.next.lock() = settings.pools.iter().map(begin).collect();
-        self.apply(settings, &[]).await.map(drop)
+        self.apply(settings, &[], || {}).await.map(drop)
     }
 
     /// Gives the pools a moment to start, and logs those that need longer.
@@ -111,10 +114,12 @@ impl Applier {
     }
 
     /// Changes every pool that differs, or none. Their handlers have been prepared.
+    /// `with_pools` changes what must change together with them.
     pub async fn apply(
         &self,
         new: &Settings,
         restart: &[String],
+        with_pools: impl FnOnce(),
     ) -> Result<Vec<PoolChange>, Refusal> {
         let TaskRunner { pools, outboxes, shutdown, .. } = &*self.runner;
         if shutdown.stopping.is_cancelled() {
@@ -125,6 +130,12 @@ impl Applier {
         for (name, settings) in plan {
             let (old, restart) = (before.get(name), restart.iter().any(|pool| pool == name));
             let refuse = |cause| Refusal { pool: Some(name.into()), cause };
+            if let Some(tasks) = old.and_then(|old| left_without_handler(old, settings)) {
+                return Err(refuse(format!(
+                    "would have no handler for its {tasks} unfinished tasks: let them end or cancel \
+                     them first"
+                )));
+            }
             for (key, callback) in settings.callbacks.iter().filter(|_| settings.missing.is_none())
             {
                 let old = old.filter(|old| old.settings.missing.is_none());
@@ -153,11 +164,19 @@ impl Applier {
         for (name, key, target, retries) in callbacks {
             outboxes.aim(name, key, target, retries);
         }
-        let changes = pools.commit(new, resources);
+        let changes = {
+            let _swapping = self.swap.write();
+            let changes = pools.commit(new, resources);
+            with_pools();
+            changes
+        };
         for (name, member) in pools.members().iter() {
             let handler = &member.resources.handler;
             handler.retune(&member.settings);
             let old = before.get(name);
+            if old.is_some_and(|old| upstream(old).is_some_and(|it| Some(it) != upstream(member))) {
+                member.resources.lasting.breaker.reset();
+            }
             if old.is_some_and(|old| Arc::ptr_eq(&old.resources.handler, handler)) {
                 continue;
             }
@@ -175,4 +194,15 @@ impl Applier {
         }
         Ok(changes)
     }
+}
+
+fn upstream(member: &PoolMember) -> Option<&UrlSettings> {
+    member.settings.gate.as_ref().map(|gate| &gate.upstream)
+}
+
+/// The journal's unfinished tasks, if it has some and `new` leaves the pool with only a gate.
+fn left_without_handler(old: &PoolMember, new: &PoolSettings) -> Option<u64> {
+    let totals = *old.resources.lasting.totals.lock();
+    let loses_handler = new.is_only_gate() && !old.settings.is_only_gate() && !old.settings.shared;
+    Some(totals.accepted.saturating_sub(totals.ended())).filter(|tasks| loses_handler && *tasks > 0)
 }

@@ -26,6 +26,7 @@ pub use self::intake::Batch;
 use self::intake::Intake;
 pub use self::logs::LogReader;
 pub use self::outcomes::Outcomes;
+pub use self::resources::PoolMember;
 use self::runner::TaskRunner;
 use self::tasks::Tasks;
 use self::undelivered::GivenUpDeliveries;
@@ -35,7 +36,7 @@ use super::budget::Budget;
 use super::handler::Context;
 use super::task::{Progress, TaskError, TaskId};
 use crate::config::Settings;
-use crate::reload::{Apply, PoolChange, Refusal};
+use crate::reload::{PoolChange, Refusal};
 
 /// The daemon's tasks, from submit to outcome.
 #[derive(Clone)]
@@ -78,6 +79,10 @@ impl Engine {
         self.runner
             .member(name)
             .map(|member| PoolView::new(&member, &self.backends, &self.runner.outboxes))
+    }
+
+    pub fn member(&self, name: &str) -> Option<Arc<PoolMember>> {
+        self.runner.pools.get(name)
     }
 
     pub fn pools(&self) -> Vec<PoolView> {
@@ -127,6 +132,12 @@ impl Engine {
         self.runner.shutdown.stopping.is_cancelled()
     }
 
+    /// Makes a stop wait for `work` as it does for running tasks.
+    pub fn finish_before_stop(&self, work: impl Future<Output = ()> + Send + 'static) {
+        let Shutdown { work: awaited, interrupt, .. } = &self.runner.shutdown;
+        awaited.spawn(interrupt.clone().run_until_cancelled_owned(work));
+    }
+
     /// Starts no more tasks, and lets running ones finish until `stop_timeout` or `hurry`. Those
     /// that it then interrupts run again after the next start, at no cost in retries. Submits are
     /// stored until the end, since a running task may need to hand on its work.
@@ -134,7 +145,8 @@ impl Engine {
         let (Shutdown { stopping, work, interrupt, stopped }, context) =
             (&self.runner.shutdown, &self.applier.context);
         stopping.cancel();
-        for member in self.runner.pools.members().values() {
+        // A gate's waiting requests still get workers, until a task would take one.
+        for member in self.runner.pools.members().values().filter(|it| it.settings.gate.is_none()) {
             member.resources.lasting.stop(&member.pool);
         }
         self.runner.outboxes.stop();
@@ -168,19 +180,24 @@ impl Engine {
         }
         stopped.cancel();
     }
-}
 
-impl Apply for Engine {
-    async fn apply(
-        &mut self,
-        new: &Arc<Settings>,
+    /// Changes every pool that differs, or none. `with_pools` changes what must change with them.
+    pub async fn apply(
+        &self,
+        new: &Settings,
         restart: &[String],
+        with_pools: impl FnOnce(),
     ) -> Result<Vec<PoolChange>, Refusal> {
-        self.applier.apply(new, restart).await
+        self.applier.apply(new, restart, with_pools).await
     }
 
-    fn prepare(
-        &mut self,
+    /// Returns once an [`apply`](Self::apply) that has changed a pool has also run `with_pools`.
+    pub fn finish_swap(&self) {
+        drop(self.applier.swap.read());
+    }
+
+    pub fn prepare(
+        &self,
         new: &Settings,
         pool: &str,
         restart: bool,
@@ -189,7 +206,7 @@ impl Apply for Engine {
         self.applier.prepare(new, pool, restart, waker)
     }
 
-    fn abandon(&mut self, pool: &str) {
+    pub fn abandon(&self, pool: &str) {
         self.applier.abandon(pool);
     }
 }

@@ -81,7 +81,7 @@ impl TaskRunner {
             Outcome::Stopped => Verdict::Requeue,
             _ => {
                 let sent = Sent {
-                    id: &task.id.0,
+                    id: task.id.0.as_bytes(),
                     key: task.options.key.as_deref(),
                     repeatable: task.options.retries.unwrap_or(pool.config().retries) > 0,
                     health: handler.health(),
@@ -105,7 +105,9 @@ impl TaskRunner {
 #[async_trait]
 impl Runner for TaskRunner {
     fn pool(&self, name: &str) -> Option<Pool> {
-        self.pools.get(name).map(|member| member.pool.clone())
+        // Stored tasks of a pool that has only a gate are kept, as for one that has left the file.
+        let member = self.pools.get(name).filter(|member| !member.settings.is_only_gate());
+        member.map(|member| member.pool.clone())
     }
 
     async fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()> {

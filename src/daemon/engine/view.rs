@@ -14,8 +14,10 @@ use crate::{Pool, Stats, Totals};
 /// A pool, and what the library does not know about it.
 pub struct PoolView {
     pub pool: Pool,
-    /// `command`, `process` or `url`.
+    /// `command`, `process`, `url` or `gate`.
     pub handler: &'static str,
+    /// The address of its gate.
+    pub gate: Option<String>,
     pub max_payload: usize,
     pub max_output: usize,
     /// Whether it has left the file, and is finishing its backlog.
@@ -46,6 +48,12 @@ impl PoolView {
         Self {
             pool: pool.clone(),
             handler: handler_of(settings).kind.key(),
+            gate: resources
+                .lasting
+                .gate
+                .lock()
+                .clone()
+                .filter(|_| settings.gate.is_some() && !removed),
             max_payload: settings.max_payload,
             max_output: handler_of(settings).max_output,
             removed: *removed,
@@ -79,11 +87,12 @@ impl PoolView {
         reason.unwrap_or_else(|| "the downstream refused it".into())
     }
 
-    /// The pool's figures, with the totals of its stored tasks, and any shared backlog.
+    /// The pool's figures, with the totals of its stored tasks and its gate, and any shared backlog.
     pub fn stats(&self) -> Stats {
         let mut stats = self.pool.stats();
         stats.totals =
             Totals { caller_runs: stats.totals.caller_runs, ..*self.lasting.totals.lock() };
+        stats.totals.add(&self.lasting.requests.lock());
         if let Some(shared) = &self.shared {
             stats.queued += shared.waiting as usize;
             stats.blocked += shared.blocked;

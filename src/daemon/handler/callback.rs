@@ -11,7 +11,7 @@ use hyper::StatusCode;
 use hyper::header::{CONTENT_TYPE, HeaderValue};
 use ring::hmac;
 
-use super::http::Endpoint;
+use super::http::{Endpoint, Response, describe, trouble};
 use super::outcome::Outcome;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -47,12 +47,16 @@ impl Callback {
         headers.insert("webhook-signature", signature);
 
         match self.endpoint.send(|| headers.clone(), Some(body), MAX_REPLY, Some(TIMEOUT)).await {
-            Ok(response) => match (response.status, response.hold()) {
-                (status, _) if status.is_success() => Outcome::Succeeded,
-                (StatusCode::GONE, _) => Outcome::Fatal(response.describe()),
-                (_, Some(pause)) => Outcome::Hold(pause.min(MAX_HOLD), response.describe()),
-                _ => Outcome::Retry(response.describe()),
-            },
+            Ok(Response { status, .. }) if status.is_success() => Outcome::Succeeded,
+            Ok(Response { status: status @ StatusCode::GONE, .. }) => {
+                Outcome::Fatal(describe(status))
+            }
+            Ok(Response { status, retry_after, .. }) => {
+                match trouble(status, retry_after, MAX_HOLD) {
+                    Some(hold @ Outcome::Hold(..)) => hold,
+                    _ => Outcome::Retry(describe(status)),
+                }
+            }
             Err(outcome) => outcome,
         }
     }

@@ -8,11 +8,13 @@ use futures_util::future::{FutureExt, OptionFuture};
 
 use super::child::Context;
 use super::command::Command;
-use super::outcome::{Reply, Request};
+use super::outcome::{Outcome, Reply, Request};
 use super::process::{Processes, WorkerReport};
 use super::url::{Health, Url};
 use crate::Limiter;
 use crate::config::{HandlerKind, HandlerSettings};
+
+const ONLY_GATE: &str = "the pool has only a gate, and no handler to run a task";
 
 /// What runs the tasks of a pool, for as many generations as its settings fit. Dropping it retires it.
 pub struct Handler(Kind);
@@ -21,6 +23,7 @@ enum Kind {
     Command(Command),
     Process(Processes),
     Url(Box<Url>),
+    OnlyGate,
 }
 
 impl Handler {
@@ -48,6 +51,7 @@ impl Handler {
                 ))
             }
             HandlerKind::Url(url) => Kind::Url(Box::new(Url::new(pool, url, max_output)?)),
+            HandlerKind::OnlyGate => Kind::OnlyGate,
         }))
     }
 
@@ -80,7 +84,7 @@ impl Handler {
     fn processes(&self) -> Option<&Processes> {
         match &self.0 {
             Kind::Process(processes) => Some(processes),
-            Kind::Command(_) | Kind::Url(_) => None,
+            Kind::Command(_) | Kind::Url(_) | Kind::OnlyGate => None,
         }
     }
 
@@ -93,6 +97,7 @@ impl Handler {
             Kind::Command(command) => Box::pin(command.run(request, stop)).await,
             Kind::Process(processes) => processes.run(request, stop).await,
             Kind::Url(url) => url.run(request, stop).await,
+            Kind::OnlyGate => Outcome::Fatal(ONLY_GATE.into()).into(),
         };
         Reply { began, ..reply }
     }
@@ -102,6 +107,7 @@ impl Handler {
         match &self.0 {
             Kind::Command(command) => command.check_payload(payload),
             Kind::Process(_) | Kind::Url(_) => Ok(()),
+            Kind::OnlyGate => Err(ONLY_GATE.into()),
         }
     }
 
@@ -116,7 +122,7 @@ impl Handler {
     pub fn health(&self) -> Option<&Arc<Health>> {
         match &self.0 {
             Kind::Url(url) => url.health.as_ref(),
-            Kind::Command(_) | Kind::Process(_) => None,
+            Kind::Command(_) | Kind::Process(_) | Kind::OnlyGate => None,
         }
     }
 }

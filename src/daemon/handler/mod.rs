@@ -17,3 +17,5 @@ pub use child::Context;
 pub use dispatch::Handler;
 pub use downstream::{Breaker, Downstream, Sent};
 pub use outcome::{Outcome, Request};
+pub use timer::timed_out_after;
+pub use url::Health;

@@ -48,6 +48,10 @@ pub async fn within<T>(limit: Duration, work: impl Future<Output = T>) -> Option
 pub async fn timed_out(timeout: Option<Duration>) -> Outcome {
     let Some(limit) = timeout else { return std::future::pending().await };
     awake_for(limit).await;
+    timed_out_after(limit)
+}
+
+pub fn timed_out_after(limit: Duration) -> Outcome {
     Outcome::TimedOut(format!("timed out after {}", humantime::format_duration(limit)))
 }
 

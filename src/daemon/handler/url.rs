@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use hyper::header::{CONTENT_TYPE, HeaderMap, HeaderName, HeaderValue};
 
-use super::http::{Endpoint, Response};
+use super::http::{Endpoint, Response, describe, trouble};
 use super::outcome::{Outcome, Reply, Request};
 use crate::config::UrlSettings;
 
@@ -27,15 +27,7 @@ pub struct Url {
 
 impl Url {
     pub fn new(pool: &str, settings: &UrlSettings, max_output: usize) -> anyhow::Result<Self> {
-        let mut endpoint = Endpoint::new(&settings.url, settings.ca_file.as_deref())?;
-        endpoint.headers.insert(POOL, pool.parse()?);
-        for (name, value) in &settings.headers {
-            let mut value = HeaderValue::from_str(value.expose())?;
-            value.set_sensitive(true);
-            endpoint.headers.insert(name.parse::<HeaderName>()?, value);
-        }
-        let health = settings.health.as_ref().map(|url| Health::new(url, settings, &endpoint));
-        let health = health.transpose()?.map(Arc::new);
+        let (endpoint, health) = (endpoint(pool, settings)?, Health::of(pool, settings)?);
         Ok(Self { health, endpoint, max_output, max_hold: settings.max_hold })
     }
 
@@ -74,37 +66,48 @@ impl Url {
     }
 
     fn judge(&self, response: &Response) -> Outcome {
-        match (response.status.as_u16(), response.hold()) {
-            (200..300, _) => Outcome::Succeeded,
-            (_, Some(pause)) => Outcome::Hold(pause.min(self.max_hold), response.describe()),
-            (408 | 429, _) => Outcome::Refused(response.describe()),
-            (500.., _) => Outcome::Unavailable(response.describe()),
-            (300..400, _) => {
-                Outcome::Fatal(format!("{}; redirects are not followed", response.describe()))
-            }
-            _ => Outcome::Fatal(response.describe()),
-        }
+        let (status, pause) = (response.status, response.retry_after);
+        trouble(status, pause, self.max_hold).unwrap_or_else(|| match status.as_u16() {
+            200..300 => Outcome::Succeeded,
+            300..400 => Outcome::Fatal(format!("{}; redirects are not followed", describe(status))),
+            _ => Outcome::Fatal(describe(status)),
+        })
     }
+}
+
+/// The pool's address, with its headers.
+fn endpoint(pool: &str, settings: &UrlSettings) -> anyhow::Result<Endpoint> {
+    let mut endpoint = Endpoint::new(&settings.url, settings.ca_file.as_deref())?;
+    endpoint.headers.insert(POOL, pool.parse()?);
+    for (name, value) in &settings.headers {
+        let mut value = HeaderValue::from_str(value.expose())?;
+        value.set_sensitive(true);
+        endpoint.headers.insert(name.parse::<HeaderName>()?, value);
+    }
+    Ok(endpoint)
 }
 
 /// An address that says whether the downstream is up, at the cost of no task.
 pub struct Health(Endpoint);
 
 impl Health {
-    fn new(url: &str, settings: &UrlSettings, tasks: &Endpoint) -> anyhow::Result<Self> {
-        let mut endpoint = Endpoint::new(url, settings.ca_file.as_deref())?;
+    /// The one that these settings name, if any.
+    pub fn of(pool: &str, settings: &UrlSettings) -> anyhow::Result<Option<Arc<Self>>> {
+        let Some(url) = &settings.health else { return Ok(None) };
+        let mut health = Endpoint::new(url, settings.ca_file.as_deref())?;
         // The pool's headers may hold secrets, which are meant for one server.
-        if endpoint.is_same_origin(tasks) {
-            endpoint.headers = tasks.headers.clone();
+        let tasks = endpoint(pool, settings)?;
+        if health.is_same_origin(&tasks) {
+            health.headers = tasks.headers;
         }
-        Ok(Self(endpoint))
+        Ok(Some(Arc::new(Self(health))))
     }
 
     /// Says what is wrong, unless a GET draws a 2xx.
     pub async fn check(&self) -> Result<(), String> {
         match self.0.send(|| self.0.headers.clone(), None, 0, Some(HEALTH_TIMEOUT)).await {
             Ok(response) if response.status.is_success() => Ok(()),
-            Ok(response) => Err(response.describe()),
+            Ok(response) => Err(describe(response.status)),
             Err(outcome) => Err(outcome.cause().unwrap_or_default().to_owned()),
         }
     }

@@ -200,6 +200,7 @@ impl Monitor {
         let mut pool = Pool {
             name: view.pool.name().into(),
             handler: view.handler.into(),
+            gate: view.gate.clone(),
             generation: stats.generation,
             workers: stats.workers,
             paused: config.is_paused(),

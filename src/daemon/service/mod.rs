@@ -1,6 +1,8 @@
 //! The daemon's life as a process: start-up, signals, the service manager and the stop.
 
+mod gates;
 mod listen;
+mod listener;
 mod logging;
 pub mod release;
 pub mod socket;
@@ -14,12 +16,14 @@ use std::time::Duration;
 
 use crate::config::{LogFormat, Mode, Settings};
 use crate::reload::{self, Apply, Loaded, PoolChange, Refusal, Reloader};
-use anyhow::Context;
+use anyhow::{Context, anyhow};
 use tokio::runtime::Builder;
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::info;
 
+use self::gates::Gates;
 use self::listen::{Accepting, Listeners};
+use self::listener::PORT_PATIENCE;
 use self::systemd::Systemd;
 use super::access::{Access, owner_secret};
 use super::api::Api;
@@ -31,6 +35,8 @@ const SETTLE: Duration = Duration::from_millis(250);
 /// With systemd's socket, how long new connections are left queued for the next daemon. If the
 /// stop takes longer they are answered again, so that clients learn why nothing happens.
 const HANDOVER: Duration = Duration::from_secs(2);
+/// How long a reload waits for a gate's port, which a gate that has just left may still have.
+const RELOAD_PORT_PATIENCE: Duration = Duration::from_millis(100);
 /// How long the last answers get to reach their clients.
 const LAST_ANSWERS: Duration = Duration::from_secs(3);
 
@@ -83,6 +89,7 @@ struct Daemon {
     reloader: Reloader,
     systemd: Arc<Systemd>,
     api: Arc<Api>,
+    gates: Arc<Gates>,
     listeners: Listeners,
     accepting: Accepting,
 }
@@ -102,7 +109,11 @@ impl Daemon {
 
         // What is likely to fail comes before the backlog starts. The state directory is touched
         // only after the engine has locked it against a second daemon.
+        let gates = Arc::new(Gates::new(&settings, &mut listeners));
         listeners.bind_tcp(service.listen).await?;
+        let plan = gates.prepare(&settings, &[], PORT_PATIENCE).await;
+        let plan =
+            plan.map_err(|it| anyhow!("pools.{}: {}", it.pool.unwrap_or_default(), it.cause))?;
         let load_access = || Access::new(&owner_secret(service)?, service);
         let early_access = service.token_file.is_some().then(load_access).transpose()?;
         let engine = Engine::open(&settings).await?;
@@ -124,8 +135,15 @@ impl Daemon {
 
         engine.await_quick_starts().await;
         let monitor = Monitor::start(engine.clone());
+        gates.commit(plan, &engine, &access, service);
         let systemd = Arc::new(Systemd::default());
-        let hooks = Hooks(engine.clone(), monitor.clone(), systemd.clone(), access.clone());
+        let hooks = Hooks {
+            engine: engine.clone(),
+            monitor: monitor.clone(),
+            systemd: systemd.clone(),
+            access: access.clone(),
+            gates: gates.clone(),
+        };
         let reloader = Reloader::start(loaded, hooks);
         let api = Api::new(engine.clone(), reloader.clone(), monitor, access, listeners.tcp());
         let accepting = listeners.accept(&api);
@@ -138,14 +156,15 @@ impl Daemon {
         let places = listeners.describe(service.tls.is_some());
         info!("hotpool {} is ready on {places}; pools: {pools}", env!("CARGO_PKG_VERSION"));
         systemd.start(&engine, &reloader);
-        Ok(Self { engine, reloader, systemd, api, listeners, accepting })
+        Ok(Self { engine, reloader, systemd, api, gates, listeners, accepting })
     }
 
     async fn stop(self, mut signals: StopSignals) {
-        let Self { engine, reloader, systemd, api, listeners, accepting } = self;
+        let Self { engine, reloader, systemd, api, gates, listeners, accepting } = self;
         systemd.stopping(&reloader.settings());
         reloader.stop();
         api.connections.close();
+        engine.finish_before_stop(gates.close());
         let mut accepting = Some(accepting);
         if let Some(accepting) = accepting.take_if(|_| listeners.outlive_us()) {
             accepting.stop().await;
@@ -172,7 +191,13 @@ impl Daemon {
 }
 
 /// Applies reloads to the engine, and tells those who follow them.
-struct Hooks(Engine, Arc<Monitor>, Arc<Systemd>, Arc<Access>);
+struct Hooks {
+    engine: Engine,
+    monitor: Arc<Monitor>,
+    systemd: Arc<Systemd>,
+    access: Arc<Access>,
+    gates: Arc<Gates>,
+}
 
 impl Apply for Hooks {
     async fn apply(
@@ -180,11 +205,13 @@ impl Apply for Hooks {
         new: &Arc<Settings>,
         restart: &[String],
     ) -> Result<Vec<PoolChange>, Refusal> {
-        let credentials = self.3.prepare(&new.service);
+        let credentials = self.access.prepare(&new.service);
         let credentials = credentials.map_err(|cause| Refusal { pool: None, cause })?;
-        let changes = self.0.apply(new, restart).await?;
-        self.3.commit(credentials);
-        self.1.follow(&self.0.pools());
+        let plan = self.gates.prepare(new, restart, RELOAD_PORT_PATIENCE).await?;
+        let commit = || self.gates.commit(plan, &self.engine, &self.access, &new.service);
+        let changes = self.engine.apply(new, restart, commit).await?;
+        self.access.commit(credentials);
+        self.monitor.follow(&self.engine.pools());
         Ok(changes)
     }
 
@@ -195,18 +222,18 @@ impl Apply for Hooks {
         restart: bool,
         waker: &Waker,
     ) -> Poll<Result<(), String>> {
-        self.0.prepare(new, pool, restart, waker)
+        self.engine.prepare(new, pool, restart, waker)
     }
 
     fn abandon(&mut self, pool: &str) {
-        self.0.abandon(pool);
+        self.engine.abandon(pool);
     }
 
     fn reloading(&mut self) {
-        self.2.reloading();
+        self.systemd.reloading();
     }
 
     fn reloaded(&mut self, file: &reload::Status) {
-        self.2.ready(&self.0, file);
+        self.systemd.ready(&self.engine, file);
     }
 }

@@ -63,7 +63,7 @@ impl Systemd {
             settings.pools.values().filter_map(|pool| match &pool.handler.as_ref()?.kind {
                 HandlerKind::Command(program) => Some(program.kill_grace),
                 HandlerKind::Process(process) => Some(process.program.kill_grace),
-                HandlerKind::Url(_) => None,
+                HandlerKind::Url(_) | HandlerKind::OnlyGate => None,
             });
         let limit = settings.service.stop_timeout + graces.max().unwrap_or_default() + STOP_MARGIN;
         // `NotifyState::ExtendTimeoutUsec` cannot say more than 71 minutes.

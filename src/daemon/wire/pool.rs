@@ -9,8 +9,10 @@ use crate::daemon::task::Timestamp;
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Pool {
     pub name: String,
-    /// `command`, `process` or `url`.
+    /// `command`, `process` or `url`, or `gate` for a pool that has only that.
     pub handler: String,
+    /// The address or socket of its gate, or null. Its requests count as tasks in every figure.
+    pub gate: Option<String>,
     pub generation: u64,
     /// The most tasks that the file lets run at once.
     pub workers: usize,

@@ -28,7 +28,7 @@ pub struct Breaker(Arc<Mutex<Driver>>);
 /// What was sent downstream in one call.
 pub struct Sent<'a> {
     /// The same for each attempt of one task.
-    pub id: &'a str,
+    pub id: &'a [u8],
     pub key: Option<&'a str>,
     /// Whether it may be sent again after the downstream may have acted on it.
     pub repeatable: bool,
@@ -118,6 +118,15 @@ impl Breaker {
         }
         driver.apply(pool.name(), now);
         if excused { Verdict::Requeue } else { verdict }
+    }
+
+    /// Why the pool is held, if it is, and how long until it may start a call.
+    pub fn hold(&self) -> Option<(String, Duration)> {
+        let driver = self.0.lock();
+        driver.limiter.as_ref()?;
+        let now = Instant::now();
+        let left = driver.applied.paused_until.map_or(Duration::ZERO, |until| until - now);
+        Some((driver.held(now)?, left))
     }
 
     /// Why this key is held, if a refusal has held it.

@@ -3,20 +3,16 @@
 use std::collections::VecDeque;
 use std::error::Error;
 use std::future::poll_fn;
-use std::pin::{Pin, pin};
+use std::io;
+use std::path::Path;
 use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
-use bytes::Bytes;
-use futures_util::FutureExt;
-use futures_util::future::{BoxFuture, Fuse};
-use http_body_util::Full;
+use anyhow::Context as _;
 use hyper::Uri;
-use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper_util::client::legacy::connect::HttpConnector;
-use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use rustls::ClientConfig;
 use rustls::pki_types::ServerName;
 use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::time::Instant;
@@ -24,9 +20,12 @@ use tokio_rustls::TlsConnector;
 use tower_service::Service;
 
 use super::socket::Socket;
+use super::trust::tls;
+use crate::daemon::handler::outcome::Outcome;
+use crate::daemon::handler::timer::within;
 
 /// For the name's look-up, the TCP connection and the TLS handshake together.
-pub const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Many servers close a connection after 5 idle seconds, and it is better to be first.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
@@ -34,92 +33,104 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 /// An older connection takes no more requests, so that a busy pool follows a change in DNS.
 const MAX_AGE: Duration = Duration::from_secs(30);
 
-/// The most that a connection buffers, which is also the longest head of a reply.
-const MAX_BUFFER: usize = 128 * 1024;
-
 pub type BoxError = Box<dyn Error + Send + Sync>;
 
-pub struct Connection {
-    pub sender: SendRequest<Full<Bytes>>,
+/// A connection's bytes, within TLS if it has that.
+pub type Stream = Box<dyn Duplex>;
+
+pub trait Duplex: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Duplex for T {}
+
+/// What speaks HTTP on a connection.
+pub trait Protocol: Sized + Send + 'static {
+    fn start(stream: Stream) -> impl Future<Output = Result<Self, BoxError>> + Send;
+
+    /// Takes in what has happened on the socket, such as a close, and says if it can be used.
+    fn is_ready(&mut self, cx: &mut Context<'_>) -> bool;
+}
+
+pub struct Connection<P> {
+    pub protocol: P,
     pub socket: Socket,
     /// Whether it has carried a request before.
     pub reused: bool,
-    /// Does the I/O. It runs only inside a request, so a connection needs no task of its own.
-    io: Fuse<BoxFuture<'static, ()>>,
     opened: Instant,
 }
 
-impl Connection {
-    /// Does the connection's I/O until `work` is done.
-    pub async fn drive<T>(&mut self, work: impl Future<Output = T>) -> T {
-        let mut work = pin!(work);
-        poll_fn(|cx| {
-            // An error reaches `work` through the request or its body.
-            let _ = Pin::new(&mut self.io).poll(cx);
-            work.as_mut().poll(cx)
-        })
-        .await
-    }
-
-    /// Whether the server closed the connection without reading the last request.
-    pub fn left_unread(&self) -> impl Future<Output = bool> + Send + '_ {
-        Box::pin(self.socket.left_unread(self.reused))
-    }
-
-    /// Takes in what has happened on the socket, such as a close, and says if it can be used.
-    async fn is_ready(&mut self) -> bool {
-        self.drive(async {}).await;
-        self.sender.is_ready()
+impl<P: Protocol> Connection<P> {
+    /// A task that has used up its budget would read nothing, and so miss a close.
+    fn is_ready(&mut self) -> impl Future<Output = bool> {
+        tokio::task::unconstrained(poll_fn(|cx| Poll::Ready(self.protocol.is_ready(cx))))
     }
 }
 
-pub struct Connections {
+pub struct Connections<P> {
     uri: Uri,
+    /// The only part of the address that messages name: the rest may be secret.
+    host: String,
     tcp: HttpConnector,
     tls: Option<(TlsConnector, ServerName<'static>)>,
-    idle: Arc<Mutex<Idle>>,
+    idle: Arc<Mutex<Idle<P>>>,
 }
 
-#[derive(Default)]
-struct Idle {
+struct Idle<P> {
     /// Each with the time when it was last used, the latest last.
-    connections: VecDeque<(Instant, Connection)>,
+    connections: VecDeque<(Instant, Connection<P>)>,
     is_swept: bool,
 }
 
-impl Connections {
-    pub fn new(uri: &Uri, tls: ClientConfig) -> anyhow::Result<Self> {
+impl<P: Protocol> Connections<P> {
+    pub fn new(uri: &Uri, ca_file: Option<&Path>) -> anyhow::Result<Self> {
         let mut tcp = HttpConnector::new();
         tcp.enforce_http(false);
         tcp.set_nodelay(true);
         // The connector divides this among a name's addresses, so a dead one leaves time for more.
         tcp.set_connect_timeout(Some(CONNECT_TIMEOUT));
-        let host = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+        let name = uri.host().unwrap_or_default().trim_matches(['[', ']']).to_owned();
+        let trusted = tls(uri, ca_file)?;
         let tls = match uri.scheme_str() {
-            Some("https") => Some((Arc::new(tls).into(), host.try_into()?)),
+            Some("https") => Some((Arc::new(trusted).into(), name.try_into()?)),
             _ => None,
         };
-        Ok(Self { uri: uri.clone(), tcp, tls, idle: Arc::default() })
+        let host = uri.authority().context("the url has no host")?.to_string();
+        let idle = Arc::new(Mutex::new(Idle { connections: VecDeque::new(), is_swept: false }));
+        Ok(Self { uri: uri.clone(), host, tcp, tls, idle })
+    }
+
+    /// With the port, if the address gives one.
+    pub fn host(&self) -> &str {
+        &self.host
     }
 
     pub fn is_tls(&self) -> bool {
         self.tls.is_some()
     }
 
-    pub async fn open(&self) -> Result<Connection, BoxError> {
+    /// Makes a new connection, in no more than `timeout` or [`CONNECT_TIMEOUT`].
+    pub async fn connect(&self, timeout: Option<Duration>) -> Result<Connection<P>, Outcome> {
+        let limit = timeout.map_or(CONNECT_TIMEOUT, |timeout| timeout.min(CONNECT_TIMEOUT));
+        let opened = within(limit, self.open()).await;
+        let opened = opened.unwrap_or_else(|| Err(format!("no answer within {limit:?}").into()));
+        opened.map_err(|error| {
+            let unreachable = || Outcome::Unreachable(self.explain("cannot connect to", &*error));
+            io_cause(&*error).and_then(Outcome::starved_by).unwrap_or_else(unreachable)
+        })
+    }
+
+    async fn open(&self) -> Result<Connection<P>, BoxError> {
         let opened = Instant::now();
         let stream = self.tcp.clone().call(self.uri.clone()).await?.into_inner();
         let socket = Socket::new(stream, opened.elapsed(), self.is_tls());
-        match &self.tls {
-            Some((tls, name)) => {
-                handshake(tls.connect(name.clone(), socket.clone()).await?, socket, opened).await
-            }
-            None => handshake(socket.clone(), socket, opened).await,
-        }
+        let stream: Stream = match &self.tls {
+            Some((tls, name)) => Box::new(tls.connect(name.clone(), socket.clone()).await?),
+            None => Box::new(socket.clone()),
+        };
+        Ok(Connection { protocol: P::start(stream).await?, socket, reused: false, opened })
     }
 
     /// The kept connection that was used last, since its server is the least likely to close it.
-    pub async fn reuse(&self) -> Option<Connection> {
+    pub async fn reuse(&self) -> Option<Connection<P>> {
         loop {
             let (used, mut connection) = self.idle.lock().connections.pop_back()?;
             if used.elapsed() < IDLE_TIMEOUT && connection.is_ready().await {
@@ -129,32 +140,33 @@ impl Connections {
     }
 
     /// Keeps a connection whose reply has been read to its end.
-    pub async fn keep(&self, mut connection: Connection) {
-        if connection.opened.elapsed() < MAX_AGE && connection.is_ready().await {
+    pub async fn keep(&self, mut connection: Connection<P>) {
+        let now = Instant::now();
+        if now - connection.opened < MAX_AGE && connection.is_ready().await {
             connection.reused = true;
             let mut idle = self.idle.lock();
-            idle.connections.push_back((Instant::now(), connection));
+            idle.connections.push_back((now, connection));
             if !std::mem::replace(&mut idle.is_swept, true) {
                 tokio::spawn(sweep(Arc::downgrade(&self.idle)));
             }
         }
     }
+
+    pub(super) fn explain(&self, what: &str, error: &(dyn Error + 'static)) -> String {
+        format!("{what} {}: {}", self.host, causes(error).last().unwrap_or(error))
+    }
 }
 
-async fn handshake(
-    stream: impl AsyncRead + AsyncWrite + Send + Unpin + 'static,
-    socket: Socket,
-    opened: Instant,
-) -> Result<Connection, BoxError> {
-    let (sender, io) =
-        Builder::new().max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream)).await?;
-    // A close_notify sent to a peer that has closed would draw a reset, as an unread request does.
-    let io = io.without_shutdown().map(drop).boxed().fuse();
-    Ok(Connection { sender, socket, reused: false, io, opened })
+pub(super) fn io_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a io::Error> {
+    causes(error).find_map(|cause| cause.downcast_ref())
+}
+
+fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    std::iter::successors(Some(error), |&error| error.source())
 }
 
 /// Closes connections as they have been idle for too long, until none is left.
-async fn sweep(idle: Weak<Mutex<Idle>>) {
+async fn sweep<P>(idle: Weak<Mutex<Idle<P>>>) {
     while let Some(idle) = idle.upgrade() {
         let oldest = {
             let mut idle = idle.lock();
@@ -172,12 +184,23 @@ async fn sweep(idle: Weak<Mutex<Idle>>) {
 mod tests {
     use super::*;
 
+    struct Unused;
+
+    impl Protocol for Unused {
+        async fn start(_: Stream) -> Result<Self, BoxError> {
+            Ok(Self)
+        }
+
+        fn is_ready(&mut self, _: &mut Context<'_>) -> bool {
+            true
+        }
+    }
+
     #[tokio::test]
     async fn a_busy_connection_is_replaced_in_time_so_that_the_name_is_looked_up_again() {
         let server = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let uri = format!("http://{}/", server.local_addr().unwrap()).parse().unwrap();
-        let tls = crate::daemon::handler::http::trust::tls(&uri, None).unwrap();
-        let connections = Connections::new(&uri, tls).unwrap();
+        let connections = Connections::<Unused>::new(&uri, None).unwrap();
         connections.keep(connections.open().await.unwrap()).await;
         tokio::time::pause();
         let mut seconds = 0;

@@ -1,32 +1,73 @@
 //! Requests to one address, with no redirects followed.
 
-use std::error::Error;
+use std::future::poll_fn;
 use std::io;
 use std::path::Path;
-use std::time::{Duration, SystemTime};
+use std::pin::{Pin, pin};
+use std::task::Context;
+use std::time::Duration;
 
 use anyhow::Context as _;
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::{BoxFuture, Fuse};
 use http_body_util::{BodyExt, Full};
 use hyper::body::{Body, Incoming};
+use hyper::client::conn::http1::{Builder, SendRequest};
 use hyper::header::{
     CONTENT_LENGTH, HOST, HeaderMap, HeaderValue, RETRY_AFTER, TRANSFER_ENCODING, USER_AGENT,
 };
 use hyper::{Method, StatusCode, Uri};
+use hyper_util::rt::TokioIo;
 
-use super::connection::{CONNECT_TIMEOUT, Connection, Connections};
-use super::trust::tls;
+use super::connection::{BoxError, Connection, Connections, Protocol, Stream, io_cause};
+use super::status::retry_after;
 use crate::daemon::handler::capture::Captured;
 use crate::daemon::handler::outcome::Outcome;
-use crate::daemon::handler::timer::{timed_out, within};
+use crate::daemon::handler::timer::timed_out;
+
+/// The most that a connection buffers, which is also the longest head of a reply.
+const MAX_BUFFER: usize = 128 * 1024;
 
 pub struct Endpoint {
-    connections: Connections,
-    /// The only part of the address that messages name: the rest may be secret.
-    host: String,
+    connections: Connections<Client>,
     path: Uri,
     /// What every request carries.
     pub headers: HeaderMap,
+}
+
+/// hyper's client on one connection.
+struct Client {
+    sender: SendRequest<Full<Bytes>>,
+    /// Does the I/O. It runs only inside a request, so a connection needs no task of its own.
+    io: Fuse<BoxFuture<'static, ()>>,
+}
+
+impl Protocol for Client {
+    async fn start(stream: Stream) -> Result<Self, BoxError> {
+        let (sender, io) =
+            Builder::new().max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream)).await?;
+        // A close_notify sent to a peer that has closed would draw a reset, as an unread request does.
+        Ok(Self { sender, io: io.without_shutdown().map(drop).boxed().fuse() })
+    }
+
+    fn is_ready(&mut self, cx: &mut Context<'_>) -> bool {
+        let _ = Pin::new(&mut self.io).poll(cx);
+        self.sender.is_ready()
+    }
+}
+
+impl Client {
+    /// Does the connection's I/O until `work` is done.
+    async fn drive<T>(&mut self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        poll_fn(|cx| {
+            // An error reaches `work` through the request or its body.
+            let _ = Pin::new(&mut self.io).poll(cx);
+            work.as_mut().poll(cx)
+        })
+        .await
+    }
 }
 
 pub struct Response {
@@ -38,19 +79,20 @@ pub struct Response {
 impl Endpoint {
     pub fn new(url: &str, ca_file: Option<&Path>) -> anyhow::Result<Self> {
         let uri: Uri = url.parse().context("the url is not valid")?;
-        let host = uri.authority().context("the url has no host")?.to_string();
+        let connections = Connections::new(&uri, ca_file)?;
         let mut headers = HeaderMap::new();
-        headers.insert(HOST, host.parse()?);
+        headers.insert(HOST, connections.host().parse()?);
         let agent = concat!("hotpool/", env!("CARGO_PKG_VERSION"));
         headers.insert(USER_AGENT, HeaderValue::from_static(agent));
         let query = uri.query().map(|query| format!("?{query}")).unwrap_or_default();
         let path = Uri::builder().path_and_query(format!("{}{query}", uri.path())).build()?;
-        Ok(Self { connections: Connections::new(&uri, tls(&uri, ca_file)?)?, host, path, headers })
+        Ok(Self { connections, path, headers })
     }
 
     /// Whether both have one scheme, host and port.
     pub fn is_same_origin(&self, other: &Self) -> bool {
-        self.host == other.host && self.connections.is_tls() == other.connections.is_tls()
+        let (own, other) = (&self.connections, &other.connections);
+        own.host() == other.host() && own.is_tls() == other.is_tls()
     }
 
     /// Sends a POST, or a GET if there is no `body`, and reads up to `max_body` bytes of the reply.
@@ -66,7 +108,7 @@ impl Endpoint {
         loop {
             let connection = match kept.take() {
                 Some(connection) => connection,
-                None => Box::pin(self.connect(timeout)).await?,
+                None => Box::pin(self.connections.connect(timeout)).await?,
             };
             let (reused, request) = (connection.reused, self.request(headers(), body.clone()));
             let sent = tokio::select! {
@@ -94,37 +136,34 @@ impl Endpoint {
         request
     }
 
-    async fn connect(&self, timeout: Option<Duration>) -> Result<Connection, Outcome> {
-        let limit = timeout.map_or(CONNECT_TIMEOUT, |timeout| timeout.min(CONNECT_TIMEOUT));
-        let opened = within(limit, self.connections.open()).await;
-        let opened = opened.unwrap_or_else(|| Err(format!("no answer within {limit:?}").into()));
-        opened.map_err(|error| {
-            let unreachable = || Outcome::Unreachable(self.explain("cannot connect to", &*error));
-            io_cause(&*error).and_then(Outcome::starved_by).unwrap_or_else(unreachable)
-        })
-    }
-
     async fn exchange(
         &self,
-        mut connection: Connection,
+        mut connection: Connection<Client>,
         request: hyper::Request<Full<Bytes>>,
         max_body: usize,
     ) -> Result<Response, Outcome> {
         connection.socket.begin_request();
-        let sending = connection.sender.send_request(request);
-        let (head, incoming) = match connection.drive(sending).await {
+        let sending = connection.protocol.sender.send_request(request);
+        let (head, incoming) = match connection.protocol.drive(sending).await {
             Ok(response) => response.into_parts(),
-            Err(error) if !error.is_parse() && connection.left_unread().await => {
-                let host = &self.host;
+            Err(error)
+                if !error.is_parse()
+                    && Box::pin(connection.socket.left_unread(connection.reused)).await =>
+            {
+                let host = self.connections.host();
                 return Err(Outcome::Refused(format!("{host} closed the connection unread")));
             }
-            Err(error) => return Err(Outcome::Unavailable(self.explain("no reply from", &error))),
+            Err(error) => {
+                return Err(Outcome::Unavailable(
+                    self.connections.explain("no reply from", &error),
+                ));
+            }
         };
 
         let mut body = Captured::default();
         let ends_with_connection = !head.headers.contains_key(CONTENT_LENGTH)
             && !head.headers.contains_key(TRANSFER_ENCODING);
-        match connection.drive(read_body(incoming, &mut body, max_body)).await {
+        match connection.protocol.drive(read_body(incoming, &mut body, max_body)).await {
             Ok(()) if body.cut => {}
             Ok(()) => self.connections.keep(connection).await,
             // Many TLS servers close with no close_notify.
@@ -132,29 +171,15 @@ impl Endpoint {
             // The status of a refusal or an error says all that matters.
             Err(_) if !head.status.is_success() => body.cut = true,
             Err(error) => {
-                return Err(Outcome::Unavailable(self.explain("broken reply from", &error)));
+                return Err(Outcome::Unavailable(
+                    self.connections.explain("broken reply from", &error),
+                ));
             }
         }
         body.bytes.shrink_to_fit();
-        let retry_after = head.headers.get(RETRY_AFTER).and_then(|value| value.to_str().ok());
-        let retry_after = retry_after.and_then(|text| parse_retry_after(text, SystemTime::now()));
+        let retry_after =
+            head.headers.get(RETRY_AFTER).and_then(|value| retry_after(value.as_bytes()));
         Ok(Response { status: head.status, retry_after, body })
-    }
-
-    fn explain(&self, what: &str, error: &(dyn Error + 'static)) -> String {
-        format!("{what} {}: {}", self.host, causes(error).last().unwrap_or(error))
-    }
-}
-
-impl Response {
-    /// The pause that a 429 or 503 asks for.
-    pub fn hold(&self) -> Option<Duration> {
-        self.retry_after.filter(|_| matches!(self.status.as_u16(), 429 | 503))
-    }
-
-    pub fn describe(&self) -> String {
-        let reason = self.status.canonical_reason().unwrap_or_default();
-        format!("HTTP {} {reason}", self.status.as_u16()).trim_end().to_owned()
     }
 }
 
@@ -170,40 +195,4 @@ async fn read_body(mut incoming: Incoming, body: &mut Captured, limit: usize) ->
 
 fn is_abrupt_end(error: &hyper::Error) -> bool {
     io_cause(error).is_some_and(|error| error.kind() == io::ErrorKind::UnexpectedEof)
-}
-
-fn io_cause<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a io::Error> {
-    causes(error).find_map(|cause| cause.downcast_ref())
-}
-
-fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |&error| error.source())
-}
-
-/// Reads seconds or a date.
-fn parse_retry_after(text: &str, now: SystemTime) -> Option<Duration> {
-    if text.starts_with(|first: char| first.is_ascii_digit()) {
-        let seconds: f64 = text.parse().ok()?;
-        return Some(Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX));
-    }
-    Some(httpdate::parse_http_date(text).ok()?.duration_since(now).unwrap_or_default())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn retry_after_is_seconds_or_a_date() {
-        let now = httpdate::parse_http_date("Sun, 06 Nov 1994 08:49:37 GMT").unwrap();
-        let seconds = |text| parse_retry_after(text, now).map(|pause| pause.as_secs_f64());
-        assert_eq!(seconds("120"), Some(120.0));
-        assert_eq!(seconds("0.5"), Some(0.5));
-        assert_eq!(seconds("Sun, 06 Nov 1994 08:50:07 GMT"), Some(30.0));
-        assert_eq!(seconds("Sun, 06 Nov 1994 08:00:00 GMT"), Some(0.0));
-        assert_eq!(parse_retry_after(&"9".repeat(400), now), Some(Duration::MAX));
-        for nonsense in ["", "-1", "soon", "NaN", "5 minutes"] {
-            assert_eq!(seconds(nonsense), None, "{nonsense}");
-        }
-    }
 }

@@ -3,7 +3,10 @@
 mod connection;
 mod endpoint;
 mod socket;
+mod status;
 mod trust;
 
+pub use connection::{BoxError, Connections, Protocol, Stream};
 pub use endpoint::{Endpoint, Response};
+pub use status::{describe, retry_after, trouble};
 pub use trust::tls;

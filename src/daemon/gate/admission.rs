@@ -1,0 +1,263 @@
+//! Gets a request one of its pool's workers, and counts what becomes of it.
+
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::time::Duration;
+
+use futures_util::FutureExt;
+use hyper::StatusCode;
+use tokio::time::Instant;
+
+use super::clock::{Alarm, CHECK};
+use super::refusal::{Cause, Refusal};
+use super::upstream::Upstream;
+use crate::config::DEFAULT_TIMEOUT;
+use crate::daemon::engine::PoolMember;
+use crate::daemon::handler::{Outcome, Sent};
+use crate::sched::HoldBy;
+use crate::{Config, Error, Permit, TaskBuilder, Totals};
+
+/// The longest wait for a worker, in a pool with no `queue_timeout`.
+const DEFAULT_WAIT: Duration = Duration::from_secs(10);
+
+pub struct Admission {
+    member: Arc<PoolMember>,
+    /// How long the upstream may be silent.
+    pub timeout: Duration,
+    /// The hash of the latest path that the upstream served, or 0 before the first.
+    last_served: AtomicU64,
+}
+
+/// Picks one of a pool's counters.
+type Counter = fn(&mut Totals) -> &mut u64;
+
+impl Admission {
+    pub fn new(member: Arc<PoolMember>) -> Self {
+        let timeout = member.settings.config.timeout.unwrap_or(DEFAULT_TIMEOUT);
+        Self { member, timeout, last_served: AtomicU64::new(0) }
+    }
+
+    pub fn pool_name(&self) -> &str {
+        self.member.pool.name()
+    }
+
+    pub fn has_waiters(&self) -> bool {
+        let stats = self.member.pool.stats();
+        stats.queued + stats.blocked > 0
+    }
+
+    fn count(&self, counter: Counter) {
+        *counter(&mut self.member.resources.lasting.requests.lock()) += 1;
+    }
+
+    /// Waits for a worker. It gives `None` if `hung_up` ends first.
+    pub async fn admit(
+        &self,
+        (key, class): (Option<&str>, Option<&str>),
+        alarm: &mut Alarm,
+        hung_up: impl Future<Output = ()>,
+    ) -> Result<Option<Slot<'_>>, Refusal> {
+        let mut task = self.member.pool.task();
+        task = key.map_or(task, |key| task.named_key(key));
+        task = class.map_or(task, |class| task.class(class));
+        let refusal = match self.obstacle(&self.member.settings.config, key) {
+            None => return self.wait(task, key, alarm, hung_up).await,
+            Some(refusal) => refusal,
+        };
+        // A held pool lets one call through now and then, and only that can end its hold.
+        if let Ok(permit) = task.try_acquire() {
+            self.count(|totals| &mut totals.accepted);
+            return Ok(Some(Slot::new(self, permit)));
+        }
+        self.count(|totals| &mut totals.rejected.held);
+        Err(refusal)
+    }
+
+    /// Why it is no use to wait, if so.
+    fn obstacle(&self, config: &Config, key: Option<&str>) -> Option<Refusal> {
+        let (name, resources) = (self.pool_name(), &self.member.resources);
+        if resources.lasting.is_stopped() {
+            return Some(Refusal::new(Cause::Stopping, "the daemon is stopping"));
+        }
+        // What keeps a handler from starting is for the log and the status, since it names files.
+        let (reason, left) = match resources.lasting.breaker.hold() {
+            _ if config.workers == 0 || config.paused => ("it is paused".into(), Duration::ZERO),
+            _ if resources.handler.get().is_none() => ("it has not started".into(), Duration::ZERO),
+            Some(hold) => hold,
+            None => return self.key_hold(key.filter(|_| config.hold_by == HoldBy::Key)?),
+        };
+        Some(Refusal::held(format!("pool {name} is held: {reason}"), left))
+    }
+
+    fn key_hold(&self, key: &str) -> Option<Refusal> {
+        let reason = self.member.resources.lasting.breaker.key_hold_reason(key)?;
+        let left = self.member.pool.key_stats(key).held_for?;
+        Some(Refusal::held(format!("key {key:?} is held: {reason}"), left))
+    }
+
+    async fn wait(
+        &self,
+        task: TaskBuilder<'_>,
+        key: Option<&str>,
+        alarm: &mut Alarm,
+        hung_up: impl Future<Output = ()>,
+    ) -> Result<Option<Slot<'_>>, Refusal> {
+        let is_accepted = AtomicBool::new(false);
+        let accept = || {
+            if !is_accepted.swap(true, Relaxed) {
+                self.count(|totals| &mut totals.accepted);
+            }
+        };
+        let mut hung_up = pin!(hung_up);
+        let mut has_waited = false;
+        let given_up = async {
+            has_waited = true;
+            tokio::select! {
+                biased;
+                () = &mut hung_up => Unserved::HungUp,
+                unserved = self.lose_patience(key, alarm) => unserved,
+            }
+        };
+        let error = tokio::select! {
+            biased;
+            acquired = task.acquire_noting(accept) => match acquired {
+                Ok(permit) => {
+                    // The worker may have come just as the client left.
+                    let slot = Slot::new(self, permit);
+                    return Ok((!has_waited || hung_up.now_or_never().is_none()).then_some(slot));
+                }
+                Err(error) => Unserved::Refused(error),
+            },
+            unserved = given_up => unserved,
+        };
+        if matches!(error, Unserved::Refused(Error::Dropped | Error::Expired)) {
+            accept();
+        }
+        self.turn_away(error, is_accepted.load(Relaxed)).map_or(Ok(None), Err)
+    }
+
+    /// Ends once the pool is held, or the wait has been too long. The pool's own `queue_timeout`
+    /// comes first, if it has one.
+    async fn lose_patience(&self, key: Option<&str>, alarm: &mut Alarm) -> Unserved {
+        let began = Instant::now();
+        loop {
+            let next = Instant::now() + CHECK;
+            poll_fn(|cx| alarm.poll_until(next, cx)).await;
+            let config = self.member.pool.config();
+            if let Some(refusal) = self.obstacle(&config, key) {
+                return Unserved::Held(refusal);
+            }
+            if config.queue_timeout.is_none() && next - began >= DEFAULT_WAIT {
+                return Unserved::Refused(Error::Expired);
+            }
+        }
+    }
+
+    /// Counts a request that got no worker, and gives the answer to it.
+    fn turn_away(&self, why: Unserved, is_accepted: bool) -> Option<Refusal> {
+        let error = match why {
+            Unserved::HungUp if !is_accepted => return None,
+            Unserved::Held(refusal) if !is_accepted => {
+                self.count(|totals| &mut totals.rejected.held);
+                return Some(refusal);
+            }
+            Unserved::HungUp => {
+                self.count(|totals| &mut totals.cancelled);
+                return None;
+            }
+            Unserved::Held(refusal) => {
+                self.count(|totals| &mut totals.dropped);
+                return Some(refusal);
+            }
+            Unserved::Refused(error) => error,
+        };
+        let (cause, counter): (_, Counter) = match error {
+            Error::Expired => (Cause::Expired, |totals| &mut totals.expired),
+            Error::Dropped => (Cause::Full, |totals| &mut totals.dropped),
+            _ if is_accepted => (Cause::Stopping, |totals| &mut totals.cancelled),
+            Error::Closed => (Cause::Stopping, |totals| &mut totals.rejected.closed),
+            Error::UnknownClass(_) => (Cause::BadRequest, |all| &mut all.rejected.unknown_class),
+            Error::SubmitTimeout => (Cause::Full, |totals| &mut totals.rejected.submit_timeout),
+            _ => (Cause::Full, |totals| &mut totals.rejected.full),
+        };
+        self.count(counter);
+        Some(Refusal::new(cause, format!("{}: {error}", self.pool_name())))
+    }
+}
+
+/// Why a wait ended with no worker.
+enum Unserved {
+    HungUp,
+    Held(Refusal),
+    Refused(Error),
+}
+
+/// A request's worker. Dropping it counts the request, as cancelled unless something else is known.
+pub struct Slot<'a> {
+    admission: &'a Admission,
+    permit: Permit,
+    pub began: Instant,
+    ending: Counter,
+}
+
+impl<'a> Slot<'a> {
+    fn new(admission: &'a Admission, permit: Permit) -> Self {
+        let permit = permit.set_aside();
+        Self { admission, permit, began: Instant::now(), ending: |totals| &mut totals.cancelled }
+    }
+
+    /// Takes in the head of a reply, which is `trouble` or else shows the upstream at work.
+    pub fn answered(
+        &mut self,
+        upstream: &Upstream,
+        (key, path): (Option<&str>, u64),
+        status: StatusCode,
+        trouble: Option<Outcome>,
+    ) {
+        let last_served = &self.admission.last_served;
+        let Some(outcome) = trouble else {
+            // Most replies change nothing, and reading is cheaper than writing across threads.
+            if last_served.load(Relaxed) != path {
+                last_served.store(path, Relaxed);
+            }
+            self.ending = |totals| &mut totals.succeeded;
+            self.permit.succeed();
+            return self.settle(upstream, key, path, &Outcome::Succeeded);
+        };
+        // One broken path is like one task that is tried again and again, and no sign of an outage.
+        let is_other = ![0, path].contains(&last_served.load(Relaxed));
+        let id = if is_other && status.is_server_error() { path } else { fastrand::u64(..) };
+        self.fail();
+        self.settle(upstream, key, id, &outcome);
+    }
+
+    /// Takes in a failure that says something of the upstream's health.
+    pub fn broke(&mut self, upstream: &Upstream, outcome: &Outcome) {
+        self.fail();
+        self.settle(upstream, None, fastrand::u64(..), outcome);
+    }
+
+    /// Makes it count as failed, whoever is to blame.
+    pub fn fail(&mut self) {
+        self.ending = |totals| &mut totals.failed;
+        self.permit.fail();
+    }
+
+    fn settle(&self, upstream: &Upstream, key: Option<&str>, id: u64, outcome: &Outcome) {
+        let PoolMember { pool, resources, .. } = &*self.admission.member;
+        // A probe costs only a request that would have been refused, so it may come as often as
+        // that of a task with retries.
+        let sent =
+            Sent { id: &id.to_ne_bytes(), key, repeatable: true, health: upstream.health.as_ref() };
+        resources.lasting.breaker.settle(pool, sent, outcome, self.began.into_std());
+    }
+}
+
+impl Drop for Slot<'_> {
+    fn drop(&mut self) {
+        self.admission.count(self.ending);
+    }
+}

@@ -1,0 +1,75 @@
+//! A client's connection, and whether the client is still there.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::task::{Context, Poll};
+
+use futures_util::FutureExt;
+use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, Ready};
+use tokio::net::{TcpStream, UnixStream};
+
+use super::http1::{Input, Output};
+
+/// tokio takes the end of the input for urgent data, and reports it although bytes before it are
+/// unread. Urgent data itself is never reported, since the socket was not registered for it.
+const INPUT_ENDED: Interest = Interest::PRIORITY;
+
+pub trait Stream: AsyncRead + AsyncWrite + AsFd + Unpin + Send + Sync + 'static {
+    fn ready(&self, interest: Interest) -> impl Future<Output = io::Result<Ready>> + Send;
+}
+
+impl Stream for TcpStream {
+    fn ready(&self, interest: Interest) -> impl Future<Output = io::Result<Ready>> {
+        self.ready(interest)
+    }
+}
+
+impl Stream for UnixStream {
+    fn ready(&self, interest: Interest) -> impl Future<Output = io::Result<Ready>> {
+        self.ready(interest)
+    }
+}
+
+pub struct Client<S> {
+    pub stream: S,
+    pub input: Input,
+    pub output: Output,
+    /// Whether it has the first byte of its next reply already.
+    is_ahead: bool,
+}
+
+impl<S: Stream> Client<S> {
+    pub fn new(stream: S) -> Self {
+        Self { stream, input: Input::default(), output: Output::default(), is_ahead: false }
+    }
+
+    /// Ends once a client that waits for a reply has gone.
+    ///
+    /// The end of its input does not show that, since `nc -N` ends it and waits. So it is sent the
+    /// letter with which every reply begins, which a closed socket refuses.
+    pub async fn hung_up(&mut self) {
+        let _ = self.stream.ready(INPUT_ENDED).await;
+        if !self.is_ahead {
+            let Ok(()) = self.stream.write_all(b"H").await else { return };
+            self.is_ahead = true;
+        }
+        let _ = self.stream.ready(Interest::ERROR).await;
+    }
+
+    pub fn has_ended_input(&self) -> bool {
+        self.stream.ready(INPUT_ENDED).now_or_never().is_some()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.stream.ready(Interest::ERROR).now_or_never().is_some()
+    }
+
+    /// Writes all of the output, and adds the bytes that went to `moved`.
+    pub fn poll_write(&mut self, moved: &mut usize, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.is_ahead && !self.output.is_written() {
+            self.is_ahead = false;
+            self.output.skip_byte();
+        }
+        self.output.poll_write(&mut self.stream, moved, cx)
+    }
+}

@@ -1,0 +1,26 @@
+//! What one generation of a pool says about its gate.
+
+use std::sync::Arc;
+
+use super::admission::Admission;
+use super::upstream::Upstream;
+use crate::config::GateSettings;
+use crate::daemon::engine::PoolMember;
+
+pub struct Route {
+    pub(super) admission: Admission,
+    pub(super) upstream: Arc<Upstream>,
+    pub(super) key_header: Option<String>,
+    pub(super) class_header: Option<String>,
+}
+
+impl Route {
+    pub fn new(member: Arc<PoolMember>, settings: &GateSettings, upstream: Arc<Upstream>) -> Self {
+        Self {
+            admission: Admission::new(member),
+            upstream,
+            key_header: settings.key_header.clone(),
+            class_header: settings.class_header.clone(),
+        }
+    }
+}

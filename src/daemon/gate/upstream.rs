@@ -1,0 +1,96 @@
+//! The server behind a gate: its address, the fields that it is sent, and the connections to it.
+
+use std::sync::Arc;
+use std::task::Context;
+use std::time::Duration;
+
+use anyhow::Context as _;
+use hyper::Uri;
+
+use super::http1::{Input, Output};
+use crate::config::UrlSettings;
+use crate::daemon::handler::Health;
+use crate::daemon::handler::http::{BoxError, Connections, Protocol, Stream};
+
+pub struct Upstream {
+    pub connections: Connections<Link>,
+    pub health: Option<Arc<Health>>,
+    pub max_hold: Duration,
+    /// The path that every request is below, with no slash at its end.
+    pub base: String,
+    /// The scheme, host and port.
+    origin: String,
+    /// The port that goes without saying, with its colon.
+    default_port: &'static str,
+    /// The lines of `Host` and of the gate's `headers`.
+    pub own_fields: Vec<u8>,
+    /// The names of the gate's `headers`, which replace a client's.
+    pub lent: Vec<String>,
+}
+
+impl Upstream {
+    pub fn new(pool: &str, settings: &UrlSettings) -> anyhow::Result<Self> {
+        let uri: Uri = settings.url.parse().context("the upstream is not valid")?;
+        let connections = Connections::new(&uri, settings.ca_file.as_deref())?;
+        let (scheme, default_port) =
+            if connections.is_tls() { ("https", ":443") } else { ("http", ":80") };
+        let host = connections.host();
+        let given_host = settings.headers.get("host").map(|host| host.expose());
+        let mut own_fields = format!("Host: {}\r\n", given_host.unwrap_or(host));
+        for (name, value) in settings.headers.iter().filter(|(name, _)| *name != "host") {
+            own_fields += &format!("{name}: {}\r\n", value.expose());
+        }
+        Ok(Self {
+            health: Health::of(pool, settings)?,
+            max_hold: settings.max_hold,
+            base: uri.path().trim_end_matches('/').into(),
+            origin: format!("{scheme}://{}", host.strip_suffix(default_port).unwrap_or(host)),
+            default_port,
+            own_fields: own_fields.into(),
+            lent: settings.headers.keys().cloned().collect(),
+            connections,
+        })
+    }
+
+    /// Writes an address from a reply so that it means the same to the gate's client: one below the
+    /// upstream's path leads back through the gate, and any other leads where it did.
+    pub fn write_location(&self, address: &[u8], output: &mut Output) {
+        let is_path = address.starts_with(b"/") && !address.starts_with(b"//");
+        let path = if is_path { Some(address) } else { self.path_of(address) };
+        match path.and_then(|path| path.strip_prefix(self.base.as_bytes())) {
+            // A browser would take what follows two slashes for a host.
+            Some(rest @ [b'/', b'/' | b'\\' | b'\t', ..]) => output.put(&[b"/.", rest]),
+            Some(rest @ [b'/', ..]) => output.put(&[rest]),
+            // The gate's `/` is the upstream's path with a slash after it, and not this.
+            Some(rest @ ([] | [b'?' | b'#', ..])) if self.base.is_empty() => {
+                output.put(&[b"/", rest]);
+            }
+            _ if is_path => output.put(&[self.origin.as_bytes(), address]),
+            _ => output.put(&[address]),
+        }
+    }
+
+    /// What follows the upstream's origin, in an address that starts with that.
+    fn path_of<'a>(&self, address: &'a [u8]) -> Option<&'a [u8]> {
+        let (origin, rest) = address.split_at_checked(self.origin.len())?;
+        let rest = rest.strip_prefix(self.default_port.as_bytes()).unwrap_or(rest);
+        origin.eq_ignore_ascii_case(self.origin.as_bytes()).then_some(rest)
+    }
+}
+
+/// A connection to the upstream, with what has been read from it.
+pub struct Link {
+    pub stream: Stream,
+    pub input: Input,
+}
+
+impl Protocol for Link {
+    async fn start(stream: Stream) -> Result<Self, BoxError> {
+        Ok(Self { stream, input: Input::default() })
+    }
+
+    /// Bytes that nobody asked for would be taken for the next request's reply.
+    fn is_ready(&mut self, cx: &mut Context<'_>) -> bool {
+        self.input.unread().is_empty() && self.input.poll_fill(&mut self.stream, cx).is_pending()
+    }
+}

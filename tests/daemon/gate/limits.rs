@@ -1,0 +1,163 @@
+//! The pool's limits, and clients that leave or stall.
+
+use std::io::Write;
+use std::net::Shutdown;
+
+use super::rig::{OK, Rig, Upstream, config};
+use crate::harness::{Daemon, GATED};
+
+#[test]
+fn requests_wait_in_order_and_a_full_queue_gives_429() {
+    let rig = Rig::start("workers = 1\nqueue = 2", "");
+    let (first, mut server) = rig.running("/1");
+    let mut clients = vec![first];
+    for number in [2, 3] {
+        clients.push(rig.get(&format!("/{number}")));
+        rig.wait_queued(number - 1);
+    }
+    let mut refused = rig.get("/4");
+    assert_eq!(refused.expect_refusal(429, "full").all("retry-after"), ["1"]);
+    assert_eq!(rig.daemon.pool("api")["totals"]["accepted"], 3);
+    for (client, next) in clients.iter_mut().zip(["/2", "/3", "/4"]) {
+        server.send(OK);
+        client.expect_ok();
+        if next == "/4" {
+            refused.send("GET /4 HTTP/1.1\r\nHost: a\r\n\r\n");
+        }
+        assert_eq!(server.head().path(), next);
+    }
+    server.send(OK);
+    refused.expect_ok();
+    assert_eq!((rig.total("succeeded"), rig.total("rejected")), (4, 1));
+    let metrics = rig.daemon.get("/metrics").text();
+    assert!(metrics.lines().any(|line| line.contains("reason=\"full\"") && line.ends_with(" 1")));
+}
+
+#[test]
+fn headers_give_the_key_and_the_class() {
+    let pool = "workers = 2\nper_key = 1\nclasses = { urgent = 9 }";
+    let rig = Rig::start(pool, "key_header = 'X-Tenant'\nclass_header = 'x-class'");
+    let (_first, mut of_a) = (rig.get_with("/", "x-tenant: a\r\n"), rig.upstream.accept());
+    assert_eq!(of_a.head().all("x-tenant"), ["a"]);
+    let _second = rig.get_with("/same-key", "X-TENANT: a\r\n");
+    rig.wait_queued(1);
+    let _running = rig.running("/no-key");
+    let _urgent = rig.get_with("/urgent", "x-class: urgent\r\n");
+    rig.wait_queued(2);
+    for next in ["/urgent", "/same-key"] {
+        of_a.send(OK);
+        assert_eq!(of_a.head().path(), next);
+    }
+    rig.get_with("/", "x-class: unheard-of\r\n").expect_refusal(400, "bad_request");
+    rig.get_with("/", "x-tenant: a\r\nx-tenant: b\r\n").expect_refusal(400, "bad_request");
+}
+
+#[test]
+fn a_wait_for_the_rate_ends_at_queue_timeout() {
+    let rig = Rig::start("workers = 5\nrate = '1/h'\nqueue_timeout = '50ms'", "");
+    let _running = rig.running("/");
+    rig.get("/").expect_refusal(429, "expired");
+    assert_eq!(rig.daemon.pool("api")["totals"]["expired"], 1);
+}
+
+#[test]
+fn a_gate_shares_the_limit_with_a_handler_and_its_wait_has_a_bound_that_tasks_lack() {
+    let rig = Rig::start(&format!("workers = 1\n{GATED}"), "");
+    let tasks = ["a", "b"].map(|payload| rig.daemon.submit("api", payload));
+    rig.daemon.wait_started(1);
+    rig.get("/").expect_refusal(429, "expired");
+    rig.daemon.write("gate", "");
+    tasks.iter().for_each(|id| assert_eq!(rig.daemon.wait(id)["state"], "succeeded"));
+
+    let (mut client, mut server) = rig.running("/");
+    let task = rig.daemon.submit("api", "c");
+    assert_eq!(rig.daemon.task(&task)["state"], "queued");
+    server.send(OK);
+    client.expect_ok();
+    rig.daemon.wait(&task);
+    assert_eq!(["accepted", "succeeded", "expired"].map(|name| rig.total(name)), [5, 4, 1]);
+}
+
+#[test]
+fn a_waiting_client_that_hangs_up_leaves_the_queue_and_one_that_only_stops_sending_stays() {
+    let rig = Rig::start("workers = 1", "");
+    let (_client, mut server) = rig.running("/");
+    let with_body =
+        format!("PUT / HTTP/1.1\r\nHost: a\r\nContent-Length: 99999\r\n\r\n{:20000}", "");
+    let leaving = [rig.get("/gone"), rig.send(&with_body)];
+    let mut staying = rig.get("/stays");
+    staying.stream().shutdown(Shutdown::Write).unwrap();
+    rig.wait_queued(3);
+    drop(leaving);
+    rig.wait_queued(1);
+    server.send(OK);
+    assert_eq!(server.head().path(), "/stays");
+    server.send(OK);
+    staying.expect_ok();
+    assert_eq!(rig.total("cancelled"), 2);
+}
+
+#[test]
+fn a_request_that_was_sent_keeps_its_worker_until_the_upstream_has_answered() {
+    let rig = Rig::start("workers = 1\nqueue_timeout = '700ms'", "");
+    let (client, mut server) = rig.running("/");
+    client.abort();
+    rig.get("/").expect_refusal(429, "expired");
+    server.send("HTTP/1.1 102 Processing\r\n\r\n");
+    rig.get("/").expect_refusal(429, "expired");
+    server.send(OK);
+    assert_eq!(rig.total("succeeded"), 1);
+}
+
+#[test]
+fn silence_gives_504_but_a_quiet_event_stream_lasts_until_its_client_leaves() {
+    let rig = Rig::start("workers = 2\ntimeout = '1s'", "");
+    let (mut listener, mut events) = rig.running("/events");
+    events.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n");
+    listener.head();
+    let (mut client, mut server) = rig.running("/");
+    assert!(client.expect_refusal(504, "timed_out").all("retry-after").is_empty());
+    assert_eq!(server.rest(), "");
+    events.send("data: 1\n\n");
+    assert_eq!(listener.chunk(), "data: 1\n\n");
+    drop(listener);
+    assert_eq!(events.rest(), "");
+    assert_eq!((rig.total("succeeded"), rig.total("failed")), (1, 1));
+}
+
+#[test]
+fn a_stalled_upload_gives_way_to_a_request_that_waits() {
+    let rig = Rig::start("workers = 1\nqueue_timeout = '30s'", "");
+    let mut stalled = rig.send("PUT / HTTP/1.1\r\nHost: a\r\nContent-Length: 9\r\n\r\n1");
+    let mut abandoned = rig.upstream.accept();
+    let _running = rig.running("/next");
+    stalled.expect_refusal(408, "slow_client");
+    assert!(abandoned.rest().ends_with("\r\n\r\n1"));
+}
+
+#[test]
+fn a_client_that_stalls_in_its_head_or_stops_reading_is_cut_off() {
+    let upstream = Upstream::new();
+    let pool = config(&upstream.url, "workers = 1", "");
+    let daemon = Daemon::start(&format!("[service]\nclient_timeout = '1s'\n{pool}"));
+    let rig = Rig { daemon, upstream };
+    let mut unfinished = rig.send("GET / HTTP/1.1\r\nHo");
+    let (_deaf, mut server) = rig.running("/");
+    server.send("HTTP/1.1 200 OK\r\nContent-Length: 1000000000\r\n\r\n");
+    let block = vec![0; 1_000_000];
+    let sent = (0..1000).take_while(|_| server.stream().write_all(&block).is_ok()).count();
+    assert!(sent < 100, "the gate took {sent} MB that its client did not read");
+    assert_eq!(unfinished.rest(), "");
+    assert_eq!(rig.total("failed"), 0);
+}
+
+#[test]
+fn silent_connections_give_way_when_there_are_too_many() {
+    let upstream = Upstream::new();
+    let pool = config(&upstream.url, "workers = 1", "");
+    let daemon =
+        Daemon::start(&format!("[service]\nmax_connections = 4\nclient_timeout = '1h'\n{pool}"));
+    let (address, rig) = (super::rig::address(&daemon), Rig { daemon, upstream });
+    let _silent = Vec::from_iter((0..300).map(|_| super::rig::Peer::connect(address)));
+    rig.running("/");
+}

@@ -1,0 +1,8 @@
+//! The gate. Most tests play both the client and the upstream, byte by byte.
+
+mod access;
+mod limits;
+mod messages;
+mod outages;
+mod reloads;
+mod rig;

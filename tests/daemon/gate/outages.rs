@@ -1,0 +1,122 @@
+//! An upstream in trouble.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use hyper::StatusCode;
+
+use super::rig::{OK, Rig, address, config};
+use crate::harness::{Client, Daemon, Mock, wait_until};
+
+fn client(daemon: &Daemon) -> Client {
+    Client::Tcp { address: address(daemon), token: None }
+}
+
+/// It answers 500 until the flag is set, and counts its calls.
+fn failing() -> (Mock, Arc<AtomicBool>, Arc<AtomicUsize>) {
+    let (is_up, calls) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
+    let seen = (is_up.clone(), calls.clone());
+    let mock = Mock::start(move |_, _| {
+        seen.1.fetch_add(1, SeqCst);
+        if seen.0.load(SeqCst) { StatusCode::OK } else { StatusCode::INTERNAL_SERVER_ERROR }
+    });
+    (mock, is_up, calls)
+}
+
+#[test]
+fn retry_after_holds_the_pool_and_those_that_waited_are_told() {
+    let rig = Rig::start("workers = 1\nmax_hold = '100s'", "");
+    let (mut first, mut server) = rig.running("/");
+    let mut waiting = rig.get("/");
+    rig.wait_queued(1);
+    server.send("HTTP/1.1 429 Slow Down\r\nRetry-After: 900\r\nContent-Length: 0\r\n\r\n");
+    let head = first.head();
+    assert_eq!((head.all("retry-after"), head.all("hotpool-error")), (vec!["900"], vec![]));
+    waiting.expect_refusal(503, "held");
+    let seconds: u32 =
+        rig.get("/").expect_refusal(503, "held").all("retry-after")[0].parse().unwrap();
+    assert!((30..=100).contains(&seconds), "{seconds}");
+    assert_eq!(["failed", "dropped", "rejected"].map(|name| rig.total(name)), [1, 1, 1]);
+    assert!(rig.daemon.pool("api")["hold"]["reason"].as_str().unwrap().contains("429"));
+}
+
+#[test]
+fn with_hold_by_key_a_refusal_holds_only_its_key() {
+    let rig = Rig::start("workers = 1\nhold_by = 'key'", "key_header = 'x-tenant'");
+    let (mut client, mut server) = (rig.get_with("/", "x-tenant: a\r\n"), rig.upstream.accept());
+    server.head();
+    server.send("HTTP/1.1 429 Slow Down\r\nRetry-After: 200\r\nContent-Length: 0\r\n\r\n");
+    assert_eq!(client.head().status(), 429);
+    let held = rig.get_with("/", "x-tenant: a\r\n").expect_refusal(503, "held");
+    assert!(held.all("retry-after")[0].parse::<u32>().unwrap() > 100);
+    let mut other = rig.get_with("/", "x-tenant: b\r\n");
+    server.head();
+    server.send(OK);
+    other.expect_ok();
+    assert_eq!(rig.daemon.pool("api")["held_keys"][0]["key"], "a");
+}
+
+#[test]
+fn a_pool_with_only_a_gate_holds_in_an_outage_and_finds_its_way_out() {
+    let (mock, is_up, calls) = failing();
+    let daemon = Daemon::start(&config(&mock.url, "workers = 4", ""));
+    let gate = client(&daemon);
+    let statuses = Vec::from_iter((0..100).map(|_| gate.get("/").status));
+    assert_eq!(statuses[..5], [500; 5]);
+    assert!(calls.load(SeqCst) < 25 && statuses.contains(&503), "{statuses:?}");
+    is_up.store(true, SeqCst);
+    wait_until("a probe to be answered", || gate.get("/").status == 200);
+    assert!((0..20).all(|_| gate.get("/").status == 200));
+    let pool = daemon.pool("api");
+    assert!(pool["hold"].is_null() && pool["limit"] == 4, "{pool}");
+}
+
+#[test]
+fn a_health_address_keeps_requests_from_probing() {
+    let ((mock, is_up, calls), (health, is_healthy, checks)) = (failing(), failing());
+    let pool = format!("workers = 4\nhealth = '{}'", health.url);
+    let daemon = Daemon::start(&config(&mock.url, &pool, ""));
+    let gate = client(&daemon);
+    wait_until("two checks", || gate.get("/").status == 503 && checks.load(SeqCst) >= 2);
+    assert_eq!(calls.load(SeqCst), 5);
+    [is_up, is_healthy].iter().for_each(|flag| flag.store(true, SeqCst));
+    wait_until("the hold to end", || gate.get("/").status == 200);
+}
+
+#[test]
+fn one_broken_path_does_not_shut_out_the_others() {
+    let rig = Rig::start("workers = 1", "");
+    let (mut client, mut server) = rig.running("/good");
+    server.send(OK);
+    client.expect_ok();
+    for _ in 0..20 {
+        let mut client = rig.get("/broken");
+        server.head();
+        server.send("HTTP/1.1 500 Oops\r\nContent-Length: 0\r\n\r\n");
+        assert_eq!(client.head().status(), 500);
+    }
+    assert!(rig.daemon.pool("api")["hold"].is_null());
+}
+
+#[test]
+fn an_upstream_that_is_away_gives_502_and_then_a_hold_that_a_new_address_lifts() {
+    let unlistening = tokio::net::TcpSocket::new_v4().unwrap();
+    unlistening.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let url = format!("http://{}", unlistening.local_addr().unwrap());
+    let daemon = Daemon::start(&config(&url, "workers = 4", ""));
+    let gate = client(&daemon);
+    assert_eq!(gate.get("/").expect(502).headers["hotpool-error"], "unreachable");
+    wait_until("a hold", || gate.get("/").status == 503);
+    let mock = Mock::start(|_, _| "ok");
+    daemon.reconfigure(&config(&mock.url, "workers = 4", "")).expect(200);
+    gate.get("/").expect(200);
+}
+
+#[test]
+fn a_paused_pool_gives_503_at_once() {
+    let rig = Rig::start("workers = 1\npaused = true", "");
+    rig.get("/").expect_refusal(503, "held");
+    let mut client = rig.send("HEAD / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n");
+    assert_eq!((client.head().status(), client.rest()), (503, "".into()));
+}

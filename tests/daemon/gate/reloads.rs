@@ -1,0 +1,140 @@
+//! Reloads, stops and systemd's sockets.
+
+use std::net::{TcpListener, TcpStream};
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::rig::{OK, Peer, Rig, Upstream, address, config};
+use crate::harness::{Client, Daemon, GATED, HOTPOOL, Mock, Signal, wait_until};
+
+#[test]
+fn a_gate_that_moves_or_leaves_finishes_its_requests() {
+    for removes in [false, true] {
+        let rig = Rig::start("workers = 1", "");
+        let (old, (mut running, mut server)) = (address(&rig.daemon), rig.running("/"));
+        let mut waiting = rig.get("/");
+        rig.wait_queued(1);
+        let moved = config(&rig.upstream.url, "workers = 1", "listen = 'api.sock'");
+        rig.daemon.reconfigure(if removes { "[pools]" } else { &moved }).expect(200);
+        wait_until("the old port to close", || TcpStream::connect(old).is_err());
+        assert_eq!(rig.daemon.path("api.sock").exists(), !removes);
+        server.send(OK);
+        assert_eq!(running.expect_ok().all("connection"), ["close"]);
+        server.head();
+        server.send(OK);
+        waiting.expect_ok();
+    }
+}
+
+#[test]
+fn a_waiting_request_goes_to_the_new_upstream() {
+    let (rig, new) = (Rig::start("workers = 1", ""), Upstream::new());
+    let _running = rig.running("/");
+    let _waiting = rig.send("PUT /a HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\nhi");
+    rig.wait_queued(1);
+    rig.daemon.reconfigure(&config(&format!("{}/v2", new.url), "workers = 2", "")).expect(200);
+    let (head, body) = new.accept().message();
+    assert_eq!((head.path(), body.as_str()), ("/v2/a", "hi"));
+}
+
+#[test]
+fn no_request_fails_while_a_gate_is_retuned_renamed_and_widened() {
+    let mock = Mock::start(|_, _| "ok");
+    let daemon = Daemon::start(&config(&mock.url, "workers = 1", ""));
+    let (address, is_done) = (address(&daemon), AtomicBool::new(false));
+    let file = |round: usize| {
+        let listen =
+            format!("listen = '{}:{}'", ["127.0.0.1", "0.0.0.0"][round / 20], address.port());
+        let file = config(&mock.url, &format!("workers = {}", 1 + round % 3), &listen);
+        file.replace("pools.api", ["pools.api", "pools.renamed"][usize::from(round % 4 == 2)])
+    };
+    std::thread::scope(|threads| {
+        for _ in 0..3 {
+            threads.spawn(|| {
+                while !is_done.load(SeqCst) {
+                    Client::Tcp { address, token: None }.get("/").expect(200);
+                }
+            });
+        }
+        let statuses = Vec::from_iter((0..24).map(|round| daemon.reconfigure(&file(round)).status));
+        is_done.store(true, SeqCst);
+        assert_eq!(statuses, [200; 24]);
+    });
+}
+
+#[test]
+fn a_port_that_cannot_be_bound_changes_nothing() {
+    let (rig, taken) = (Rig::start("workers = 1", ""), TcpListener::bind("127.0.0.1:0").unwrap());
+    let listen = format!("listen = '{}'", taken.local_addr().unwrap());
+    let refused = rig.daemon.reconfigure(&config(&rig.upstream.url, "workers = 7", &listen));
+    assert!(refused.expect(422).text().contains("cannot listen on"));
+    let onto_a_file = config(&rig.upstream.url, "workers = 7", "listen = './daemon.log'");
+    rig.daemon.reconfigure(&onto_a_file).expect(422);
+    assert_eq!(rig.daemon.pool("api")["workers"], 1);
+    rig.running("/");
+}
+
+#[test]
+fn a_pool_with_only_a_gate_takes_no_tasks_and_loses_none() {
+    let upstream = Upstream::new();
+    let only_gate = config(&upstream.url, "workers = 1", "");
+    let mut daemon = Daemon::start(&format!("[pools.api]\nworkers = 0\n{GATED}"));
+    let task = daemon.submit("api", "kept");
+    assert!(daemon.reconfigure(&only_gate).expect(422).text().contains("1 unfinished"));
+    daemon.restart();
+    assert!(daemon.post("/v1/pools/api/tasks", "").expect(422).text().contains("only a gate"));
+    assert_eq!(daemon.task(&task)["state"], "queued");
+    daemon.write("gate", "");
+    daemon.reconfigure(&config(&upstream.url, &format!("workers = 1\n{GATED}"), "")).expect(200);
+    assert_eq!(daemon.wait(&task)["state"], "succeeded");
+}
+
+#[test]
+fn a_stop_lets_running_and_waiting_requests_finish() {
+    let mut rig = Rig::start("workers = 1", "");
+    let (old, (mut running, mut server)) = (address(&rig.daemon), rig.running("/"));
+    let (_idle, mut waiting) = (Peer::connect(old), rig.get("/"));
+    rig.wait_queued(1);
+    rig.daemon.signal(Signal::TERM);
+    wait_until("the port to close", || TcpStream::connect(old).is_err());
+    server.send(OK);
+    running.expect_ok();
+    server.head();
+    server.send(OK);
+    waiting.expect_ok();
+    assert!(rig.daemon.exit().success());
+}
+
+#[test]
+fn a_stop_waits_for_a_request_no_longer_than_stop_timeout() {
+    let upstream = Upstream::new();
+    let pool = config(&upstream.url, "workers = 1\ntimeout = '1h'", "");
+    let daemon = Daemon::start(&format!("[service]\nstop_timeout = '100ms'\n{pool}"));
+    let mut rig = Rig { daemon, upstream };
+    let (mut client, _server) = rig.running("/");
+    assert!(rig.daemon.stop().success());
+    assert_eq!(client.rest(), "");
+}
+
+#[test]
+fn a_socket_from_systemd_keeps_requests_across_a_restart_and_never_serves_the_api() {
+    let (socket, mock) = (TcpListener::bind("127.0.0.1:0").unwrap(), Mock::start(|_, _| "ok"));
+    let address = socket.local_addr().unwrap();
+    let with_gate = config(&mock.url, "workers = 1", &format!("listen = '{address}'"));
+    let mut daemon = Daemon::new(&with_gate);
+    for (name, has_gate_at_start) in [("hotpool.socket", true), ("gate", false)] {
+        daemon.write("pool.toml", if has_gate_at_start { &with_gate } else { "[pools]" });
+        let mut client = Peer::connect(address);
+        client.send("GET /v1/status HTTP/1.1\r\nHost: a\r\n\r\n");
+        let mut serve = daemon.program("sh");
+        let script = "LISTEN_PID=$$ LISTEN_FDS=1 exec \"$0\" serve 3<&0 </dev/null";
+        serve.args(["-c", script, HOTPOOL]).env("LISTEN_FDNAMES", name);
+        serve.stdin(OwnedFd::from(socket.try_clone().unwrap()));
+        daemon.spawn(serve);
+        daemon.wait_ready();
+        daemon.reconfigure(&with_gate).expect(200);
+        client.expect_ok();
+        assert!(daemon.stop().success());
+    }
+}
