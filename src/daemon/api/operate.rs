@@ -14,8 +14,8 @@ use super::reply::{self, Answer};
 use super::request::{self, Name, Request, bad};
 use crate::daemon::budget::{BLOCK, Charge, Priority};
 use crate::daemon::wire::{
-    Change, Check, Code, ConfigStatus, Health, History, Orphaned, Pool, Problem, Reload,
-    ReloadRequest, Room, Status, Timestamp, WaitQuery, encode_bytes,
+    Change, Check, Code, ConfigStatus, Health, History, HistoryQuery, Orphaned, Pool, Problem,
+    Reload, ReloadRequest, Room, Status, Timestamp, WaitQuery, encode_bytes,
 };
 
 /// Show a pool, or wait for it to empty
@@ -45,12 +45,15 @@ pub async fn room(api: Daemon, Name(name): Name) -> Answer {
 
 /// Get a pool's last five minutes
 #[utoipa::path(
-    get, path = "/v1/pools/{pool}/history", tag = "operate", params(("pool" = String, Path)),
+    get, path = "/v1/pools/{pool}/history", tag = "operate", params(("pool" = String, Path), HistoryQuery),
     responses((status = 200, body = History, description = "A point a second.")),
 )]
-pub async fn history(api: Daemon, Name(name): Name) -> Answer {
+pub async fn history(api: Daemon, Name(name): Name, request: Request) -> Answer {
+    let HistoryQuery { last } = request.query()?;
     api.engine.pool(&name)?;
-    reply::json(api.vital_spool(), api.monitor.history(&name)).await
+    let mut history = api.monitor.history(&name);
+    history.points.drain(..history.points.len().saturating_sub(last.unwrap_or(u32::MAX) as usize));
+    reply::json(api.vital_spool(), history).await
 }
 
 /// Show every pool, and the state of the file

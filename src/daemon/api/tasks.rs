@@ -162,6 +162,10 @@ pub async fn list(api: Daemon, request: Request) -> Answer {
     };
     let (Page { tasks, next }, _permit) =
         engine.tasks.list(&filter, query.after.as_deref(), limit).await?;
-    let tasks = tasks.into_iter().map(|task| api.show(task)).collect();
+    let mut tasks = Vec::from_iter(tasks.into_iter().map(|task| api.show(task)));
+    for stderr in tasks.iter_mut().flat_map(|task| &mut task.stderr) {
+        let over = stderr.len().saturating_sub(query.max_stderr.unwrap_or(u32::MAX) as usize);
+        stderr.drain(..stderr.ceil_char_boundary(over));
+    }
     reply::json(api.spool(), TaskPage { tasks, next, count }).await
 }

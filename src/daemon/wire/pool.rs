@@ -1,7 +1,7 @@
 //! What a pool is doing.
 
 use serde::{Deserialize, Serialize};
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
 use super::callback::CallbackStatus;
 use crate::daemon::task::Timestamp;
@@ -222,6 +222,14 @@ pub struct Latency {
     pub mean_seconds: f64,
     pub p50_seconds: f64,
     pub p99_seconds: f64,
+}
+
+#[derive(Debug, Clone, Default, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct HistoryQuery {
+    /// Give only so many of the newest points.
+    pub last: Option<u32>,
 }
 
 /// A pool's last five minutes, a point a second, oldest first.

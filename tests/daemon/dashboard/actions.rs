@@ -143,7 +143,7 @@ fn cancel_all_takes_what_the_filter_matches_even_in_a_pool_that_has_left_the_fil
     browser.click("#alerts a");
     browser.wait_text("#total", "50 unfinished tasks in p");
     browser.type_in("[name=label]", "bad\n");
-    browser.wait_text("#cancel-all", "Cancel all 30");
+    browser.wait_text("#cancel-all", "Cancel all (30)");
     browser.click("#cancel-all");
     assert_eq!(browser.confirm(), "Cancel 30 tasks in p with label “bad” (30 queued)?");
     browser.wait_text("#said .green", "30 cancelled");

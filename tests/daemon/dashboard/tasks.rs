@@ -111,18 +111,33 @@ fn markup_escapes_and_binary_data_stay_text_and_long_errors_are_folded() {
 }
 
 #[test]
-#[ignore = "needs chromium, chromedriver and ImageMagick"]
+#[ignore = "needs chromium and chromedriver"]
+fn a_refresh_fetches_neither_whole_logs_nor_the_whole_history() {
+    let daemon = Daemon::start(&file(&format!("[pools.p]\nworkers = 4\n{FAILING}")));
+    daemon.submit_all(vec![json!({"payload": "é\n".repeat(20_000) + "the cause"}); 20]);
+    daemon.get("/v1/pools/p?wait=1m");
+    let browser = Browser::signed_in(&daemon, "");
+    browser.wait_text("#tasks", "exited with status 1: the cause");
+    let sizes = |part| {
+        format!(
+            "performance.getEntriesByType('resource').filter((it) => it.name.includes('{part}')).map((it) => it.decodedBodySize)"
+        )
+    };
+    browser.wait("$('#charts .series')?.getAttribute('d').split('L').length > 15");
+    assert_eq!(browser.eval(&format!("{}.at(-1) < 50000", sizes("v1/tasks"))), true);
+    assert_eq!(browser.eval(&format!("Math.min(...{}.slice(-3)) < 4000", sizes("/history"))), true);
+}
+
+#[test]
+#[ignore = "needs chromium, chromedriver and cwebp"]
 fn the_failed_images_of_one_run_are_found_explained_and_rerun_through_a_stall_on_a_slow_link() {
-    let convert = "command = ['convert', '{payload}', '-resize', '50%', '{payload}.jpg']";
+    let convert = r#"command = ["sh", "-c", 'cwebp -resize 32 0 "$0" -o "$0.webp"', "{payload}"]"#;
     let daemon = Daemon::start(&file(&format!("[pools.p]\nworkers = 4\n{convert}")));
-    let drawn =
-        daemon.program("convert").args(["-size", "32x32", "gradient:", "good.png"]).status();
-    assert!(drawn.unwrap().success());
-    let good = std::fs::read(daemon.path("good.png")).unwrap();
+    let good = &include_bytes!("../../../docs/dashboard.png")[..];
     let run = |name: &str, count: usize| {
         let names = Vec::from_iter((0..count).map(|number| format!("{name}{number}.png")));
         for (number, name) in names.iter().enumerate() {
-            daemon.write(name, if number % 10 == 7 { &good[..40] } else { &good });
+            daemon.write(name, if number % 10 == 7 { &good[..40] } else { good });
         }
         let ran = daemon.cli_with(&["submit", "p", "--lines", "--wait"], names.join("\n"));
         assert_eq!(ran.code, Some(1));
@@ -141,11 +156,11 @@ fn the_failed_images_of_one_run_are_found_explained_and_rerun_through_a_stall_on
     assert_eq!(failed, Vec::from_iter(names.iter().skip(7).step_by(10).cloned()));
     browser.photograph("images");
     browser.click("#tasks li:first-child a");
-    browser.wait_text("#log", "error/png.c");
+    browser.wait_text("#log", "libpng error");
     browser.photograph("task");
     browser.click("#close");
 
-    failed.iter().for_each(|name| daemon.write(name, &good));
+    failed.iter().for_each(|name| daemon.write(name, good));
     daemon.signal(Signal::STOP);
     browser.wait_text("#stale", "No answer");
     browser.click("#retry-all");

@@ -101,7 +101,7 @@ export function offerBulk(view, found) {
     const total = counts.reduce((sum, [, tasks]) => sum + tasks, 0);
     button.hidden = !total || !mayOperate();
     button.ariaDisabled = `${action === "Retry" && bulk !== undefined}`;
-    show(button, [`${action} all ${count(total)}${found?.exact ? "" : "+"}`]);
+    show(button, [`${action} all (${count(total)}${found?.exact ? "" : "+"})`]);
     button.onclick = async () => {
       if (action === "Retry" && bulk) return;
       const tasks = `${found?.exact ? "" : "at least "}${many(total, "task")} ${describe(view)}`;

@@ -58,7 +58,7 @@ function render() {
   const pool = pools.find(({ name }) => name === now.pool);
   showTiles(pools, now.pool);
   showPool(now.pool, pool);
-  keep("history", pool?.name ?? "", (ended) => {
+  keep("history", pool ? `${pool.name} ${status?.started_at}` : "", (ended) => {
     const tile = $("pools").querySelector("label:has(:checked)");
     if (tile instanceof HTMLElement && !$("pools").matches(":hover")) $("pools").scrollTop = tile.offsetTop - 2;
     watchHistory(now.pool, () => status?.config.reloads ?? [], ended);

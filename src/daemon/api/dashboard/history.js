@@ -8,6 +8,8 @@ import { poll } from "./poll.js";
 
 /** @import { Point, Reload } from "./types.js" */
 
+const POINTS = 300;
+
 /** @param {Point[]} points */
 function chartsOf(points) {
   /** @type {(name: string, colour: string, value: (p: Point) => number | undefined, look?: "area" | "limit") => import("./chart.js").Series} */
@@ -37,7 +39,15 @@ function chartsOf(points) {
 
 /** @type {(pool: string, reloads: () => Reload[], ended: AbortSignal) => void} */
 export function watchHistory(pool, reloads, ended) {
-  const showPoints = (/** @type {{ points: Point[] }} */ { points }) => {
+  let [points, askedAt] = [/** @type {Point[]} */ ([]), 0];
+  // All the points would fill a slow link, so it asks only for those that it may lack.
+  const ask = async (/** @type {AbortSignal} */ signal) => {
+    const now = Date.now();
+    const last = Math.min(POINTS, Math.ceil(Math.abs(now - askedAt) / 1000) + 3);
+    const fresh = /** @type {Point[]} */ ((await json(`${pathOf("pools", pool)}/history?last=${last}`, { signal })).points);
+    [points, askedAt] = [[...points.filter(({ at }) => at < fresh[0]?.at), ...fresh].slice(-POINTS), now];
+  };
+  const showPoints = () => {
     const marks = reloads().flatMap(({ at, error, changes }) => {
       const text = error ?? changes.find((change) => change.pool === pool)?.summary;
       return text ? [{ at: Date.parse(at), refused: error !== null, text }] : [];
@@ -47,5 +57,5 @@ export function watchHistory(pool, reloads, ended) {
   };
   // The empty figures have their full height, so that nothing moves when the charts come.
   show($("charts"), chartsOf([]).map(() => el("figure", "")));
-  void poll(ended, $("charts-stale"), (signal) => json(`${pathOf("pools", pool)}/history`, { signal }), showPoints);
+  void poll(ended, $("charts-stale"), ask, showPoints);
 }

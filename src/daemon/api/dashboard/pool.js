@@ -29,6 +29,8 @@ function notes(pool) {
     ? "It left the file while paused, so its backlog waits. Put it back to run that, or cancel its unfinished tasks below."
     : "It has left the file, and is finishing its backlog.";
   const setbacks = setbacksOf(pool).join(", ");
+  const { failed, expired, dropped } = pool.setbacks;
+  const ended = el("a", { href: narrowed({ state: "unsuccessful", since: "15m", label: "", key: "" }) }, "Show");
   const undelivered = tally({ waiting: callbacks.undelivered, "given up": callbacks.given_up }).join(", ");
   return [
     hold && note("red", `Held${left(hold)}`, hold.reason),
@@ -36,7 +38,7 @@ function notes(pool) {
     ...(shared?.differences ?? []).map((text) => note("orange", "The machines differ", text)),
     pool.removed && note("orange", "Removed", fate),
     limitNote(pool),
-    setbacks && note("orange", "In the last 5 minutes", setbacks),
+    setbacks && note("orange", "In the last 5 minutes", `${setbacks}. `, (failed || expired || dropped) > 0 && ended),
     ...Object.entries(callbacks.failing).map(([callback, why]) => note("orange", `Callback ${callback} is failing`, why)),
     undelivered && note("blue", "Callbacks", undelivered + (callbacks.given_up ? `; see \`hotpool undelivered ${name}\`` : "")),
     ...pool.advice.map((text) => note("blue", "Advice", text)),

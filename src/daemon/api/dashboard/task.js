@@ -72,11 +72,11 @@ async function bytesOf(id, part, signal) {
 }
 
 /** @type {(task: Task, signal: AbortSignal) => Promise<string>} */
-async function logOf({ id, ended_at }, signal) {
+async function logOf({ id, state, stderr = "" }, signal) {
+  // Afterwards, a command's stdout is shown as its output.
+  if (state !== "running") return plain(stderr);
   const lines = (await (await request(`${pathOf("tasks", id)}/logs`, { signal })).text()).trim().split("\n");
-  const all = /** @type {Chunk[]} */ (lines.map((line) => JSON.parse(line)));
-  // Once it has ended, a command's stdout is shown as its output.
-  const chunks = all.filter(({ text, stream }) => text && !(ended_at && stream === "stdout"));
+  const chunks = /** @type {Chunk[]} */ (lines.map((line) => JSON.parse(line))).filter(({ text }) => text);
   const texts = chunks.map(({ attempt, skipped, text }, place) => {
     const begins = attempt !== (chunks[place - 1]?.attempt ?? 1) ? `[attempt ${attempt}]\n` : "";
     return begins + (skipped ? `[${many(skipped, "byte")} skipped]\n` : "") + text;
@@ -95,7 +95,7 @@ export function watchTask(id, ended) {
     dialog.close();
   });
 
-  /** What is fetched only when the task has moved on. @type {{ stage: string, parts: HTMLElement[][], log: string }=} */
+  /** What is fetched only when the task has moved on. @type {{ stage: string, parts: HTMLElement[][] }=} */
   let known;
   const ask = async (/** @type {AbortSignal} */ signal) => {
     const task = /** @type {Task} */ (await json(pathOf("tasks", id), { signal }));
@@ -104,7 +104,7 @@ export function watchTask(id, ended) {
     const output = () => (task.ended_at ? bytesOf(id, "output", signal) : [el("p", "quiet", "None until it has ended.")]);
     const [parts, log] = await Promise.all([
       same?.parts ?? Promise.all([bytesOf(id, "payload", signal), output()]),
-      same && task.state !== "running" ? same.log : logOf(task, signal),
+      logOf(task, signal),
     ]);
     return { task, stage, parts, log };
   };

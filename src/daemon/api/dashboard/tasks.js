@@ -12,6 +12,8 @@ import { describe, filterOf, go, link, narrowed, stateOf, UNSUCCESSFUL } from ".
 /** @import { View } from "./view.js" */
 
 const PAGE = 20;
+/** The pool whose tasks were last listed. */
+let lastPool = "";
 const form = /** @type {HTMLFormElement} */ ($("search"));
 const field = (/** @type {string} */ name) => /** @type {HTMLInputElement} */ (form.elements.namedItem(name));
 
@@ -41,7 +43,7 @@ function row(task) {
 
 /** @type {(view: View, cursors: string[], signal: AbortSignal) => Promise<Page>} */
 async function readPage(view, cursors, signal) {
-  const asked = { pool: view.pool, ...filterOf(view) };
+  const asked = { pool: view.pool, ...filterOf(view), max_stderr: "500" };
   const ask = (/** @type {Record<string, string | undefined>} */ more) => json(`tasks?${query({ ...asked, ...more })}`, { signal });
   const page = /** @type {Page} */ (await ask({ limit: `${PAGE}`, after: cursors.at(-1), count: "true" }));
   // The daemon may end a page early.
@@ -67,7 +69,6 @@ function offerPage(id, cursors) {
   $(id).onclick = () => {
     go({ pages: (cursors || []).join(" ") });
     $("list").focus({ preventScroll: true });
-    $("list").scrollIntoView();
   };
 }
 
@@ -84,6 +85,10 @@ export function watchTasks(view, ended) {
   show($("total"), ["Loading…"]);
   offerBulk(view);
   offerPages(null);
+  // Another page, or a link from elsewhere, has changed a list whose top may be off the screen.
+  const { top } = $("list").getBoundingClientRect();
+  if (view.pool === lastPool && (top < 0 || top > innerHeight / 2)) $("list").scrollIntoView();
+  lastPool = view.pool;
   void poll(ended, $("tasks-stale"), (signal) => readPage(view, cursors, signal), (page) => {
     // The tasks of this page and all after it have left the list.
     if (cursors.length && !page.tasks.length) return go({ pages: "" }, "replaceState");

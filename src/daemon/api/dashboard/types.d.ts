@@ -66,6 +66,7 @@ export type Reload = {
 
 export type Status = {
   version: string;
+  started_at: string;
   stopping: boolean;
   journal_error: string | null;
   journal_loss: string | null;
@@ -101,4 +102,4 @@ export type Task = {
 
 export type Count = { total: number; states: Record<string, number>; exact: boolean };
 export type Page = { tasks: Task[]; next: string | null; count: Count };
-export type Chunk = { attempt: number; stream: string; text: string; skipped: number };
+export type Chunk = { attempt: number; text: string; skipped: number };
