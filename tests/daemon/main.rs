@@ -4,6 +4,7 @@
 mod access;
 mod api;
 mod backlog;
+mod backup;
 mod behaviour;
 mod budget;
 mod callers;
@@ -35,5 +36,6 @@ mod service;
 mod shared;
 mod state_dir;
 mod torture;
+mod unique;
 mod upgrade;
 mod url;

@@ -1,5 +1,6 @@
 //! The HTTP API. [`routes`] lists what it answers, and [`wire`](super::wire) has its types.
 
+mod backup;
 mod batch;
 mod bulk;
 mod connection;

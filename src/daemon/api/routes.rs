@@ -16,7 +16,7 @@ use super::context::{Context, Daemon};
 use super::guard::{Guard, Need, Subject};
 use super::reply::{self, Response};
 use super::{
-    batch, bulk, dashboard, logs, openapi, operate, outcomes, sign_in, tasks, undelivered,
+    backup, batch, bulk, dashboard, logs, openapi, operate, outcomes, sign_in, tasks, undelivered,
 };
 use crate::daemon::wire::{Code, Problem};
 
@@ -48,6 +48,7 @@ fn table() -> Vec<Route> {
         seated(Need::Operate, routes!(tasks::retry)),
         seated(Need::Operate, routes!(bulk::cancel_all)),
         seated(Need::Operate, routes!(bulk::retry_all)),
+        seated(Need::Operate, routes!(backup::backup)),
         seated(Need::Operate, routes!(undelivered::resend_undelivered)),
     ]
 }

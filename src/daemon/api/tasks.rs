@@ -18,7 +18,7 @@ use crate::daemon::wire::{
 /// Any bytes.
 #[derive(utoipa::ToSchema)]
 #[schema(value_type = String, format = Binary)]
-struct Octets(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
+pub struct Octets(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
 
 /// 200 for a task that has ended, else 202.
 async fn progress(api: &Context, task: task::Task) -> Answer {

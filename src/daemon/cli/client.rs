@@ -268,10 +268,15 @@ impl Body {
         parse(&self.bytes().await?)
     }
 
+    /// What has arrived next, or `None` at the end.
+    pub async fn block(&mut self) -> Result<Option<Bytes>> {
+        let frame = self.incoming.frame().await.transpose().map_err(lost)?;
+        Ok(frame.map(|frame| frame.into_data().unwrap_or_default()))
+    }
+
     /// The next lines of a stream, as many as have arrived, or `None` at its end.
     pub async fn lines<T: DeserializeOwned>(&mut self) -> Result<Option<Vec<T>>> {
-        while let Some(frame) = self.incoming.frame().await {
-            let Ok(chunk) = frame.map_err(lost)?.into_data() else { continue };
+        while let Some(chunk) = self.block().await? {
             let before = self.unread.len();
             self.unread.extend_from_slice(&chunk);
             if let Some(end) = chunk.iter().rposition(|byte| *byte == b'\n') {

@@ -10,6 +10,9 @@ pub struct TaskFlags {
     /// Tasks with one key obey the pool's per_key
     #[arg(long)]
     pub key: Option<String>,
+    /// Merge with a waiting task of this name, which takes this payload; never run beside one
+    #[arg(long, value_name = "NAME")]
+    pub unique: Option<String>,
     /// Text to find the task by; give it up to 8 times, or 7 with --lines
     #[arg(long = "label", value_name = "LABEL")]
     pub labels: Vec<String>,
@@ -39,11 +42,22 @@ pub struct TaskFlags {
 impl TaskFlags {
     /// The flags that travel in a submit's query, or as fields of a batch's line.
     pub fn query(&self) -> SubmitQuery {
-        let Self { class, key, delay, callback, timeout, retries, submit_timeout, labels, .. } =
-            self.clone();
+        let Self {
+            class,
+            key,
+            unique,
+            delay,
+            callback,
+            timeout,
+            retries,
+            submit_timeout,
+            labels,
+            ..
+        } = self.clone();
         SubmitQuery {
             class,
             key,
+            unique,
             delay,
             callback,
             timeout,

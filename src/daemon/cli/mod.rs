@@ -1,5 +1,6 @@
 //! The command line: one file a verb. Every verb but `serve` talks to the daemon over HTTP.
 
+mod backup;
 mod cancel;
 mod check;
 mod client;
@@ -73,6 +74,7 @@ enum Verb {
     Cancel(cancel::Args),
     Retry(retry::Args),
     Undelivered(undelivered::Args),
+    Backup(backup::Args),
     Reload(reload::Args),
     Set(set::Args),
     /// Start no more of a pool's tasks, until `resume`
@@ -114,6 +116,7 @@ fn run(verb: Verb, options: &GlobalOptions) -> anyhow::Result<()> {
             Verb::Cancel(args) => cancel::run(args, options).await,
             Verb::Retry(args) => retry::run(args, options).await,
             Verb::Undelivered(args) => undelivered::run(args, options).await,
+            Verb::Backup(args) => backup::run(args, options).await,
             Verb::Reload(args) => reload::run(args, options).await,
             Verb::Set(args) => set::run(args, options).await,
             Verb::Pause(args) => pause::run(args, true, options).await,

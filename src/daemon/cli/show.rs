@@ -55,6 +55,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         ("attempts", Some(task.attempts.to_string())),
         ("class", task.class),
         ("key", task.key),
+        ("unique", task.unique),
         ("labels", Some(task.labels.join(", ")).filter(|labels| !labels.is_empty())),
         ("callback", task.callback),
         ("accepted", Some(task.accepted_at.to_string())),

@@ -10,6 +10,7 @@ use super::backends::Backends;
 use super::reads::{Read, Reads};
 use super::runner::TaskRunner;
 use super::waiters::{Waiter, Waiters};
+use crate::daemon::backend::journal::Backup;
 use crate::daemon::backend::{Count, End, Filter, Found, Page, Want};
 use crate::daemon::budget::{Budget, Permit};
 use crate::daemon::task::{Options, Result, Task, TaskError, TaskId};
@@ -92,6 +93,11 @@ impl Tasks {
         Err(TaskError::WrongState(why))
     }
 
+    /// Of the journal alone. NATS has backups of its own.
+    pub async fn backup(&self) -> Result<Backup> {
+        self.backends.journal.backup().await
+    }
+
     pub async fn count(&self, filter: &Filter) -> Result<Count> {
         let mut count = Count::default();
         for backend in Vec::from_iter(self.backends.all()) {
@@ -156,16 +162,19 @@ impl Tasks {
     /// Queues a task that ended without success again, under its id and with all its retries.
     pub async fn retry(&self, id: &TaskId) -> Result<Task> {
         let task = self.show(id, None).await?;
-        let wrong = |state: &str| {
-            TaskError::WrongState(format!(
-                "task {id} is {state}; only one that ended without success is retried"
-            ))
-        };
         if !task.can_be_retried() {
-            return Err(wrong(task.state.name().as_str()));
+            return Err(TaskError::WrongState(format!(
+                "task {id} is {}; only one that ended without success is retried",
+                task.state.name()
+            )));
         }
         self.runner.open_member(&task.pool)?;
-        self.backends.of_task(id).retry(task).await?.ok_or_else(|| wrong("being retried already"))
+        let why = match task.options.unique {
+            Some(_) => "is being retried already, or a newer task has its unique name",
+            None => "is being retried already",
+        };
+        let retried = self.backends.of_task(id).retry(task).await?;
+        retried.ok_or_else(|| TaskError::WrongState(format!("task {id} {why}")))
     }
 
     /// Waits until the pool is empty, with every outcome stored, or `wait` has passed.

@@ -46,6 +46,9 @@ pub struct Options {
     /// Texts to find it by, each once.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
+    /// Tasks with one such name merge while they wait, and never run together.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unique: Option<String>,
 }
 
 impl Options {
@@ -55,6 +58,7 @@ impl Options {
         let all = [
             ("class", class, MAX_NAME),
             ("key", key, MAX_NAME),
+            ("unique name", &self.unique, MAX_NAME),
             ("callback", callback, MAX_NAME),
             ("token's name", &self.caller, MAX_NAME),
             ("content type", content_type, MAX_NAME),
@@ -72,11 +76,28 @@ impl Options {
         labels
             .chain(self.key.as_deref().map(Term::Key))
             .chain(self.caller.as_deref().map(Term::Caller))
+            .chain(self.unique_name())
     }
 
     /// The bytes of its texts.
     pub fn size(&self) -> usize {
         self.texts().map(|(_, text, _)| text.len()).sum()
+    }
+
+    pub fn unique_name(&self) -> Option<Term<'_>> {
+        let caller = self.caller.as_deref().unwrap_or_default();
+        self.unique.as_deref().map(|name| Term::Unique { caller, name })
+    }
+
+    /// Takes what goes with the payload of a newer submit, and what that adds.
+    pub fn merge(&mut self, newer: &Self) {
+        self.content_type.clone_from(&newer.content_type);
+        self.callback = self.callback.take().or_else(|| newer.callback.clone());
+        for label in &newer.labels {
+            if self.labels.len() < MAX_LABELS && !self.labels.contains(label) {
+                self.labels.push(label.clone());
+            }
+        }
     }
 
     /// The most bytes that its labels take in JSON.
@@ -97,6 +118,10 @@ impl Options {
         if self.labels.iter().any(String::is_empty) {
             return Err(TaskError::Invalid("a label is empty".into()));
         }
+        // An unset variable in a client would otherwise make all of its tasks one.
+        if self.unique.as_deref() == Some("") {
+            return Err(TaskError::Invalid("the unique name is empty".into()));
+        }
         self.texts().try_for_each(|(name, text, limit)| check_size(name, text.len(), limit))
     }
 }
@@ -110,7 +135,7 @@ pub fn check_size(name: &str, size: usize, limit: usize) -> Result<()> {
 
 #[cfg(test)]
 impl Options {
-    /// Options that take as many bytes in JSON as any without labels can.
+    /// Options that take as many bytes in JSON as any of a shared task can, but for labels.
     pub fn largest() -> Self {
         let name = || Some("\u{1}".repeat(MAX_NAME));
         Self {
@@ -124,6 +149,7 @@ impl Options {
             retries: Some(MAX_RETRIES),
             caller: Some("n".repeat(64)),
             labels: Vec::new(),
+            unique: None,
         }
     }
 }

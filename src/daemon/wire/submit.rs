@@ -20,6 +20,9 @@ pub struct SubmitQuery {
     pub class: Option<String>,
     /// Tasks with one key obey `per_key`.
     pub key: Option<String>,
+    /// Merges with a waiting task of this name, and never runs beside one.
+    #[param(min_length = 1)]
+    pub unique: Option<String>,
     /// Start no sooner than this from now.
     pub delay: Option<Span>,
     /// Hold the answer up to this long in all, for room in the pool and for the task to end.
@@ -52,6 +55,8 @@ pub struct BatchLine {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub key: Option<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
+    pub unique: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub delay: Option<Span>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub callback: Option<String>,
@@ -81,6 +86,7 @@ impl From<SubmitQuery> for BatchLine {
         let SubmitQuery {
             class,
             key,
+            unique,
             delay,
             wait: _,
             callback,
@@ -92,6 +98,7 @@ impl From<SubmitQuery> for BatchLine {
         Self {
             class,
             key,
+            unique,
             delay,
             callback,
             timeout,
@@ -126,6 +133,7 @@ impl BatchLine {
                 timeout,
                 retries,
                 labels,
+                unique: self.unique,
                 caller: None,
             },
             delay: self.delay.map(Into::into).unwrap_or_default(),

@@ -46,6 +46,8 @@ pub struct Task {
     pub key: Option<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub labels: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unique: Option<String>,
     /// The payload's first 200 characters, while the payload is kept. Bytes that are not UTF-8
     /// show as U+FFFD.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -69,7 +71,7 @@ pub struct Task {
 
 impl From<task::Task> for Task {
     fn from(task: task::Task) -> Self {
-        let Options { class, key, callback, caller, labels, .. } = task.options;
+        let Options { class, key, callback, caller, labels, unique, .. } = task.options;
         let mut shown = Self {
             id: task.id.0,
             pool: task.pool,
@@ -83,6 +85,7 @@ impl From<task::Task> for Task {
             class,
             key,
             labels,
+            unique,
             input: task.input,
             callback,
             caller,

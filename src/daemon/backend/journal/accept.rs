@@ -1,23 +1,27 @@
 //! Accepts tasks: reserves their place in the pool, and answers once they are on disk.
 
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
+use parking_lot::ReentrantMutexGuard;
 use tokio::task::coop::unconstrained;
 use tokio::time::{sleep, timeout};
 
 use super::job;
 use super::local_pool::LocalPool;
+use super::names::Waiting;
 use super::quota::Charge;
 use super::store::{self, Known, LiveRow, Seq, Store, Stored};
+use super::unique::{self, Joined, MergeWrite, Standing};
 use super::writer::{Write, unwritable};
-use crate::daemon::backend::interface::{Accepted, Detail, Reply, Submission, Want};
+use crate::daemon::backend::interface::{Accepted, Detail, NewTask, Reply, Submission, Want};
 use crate::daemon::backend::keys_in_use::{KeyGuard, KeysInUse, Run};
-use crate::daemon::task::{Result, Task, TaskError, TaskId, TaskState, Timestamp, Wait};
+use crate::daemon::task::{Result, Task, TaskError, TaskId, TaskState, Term, Timestamp, Wait};
 use crate::{Error, Pool, Reservation, Ticket};
 
 pub struct Acceptor {
@@ -53,12 +57,56 @@ impl Acceptor {
                 Err(error) => submission.reply.send(Err(error)),
                 Ok(Some(Stored::Sound(known))) => submission.reply.send(repeat(local, known)),
                 Ok(Some(Stored::Damaged)) => submission.reply.send(Err(damaged_key())),
+                Ok(_) if let Some(name) = submission.task.options.unique_name() => {
+                    let name = Term::stored(name);
+                    // Boxed, to keep the usual submit's future small.
+                    Box::pin(self.accept_unique(local, submission, key, &name)).await;
+                }
                 Ok(Some(Stored::Missing) | None) => match reserve(local, &submission).await {
                     Ok(reserved) => self.store(local, submission, key, reserved).await,
                     Err(error) => submission.reply.send(Err(error)),
                 },
             }
         }
+    }
+
+    async fn accept_unique(
+        &self,
+        local: &Arc<LocalPool>,
+        submission: Submission,
+        key: Option<KeyGuard>,
+        name: &str,
+    ) {
+        let Decision { _deciding, standing, reservation, charge, payload } =
+            match decide(local, &submission, name).await {
+                Ok(decision) => decision,
+                Err(error) => return submission.reply.send(Err(error)),
+            };
+        let (Submission { task: new, reply, .. }, writer) = (submission, &local.context.writer);
+        if let Standing::Waiting(seq) = standing {
+            let (local, options, _charge) = (local.clone(), new.options, charge);
+            return writer.request(MergeWrite {
+                local,
+                seq,
+                options,
+                payload,
+                key,
+                reply,
+                _charge,
+                merged: None,
+            });
+        }
+        let (seq, row) = self.number(local, new, payload);
+        let (joined, local) = (Some(Joined::new(local, name, seq)), local.clone());
+        writer.request(AcceptWrite { local, seq, row, reservation, joined, charge, key, reply });
+    }
+
+    fn number(&self, local: &LocalPool, new: NewTask, payload: Bytes) -> (Seq, Box<LiveRow>) {
+        let seq = self.last_seq.fetch_add(1, Relaxed) + 1;
+        let (id, wait) =
+            (TaskId::local(&local.context.prefix, seq), Wait::new(Timestamp::now(), new.delay));
+        let task = Task::new(id, local.name.clone(), new.options, wait);
+        (seq, Box::new(LiveRow { task, payload }))
     }
 
     async fn store(
@@ -68,27 +116,19 @@ impl Acceptor {
         key: Option<KeyGuard>,
         (reservation, charge, payload): (Reservation, Charge, Bytes),
     ) {
-        let (seq, context) = (self.last_seq.fetch_add(1, Relaxed) + 1, &local.context);
-        let (id, wait) =
-            (TaskId::local(&context.prefix, seq), Wait::new(Timestamp::now(), new.delay));
-        let task = Task::new(id, local.name.clone(), new.options, wait);
-        let (row, local) = (Box::new(LiveRow { task, payload }), local.clone());
-        drop(new.payload);
-        if !reservation.is_caller_run() {
-            return context.writer.request(AcceptWrite {
-                local,
-                seq,
-                row,
-                reservation,
-                charge,
-                key,
-                reply,
-            });
+        let ((seq, row), context) = (self.number(local, new, payload), &local.context);
+        let (is_caller_run, ticket) = (reservation.is_caller_run(), reservation.ticket());
+        let write = |reply| {
+            let (local, reservation) = (local.clone(), Some(reservation));
+            AcceptWrite { local, seq, row, reservation, joined: None, charge, key, reply }
+        };
+        if !is_caller_run {
+            return context.writer.request(write(reply));
         }
         // Under `caller-runs` the submitter gets no answer, and sends no more, until the task ends.
-        let _waiting = Caller(local.clone(), reservation.ticket());
+        let _waiting = Caller(local.clone(), ticket);
         let (caller, (reply, stored)) = (reply, Reply::new(Detail::TaskAndEnd, None));
-        context.writer.request(AcceptWrite { local, seq, row, reservation, charge, key, reply });
+        context.writer.request(write(reply));
         let mut answer = stored.await;
         // A task that outlasts the wait keeps its `end`, so that it is looked up as it then stands.
         if let Ok(Accepted::Task(found)) = &mut answer
@@ -117,22 +157,72 @@ fn damaged_key() -> TaskError {
     TaskError::Unreadable(why.into())
 }
 
+/// Checks a task, and takes its room in `backlog_size`. That comes before a place in the pool, so
+/// that a task that is refused evicts none.
+async fn admit(local: &LocalPool, task: &NewTask) -> Result<(Pool, Charge)> {
+    let context = &local.context;
+    let undelivered = context.undelivered(&local.name, task.options.callback.as_ref());
+    context.runner.check(&local.name, task, undelivered.count).await?;
+    let pool = open_pool(local).await?;
+    let texts = local.name.len() + task.options.size();
+    Ok((pool, local.charge(&task.options, store::backlog_bytes(texts, task.payload.len()))?))
+}
+
 /// Room and a place for the task, and then its payload.
 async fn reserve(
     local: &LocalPool,
     submission: &Submission,
 ) -> Result<(Reservation, Charge, Bytes)> {
-    let (context, task) = (&local.context, &submission.task);
-    let undelivered = context.undelivered(&local.name, task.options.callback.as_ref());
-    context.runner.check(&local.name, task, undelivered.count).await?;
-    let pool = open_pool(local).await?;
-    // This comes first, so that a task that is refused evicts none.
-    let texts = local.name.len() + task.options.size();
-    let charge = local.charge(&task.options, store::backlog_bytes(texts, task.payload.len()))?;
+    let (pool, charge) = admit(local, &submission.task).await?;
     let reserved = await_place(local, &pool, submission);
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
-    let reservation = reserved.map_err(|why| local.refuse(&task.options, &why))?;
-    Ok((reservation, charge, task.payload.load().await?))
+    let reservation = reserved.map_err(|why| local.context.runner.refuse(&local.name, &why))?;
+    Ok((reservation, charge, submission.task.payload.load().await?))
+}
+
+/// What becomes of a submit under a `unique` name. It holds for as long as this is kept.
+struct Decision<'a> {
+    _deciding: ReentrantMutexGuard<'a, ()>,
+    standing: Standing,
+    /// Only the first task of a name needs one, so a full pool still takes merges.
+    reservation: Option<Reservation>,
+    charge: Charge,
+    payload: Bytes,
+}
+
+async fn decide<'a>(
+    local: &'a LocalPool,
+    submission: &Submission,
+    name: &str,
+) -> Result<Decision<'a>> {
+    let Submission { task, deadline, .. } = submission;
+    let (pool, charge) = admit(local, task).await?;
+    let mut waiting = pin!(deadline.bound(await_place(local, &pool, submission)));
+    let (mut waited, mut is_first_look) = (None::<Result<Reservation, Error>>, true);
+    loop {
+        let name_taken = local.name_taken.notified();
+        {
+            let payload = task.payload.load().await?;
+            let (_deciding, standing) = (local.deciding.lock(), unique::standing(local, name));
+            let at_once = || job::describe(&pool, &task.options, task.delay).try_reserve().ok();
+            let reservation = match (&standing, waited.take()) {
+                (Standing::Free, Some(waited)) => {
+                    Some(waited.map_err(|why| local.context.runner.refuse(&local.name, &why))?)
+                }
+                (Standing::Free, None) => is_first_look.then(at_once).flatten(),
+                _ => None,
+            };
+            if reservation.is_some() || !matches!(standing, Standing::Free) {
+                return Ok(Decision { _deciding, standing, reservation, charge, payload });
+            }
+        }
+        is_first_look = false;
+        tokio::select! {
+            biased;
+            reserved = &mut waiting => waited = Some(reserved.unwrap_or(Err(Error::SubmitTimeout))),
+            () = name_taken => {}
+        }
+    }
 }
 
 /// Waits for room for as long as the task's own `submit_timeout` says, if it has one.
@@ -164,7 +254,8 @@ async fn find_place(
     let shutdown = local.context.runner.shutdown();
     let described = job::describe(pool, &task.options, task.delay);
     // `caller-runs` slows a caller down by keeping it waiting, which fails with one that leaves.
-    let usual = if has_unattended(local, pool) { described.wait_for_room() } else { described };
+    let may_not_run = task.options.unique.is_some() || has_unattended(local, pool);
+    let usual = if may_not_run { described.wait_for_room() } else { described };
     if let Some(reserved) = shutdown.stopping.run_until_cancelled(usual.reserve()).await {
         return reserved;
     }
@@ -215,7 +306,9 @@ struct AcceptWrite {
     local: Arc<LocalPool>,
     seq: Seq,
     row: Box<LiveRow>,
-    reservation: Reservation,
+    /// Only a task that came behind another of its `unique` name has none.
+    reservation: Option<Reservation>,
+    joined: Option<Joined>,
     charge: Charge,
     key: Option<KeyGuard>,
     reply: Reply,
@@ -231,7 +324,8 @@ impl Write for AcceptWrite {
     }
 
     fn synced(self: Box<Self>) {
-        let Self { local, seq, row, reservation, charge, reply, .. } = *self;
+        let Self { local, seq, row, reservation, joined, charge, reply, .. } = *self;
+        joined.into_iter().for_each(Joined::keep);
         let accepted = reply.accepted(&row.task, &row.payload, || {
             local.watch(seq, Want { urgent: true, ..Want::default() })
         });
@@ -240,7 +334,10 @@ impl Write for AcceptWrite {
             _ => Duration::ZERO,
         };
         local.index(seq, &row.task.options);
-        job::enqueue(&local, seq, reservation, charge.bytes, delay, Some(row));
+        match reservation {
+            Some(place) => job::enqueue(&local, seq, place, charge.bytes, delay, Some(row)),
+            None => job::enqueue_behind(&local, Waiting::of(seq, &row.task), charge.bytes),
+        }
         drop(charge);
         reply.send(Ok(accepted));
     }

@@ -69,7 +69,7 @@ fn choose(local: &Arc<LocalPool>, store: &Store, filter: &Filter) -> store::Resu
                 live.set_place(seq, Place::Cancelling);
                 chosen.in_pool.push((seq, ticket));
             }
-            Some(Place::Parked) => outside.push(seq),
+            Some(Place::Parked | Place::Behind) => outside.push(seq),
             Some(Place::Cancelling) => chosen.stopping.push(seq),
             Some(Place::Ending) | None => {}
         }
@@ -110,7 +110,7 @@ pub async fn retry(local: &Arc<LocalPool>, filter: &Filter, round: Round<'_>) ->
             let runs = store.runs(&filter, left.clone())?;
             let read = |(turn, seq)| {
                 let found = control::retryable(store, seq)?;
-                Ok((turn, seq, found.filter(|(task, _)| filter.matches(task))))
+                Ok((turn, seq, found.filter(|found| filter.matches(&found.task))))
             };
             store.merge(&runs, Order::Earliest, left, limit)?.into_iter().map(read).collect()
         });
@@ -118,13 +118,10 @@ pub async fn retry(local: &Arc<LocalPool>, filter: &Filter, round: Round<'_>) ->
         more = !next.is_empty();
         let mut writes = Vec::new();
         for (turn, seq, found) in next {
-            if let Some((task, payload_size)) = found {
-                match round
-                    .deadline
-                    .bound(control::retry(local, seq, task, payload_size, true))
-                    .await
-                {
-                    Some(Ok(synced)) => writes.push(synced),
+            if let Some(found) = found {
+                match round.deadline.bound(control::retry(local, seq, found, true)).await {
+                    Some(Ok(Some(synced))) => writes.push(synced),
+                    Some(Ok(None)) => done.skipped += 1,
                     Some(Err(TaskError::Full(_))) | None => {
                         more = false;
                         break;

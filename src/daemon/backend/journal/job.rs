@@ -1,6 +1,7 @@
 //! A journalled task, as its pool sees it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -9,6 +10,7 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::live_tasks::{Place, Running};
 use super::local_pool::LocalPool;
+use super::names::Waiting;
 use super::running::Slot;
 use super::store::{LiveRow, Seq, Store};
 use crate::daemon::backend::runner::Handout;
@@ -44,13 +46,50 @@ pub fn enqueue(
     delay: Duration,
     row: Option<Box<LiveRow>>,
 ) {
+    local.context.runner.accepted(&local.name);
+    hand_over(local, seq, reservation, bytes, delay, row);
+}
+
+/// The same for a task that has no place yet, and may be behind another of its `unique` name.
+pub fn enqueue_behind(local: &Arc<LocalPool>, task: Waiting, bytes: u32) {
+    local.context.runner.accepted(&local.name);
+    let mut live = local.live.lock();
+    live.enter(task.seq, Place::Behind, bytes, task.wait.left(Timestamp::now()));
+    let first = live.names.hold(task);
+    drop(live);
+    first.into_iter().for_each(|task| take_turn(local, task));
+}
+
+/// Gives the pool a task that has become the first of its name, whether or not the pool is full.
+pub fn take_turn(local: &Arc<LocalPool>, Waiting { seq, options, wait, attempts }: Waiting) {
+    let (now, mut live) = (Timestamp::now(), local.live.lock());
+    if !matches!(live.place(seq), Some(Place::Behind)) {
+        return;
+    }
+    let Some(pool) = local.pool() else {
+        local.parked.store(true, Release);
+        return live.set_place(seq, Place::Parked);
+    };
+    let (bytes, delay) = (live.bytes(seq), wait.left(now));
+    drop(live);
+    let reservation = describe(&pool, &options, delay).restore(attempts, wait.overdue(now));
+    hand_over(local, seq, reservation, bytes, delay, None);
+}
+
+fn hand_over(
+    local: &Arc<LocalPool>,
+    seq: Seq,
+    reservation: Reservation,
+    bytes: u32,
+    delay: Duration,
+    row: Option<Box<LiveRow>>,
+) {
     let mut live = local.live.lock();
     live.enter(seq, Place::Pool(reservation.ticket()), bytes, delay);
     if let Some(row) = row.filter(|_| delay.is_zero()) {
         live.offer_row(seq, row);
     }
     drop(live);
-    local.context.runner.accepted(&local.name);
     reservation.submit_job(LocalJob { local: local.clone(), seq, turn: None });
 }
 
@@ -94,8 +133,12 @@ impl Job for LocalJob {
             local.hold(pause, UNWRITABLE);
             return Verdict::Requeue;
         }
-        let cached = local.live.lock().take_row(seq);
+        let (cached, is_named) = {
+            let mut live = local.live.lock();
+            (live.take_row(seq), live.names.has(seq))
+        };
         let loaded = match cached {
+            _ if is_named => Box::pin(local.load_last_merge(seq)).await,
             Some(row) => Ok(Some(row)),
             // Boxed, to keep the usual attempt's future small.
             None => Box::pin(local.load(seq)).await,

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use tokio::sync::oneshot;
 
 use super::live_terms::LiveTerms;
+use super::names::Names;
 use super::quota::Account;
 use super::store::{LiveRow, Seq};
 use crate::Ticket;
@@ -26,6 +27,8 @@ const LONG: usize = 2048;
 pub enum Place {
     /// Only in the journal, since its pool is not running.
     Parked,
+    /// Only in the journal, until the task before it with its `unique` name has ended.
+    Behind,
     Pool(Ticket),
     /// In the pool, which has been told to cancel it.
     Cancelling,
@@ -58,6 +61,7 @@ pub struct LiveTasks {
     delayed: BTreeMap<Seq, u64>,
     epoch: Instant,
     pub terms: LiveTerms,
+    pub names: Names,
     running: BTreeMap<Seq, Running>,
     watchers: HashMap<Seq, Vec<Watcher>>,
     cache: BTreeMap<Seq, Box<LiveRow>>,
@@ -66,13 +70,14 @@ pub struct LiveTasks {
 
 impl LiveTasks {
     pub fn new(backlog: Arc<Account>, cached: Arc<Account>) -> Self {
-        let (places, delayed, terms, running, watchers, cache) = Default::default();
+        let (places, delayed, terms, names, running, watchers, cache) = Default::default();
         Self {
             places,
             backlog,
             delayed,
             epoch: Instant::now(),
             terms,
+            names,
             running,
             watchers,
             cache,
@@ -86,6 +91,11 @@ impl LiveTasks {
 
     pub fn place(&self, seq: Seq) -> Option<Place> {
         self.places.get(&seq).map(|(place, _)| *place)
+    }
+
+    /// What a live task counts for in the backlog.
+    pub fn bytes(&self, seq: Seq) -> u32 {
+        self.places.get(&seq).map_or(0, |(_, bytes)| *bytes)
     }
 
     pub fn running(&self, seq: Seq) -> Option<Running> {
@@ -135,6 +145,7 @@ impl LiveTasks {
     /// Notes that a task that had a worker waits again.
     pub fn put_back(&mut self, seq: Seq, delay: Duration) {
         self.running.remove(&seq);
+        self.names.set_taken(seq, false);
         self.delay(seq, delay);
     }
 

@@ -9,12 +9,13 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use indicatif::HumanBytes;
-use parking_lot::Mutex;
-use tokio::sync::oneshot;
+use parking_lot::{Mutex, ReentrantMutex};
+use tokio::sync::{Notify, oneshot};
 
 use super::context::JournalContext;
 use super::delivery;
 use super::live_tasks::{LiveTasks, Place, Watcher};
+use super::names::Waiting;
 use super::quota::{Account, Charge};
 use super::store::{self, Body, LiveRow, PendingDelivery, Seq, Store, Stored};
 use super::writer::Write;
@@ -39,6 +40,13 @@ pub struct LocalPool {
     pub parked: AtomicBool,
     /// Tasks under `caller-runs` whose callers no longer wait for them. Some may have ended.
     pub unattended: Mutex<Vec<Ticket>>,
+    /// Held from a decision about a `unique` name until its write is queued. Taking a place or
+    /// giving one back meanwhile can end another task, which takes it again.
+    pub deciding: ReentrantMutex<()>,
+    /// Wakes the submitters that wait for room, one of which may now have a task to merge with.
+    pub name_taken: Notify,
+    /// What to do with the next task of a name. It is passed in since it makes jobs, which use this.
+    take_turn: fn(&Arc<Self>, Waiting),
     /// Held to read ahead, so that workers that miss together cause one read.
     reading: tokio::sync::Mutex<()>,
     /// The owner of the latest hold for the journal's sake, and its reason.
@@ -46,11 +54,27 @@ pub struct LocalPool {
 }
 
 impl LocalPool {
-    pub fn new(name: &str, context: Arc<JournalContext>) -> Self {
+    pub fn new(
+        name: &str,
+        context: Arc<JournalContext>,
+        take_turn: fn(&Arc<Self>, Waiting),
+    ) -> Self {
         let backlog = context.backlog.account();
         let live = Mutex::new(LiveTasks::new(backlog.clone(), context.cache.account()));
-        let (parked, unattended, reading, holding) = Default::default();
-        Self { name: name.into(), context, live, backlog, parked, unattended, reading, holding }
+        let (parked, unattended, deciding, name_taken, reading, holding) = Default::default();
+        Self {
+            name: name.into(),
+            context,
+            live,
+            backlog,
+            parked,
+            unattended,
+            deciding,
+            name_taken,
+            take_turn,
+            reading,
+            holding,
+        }
     }
 
     pub fn pool(&self) -> Option<Pool> {
@@ -157,6 +181,15 @@ impl LocalPool {
         read.await
     }
 
+    /// Ends the merges into a task that has a worker, and reads its row as the last one left it.
+    pub async fn load_last_merge(&self, seq: Seq) -> Result<Option<Box<LiveRow>>> {
+        self.live.lock().names.set_taken(seq, true);
+        drop(self.deciding.lock());
+        // It is queued as a write, since a read could overtake the merges.
+        let read = move |store: &mut Store| store.live_row(seq, usize::MAX);
+        self.context.writer.change(read, |row| row.map(Box::new)).await
+    }
+
     /// Records a task that has ended.
     pub fn end(self: Arc<Self>, seq: Seq, LiveRow { mut task, payload }: LiveRow, output: Bytes) {
         let payload = Some(if task.needs_payload() {
@@ -179,7 +212,15 @@ impl LocalPool {
     }
 
     fn record_end(self: Arc<Self>, seq: Seq, ended: Ended) {
-        let (urgent, writer) = (self.live.lock().ending(seq), self.context.writer.clone());
+        let mut live = self.live.lock();
+        let (mut urgent, is_named) = (live.ending(seq), live.names.has(seq));
+        drop(live);
+        if is_named {
+            drop(self.deciding.lock());
+            // The next task of its name starts only once this is on disk.
+            urgent |= matches!(ended, Ended::Known(_));
+        }
+        let writer = self.context.writer.clone();
         let in_bulk = matches!(ended, Ended::Abandoned(Some(_), _));
         let write = EndWrite { local: self, seq, ended, delivery: None };
         if in_bulk && !urgent {
@@ -198,7 +239,7 @@ impl LocalPool {
                 drop(live);
                 pool.cancel(ticket);
             }
-            (Some(Place::Parked), _) => {
+            (Some(Place::Parked | Place::Behind), _) => {
                 drop(live);
                 self.clone().abandon(seq, Error::Cancelled);
             }
@@ -339,7 +380,11 @@ impl Write for EndWrite {
         if let Some(pending) = delivery {
             delivery::enqueue(context, &local.backlog, *pending);
         }
-        let watchers = local.live.lock().remove(seq, payload.map(|_| &task.options));
+        let mut live = local.live.lock();
+        let (watchers, next) =
+            (live.remove(seq, payload.map(|_| &task.options)), live.names.leave(seq));
+        drop(live);
+        next.into_iter().for_each(|next| (local.take_turn)(&local, next));
         let is_wanted = watchers.iter().any(|watcher| watcher.wants_output);
         let output = is_wanted.then(|| context.outcome_memory.hand_over(output)).flatten();
         for watcher in watchers {

@@ -4,6 +4,7 @@
 //! scheduler is the queue, and the journal is what brings it back after a restart.
 
 mod accept;
+mod backup;
 mod bulk;
 mod context;
 mod control;
@@ -13,12 +14,14 @@ mod job;
 mod live_tasks;
 mod live_terms;
 mod local_pool;
+mod names;
 mod outcome_memory;
 mod pools;
 mod query;
 mod quota;
 mod running;
 mod store;
+mod unique;
 mod writer;
 
 use std::collections::VecDeque;
@@ -28,6 +31,7 @@ use async_trait::async_trait;
 use bytes::Bytes;
 
 use self::accept::Acceptor;
+pub use self::backup::Backup;
 use self::context::JournalContext;
 use self::file::{JournalFile, LossNotice};
 use self::pools::LocalPools;
@@ -108,6 +112,10 @@ impl Journal {
     pub fn backlog(&self) -> (u64, u64) {
         let quota = &self.pools.context.backlog;
         (quota.used(), quota.limit())
+    }
+
+    pub async fn backup(&self) -> Result<Backup> {
+        backup::begin(self.writer().clone()).await
     }
 
     /// The notice that damage cost unfinished tasks, until it is cleared.
@@ -208,9 +216,12 @@ impl Backend for Journal {
     async fn retry(&self, task: Task) -> Result<Option<Task>> {
         let (seq, input) = (self.seq(&task.id)?, task.input);
         let found = self.read(move |_, store| control::retryable(store, seq)).await?;
-        let Some((task, payload_size)) = found else { return Ok(None) };
-        let task = Task { input, ..task };
-        control::retry(&self.pools.get(&task.pool), seq, task, payload_size, false).await?.await
+        let Some(mut found) = found else { return Ok(None) };
+        found.task.input = input;
+        match control::retry(&self.pools.get(&found.task.pool), seq, found, false).await? {
+            Some(synced) => synced.await,
+            None => Ok(None),
+        }
     }
 
     async fn retry_all(&self, pool: &str, filter: &Filter, round: Round<'_>) -> Result<Retried> {

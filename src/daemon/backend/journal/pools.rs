@@ -11,9 +11,10 @@ use super::context::JournalContext;
 use super::job;
 use super::live_tasks::Place;
 use super::local_pool::LocalPool;
+use super::names::Waiting;
 use super::store::{Result, Seq, Store, Unfinished};
 use crate::daemon::backend::filter::Filter;
-use crate::daemon::task::Timestamp;
+use crate::daemon::task::{Term, Timestamp};
 use crate::{Error, Pool};
 
 pub struct LocalPools {
@@ -32,7 +33,7 @@ impl LocalPools {
         if let Some(local) = all.get(name) {
             return local.clone();
         }
-        let local = Arc::new(LocalPool::new(name, self.context.clone()));
+        let local = Arc::new(LocalPool::new(name, self.context.clone(), job::take_turn));
         all.entry(name.into()).or_insert(local).clone()
     }
 
@@ -127,6 +128,12 @@ fn restore(local: &Arc<LocalPool>, pool: Option<&Pool>, task: &Unfinished, now: 
     match pool {
         _ if task.cancelling => {
             enter_ending(local, task.seq, task.bytes).abandon(task.seq, Error::Cancelled)
+        }
+        _ if let Some(name) = task.options.unique_name().map(Term::stored) => {
+            let Unfinished { seq, wait, attempts, bytes, .. } = *task;
+            local.live.lock().names.join(&name, seq);
+            let options = task.options.clone();
+            job::enqueue_behind(local, Waiting { seq, options, wait, attempts }, bytes);
         }
         None => local.live.lock().enter(task.seq, Place::Parked, task.bytes, delay),
         Some(pool) => {

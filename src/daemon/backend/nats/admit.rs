@@ -130,6 +130,10 @@ impl Admission {
         let (backlog, size, most) = (&self.backlog, task.payload.len(), most.clone()?);
         let most = most.saturating_sub(task.options.most_label_bytes());
         backlog.runner.check(backlog.name(), task, backlog.undelivered().count).await?;
+        if task.options.unique.is_some() {
+            let why = "is shared, and unique cannot hold across machines; use a pool that is not";
+            return Err(TaskError::Invalid(format!("pool {} {why}", backlog.name())));
+        }
         if size > most {
             return Err(TaskError::TooLarge(format!(
                 "the payload has {size} bytes, and NATS's max_payload leaves room for {most}"

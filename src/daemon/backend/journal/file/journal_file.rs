@@ -9,6 +9,7 @@ use anyhow::{Context, bail};
 
 use super::loss::LossNotice;
 use super::open::{self, Draft};
+use super::snapshot::{Reader, Snapshots};
 use super::space::Space;
 use super::state_dir::{Locked, StateDir, Tampering, Watch, is_at, log_of, private};
 use crate::daemon::backend::journal::store::{self, Store};
@@ -24,6 +25,7 @@ pub struct JournalFile {
     /// gone with the journal, so have the token and the record of processes.
     running: File,
     link: Link,
+    snapshots: Snapshots,
     /// Why a restart must come before any new task, if it must.
     needs_restart: Option<String>,
     /// Why the last repair failed, and the time of the next. Each may copy the whole journal.
@@ -59,6 +61,7 @@ impl JournalFile {
             watch,
             running,
             link,
+            snapshots: Snapshots::default(),
             needs_restart: None,
             failed_repair: None,
         })
@@ -103,6 +106,22 @@ impl JournalFile {
         })
     }
 
+    /// Starts a backup of all that has been committed. `None` while another is under way.
+    pub fn begin_backup(&mut self) -> Result<Option<Reader>, String> {
+        let taken =
+            self.writing(|file| file.snapshots.take(&file.dir, &mut file.store, &file.space));
+        taken?.map_err(|error| format!("{error:#}"))
+    }
+
+    pub fn read_backup(&self, reader: &mut Reader) -> Result<Vec<u8>, String> {
+        self.fault().map_or(Ok(()), Err)?;
+        self.snapshots.read(&self.store, reader).map_err(|error| format!("{error:#}"))
+    }
+
+    pub fn review_backup(&mut self) -> store::Result<()> {
+        self.snapshots.review(&self.dir, &self.store, &self.space)
+    }
+
     /// Takes the lock again if only that has gone. SQLite's own keeps a second daemon out meanwhile.
     pub fn keep_lock(&mut self) {
         if let Ok(true) = self.dir.relock() {
@@ -140,6 +159,7 @@ impl JournalFile {
             if !path.exists() {
                 bail!("it has gone");
             }
+            self.snapshots = Snapshots::default();
             self.store = open::reopen(&path)?;
             (self.space, self.watch) =
                 (Space::new(&self.dir.path, &self.store)?, Watch::new(&self.dir)?);

@@ -3,6 +3,7 @@
 mod journal_file;
 mod loss;
 mod open;
+mod snapshot;
 mod space;
 mod state_dir;
 

@@ -95,6 +95,7 @@ fn use_log(db: Connection) -> rusqlite::Result<Connection> {
 
 /// Lets go of the files, and leaves them as they are. Every later use of the store fails.
 pub fn disconnect(store: &mut Store) -> rusqlite::Result<()> {
+    store.is_frozen.set(false);
     Connection::open_in_memory().map(|nothing| store.db = nothing)
 }
 
@@ -109,6 +110,7 @@ pub fn close(store: Store) {
 
 /// Moves the log's pages into the journal, after which the log is written from its start again.
 pub fn checkpoint(store: &Store) -> rusqlite::Result<()> {
+    store.is_frozen.set(false);
     store.db.query_row("PRAGMA wal_checkpoint(RESTART)", [], |_| Ok(()))
 }
 

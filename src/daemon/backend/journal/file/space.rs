@@ -62,13 +62,16 @@ impl Space {
         let size = statvfs(dir).map(|volume| volume.f_blocks * volume.f_frsize);
         let volume_bytes = size.ok().filter(|size| *size > 0).unwrap_or(u64::MAX);
         let unit = (volume_bytes / 32).clamp(64 << 10, COMMIT_BYTES);
-        store.db.execute_batch(&format!(
-            "PRAGMA wal_autocheckpoint = {}; PRAGMA journal_size_limit = {}",
-            unit / PAGE as u64,
-            2 * unit
-        ))?;
+        store.db.execute_batch(&format!("PRAGMA journal_size_limit = {}", 2 * unit))?;
         let reserve = dir.join("reserve");
-        Ok(Self { reserve, volume_bytes, unit, ceiling: None, loose_since: None })
+        let space = Self { reserve, volume_bytes, unit, ceiling: None, loose_since: None };
+        space.checkpoint_by_itself(store, true).map(|()| space)
+    }
+
+    /// Whether SQLite moves the log into the journal whenever a commit leaves it long.
+    pub fn checkpoint_by_itself(&self, store: &Store, on: bool) -> Result<()> {
+        let pages = if on { self.unit / PAGE as u64 } else { 0 };
+        store.db.execute_batch(&format!("PRAGMA wal_autocheckpoint = {pages}"))
     }
 
     pub fn is_confined(&self) -> bool {
@@ -80,7 +83,7 @@ impl Space {
         (if self.is_confined() { self.unit / 4 } else { self.unit }) as usize
     }
 
-    fn available(&self) -> u64 {
+    pub fn available(&self) -> u64 {
         let volume = statvfs(self.reserve.with_file_name(".")).ok().filter(|v| v.f_blocks > 0);
         volume.map_or(u64::MAX, |volume| volume.f_bavail * volume.f_frsize)
     }
@@ -185,7 +188,7 @@ impl Space {
         let pages = Pages::of(store)?;
         let (used, free) = (pages.used_bytes(), pages.free * PAGE as u64);
         let slack = if self.is_confined() { 6 * self.unit } else { self.unit / 4 };
-        if free <= slack.max(used / 8) {
+        if free <= slack.max(used / 8) || store.is_frozen.get() {
             self.loose_since = None;
             return Ok(false);
         } else if self.loose_since.get_or_insert_with(Instant::now).elapsed() < UNUSED_FOR {

@@ -78,10 +78,14 @@ impl Store {
         self.put(&FINISHED, &checked, &[output.inline(), payload.inline()])
     }
 
-    /// Makes a task live again as `task`, if it is still here as one that ended without success.
+    /// Makes a task live again as `task`, if it is still here as one that ended without success,
+    /// and no newer one of its `unique` name has ended.
     pub fn revive(&mut self, seq: Seq, task: &Task) -> Result<bool> {
         let row = self.finished(seq)?.sound().filter(|row| row.task.can_be_retried());
         let Some(row) = row else { return Ok(false) };
+        if self.is_superseded(seq, task)? {
+            return Ok(false);
+        }
         self.delete_ended()?;
         self.put_live(seq, task, &row.payload)?;
         self.forget_outcome(seq, &row).map(|()| true)

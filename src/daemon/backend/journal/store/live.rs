@@ -71,6 +71,14 @@ impl Store {
         self.change_live(seq, update).map(drop)
     }
 
+    /// Gives a task the payload of a newer submit. Returns it, unless its row is lost or damaged.
+    pub fn merge_into(&self, seq: Seq, newer: &Options, payload: &Bytes) -> Result<Option<Task>> {
+        let Some((mut task, old)) = self.live(seq)?.sound() else { return Ok(None) };
+        task.options.merge(newer);
+        self.forget_body(Apart::Payload(seq), Some(&old))?;
+        self.add_live(seq, &task, payload).map(|()| Some(task))
+    }
+
     /// Marks a task so that it does not run again after a restart. Returns its pool, if it is live.
     pub fn mark_cancelling(&self, seq: Seq) -> Result<Option<String>> {
         let marked = self.change_live(seq, |task| task.cancelling = true)?;

@@ -67,11 +67,11 @@ CREATE TABLE finished (
 );
 CREATE INDEX finished_in_turn ON finished (pool, ending, turn);
 
--- An index of the finished tasks by each of their labels, their key and their caller. It has no
+-- An index of the finished tasks by label, key, caller and `unique` name. It has no
 -- checksums, since a task that it leads to is checked against its own row.
 CREATE TABLE terms (
     pool   TEXT,
-    term   TEXT,  -- "l:LABEL", "k:KEY" or "c:CALLER"
+    term   TEXT,  -- "l:LABEL", "k:KEY", "c:CALLER" or "u:CALLER/NAME"
     ending INTEGER,
     turn   INTEGER,
     seq    INTEGER,

@@ -39,6 +39,8 @@ pub struct Store {
     /// The number of the newest idempotency key, once it has been looked up.
     pub(super) last_key: Option<i64>,
     corruption: Cell<bool>,
+    /// Whether a backup is reading the journal's own file, which has not changed since it began.
+    pub is_frozen: Cell<bool>,
 }
 
 /// Running totals, which save a scan.
@@ -93,9 +95,21 @@ impl Store {
 
     fn of(db: Connection, (prefix, tally, clock): (String, Tally, Clock)) -> Self {
         db.set_prepared_statement_cache_capacity(64);
-        let (written, ended, oldest, last_key, corruption) = Default::default();
+        let (written, ended, oldest, last_key, corruption, is_frozen) = Default::default();
         let clock_read = (Instant::now(), clock.age);
-        Self { db, prefix, tally, clock, clock_read, written, ended, oldest, last_key, corruption }
+        Self {
+            db,
+            prefix,
+            tally,
+            clock,
+            clock_read,
+            written,
+            ended,
+            oldest,
+            last_key,
+            corruption,
+            is_frozen,
+        }
     }
 
     /// Writes the totals and the clock. A commit that changes the totals does so by itself.
@@ -108,6 +122,16 @@ impl Store {
         [1, 2].into_iter().try_for_each(|copy| {
             self.put(&META, &[&[int(copy), self.prefix.as_str().into()], &totals, &clock], &[])
         })
+    }
+
+    /// Saves the totals as if many more tasks had come. A journal that is restored from this state
+    /// then gives out no id that this one has given out since.
+    pub fn save_with_gap_in_numbers(&mut self) -> Result<()> {
+        let beyond = self.last_seq()? + (1 << 32);
+        let own = std::mem::replace(&mut self.tally.last_seq, beyond);
+        let saved = self.commit(Self::save_meta);
+        self.tally.last_seq = own;
+        saved
     }
 
     pub fn id(&self, seq: Seq) -> TaskId {

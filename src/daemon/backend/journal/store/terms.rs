@@ -1,10 +1,10 @@
-//! Keeps the index of finished tasks by label, key and caller.
+//! Keeps the index of finished tasks by label, key, caller and `unique` name.
 
 use rusqlite::Result;
 
-use super::columns;
+use super::columns::{self, ENDINGS};
 use super::tables::{Seq, Store};
-use crate::daemon::task::Task;
+use crate::daemon::task::{Task, Term};
 
 /// What an entry takes on disk beyond its texts.
 const ENTRY_BYTES: usize = 24;
@@ -29,6 +29,23 @@ impl Store {
     /// Reads the whole index, since a damaged row does not say where its entries are.
     pub(super) fn forget_terms_of_damaged(&self, turn: i64) -> Result<()> {
         self.run("DELETE FROM terms WHERE turn = ?", [turn]).map(drop)
+    }
+
+    /// Whether a task that came after this one, and has its `unique` name, has ended.
+    pub fn is_superseded(&self, seq: Seq, task: &Task) -> Result<bool> {
+        let Some(name) = task.options.unique_name().map(Term::stored) else { return Ok(false) };
+        // Few tasks of a name are unfinished at once, so the newest is among the last to end.
+        let sql = "SELECT 1 FROM (SELECT seq FROM terms WHERE pool = ? AND term = ? AND ending = ?
+            ORDER BY turn DESC LIMIT 16) WHERE seq > ?";
+        for how in ENDINGS {
+            if self
+                .first(sql, (&task.pool, &name, columns::ending(how), seq), |_| Ok(()))?
+                .is_some()
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
     }
 
     fn for_each_term(&self, sql: &str, seq: Seq, turn: i64, task: &Task) -> Result<()> {

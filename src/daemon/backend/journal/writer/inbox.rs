@@ -8,6 +8,7 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
+use crate::daemon::backend::journal::file::JournalFile;
 use crate::daemon::backend::journal::store::{Result, Retention, Store};
 use crate::daemon::task::TaskError;
 
@@ -63,7 +64,7 @@ impl Queued {
     }
 }
 
-pub type Read = Box<dyn FnOnce(&Store) + Send>;
+pub type Read = Box<dyn FnOnce(&mut JournalFile) + Send>;
 
 pub struct State {
     writes: VecDeque<Queued>,

@@ -89,16 +89,27 @@ impl Writer {
         T: Send + 'static,
         F: FnOnce(&Store) -> Result<T> + Send + 'static,
     {
+        let answer = self.with_file(|file| file.store.note(read(&file.store)));
+        async {
+            answer
+                .await?
+                .map_err(|e| TaskError::Unavailable(format!("the journal cannot be read: {e}")))
+        }
+    }
+
+    /// Runs on the journal's thread between two commits, as a read does.
+    pub fn with_file<T, F>(&self, run: F) -> impl Future<Output = Result<T, TaskError>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut JournalFile) -> T + Send + 'static,
+    {
         let (reply, answer) = oneshot::channel();
         let mut state = self.0.state.lock();
         if !state.closed {
-            state.reads.push(Box::new(move |store| drop(reply.send(store.note(read(store))))));
+            state.reads.push(Box::new(move |file| drop(reply.send(run(file)))));
             self.0.rouse(state, true);
         }
-        async {
-            let result = answer.await.map_err(|_| TaskError::Stopping)?;
-            result.map_err(|e| TaskError::Unavailable(format!("the journal cannot be read: {e}")))
-        }
+        async { answer.await.map_err(|_| TaskError::Stopping) }
     }
 
     /// Has the next read commit what lingers before it runs.

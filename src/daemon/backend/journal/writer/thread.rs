@@ -48,7 +48,7 @@ pub fn serve(inbox: Arc<Inbox>, mut file: JournalFile) {
             // From the end of the sync, so that on a slow disk too a lone client pays for one.
             next_commit = Instant::now() + if worked { LINGER } else { RETRY };
         }
-        reads.into_iter().for_each(|read| read(&file.store));
+        reads.into_iter().for_each(|read| read(&mut file));
         if !closed {
             let was_failing = inbox.is_failing();
             thread.upkeep(&mut file, retention);
@@ -228,6 +228,7 @@ impl JournalThread<'_> {
             let unless_full = |error| if is_full(&error) { Ok(false) } else { Err(error) };
             if review || has_grown {
                 thread.unreviewed_bytes = 0;
+                file.review_backup()?;
                 file.space.review(&file.store).map(|()| false).or_else(unless_full)?;
             }
             if review {

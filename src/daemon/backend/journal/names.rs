@@ -1,0 +1,92 @@
+//! A pool's unfinished tasks by `unique` name.
+//!
+//! The tasks of a name stand in a line, oldest first. Only the first has a place in the pool, so no
+//! two run together. Only the last takes a newer payload, so the newest payload runs last.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use super::store::Seq;
+use crate::daemon::task::{Options, Task, Wait};
+
+/// What a task that is on disk needs in order to take a place in its pool.
+pub struct Waiting {
+    pub seq: Seq,
+    pub options: Options,
+    pub wait: Wait,
+    pub attempts: u32,
+}
+
+impl Waiting {
+    pub fn of(seq: Seq, task: &Task) -> Self {
+        let wait = task.state.wait().expect("only a waiting task is stored as live");
+        Self { seq, options: task.options.clone(), wait, attempts: task.attempts }
+    }
+}
+
+struct InLine {
+    seq: Seq,
+    /// Whether an attempt has read its payload, or is about to.
+    is_taken: bool,
+    /// Present once it is on disk, while it is not the first.
+    waiting: Option<Box<Waiting>>,
+}
+
+#[derive(Default)]
+pub struct Names {
+    lines: BTreeMap<Arc<str>, Vec<InLine>>,
+    of_task: BTreeMap<Seq, Arc<str>>,
+}
+
+impl Names {
+    pub fn has(&self, seq: Seq) -> bool {
+        self.of_task.contains_key(&seq)
+    }
+
+    /// The newest task of a name, and whether an attempt has taken its payload.
+    pub fn last(&self, name: &str) -> Option<(Seq, bool)> {
+        self.lines.get(name)?.last().map(|last| (last.seq, last.is_taken))
+    }
+
+    /// Puts a task at the end of its name's line, unless it is in line already.
+    pub fn join(&mut self, name: &str, seq: Seq) {
+        if !self.has(seq) {
+            let name = self.of_task.entry(seq).or_insert(name.into()).clone();
+            self.lines.entry(name).or_default().push(InLine {
+                seq,
+                is_taken: false,
+                waiting: None,
+            });
+        }
+    }
+
+    fn line_of(&mut self, seq: Seq) -> Option<(&mut Vec<InLine>, usize)> {
+        let line = self.lines.get_mut(self.of_task.get(&seq)?)?;
+        let place = line.iter().position(|task| task.seq == seq)?;
+        Some((line, place))
+    }
+
+    pub fn set_taken(&mut self, seq: Seq, is_taken: bool) {
+        if let Some((line, place)) = self.line_of(seq) {
+            line[place].is_taken = is_taken;
+        }
+    }
+
+    /// Keeps a task until it is the first of its name, or gives it back if it is.
+    pub fn hold(&mut self, task: Waiting) -> Option<Waiting> {
+        let Some((line, place @ 1..)) = self.line_of(task.seq) else { return Some(task) };
+        line[place].waiting = Some(Box::new(task));
+        None
+    }
+
+    /// Takes a task out of its line, and returns the one whose turn has come with that.
+    pub fn leave(&mut self, seq: Seq) -> Option<Waiting> {
+        let (line, place) = self.line_of(seq)?;
+        line.remove(place);
+        let (is_empty, next) = (line.is_empty(), line.first_mut().and_then(|it| it.waiting.take()));
+        if let Some(name) = self.of_task.remove(&seq).filter(|_| is_empty) {
+            self.lines.remove(&name);
+        }
+        next.map(|next| *next)
+    }
+}
