@@ -143,3 +143,27 @@ def test_submit_many_with_a_submit_timeout_does_not_wait_for_room(serve):
     with pytest.raises(hotpool.PartlySubmitted, match="2 of 3") as caught:
         client.submit_many("p", range(3), submit_timeout=0)
     assert isinstance(caught.value.results[2], hotpool.PoolFull)
+
+
+@pytest.mark.parametrize("program", ["python", "node"])
+def test_a_follow_up_passes_a_full_queue(serve, program):
+    daemon = serve(worker_pool(program, "workers = 1\nqueue = 1\nwhen_full = 'reject'"))
+    daemon.client.wait(call(daemon, "echo"))
+    id = call(daemon, "follow_up", "gate")
+    until(lambda: daemon.client.get(id).get("progress"))
+    call(daemon, "echo")
+    (daemon.folder / "gate").touch()
+    assert daemon.client.result(daemon.client.result(id)) == "next"
+
+
+@pytest.mark.parametrize("program", ["python", "node"])
+def test_a_cancel_within_a_long_batch_spares_the_process(serve, program):
+    daemon = serve(worker_pool(program, "workers = 2\nper_process = 2\nkill_grace = '50ms'"))
+    client = daemon.client
+    cancelled, wanted = client.submit_many("w", ["gate"] * 2, function="gated")
+    until(lambda: any(client.get(id).get("progress") for id in (cancelled, wanted)))
+    client.cancel(cancelled)
+    with pytest.raises(hotpool.WaitTimeout):
+        client.wait(cancelled, 0.3)
+    (daemon.folder / "gate").touch()
+    assert client.result(wanted) == client.result(call(daemon, "describe"))["pid"]

@@ -196,3 +196,15 @@ fn a_workers_own_error_reaches_the_task_and_neither_the_log_nor_the_status() {
     daemon.wait_pool("p", |pool| pool["advice"].to_string().contains("the worker reported"));
     assert!(!format!("{}{}", daemon.log(), daemon.status()).contains("card"));
 }
+
+#[test]
+fn a_tasks_own_timeout_counts_towards_an_outage_only_if_it_is_at_least_the_pools() {
+    let pool =
+        |name, rest| format!("[pools.{name}]\nworkers = 1\ncommand = ['sleep', '300']\n{rest}\n");
+    let pools = [("none", ""), ("longer", "timeout = '1h'"), ("same", "timeout = '20ms'")];
+    let daemon = Daemon::start(&pools.map(|(name, rest)| pool(name, rest)).concat());
+    let ids = pools.map(|(name, _)| [(); 8].map(|()| daemon.submit_with(name, "timeout=20ms", "")));
+    daemon.wait_log("same: held: timed out");
+    assert!(ids[..2].concat().iter().all(|id| daemon.wait(id)["error"] == "timed out after 20ms"));
+    assert!(!daemon.log().contains("none: held") && !daemon.log().contains("longer: held"));
+}

@@ -10,6 +10,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 
 use super::connection::Client;
 use super::context::Daemon;
+use super::headers;
 use super::lines::{Line, Lines};
 use super::reply::{self, Answer};
 use super::request::{self, Name, Request, bad};
@@ -32,7 +33,11 @@ const LINE_BYTES: usize = 1024;
 
 /// Submit a task a line
 #[utoipa::path(
-    post, path = "/v1/pools/{pool}/batch", tag = "batch", params(("pool" = String, Path)),
+    post, path = "/v1/pools/{pool}/batch", tag = "batch",
+    params(
+        ("pool" = String, Path),
+        ("Hotpool-Parent" = Option<String>, Header, nullable = false, description = "`$HOTPOOL_PARENT`, from a running task. Its follow-ups pass a full queue."),
+    ),
     request_body(content = Option<BatchLine>, content_type = "application/x-ndjson"),
     responses((status = 200, body = BatchResult, content_type = "application/x-ndjson", description = "A line for each line that is not blank, in order.")),
 )]
@@ -40,12 +45,13 @@ pub async fn submit_batch(api: Daemon, Name(pool): Name, request: Request) -> An
     // JSON may spend six bytes on one, and the other fields need room.
     let longest = api.engine.intake.max_payload(&pool)?.saturating_mul(6).saturating_add(16 * 1024);
     request.no_query("a batch's options are fields of each line")?;
+    let parent = headers::parent(&request.head.headers);
     let Request { body, client, caller, .. } = request;
     let reader = Reader {
         budget: api.engine.budget,
         upload: Some(Upload::start(body, api.spool(), client.timeout()).await?),
         lines: Lines::new(api.engine.budget, longest),
-        batch: api.engine.intake.batch(pool, caller.mark()),
+        batch: api.engine.intake.batch(pool, caller.mark(), parent),
         refusal: None,
     };
     let (chunks, submitted) = mpsc::unbounded_channel();

@@ -3,6 +3,7 @@
 use hyper::HeaderMap;
 use hyper::header::{CONTENT_ENCODING, TRANSFER_ENCODING};
 
+use crate::daemon::live::Parent;
 use crate::daemon::wire::{Code, Problem};
 
 fn values<'a>(headers: &'a HeaderMap, name: &str) -> Result<Vec<&'a str>, Problem> {
@@ -13,6 +14,11 @@ fn values<'a>(headers: &'a HeaderMap, name: &str) -> Result<Vec<&'a str>, Proble
 
 pub fn first(headers: &HeaderMap, name: &str) -> Result<Option<String>, Problem> {
     Ok(values(headers, name)?.first().map(|text| (*text).into()))
+}
+
+/// The name that the daemon gave the process that sends this, if it is one of its own.
+pub fn parent(headers: &HeaderMap) -> Option<String> {
+    Some(headers.get(Parent::HEADER)?.to_str().ok()?.into())
 }
 
 /// A list, which may be spread over several headers.

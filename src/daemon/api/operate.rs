@@ -9,6 +9,7 @@ use bytes::Bytes;
 use prometheus_client::encoding::prometheus_text;
 
 use super::context::{Context, Daemon};
+use super::headers;
 use super::narrow;
 use super::reply::{self, Answer};
 use super::request::{self, Name, Request, bad};
@@ -38,8 +39,12 @@ pub async fn pool(api: Daemon, Name(name): Name, request: Request) -> Answer {
     get, path = "/v1/pools/{pool}/room", tag = "tasks", params(("pool" = String, Path)),
     responses((status = 200, body = Room, description = "What a submitter needs to pace itself.")),
 )]
-pub async fn room(api: Daemon, Name(name): Name) -> Answer {
-    let pool = api.monitor.describe(&api.engine.pool(&name)?);
+pub async fn room(api: Daemon, Name(name): Name, request: Request) -> Answer {
+    let view = api.engine.pool(&name)?;
+    let mut pool = api.monitor.describe(&view);
+    if api.engine.intake.is_follow_up(&name, headers::parent(&request.head.headers).as_deref()) {
+        pool.queue += view.pool.config().max_scheduled.saturating_sub(pool.scheduled);
+    }
     reply::json(api.spool(), Room::of(pool, api.reloader.settings().service.retain_size)).await
 }
 

@@ -49,6 +49,7 @@ fn take_labels(request: &mut Request) -> Result<Vec<String>, Problem> {
         SubmitQuery,
         ("label" = Option<Vec<String>>, Query, nullable = false, max_items = 8, description = "Text to find the task by. It may be repeated."),
         ("Idempotency-Key" = Option<String>, Header, nullable = false, description = "The same key, bare or in quotes, and the same payload give the same task."),
+        ("Hotpool-Parent" = Option<String>, Header, nullable = false, description = "`$HOTPOOL_PARENT`, from a running task. Its follow-ups pass a full queue."),
     ),
     request_body(content = Option<Octets>, content_type = "application/octet-stream", description = "The payload, of any type."),
     responses(
@@ -69,10 +70,11 @@ pub async fn submit(api: Daemon, Name(pool): Name, mut request: Request) -> Answ
         ..query.into()
     };
     let body = request.body(api.spool(), limit, "the pool's max_payload").await?;
-    let caller = request.caller.mark();
+    let (caller, parent) = (request.caller.mark(), headers::parent(&request.head.headers));
     drop(request);
     let mut task = options.into_task(Payload::of_body(body).await?);
     task.options.caller = caller;
+    task.is_follow_up = api.engine.intake.is_follow_up(&pool, parent.as_deref());
     progress(&api, api.engine.intake.submit(&pool, task, deadline).await?).await
 }
 

@@ -111,6 +111,8 @@ pub struct NewTask {
     pub delay: Duration,
     /// How long it waits for room, in place of the pool's `submit_timeout`.
     pub submit_timeout: Option<Duration>,
+    /// Whether it joins a full queue at once, within `max_scheduled`.
+    pub is_follow_up: bool,
     pub idempotency_key: Option<String>,
 }
 

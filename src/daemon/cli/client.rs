@@ -27,6 +27,7 @@ use super::options::GlobalOptions;
 use super::term;
 use super::token::Token;
 use crate::daemon::handler::http::tls;
+use crate::daemon::live::Parent;
 use crate::daemon::service::socket::SocketPath;
 use crate::daemon::wire::{Problem, Room, Status};
 
@@ -190,6 +191,9 @@ impl Client {
                 host.unwrap_or_default().into()
             }
         };
+        if let Ok(parent) = std::env::var(Parent::VARIABLE) {
+            request = request.header(Parent::HEADER, parent);
+        }
         for (name, value) in headers {
             request = request.header(*name, *value);
         }

@@ -40,6 +40,8 @@ impl GlobalOptions {
             if Path::new(SYSTEM_FILE).exists() {
                 sockets.extend(sockets_of(SYSTEM_FILE.as_ref()));
             }
+            // A task's `dir` need not hold its daemon's file.
+            sockets.extend(std::env::var_os("HOTPOOL_DAEMON_SOCKET").map(PathBuf::from));
         }
         sockets
     }

@@ -28,6 +28,12 @@ impl Intake {
         self.runner.member(pool).map(|member| member.settings.max_payload)
     }
 
+    /// Whether a submit that names this `parent` goes past the pool's full queue.
+    pub fn is_follow_up(&self, pool: &str, parent: Option<&str>) -> bool {
+        let TaskRunner { pools, live, .. } = &*self.runner;
+        parent.is_some_and(|name| pools.get(pool).is_some() && live.parents.follows_up(name, pool))
+    }
+
     /// Accepts a task, and waits for its end if there is a `deadline`, which also bounds the
     /// wait for room. Dropping the future cancels no accepted task.
     pub async fn submit(
@@ -58,8 +64,15 @@ impl Intake {
         }
     }
 
-    pub fn batch(&self, pool: String, caller: Option<String>) -> Batch {
-        Batch { intake: self.clone(), pool, caller, refusal: Arc::default(), added: Vec::new() }
+    pub fn batch(&self, pool: String, caller: Option<String>, parent: Option<String>) -> Batch {
+        Batch {
+            intake: self.clone(),
+            pool,
+            caller,
+            parent,
+            refusal: Arc::default(),
+            added: Vec::new(),
+        }
     }
 
     async fn accept(&self, pool: &str, submissions: Vec<Submission>) {
@@ -77,6 +90,7 @@ pub struct Batch {
     pool: String,
     /// What each task is marked with.
     caller: Option<String>,
+    parent: Option<String>,
     refusal: Arc<OnceLock<TaskError>>,
     added: Vec<Submission>,
 }
@@ -93,6 +107,9 @@ impl Batch {
     /// Returns once each task that was added has its place in the pool, or has been refused.
     pub async fn submit(&mut self) {
         if !self.added.is_empty() {
+            // A long batch may outlast the task that began it.
+            let is_follow_up = self.intake.is_follow_up(&self.pool, self.parent.as_deref());
+            self.added.iter_mut().for_each(|added| added.task.is_follow_up = is_follow_up);
             self.intake.accept(&self.pool, std::mem::take(&mut self.added)).await;
         }
     }

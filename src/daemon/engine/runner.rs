@@ -77,8 +77,14 @@ impl TaskRunner {
             }
         };
         let reply = handler.run(request, stop).await;
-        let verdict = match reply.outcome {
+        // One caller's deadline says nothing of the downstream, unless the pool would wait no longer.
+        let is_impatient = |own| attempt.config().timeout.is_none_or(|usual| own < usual);
+        let verdict = match &reply.outcome {
             Outcome::Stopped => Verdict::Requeue,
+            Outcome::TimedOut(cause) if task.options.timeout.is_some_and(is_impatient) => {
+                resources.lasting.breaker.note_timeout(cause);
+                Verdict::Retry
+            }
             _ => {
                 let sent = Sent {
                     id: task.id.0.as_bytes(),

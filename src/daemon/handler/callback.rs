@@ -46,7 +46,11 @@ impl Callback {
         headers.insert("webhook-timestamp", timestamp.into());
         headers.insert("webhook-signature", signature);
 
-        match self.endpoint.send(|| headers.clone(), Some(body), MAX_REPLY, Some(TIMEOUT)).await {
+        match self
+            .endpoint
+            .send(|| headers.clone(), Some(body), MAX_REPLY, None, Some(TIMEOUT))
+            .await
+        {
             Ok(Response { status, .. }) if status.is_success() => Outcome::Succeeded,
             Ok(Response { status: status @ StatusCode::GONE, .. }) => {
                 Outcome::Fatal(describe(status))

@@ -15,7 +15,7 @@ use super::child::{Context, LINGER, Launch, Launcher, Slot, Started, arguments, 
 use super::outcome::{Outcome, Reply, Request};
 use super::timer::timed_out;
 use crate::config::Program;
-use crate::daemon::live::Stream;
+use crate::daemon::live::{Parent, Stream};
 
 /// The exit statuses that point beyond the task: `EX_UNAVAILABLE` and `EX_TEMPFAIL` of sysexits.h,
 /// and a shell's for a program that it cannot run or cannot find.
@@ -23,13 +23,14 @@ const UNAVAILABLE: [i32; 4] = [69, 75, 126, NOT_FOUND];
 const NOT_FOUND: i32 = 127;
 
 pub struct Command {
+    pool: Arc<str>,
     launcher: Arc<Launcher>,
     max_output: usize,
 }
 
 impl Command {
     pub fn new(pool: &str, program: &Program, max_output: usize, context: &Context) -> Self {
-        Self { launcher: Launcher::new(pool, program, context), max_output }
+        Self { pool: pool.into(), launcher: Launcher::new(pool, program, context), max_output }
     }
 
     pub fn check_payload(&self, payload: &[u8]) -> Result<(), String> {
@@ -48,8 +49,10 @@ impl Command {
         };
         let log = self.launcher.context.live.logs.writer(request.id, request.attempt);
         let (timeout, slot) = (request.timeout, self.launcher.slots.take());
+        let parent = self.launcher.context.live.parents.add(&self.pool);
+        parent.set_has_task(true);
         let Started { mut group, stdout, stderr } =
-            match self.start(request, arguments, &slot).await {
+            match self.start(request, arguments, &slot, &parent).await {
                 Ok(started) => started,
                 Err(error) if error.kind() == io::ErrorKind::ArgumentListTooLong => {
                     return Outcome::Fatal(self.launcher.explain(&error)).into();
@@ -108,12 +111,14 @@ impl Command {
         request: Request<'_>,
         arguments: Vec<Vec<u8>>,
         slot: &Slot,
+        parent: &Parent,
     ) -> io::Result<Started> {
         let Request { id, attempt, payload, .. } = request;
         let env = vec![
             ("HOTPOOL_TASK_ID", id.to_owned()),
             ("HOTPOOL_ATTEMPT", attempt.to_string()),
             ("HOTPOOL_SLOT", slot.number.to_string()),
+            (Parent::VARIABLE, parent.name.to_string()),
         ];
         let prepare = move || {
             // A file in memory, unlike a pipe, holds the whole payload before the command starts,

@@ -37,10 +37,12 @@ impl Url {
         stop: Pin<&mut impl Future<Output = ()>>,
     ) -> Reply {
         let (headers, body) = (|| self.headers(&request), Some(request.payload.clone()));
+        // A failure to connect holds the pool, so one caller's deadline must not cause it.
+        let connect_timeout = request.timeout.filter(|_| request.options.timeout.is_none());
         tokio::select! {
             biased;
             () = stop => Outcome::Stopped.into(),
-            sent = self.endpoint.send(headers, body, self.max_output, request.timeout) => match sent {
+            sent = self.endpoint.send(headers, body, self.max_output, connect_timeout, request.timeout) => match sent {
                 Ok(response) => {
                     let reply = self.judge(&response).into();
                     Reply { output: response.body, ..reply }
@@ -105,7 +107,7 @@ impl Health {
 
     /// Says what is wrong, unless a GET draws a 2xx.
     pub async fn check(&self) -> Result<(), String> {
-        match self.0.send(|| self.0.headers.clone(), None, 0, Some(HEALTH_TIMEOUT)).await {
+        match self.0.send(|| self.0.headers.clone(), None, 0, None, Some(HEALTH_TIMEOUT)).await {
             Ok(response) if response.status.is_success() => Ok(()),
             Ok(response) => Err(describe(response.status)),
             Err(outcome) => Err(outcome.cause().unwrap_or_default().to_owned()),

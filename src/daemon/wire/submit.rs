@@ -138,6 +138,7 @@ impl BatchLine {
             },
             delay: self.delay.map(Into::into).unwrap_or_default(),
             submit_timeout: self.submit_timeout.map(Into::into),
+            is_follow_up: false,
             idempotency_key: self.idempotency_key,
         }
     }

@@ -25,6 +25,7 @@ mod batches;
 mod bulk;
 mod callbacks;
 mod cancel;
+mod follow_ups;
 mod idempotency;
 mod limits;
 mod logs;

@@ -253,6 +253,9 @@ async fn find_place(
 ) -> Result<Reservation, Error> {
     let shutdown = local.context.runner.shutdown();
     let described = job::describe(pool, &task.options, task.delay);
+    if task.is_follow_up {
+        return described.beyond_queue().try_reserve();
+    }
     // `caller-runs` slows a caller down by keeping it waiting, which fails with one that leaves.
     let may_not_run = task.options.unique.is_some() || has_unattended(local, pool);
     let usual = if may_not_run { described.wait_for_room() } else { described };

@@ -54,6 +54,7 @@ impl Drop for Places<'_> {
 struct Submitter {
     deadline: Deadline,
     is_batch: bool,
+    is_follow_up: bool,
 }
 
 struct Blocked<'a>(&'a Backlog);
@@ -95,6 +96,7 @@ impl Admission {
         };
         let keys = join_all(guards.iter().map(look_up)).await;
         let deadline = submissions.first().map(|first| first.deadline).unwrap_or_default();
+        let is_follow_up = submissions.first().is_some_and(|first| first.task.is_follow_up);
         let (mut records, mut replies, mut timeouts) = (VecDeque::new(), Vec::new(), Vec::new());
         for (Submission { mut task, reply, .. }, key) in submissions.into_iter().zip(keys) {
             match reply.earlier_refusal().and(key) {
@@ -115,7 +117,8 @@ impl Admission {
             let answer = async { self.confirm(record?, &reply).await }.await;
             reply.send(answer);
         };
-        let submitter = Submitter { deadline, is_batch: replies.iter().any(Reply::is_batch) };
+        let submitter =
+            Submitter { deadline, is_batch: replies.iter().any(Reply::is_batch), is_follow_up };
         join_all(
             self.store_all(records, &timeouts, submitter)
                 .await
@@ -167,7 +170,11 @@ impl Admission {
         (record.task, record.after, record.output) = (task, Some(seq), Default::default());
         let payload = Payload::Held(record.payload.clone());
         let mut stored = self
-            .store_all([(record, payload)].into(), &[None], Submitter { deadline, is_batch: false })
+            .store_all(
+                [(record, payload)].into(),
+                &[None],
+                Submitter { deadline, ..Submitter::default() },
+            )
             .await;
         let mut record = stored.pop().expect("one answer for each")?;
         // A daemon that has pulled the message already has written this note itself.
@@ -251,12 +258,19 @@ impl Admission {
         config: &Config,
         wanted: usize,
         (since, own): (Instant, Option<Duration>),
-        Submitter { deadline, is_batch }: Submitter,
+        submitter @ Submitter { deadline, .. }: Submitter,
     ) -> Result<Places<'_>> {
         let backlog = &*self.backlog;
         let refuse = |why| Err(backlog.runner.refuse(backlog.name(), &why));
+        if submitter.is_follow_up {
+            if let Some(places) = self.take(config, wanted, submitter) {
+                return Ok(places);
+            }
+            backlog.count().await?;
+            return self.take(config, wanted, submitter).map_or_else(|| refuse(Error::Full), Ok);
+        }
         let waiting = backlog.capacity.lock().blocked;
-        if let Some(places) = (waiting == 0).then(|| self.take(config, wanted, is_batch)).flatten()
+        if let Some(places) = (waiting == 0).then(|| self.take(config, wanted, submitter)).flatten()
         {
             return Ok(places);
         }
@@ -280,7 +294,7 @@ impl Admission {
         let recent = if patient { pause.min(patience / 2) } else { Duration::ZERO };
         let mut stale = backlog.capacity.lock().counted.is_none_or(|at| at + recent < arrived);
         loop {
-            if let Some(places) = self.take(&backlog.wanted.load().pool.config, wanted, is_batch) {
+            if let Some(places) = self.take(&backlog.wanted.load().pool.config, wanted, submitter) {
                 return Ok(places);
             }
             if !stale {
@@ -300,12 +314,15 @@ impl Admission {
         }
     }
 
-    fn take(&self, config: &Config, wanted: usize, is_batch: bool) -> Option<Places<'_>> {
+    fn take(&self, config: &Config, wanted: usize, submitter: Submitter) -> Option<Places<'_>> {
+        let Submitter { is_batch, is_follow_up, .. } = submitter;
         let queue = config.queue + self.backlog.runner.shutdown().extra_room(config, is_batch);
         let mut capacity = self.backlog.capacity.lock();
         let Counts { messages, last, taken, .. } = capacity.counted.map(|_| capacity.counts)?;
-        // Past `max_scheduled`, tasks in backoff take room in the queue.
-        let spared = taken.min(messages).min((config.max_scheduled + config.workers) as u64);
+        // Past `max_scheduled`, tasks in backoff take room in the queue. Follow-ups share that bound.
+        let outside =
+            taken.min(messages) + if is_follow_up { config.max_scheduled as u64 } else { 0 };
+        let spared = outside.min((config.max_scheduled + config.workers) as u64);
         let limit = last.saturating_sub(messages) + spared + queue as u64;
         let count = limit.saturating_sub(capacity.last + capacity.in_flight).min(wanted as u64);
         capacity.in_flight += count;

@@ -134,6 +134,12 @@ impl Breaker {
         self.0.lock().keys.cause(key, Instant::now()).map(String::from)
     }
 
+    /// Counts a timeout that says nothing of the downstream.
+    pub fn note_timeout(&self, cause: &str) {
+        let mut driver = self.0.lock();
+        (driver.timeouts, driver.last_failure) = (driver.timeouts + 1, Some(cause.into()));
+    }
+
     /// Says whether tasks wait in a shared backlog, where the pool cannot see them.
     pub fn set_backlog_elsewhere(&self, waiting: bool) {
         self.0.lock().backlog_elsewhere = waiting;

@@ -96,19 +96,20 @@ impl Endpoint {
     }
 
     /// Sends a POST, or a GET if there is no `body`, and reads up to `max_body` bytes of the reply.
-    /// `timeout` starts once there is a connection.
+    /// `timeout` starts once there is a connection, which `connect_timeout` may allow less time.
     pub async fn send(
         &self,
         headers: impl Fn() -> HeaderMap,
         body: Option<Bytes>,
         max_body: usize,
+        connect_timeout: Option<Duration>,
         timeout: Option<Duration>,
     ) -> Result<Response, Outcome> {
         let mut kept = self.connections.reuse().await;
         loop {
             let connection = match kept.take() {
                 Some(connection) => connection,
-                None => Box::pin(self.connections.connect(timeout)).await?,
+                None => Box::pin(self.connections.connect(connect_timeout)).await?,
             };
             let (reused, request) = (connection.reused, self.request(headers(), body.clone()));
             let sent = tokio::select! {

@@ -77,9 +77,9 @@ impl Manager {
         }
     }
 
-    async fn supervise(self: Arc<Self>, Start { slot, spec, pause, abandoned }: Start) {
+    async fn supervise(self: Arc<Self>, Start { slot, name, spec, pause, abandoned }: Start) {
         let started = match abandoned.run_until_cancelled(sleep(pause)).await {
-            Some(()) => Supervisor::start(&spec, slot, &self.changed, &abandoned).await,
+            Some(()) => Supervisor::start(&spec, slot, &name, &self.changed, &abandoned).await,
             None => return self.change(|table| table.gone(slot, Duration::ZERO)),
         };
         let (pool, backoff) = (&*spec.pool, (pause * 2).clamp(MIN_BACKOFF, MAX_BACKOFF));

@@ -13,6 +13,7 @@ use super::worker::{End, Worker};
 use crate::daemon::flood;
 use crate::daemon::handler::child::{Group, LINGER, Launch, describe, memory};
 use crate::daemon::handler::timer::awake_for;
+use crate::daemon::live::Parent;
 
 /// The bytes of stderr shown with a process that failed to start.
 const MAX_SHOWN: usize = 2048;
@@ -44,6 +45,7 @@ impl Supervisor {
     pub async fn start(
         spec: &Arc<Spec>,
         slot: usize,
+        name: &str,
         changed: &Arc<Notify>,
         abandoned: &CancellationToken,
     ) -> Result<Self, StartError> {
@@ -54,6 +56,7 @@ impl Supervisor {
         let env = vec![
             ("HOTPOOL_SLOT", slot.to_string()),
             ("HOTPOOL_PER_PROCESS", spec.per_process.to_string()),
+            (Parent::VARIABLE, name.into()),
         ];
         let launch = Launch { stdin: its_stdin.into(), arguments: None, env };
         let started = launcher.start(|| Ok(launch)).await.map_err(cannot)?;

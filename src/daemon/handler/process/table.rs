@@ -17,6 +17,7 @@ use super::supervisor::StartError;
 use super::worker::Worker;
 use crate::config::Rollout;
 use crate::daemon::handler::child::Slot;
+use crate::daemon::live::Parent;
 
 pub struct Table {
     /// What the settings in effect ask for.
@@ -38,6 +39,7 @@ pub struct Table {
 
 struct Process {
     slot: Slot,
+    parent: Parent,
     /// Whether its slot was below the number of processes wanted when it started.
     began_in_range: bool,
     spec: Arc<Spec>,
@@ -62,6 +64,8 @@ enum Stage {
 /// A process that is to be started.
 pub struct Start {
     pub slot: usize,
+    /// Its name as a [`Parent`].
+    pub name: Arc<str>,
     pub spec: Arc<Spec>,
     pub pause: Duration,
     pub abandoned: CancellationToken,
@@ -131,6 +135,7 @@ impl Table {
         }
         let (slot, process) = best?;
         (process.load, process.given) = (process.load + 1, process.given + 1);
+        process.parent.set_has_task(true);
         if process.given > process.spec.per_process as u64 {
             self.too_small = None;
         }
@@ -147,6 +152,7 @@ impl Table {
         };
         self.processes[slot].as_mut().filter(is_same).is_some_and(|process| {
             process.load -= 1;
+            process.parent.set_has_task(process.load > 0);
             !process.is_open()
         })
     }
@@ -239,9 +245,12 @@ impl Table {
     fn add(&mut self, spec: &Arc<Spec>) -> Start {
         let (guard, abandoned) = (spec.launcher.slots.take(), CancellationToken::new());
         let (slot, stage) = (guard.number, Stage::Starting { abandon: abandoned.clone() });
+        let parent = spec.context.live.parents.add(&spec.pool);
+        let (name, pause) = (parent.name.clone(), self.pauses.pop().unwrap_or_default());
         self.processes.resize_with(self.processes.len().max(slot + 1), || None);
         self.processes[slot] = Some(Process {
             slot: guard,
+            parent,
             began_in_range: slot < spec.processes(),
             spec: spec.clone(),
             stage,
@@ -249,7 +258,7 @@ impl Table {
             load: 0,
             given: 0,
         });
-        Start { slot, spec: spec.clone(), pause: self.pauses.pop().unwrap_or_default(), abandoned }
+        Start { slot, name, spec: spec.clone(), pause, abandoned }
     }
 
     pub fn ready(&mut self, slot: usize, worker: Arc<Worker>) {
