@@ -149,6 +149,8 @@ fn no_route_declares_less_than_its_kind_needs() {
         if !route.is_public && route.method != "GET" && !POSTS.contains(&route.path.as_str()) {
             assert_eq!(rights, &["operate"], "{name}");
         }
+        // A copy of the journal costs disk, although a GET asks for it.
+        assert!(route.path != "/v1/backup" || rights == &["operate"]);
     }
 }
 

@@ -150,6 +150,24 @@ fn a_bad_token_table_changes_nothing_and_shows_no_secret() {
 }
 
 #[test]
+fn a_unique_name_belongs_to_its_token_before_and_after_a_restart() {
+    let mut daemon = start(&(token("shop", &["submit"], None) + &token("ops", &["submit"], None)));
+    let submit_all = |daemon: &Daemon, round: &str| {
+        let callers = [daemon.holder("shop"), daemon.holder("ops"), daemon.tcp()];
+        let submit = |(n, caller): (usize, &Client)| {
+            caller.submit_with("p", "unique=user-1&delay=1h", format!("{round} of {n}"))
+        };
+        Vec::from_iter(callers.iter().enumerate().map(submit))
+    };
+    let ids = submit_all(&daemon, "first");
+    daemon.restart();
+    assert_eq!(submit_all(&daemon, "second"), ids);
+    for (n, id) in ids.iter().enumerate() {
+        assert_eq!(daemon.get(&format!("/v1/tasks/{id}/payload")).text(), format!("second of {n}"));
+    }
+}
+
+#[test]
 fn the_dashboard_link_works_once_expires_and_holds_no_token() {
     let mut daemon = start(&token("ops", &["operate"], None));
     let code = |daemon: &Daemon, flags: &[&str]| {
@@ -178,7 +196,11 @@ fn whoever_operates_is_named_in_the_log() {
     ops.cancel(&id).expect(200);
     sign_in(&daemon, &link_code(&ops, "")).retry(&id).expect(202);
     daemon.cli(&["reload"]).ok();
+    ops.get("/v1/backup").expect(200);
+    ops.post("/v1/pools/p/cancel?label=l", "").expect(200);
     for line in [
+        "backup by token ops: GET /v1/backup, answered 200".into(),
+        "by token ops: POST /v1/pools/p/cancel?label=l, answered 200".into(),
         format!("cancel by token shop: DELETE /v1/tasks/{id}, answered 403"),
         format!("cancel by token ops: DELETE /v1/tasks/{id}, answered 200"),
         format!("retry by token ops in the dashboard: POST /v1/tasks/{id}/retry, answered 202"),

@@ -24,7 +24,7 @@ fn start(backend: Backend) -> Fixture {
 fn a_submitter_sees_only_its_own_tasks_before_and_after_a_restart(backend: Backend) {
     let mut daemon = start(backend);
     let submit = |client: Client| {
-        let ended = client.submit_with("q", "wait=1m", "ended");
+        let ended = client.submit_with("q", "wait=1m&label=l&key=k", "ended");
         [client.submit_all([json!({"payload": "waits", "delay": "1h"})]).remove(0), ended]
     };
     let [a, b, owner] = [daemon.holder("a"), daemon.holder("b"), daemon.tcp()].map(submit);
@@ -32,12 +32,20 @@ fn a_submitter_sees_only_its_own_tasks_before_and_after_a_restart(backend: Backe
         let client = daemon.holder("a");
         assert_eq!(sorted(client.list("")), sorted(a.to_vec()));
         assert_eq!(client.list("pool=q"), a[1..]);
+        let count = |client: &Client, query: &str| {
+            client.get(&format!("/v1/tasks?count=true&{query}")).json()["count"]["total"].clone()
+        };
+        for filter in ["label=l", "key=k", "label=l&key=k&since=1h", "state=succeeded"] {
+            assert_eq!((client.list(filter), count(&client, filter)), (a[1..].to_vec(), json!(1)));
+        }
+        assert_eq!([count(&client, ""), count(&daemon.holder("c"), "")], [2, 3]);
+        assert_eq!(client.get(&format!("/v1/tasks/{}/payload", a[0])).text(), "waits");
         assert_eq!(client.output(&a[1]), "ended");
         assert_eq!(daemon.task(&a[0])["caller"], "a");
         // Nothing is waited for, which would itself show that the task exists.
         for id in b.iter().chain(&owner) {
-            for path in ["", "/output"] {
-                client.get(&format!("/v1/tasks/{id}{path}?wait=1h")).expect(404);
+            for path in ["?wait=1h", "/output?wait=1h", "/payload", "/logs?follow=true"] {
+                client.get(&format!("/v1/tasks/{id}{path}")).expect(404);
             }
         }
         let asked = json!({"ids": [b[0], a[1], b[1], owner[0]], "output": true}).to_string();
