@@ -59,8 +59,9 @@ pub use pool::{
 #[cfg(feature = "reload")]
 pub use reload::Pools;
 pub use sched::{
-    Backoff, ClassStats, Config, DEFAULT_CLASS, Draining, Histogram, InvalidConfig, KeyLimit,
-    KeyLimits, KeyReport, KeyStats, Rate, Rejected, Schedule, Stats, Ticket, Totals, WhenFull,
+    AdaptiveStats, Backoff, ClassStats, Comparison, Config, DEFAULT_CLASS, Draining, Feedback,
+    Histogram, InvalidConfig, KeyLimit, KeyLimits, KeyReport, KeyStats, LimitReason, Rate,
+    Rejected, Schedule, Stats, Ticket, Totals, WhenFull,
 };
 
 #[cfg(all(doctest, feature = "reload"))]

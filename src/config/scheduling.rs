@@ -15,6 +15,10 @@ keys! {
         workers: Workers,
         /// Starts no task, but still accepts, and keeps its size and processes. Default false.
         paused: Option<bool>,
+        /// The pool finds its own limit, from min_workers to workers. Default false.
+        adaptive: Option<bool>,
+        /// The lowest limit that an adaptive pool chooses, unless workers is lower. Default 1.
+        min_workers: Option<Count<1, { Config::MAX_WORKERS }>>,
         /// Tasks that may wait for a worker. Default 1024.
         queue: Option<Places<0>>,
         /// What a submit does when the queue is full. Default "block".
@@ -147,6 +151,8 @@ pub(super) fn check(table: &SchedulingKeys) -> Result<Config, Fault> {
         Some(HoldByName::Pool) | None => HoldBy::Pool,
         Some(HoldByName::Key) => HoldBy::Key,
     };
+    copy!(min_workers);
+    config.adaptive = table.adaptive.unwrap_or(false);
     config.when_full = match table.when_full {
         Some(WhenFullName::Block) | None => WhenFull::Block,
         Some(WhenFullName::Reject) => WhenFull::Reject,
@@ -194,6 +200,7 @@ macro_rules! for_each_key {
 }
 
 for_each_key! {
+    adaptive, min_workers,
     workers, paused, queue, when_full, schedule, classes, promote_after, per_key, rate, burst,
     submit_timeout, queue_timeout, timeout, retries, backoff, max_waiters, max_scheduled,
     queue_per_key, rate_per_key, burst_per_key, fair_keys, hold_by;

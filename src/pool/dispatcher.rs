@@ -3,7 +3,7 @@
 use std::hash::RandomState;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
@@ -16,7 +16,7 @@ use super::panic::contain;
 use super::runtime::{Executor, Mutex};
 use super::state::DispatchState;
 use super::workers::Workers;
-use crate::sched::{Config, Sched, Ticket, Time};
+use crate::sched::{Config, Feedback, Sched, Ticket, Time};
 
 /// How to spawn the tokio tasks that serve a pool, which are built on this module.
 pub struct Spawners {
@@ -63,8 +63,9 @@ impl Dispatcher {
     ) -> Self {
         static POOLS: AtomicU32 = AtomicU32::new(0);
         let id = POOLS.fetch_add(1, Ordering::Relaxed);
-        let (sched, workers) =
-            (Sched::new(config.clone(), id), Workers::new(executor.other_threads()));
+        let epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
+        let sched = Sched::new(config.clone(), id).with_epoch(epoch);
+        let workers = Workers::new(executor.other_threads());
         let current = Arc::new(Generation { number: 1, config: Arc::new(config), resources });
         let keys = sched.key_hasher();
         Self {
@@ -200,6 +201,12 @@ impl Dispatcher {
 
     pub fn cancel(self: &Arc<Self>, ticket: Ticket) -> bool {
         self.turn(|state, effects| state.cancel(ticket, effects))
+    }
+
+    pub fn report(self: &Arc<Self>, ticket: Ticket, feedback: Feedback) {
+        if self.generation.load().config.adaptive {
+            self.turn(|state, _| state.sched.report(ticket, feedback));
+        }
     }
 
     /// The runtime dropped one of the pool's own tasks, so it has shut down.

@@ -12,6 +12,7 @@ mod context;
 mod dispatcher;
 mod effects;
 mod error;
+mod feedback;
 mod generation;
 mod group;
 mod handle;

@@ -13,7 +13,7 @@ use super::panic::{Failure, contain, end_of};
 use super::stuck::poll_own;
 use super::submitter::{Grant, Submitter, Want};
 use super::watch::Watch;
-use crate::sched::{End, Patience, Ticket};
+use crate::sched::{End, Feedback, Patience, Ticket};
 
 /// One of a pool's workers, held until this is dropped. It borrows nothing, so it can go with a
 /// connection, a response's body or a spawned task.
@@ -44,6 +44,11 @@ impl Permit {
     /// Makes the task count as failed.
     pub fn fail(&mut self) {
         self.submitter.end = End::Failed;
+    }
+
+    /// Tells an adaptive pool how the task's call went; see [`Pool::report`].
+    pub fn report(&self, feedback: Feedback) {
+        self.submitter.pool().report(self.ticket, feedback);
     }
 
     /// Names the task to [`Pool::state`] and [`Pool::cancel`].

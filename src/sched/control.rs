@@ -20,6 +20,7 @@ impl<T> Sched<T> {
         self.bucket = TokenBucket::carry_over(self.bucket.take(), &config, self.now);
         self.limits.paused = config.paused;
         self.config = config;
+        self.configure_tuner();
         self.apply_limits();
     }
 
@@ -80,7 +81,7 @@ impl<T> Sched<T> {
 
     fn apply_limits(&mut self) {
         self.probe_depth = self.limits.probe_depth();
-        self.limit = self.config.workers.min(self.limits.cap().map_or(usize::MAX, |(cap, _)| cap));
+        self.limit = self.limits.lowest(self.config.workers);
         self.held_until = self.limits.hold(self.now).map(|(until, _)| until);
         self.abandon_if_stalled();
         self.settle();

@@ -18,6 +18,7 @@ impl<T> Sched<T> {
             && self.held_until.is_none()
             && self.bucket.is_none()
             && !self.backlog.has_key_deadline()
+            && self.tuner.is_none()
             && self.waits.look_again.is_none();
         if timeless { None } else { self.earliest_deadline() }
     }
@@ -27,6 +28,7 @@ impl<T> Sched<T> {
             self.held_until,
             self.waits.look_again,
             self.backlog.key_deadline(),
+            self.stall_due(),
             self.scheduled.first_key_value().map(|((due, _), _)| *due),
             self.bucket.as_ref().and_then(|bucket| bucket.due()),
             self.first_to_expire().map(|(at, _)| at),
@@ -48,6 +50,7 @@ impl<T> Sched<T> {
         }
         self.backlog.tick_keys(now);
         self.abandon_if_stalled();
+        self.check_stall();
         if self.waits.look_again.take_if(|at| *at <= now).is_some() {
             self.end_key_deadlocks();
         }

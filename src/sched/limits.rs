@@ -72,6 +72,11 @@ impl Limits {
         self.paused.then_some((0, "pause")).into_iter().chain(caps).min_by_key(|(cap, _)| *cap)
     }
 
+    /// The lower of `workers` and the lowest cap.
+    pub fn lowest(&self, workers: usize) -> usize {
+        self.cap().map_or(workers, |(cap, _)| cap.min(workers))
+    }
+
     /// The end of the latest hold that has yet to pass, and who set it.
     pub fn hold(&self, now: Time) -> Option<(Time, &'static str)> {
         let holds = self.owners.iter().filter_map(|owner| Some((owner.held_until?, owner.name)));

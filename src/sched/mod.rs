@@ -16,6 +16,7 @@
 //! Its user tells it the time with [`Sched::set_time`], and learns of every phase that changed from
 //! [`Sched::next_change`].
 
+mod adaptive;
 mod admit;
 mod backlog;
 mod cohort;
@@ -39,9 +40,11 @@ mod simulation;
 mod state;
 mod stats;
 mod time;
+mod tuning;
 mod turns;
 mod waits;
 
+pub use adaptive::{AdaptiveStats, Comparison, Feedback, LimitReason};
 pub use admit::{Patience, Request};
 pub use entry::{End, KeyLimit, Phase, Ticket};
 pub use histogram::Histogram;
@@ -54,4 +57,6 @@ pub use settings::{
 pub use state::Sched;
 pub use stats::{ClassStats, Draining, KeyReport, KeyStats, Rejected, Stats, Totals};
 pub use time::Time;
+#[cfg(feature = "daemon")]
+pub use tuning::ADAPTIVE_OWNER;
 pub use waits::Until;

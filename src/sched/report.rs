@@ -24,6 +24,7 @@ impl<T> Sched<T> {
             workers: self.config.workers,
             limit: self.limit,
             limited_by: cap.map(|(_, owner)| owner),
+            adaptive: self.tuner.as_ref().map(|tuner| tuner.stats(self.now)),
             running: self.running,
             queued: self.backlog.queued,
             scheduled: self.scheduled.len(),

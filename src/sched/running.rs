@@ -24,6 +24,9 @@ impl<T> Sched<T> {
             if self.waits.is_empty() {
                 return;
             }
+            if self.apply_tuned_limit() {
+                continue;
+            }
             if std::mem::take(&mut self.waits.changed) && !self.waits.suspect_keys.is_empty() {
                 self.end_key_deadlocks();
                 continue;
@@ -140,7 +143,7 @@ impl<T> Sched<T> {
     /// Ends a running task and forgets it.
     #[inline]
     pub fn finish(&mut self, ticket: Ticket, end: End) -> T {
-        self.stop_running(ticket.id);
+        self.stop_running(ticket.id, Some(end));
         self.end(ticket.id, end, true);
         let load = self.release(ticket);
         self.settle();
@@ -150,7 +153,7 @@ impl<T> Sched<T> {
     /// Sends a running task back to wait: for `backoff` if the attempt counts as one, else only
     /// for its turn, with its `queue_timeout` still counting. Its key's other tasks stay behind it.
     pub fn retry(&mut self, ticket: Ticket, backoff: Option<Duration>) {
-        self.stop_running(ticket.id);
+        self.stop_running(ticket.id, backoff.map(|_| End::Failed));
         self.backlog.totals_of(ticket.id).retried += 1;
         let entry = &mut self.backlog.entries[ticket.id];
         match backoff {
@@ -164,8 +167,12 @@ impl<T> Sched<T> {
         self.settle();
     }
 
+    /// `end` is how the attempt went, unless its task is put back.
     #[inline]
-    fn stop_running(&mut self, id: Id) {
+    fn stop_running(&mut self, id: Id, end: Option<End>) {
+        if self.tuner.is_some() {
+            self.tune_by_end(id, end);
+        }
         let entry = &mut self.backlog.entries[id];
         let class = &mut self.backlog.classes[usize::from(entry.class)];
         if std::mem::take(&mut entry.begun) {

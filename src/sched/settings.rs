@@ -26,6 +26,11 @@ pub struct Config {
     pub workers: usize,
     /// Starts no task, as with 0 workers, but keeps the size. Default false.
     pub paused: bool,
+    /// The pool finds its own limit, from `min_workers` to `workers`, by how its tasks' run times and
+    /// [failures](crate::Feedback) change with the number that run at once. Default false.
+    pub adaptive: bool,
+    /// The lowest limit that an adaptive pool chooses, unless `workers` is lower. Default 1.
+    pub min_workers: usize,
     /// Tasks that may wait for a worker. Default 1024; with 0 a task is accepted only as it starts.
     pub queue: usize,
     /// What a submit does when the queue is full. Default [`WhenFull::Block`].
@@ -282,6 +287,8 @@ impl Config {
         Self {
             workers,
             paused: false,
+            adaptive: false,
+            min_workers: 1,
             queue: 1024,
             when_full: WhenFull::default(),
             schedule: Schedule::default(),
@@ -309,6 +316,8 @@ impl Config {
     setters! {
         workers: usize => std::convert::identity,
         paused: bool => std::convert::identity,
+        adaptive: bool => std::convert::identity,
+        min_workers: usize => std::convert::identity,
         queue: usize => std::convert::identity,
         when_full: WhenFull => std::convert::identity,
         schedule: Schedule => std::convert::identity,
@@ -381,6 +390,7 @@ impl Config {
         let invalid = |key, problem| Err(InvalidConfig { key, problem });
         for (key, value, least, most) in [
             ("workers", self.workers, 0, Self::MAX_WORKERS),
+            ("min_workers", self.min_workers, 1, Self::MAX_WORKERS),
             ("queue", self.queue, 0, Self::MAX_QUEUE),
             ("burst", self.burst as usize, 1, Self::MAX_QUEUE),
             ("max_waiters", self.max_waiters, 0, Self::MAX_QUEUE),

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::hash::RandomState;
 use std::time::Duration;
 
+use super::adaptive::Tuner;
 use super::backlog::Backlog;
 use super::cohort::Cohorts;
 use super::entry::{End, Entry, Phase, Ticket};
@@ -32,6 +33,8 @@ pub struct Sched<T> {
     pub(super) held_until: Option<Time>,
     pub(super) probe_depth: Option<f64>,
     pub(super) bucket: Option<TokenBucket>,
+    /// Present while the pool is adaptive.
+    pub(super) tuner: Option<Box<Tuner>>,
     pub(super) caller_running: usize,
     pub(super) closed: bool,
     /// Set once it is closed for good, to the longest hold that its backlog still waits out.
@@ -41,6 +44,8 @@ pub struct Sched<T> {
     pub(super) start_order: ClassOrder,
     pub(super) admit_order: ClassOrder,
     pub(super) cohorts: Cohorts,
+    /// What the wall clock read at time 0, in seconds.
+    pub(super) epoch: f64,
 }
 
 impl<T> Sched<T> {
@@ -59,6 +64,8 @@ impl<T> Sched<T> {
             held_until: None,
             probe_depth: None,
             bucket: TokenBucket::carry_over(None, &config, now),
+            tuner: None,
+            epoch: 0.0,
             caller_running: 0,
             closed: false,
             shut_down: None,

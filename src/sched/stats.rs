@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use super::adaptive::AdaptiveStats;
 use super::entry::End;
 use super::histogram::Histogram;
 
@@ -19,6 +20,8 @@ pub struct Stats {
     pub limit: usize,
     /// The [owner](crate::Pool::limiter) of that cap, or `None` if the limit is `workers`.
     pub limited_by: Option<&'static str>,
+    /// What the pool has found, if it is [adaptive](crate::Config::adaptive).
+    pub adaptive: Option<AdaptiveStats>,
     /// Tasks that hold a worker, in all generations. Above `workers` for a while after a shrink.
     pub running: usize,
     /// Tasks that wait for a worker.

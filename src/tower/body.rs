@@ -4,11 +4,11 @@ use std::any::Any;
 use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
-use http::Response;
+use http::{Response, StatusCode};
 use http_body::{Body, Frame, SizeHint};
 use pin_project_lite::pin_project;
 
-use crate::Permit;
+use crate::{Feedback, Permit};
 
 /// Gives a response its call's worker to keep.
 pub trait HoldPermit<R> {
@@ -29,7 +29,9 @@ impl<R: 'static> HoldPermit<R> for AnyResponse {
 
     fn hold(mut response: R, permit: Option<Permit>) -> R {
         let axum = (&mut response as &mut dyn Any).downcast_mut::<axum_core::response::Response>();
-        if let Some(body) = axum.map(Response::body_mut) {
+        if let Some(response) = axum {
+            report(response.status(), permit.as_ref());
+            let body = response.body_mut();
             *body = axum_core::body::Body::new(PermitBody::new(std::mem::take(body), permit));
         }
         response
@@ -44,8 +46,19 @@ impl<B: Body> HoldPermit<Response<B>> for HttpResponse {
     type Response = Response<PermitBody<B>>;
 
     fn hold(response: Response<B>, permit: Option<Permit>) -> Self::Response {
+        report(response.status(), permit.as_ref());
         response.map(|body| PermitBody::new(body, permit))
     }
+}
+
+/// An adaptive pool learns from the time to a response's head, since its client sets the body's pace.
+fn report(status: StatusCode, permit: Option<&Permit>) {
+    let feedback = match status.as_u16() {
+        429 | 502..=504 => Feedback::Overloaded,
+        500.. => Feedback::Failed,
+        _ => Feedback::Answered,
+    };
+    permit.inspect(|permit| permit.report(feedback));
 }
 
 pin_project! {

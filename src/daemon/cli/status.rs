@@ -11,7 +11,8 @@ use super::client::{Client, segment};
 use super::exit::Exit;
 use super::options::GlobalOptions;
 use super::term;
-use crate::daemon::wire::{Key, Latency, LimitedBy, Pool, Status};
+use crate::daemon::wire::{Adaptive, Key, Latency, LimitedBy, Pool, Status};
+use crate::sched::ADAPTIVE_OWNER;
 
 /// Show what each pool is doing, and what to change
 #[derive(clap::Args)]
@@ -170,12 +171,17 @@ fn notes(pool: &Pool) -> Vec<String> {
         notes.push(format!("HELD{}: {}", until.unwrap_or_default(), hold.reason));
     } else if let Some(LimitedBy { owner, reason }) = &pool.limited_by
         && !pool.paused
+        && owner != ADAPTIVE_OWNER
     {
         let reason = reason.as_ref().map(|reason| format!(": {reason}")).unwrap_or_default();
         notes.push(format!(
             "LIMITED to {} of {} workers by the {owner}{reason}",
             pool.limit, pool.workers
         ));
+    }
+    if let Some(Adaptive { limit, reason, moved_seconds_ago, .. }) = &pool.adaptive {
+        let ago = moved_seconds_ago.map(|ago| format!(" ({} ago)", term::seconds(ago)));
+        notes.push(format!("adaptive limit {limit}: {reason}{}", ago.unwrap_or_default()));
     }
     if pool.removed && pool.paused {
         notes.push(format!(

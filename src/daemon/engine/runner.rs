@@ -16,7 +16,7 @@ use crate::daemon::task::{
     AttemptReport, Ending, MAX_NAME, Result, Start, Task, TaskError, Timestamp, check_size,
 };
 use crate::reload::{Member, PoolSet};
-use crate::{Attempt, DEFAULT_CLASS, Error, Pool, Totals, Verdict};
+use crate::{Attempt, DEFAULT_CLASS, Error, Feedback, Pool, Totals, Verdict};
 
 /// With this many outcomes undelivered, submits that name the callback are refused.
 const MOST_UNDELIVERED: u64 = 100_000;
@@ -80,8 +80,12 @@ impl TaskRunner {
         // One caller's deadline says nothing of the downstream, unless the pool would wait no longer.
         let is_impatient = |own| attempt.config().timeout.is_none_or(|usual| own < usual);
         let verdict = match &reply.outcome {
-            Outcome::Stopped => Verdict::Requeue,
+            Outcome::Stopped => {
+                pool.report(Feedback::Unrelated);
+                Verdict::Requeue
+            }
             Outcome::TimedOut(cause) if task.options.timeout.is_some_and(is_impatient) => {
+                pool.report(Feedback::Unrelated);
                 resources.lasting.breaker.note_timeout(cause);
                 Verdict::Retry
             }
@@ -92,6 +96,7 @@ impl TaskRunner {
                     repeatable: task.options.retries.unwrap_or(pool.config().retries) > 0,
                     health: handler.health(),
                 };
+                pool.report(reply.outcome.feedback(attempt.config(), sent.key));
                 resources.lasting.breaker.settle(pool, sent, &reply.outcome, reply.began)
             }
         };
@@ -165,6 +170,7 @@ impl Runner for TaskRunner {
 
     fn saw_backlog(&self, pool: &str, waiting: bool) {
         if let Some(member) = self.pools.get(pool) {
+            member.pool.set_backlog_elsewhere(waiting);
             member.resources.lasting.breaker.set_backlog_elsewhere(waiting);
         }
     }

@@ -9,6 +9,7 @@ use super::start::{HandlerStart, handler_of};
 use crate::daemon::backend::{SharedBacklog, Undelivered};
 use crate::daemon::handler::{Breaker, Downstream, Handler};
 use crate::reload::Member;
+use crate::sched::ADAPTIVE_OWNER;
 use crate::{Pool, Stats, Totals};
 
 /// A pool, and what the library does not know about it.
@@ -74,6 +75,7 @@ impl PoolView {
     /// Why this owner limits the pool.
     pub fn limit_reason(&self, owner: &str) -> Option<String> {
         match owner {
+            ADAPTIVE_OWNER => self.pool.stats().adaptive.map(|found| found.reason.to_string()),
             Breaker::OWNER => self.downstream.limited.clone(),
             HandlerStart::OWNER => {
                 self.trouble.clone().or(Some("workers are not ready yet".into()))

@@ -18,7 +18,7 @@ use crate::config::DEFAULT_TIMEOUT;
 use crate::daemon::engine::PoolMember;
 use crate::daemon::handler::{Outcome, Sent};
 use crate::sched::HoldBy;
-use crate::{Config, Error, Permit, TaskBuilder, Totals};
+use crate::{Config, Error, Feedback, Permit, TaskBuilder, Totals};
 
 /// The longest wait for a worker, in a pool with no `queue_timeout`.
 const DEFAULT_WAIT: Duration = Duration::from_secs(10);
@@ -248,6 +248,7 @@ impl<'a> Slot<'a> {
 
     fn settle(&self, upstream: &Upstream, key: Option<&str>, id: u64, outcome: &Outcome) {
         let PoolMember { pool, resources, .. } = &*self.admission.member;
+        self.permit.report(outcome.feedback(&pool.config(), key));
         // A probe costs only a request that would have been refused, so it may come as often as
         // that of a task with retries.
         let sent =
@@ -258,6 +259,8 @@ impl<'a> Slot<'a> {
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
+        // Whatever the upstream is to blame for has been reported already.
+        self.permit.report(Feedback::Unrelated);
         self.admission.count(self.ending);
     }
 }

@@ -8,6 +8,8 @@ use rustix::io::Errno;
 
 use super::capture::Captured;
 use crate::daemon::task::Options;
+use crate::sched::HoldBy;
+use crate::{Config, Feedback};
 
 /// One attempt of a task.
 pub struct Request<'a> {
@@ -93,6 +95,31 @@ impl Outcome {
             Self::Reported { pause: Some(_), .. } => Some("the worker asked for a pause"),
             Self::Reported { .. } => Some("the worker reported an error"),
             _ => self.error(),
+        }
+    }
+
+    /// What an adaptive pool with these settings should make of it, for a call with this key.
+    pub fn feedback(&self, config: &Config, key: Option<&str>) -> Feedback {
+        match self {
+            Self::Refused(_) | Self::Hold(..) | Self::Reported { pause: Some(_), .. }
+                if key.is_some() && config.hold_by == HoldBy::Key =>
+            {
+                Feedback::Unrelated
+            }
+            Self::Reported { pause: Some(_), .. }
+            | Self::Unavailable(_)
+            | Self::TimedOut(_)
+            | Self::Refused(_)
+            | Self::Hold(..)
+            | Self::Unreachable(_)
+            | Self::Starved(..) => Feedback::Overloaded,
+            Self::Succeeded | Self::Fatal(_) | Self::Reported { retry: false, .. } => {
+                Feedback::Answered
+            }
+            Self::Retry(_) | Self::Reported { .. } => Feedback::Failed,
+            Self::Unstartable(_) | Self::Unstarted | Self::Stopped | Self::Retired => {
+                Feedback::Unrelated
+            }
         }
     }
 

@@ -2,9 +2,10 @@
 
 use super::slowdown::Slowdown;
 use super::trend::Pace;
-use crate::Config;
 use crate::daemon::handler::Downstream;
 use crate::daemon::wire::Pool;
+use crate::sched::ADAPTIVE_OWNER;
+use crate::{AdaptiveStats, Config};
 
 /// A slowdown in which no attempt has ended for this many seconds is a hang.
 const HANG: f64 = 10.0;
@@ -23,6 +24,7 @@ pub struct Findings {
     /// The paces before and after a grow that did not help.
     pub futile_grow: Option<(Pace, Pace)>,
     pub downstream: Downstream,
+    pub adaptive: Option<AdaptiveStats>,
 }
 
 /// What to change. A healthy pool that keeps up gets no advice.
@@ -51,7 +53,7 @@ pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> 
     // Failures that come back at once, or hang, say nothing of what the load needs.
     let Pool { recent, .. } = pool;
     let may_grow = findings.slowdown.is_none()
-        && pool.limited_by.is_none()
+        && pool.limited_by.as_ref().is_none_or(|by| by.owner == ADAPTIVE_OWNER)
         && recent.timed_out_per_second == 0.0
         && recent.failed_per_second <= recent.ended_per_second / 2.0;
     advice.extend(sizing(pool, config, findings, may_grow));
@@ -81,7 +83,7 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
         advice.push("the limit rises by itself as calls succeed; do not grow".into());
     }
     let slowdown = slowdown.filter(|_| downstream.held.is_none());
-    advice.extend(slowdown.map(|slowdown| slow(slowdown, &pool.handler)));
+    advice.extend(slowdown.map(|slowdown| slow(slowdown, &pool.handler, pool.adaptive.is_some())));
     let window = recent.window_seconds.max(1.0);
     let lately = |per_second: f64| format!("{:.0} in the last {window:.0} s", per_second * window);
     if recent.timed_out_per_second > 0.0 {
@@ -104,17 +106,33 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
 }
 
 /// The sentence on a slowdown, for the status and the log.
-pub fn slow(Slowdown { usual, now }: Slowdown, handler: &str) -> String {
+pub fn slow(Slowdown { usual, now }: Slowdown, handler: &str, adaptive: bool) -> String {
     let who =
         if handler == "url" { "the downstream is" } else { "the tasks or what they call are" };
     let (factor, usual, now) = (rounded(now / usual), time(usual), time(now));
-    format!("run time rose {factor}-fold, from {usual} to {now}; {who} slow; do not grow")
+    let then = if adaptive { "the limit adapts by itself" } else { "do not grow" };
+    format!("run time rose {factor}-fold, from {usual} to {now}; {who} slow; {then}")
+}
+
+/// What an adaptive pool's own trials say about its size.
+fn by_trials(found: AdaptiveStats, pool: &Pool, may_grow: bool) -> Option<String> {
+    let (limit, served) = (found.limit, rate(pool.recent.ended_per_second));
+    Some(if found.wants_fewer {
+        format!("min_workers keeps the limit at {limit}, where tasks slow each other; lower it")
+    } else if found.wants_more && may_grow {
+        format!("workers keeps the limit at {limit}, where there is still room; raise it")
+    } else if limit < pool.workers && found.moved_ago.is_some() {
+        format!("the limit is {limit}, for {served}; raising workers would not help")
+    } else {
+        return None;
+    })
 }
 
 /// By Little's law, workers needed = tasks a second × seconds a task.
 fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> Vec<String> {
     let Pool { workers, running, queued, recent, .. } = pool;
     let Findings { run, usual_run, slowdown, futile_grow, .. } = *findings;
+    let futile_grow = futile_grow.filter(|_| findings.adaptive.is_none());
     let mut advice = Vec::from_iter(futile_grow.map(|(before, now)| {
         format!(
             "going from {} to {} workers raised run time ({} to {}) and not throughput ({} to {}); \
@@ -145,9 +163,11 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
     };
     if by_rate < by_workers {
         advice.push(format!("rate allows {}, so more workers would not help", rate(by_rate)));
-    } else if let Some(limit) = key_limit.filter(|_| running < workers && *queued > 0) {
+    } else if let Some(limit) = key_limit.filter(|_| *running < pool.limit && *queued > 0) {
         advice.push(format!("the queued tasks wait for {limit}, so more workers would not help"));
         return advice;
+    } else if let Some(found) = findings.adaptive {
+        advice.extend(by_trials(found, pool, may_grow));
     } else if futile_grow.is_some() || !may_grow {
         // Little's law would ask for more of what is doing the harm.
     } else if pool.blocked > 0 && running >= workers {
@@ -296,6 +316,22 @@ mod tests {
             let advice = advise(&overloaded(), &Config::new(4), &findings).concat();
             assert!(advice.contains(words), "{advice}");
             assert!(!advice.contains("need") && !advice.contains("a wait of"), "{advice}");
+        }
+    }
+
+    #[test]
+    fn an_adaptive_pool_is_sized_by_its_own_trials_alone() {
+        let (reason, moved_ago) = (crate::LimitReason::Edited, Some(Default::default()));
+        for (limit, wants_more, wants_fewer, words) in [
+            (4, true, false, "workers keeps the limit at 4"),
+            (2, false, true, "min_workers keeps the limit at 2"),
+            (3, false, false, "raising workers would not help"),
+        ] {
+            let adaptive =
+                Some(AdaptiveStats { limit, reason, moved_ago, wants_more, wants_fewer });
+            let findings = Findings { run: Some(0.1), adaptive, ..Findings::default() };
+            let advice = advise(&overloaded(), &Config::new(4), &findings).concat();
+            assert!(advice.contains(words) && !advice.contains("need"), "{advice}");
         }
     }
 

@@ -19,8 +19,8 @@ use self::slowdown::Baseline;
 use self::trend::Trend;
 use super::engine::{Engine, PoolView};
 use super::wire::{
-    CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, Setbacks, SharedStatus,
-    Timestamp, Totals,
+    Adaptive, CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, Setbacks,
+    SharedStatus, Timestamp, Totals,
 };
 use crate::Stats;
 
@@ -93,7 +93,12 @@ impl Track {
             view.hold.is_none() && self.baseline.freeze(&self.samples, now).is_none();
         match (self.baseline.slowdown(&self.samples, now), self.logged_slow) {
             (Some(slowdown), None) if self.baseline.slow_for() >= LOG_AFTER => {
-                tracing::warn!(pool, "{pool}: {}", advice::slow(slowdown, view.handler));
+                let is_adaptive = now.stats.adaptive.is_some();
+                tracing::warn!(
+                    pool,
+                    "{pool}: {}",
+                    advice::slow(slowdown, view.handler, is_adaptive)
+                );
                 self.logged_slow = Some(now.at);
             }
             // A pool that is held, or has nothing to do, is not known to be quick again.
@@ -208,6 +213,12 @@ impl Monitor {
             limited_by: stats
                 .limited_by
                 .map(|owner| LimitedBy { owner: owner.into(), reason: view.limit_reason(owner) }),
+            adaptive: stats.adaptive.map(|found| Adaptive {
+                limit: found.limit,
+                min_workers: config.min_workers,
+                reason: found.reason.to_string(),
+                moved_seconds_ago: found.moved_ago.map(|ago| ago.as_secs_f64()),
+            }),
             queue: config.queue,
             when_full: config.when_full.as_str().into(),
             max_payload: view.max_payload,
@@ -252,7 +263,8 @@ impl Monitor {
         };
         // Tasks longer than the window leave none to measure within it.
         let run = pool.recent.run.or_else(|| latency(&stats.run)).map(|run| run.mean_seconds);
-        let findings = Findings { run, downstream: view.downstream.clone(), ..findings };
+        let downstream = view.downstream.clone();
+        let findings = Findings { run, downstream, adaptive: stats.adaptive, ..findings };
         pool.advice =
             [view.worker_notes.clone(), advice::advise(&pool, &config, &findings)].concat();
         pool

@@ -24,6 +24,8 @@ pub struct Pool {
     pub limit: usize,
     /// Null unless `limit` is below `workers`.
     pub limited_by: Option<LimitedBy>,
+    /// Null unless the pool finds its own limit.
+    pub adaptive: Option<Adaptive>,
     /// The limit on `queued`.
     pub queue: usize,
     /// `block`, `reject`, `drop-oldest` or `caller-runs`.
@@ -151,8 +153,19 @@ pub struct Draining {
 }
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Adaptive {
+    /// The best limit, as far as the pool knows. The one in force steps a little under and over it.
+    pub limit: usize,
+    pub min_workers: usize,
+    /// One sentence on why it last moved.
+    pub reason: String,
+    /// Null if it has not moved yet.
+    pub moved_seconds_ago: Option<f64>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct LimitedBy {
-    /// Who set the limit: `downstream`, if its answers did.
+    /// Who set the limit: `downstream` if its answers did, or `adaptive`.
     pub owner: String,
     /// What they were, such as `HTTP 429 Too Many Requests`.
     pub reason: Option<String>,

@@ -20,6 +20,7 @@ macro_rules! on_both_backends {
     };
 }
 
+mod adaptive;
 pub mod backend;
 mod batches;
 mod bulk;

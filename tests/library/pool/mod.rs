@@ -1,5 +1,6 @@
 //! The pool, through the public API. Tests that need no threads run on paused time.
 
+mod adaptive;
 mod cancel;
 mod containment;
 mod full;

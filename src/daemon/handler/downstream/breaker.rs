@@ -90,6 +90,7 @@ impl Breaker {
             signal,
             repeatable: sent.repeatable,
             workers: config.workers,
+            adaptive: config.adaptive,
             running,
             alone: running <= 1 && waiting == 0 && !driver.backlog_elsewhere,
         };

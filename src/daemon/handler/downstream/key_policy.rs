@@ -115,7 +115,16 @@ mod tests {
         fn call(&mut self, task: u64) -> Call {
             self.1 += Duration::from_secs(1);
             let (began, signal) = (self.1, Signal::Answered);
-            Call { task, began, signal, repeatable: false, workers: 8, running: 1, alone: false }
+            Call {
+                task,
+                began,
+                signal,
+                repeatable: false,
+                workers: 8,
+                running: 1,
+                alone: false,
+                adaptive: false,
+            }
         }
 
         fn refuse(&mut self, key: &str, task: u64) -> Ruling {

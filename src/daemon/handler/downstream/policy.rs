@@ -5,7 +5,7 @@
 //! 1. A call that was not taken costs its task nothing. The limit drops to the calls that are still
 //!    running; with none, the pool pauses.
 //! 2. A call that failed costs its task an attempt. Five failures among fewer than 20 answers halve
-//!    the limit for a while.
+//!    the limit for a while, unless the pool is adaptive.
 //! 3. Five failures in a row, or five pauses, hold the pool. It probes with one task at a time,
 //!    and does not wait for a probe that has run for a minute.
 //! 4. A probe that is answered ends the hold. The limit starts at 1, and each answer adds one.
@@ -79,6 +79,8 @@ pub struct Call {
     /// Whether the task may be sent again after the downstream may have acted on it.
     pub repeatable: bool,
     pub workers: usize,
+    /// The pool finds for itself how many calls the downstream takes, so no ceiling binds it.
+    pub adaptive: bool,
     /// The tasks that are running, this one included. An answer needs it only in a hold.
     pub running: usize,
     /// Whether the pool has no other task.
@@ -322,7 +324,7 @@ impl Policy {
         self.ceiling.take_if(|ceiling| now - ceiling.since >= stay);
         let cautious = self.last_refusal.is_some_and(|at| now - at < CAUTION.max(2 * took));
         self.credit += 1;
-        if self.ceiling.is_none_or(|ceiling| cap < ceiling.limit)
+        if self.ceiling.is_none_or(|ceiling| call.adaptive || cap < ceiling.limit)
             && (!cautious || self.credit >= cap.max(10))
         {
             (self.cap, self.credit) = (Some(cap + 1), 0);
@@ -393,7 +395,9 @@ impl Policy {
                 self.false_alarm(now);
             } else {
                 self.halve(self.width(call), mild_cuts, now);
-                self.cap = self.ceiling.map(|ceiling| ceiling.limit);
+                if !call.adaptive {
+                    self.cap = self.ceiling.map(|ceiling| ceiling.limit);
+                }
             }
         }
     }

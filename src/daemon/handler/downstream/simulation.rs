@@ -111,8 +111,16 @@ fn run(load: Load, seed: u64, mut downstream: impl FnMut(Arrival) -> Answer) -> 
         let (width, repeatable) = (running.len(), load.retries > 0);
         let ((_, task), (began, signal)) = running.pop_first().unwrap();
         let (workers, alone) = (load.workers, width == 1 && queue.is_empty());
-        let call =
-            Call { task: task as u64, began, signal, repeatable, workers, running: width, alone };
+        let call = Call {
+            task: task as u64,
+            began,
+            signal,
+            repeatable,
+            workers,
+            running: width,
+            alone,
+            adaptive: false,
+        };
         let excused = policy.settle(&call, now);
         tally.end = (now - start).as_secs_f64();
         tally.refusals += usize::from(matches!(signal, Signal::Refused(_)));

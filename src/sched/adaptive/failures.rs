@@ -1,0 +1,87 @@
+//! Tells failures that the limit causes from those that a downstream has anyway.
+
+use super::measure::{Call, Window};
+
+/// The evidence, as a log-likelihood ratio, that makes a burst. Where failures are rare it takes two
+/// that are close together, and one under a limit that is on trial.
+const BURST: f64 = 7.0;
+const BURST_ON_TRIAL: f64 = 4.9;
+/// The bounds on the usual share of failures.
+const RAREST: f64 = 0.001;
+const COMMONEST: f64 = 0.6;
+
+/// A cumulative-sum test of each call against the usual share of failures.
+#[derive(Debug)]
+pub struct Failures {
+    usual: f64,
+    /// The calls that `usual` rests on.
+    calls: f64,
+    evidence: f64,
+    spell: Option<Spell>,
+}
+
+/// The time from a burst until answers have outweighed it.
+#[derive(Debug)]
+struct Spell {
+    /// The pool's level, and the calls that were running, as it began.
+    level: f64,
+    running: f64,
+    /// The calls since then that ended with half as many running.
+    at_half: Window,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Finding {
+    Nothing,
+    /// The call failed, and so many others have that the limit may be the cause.
+    Burst,
+    /// A share of calls fails at half the limit too, so this level was not the cause.
+    Unrelated {
+        level: f64,
+    },
+}
+
+impl Failures {
+    pub fn new() -> Self {
+        Self { usual: 0.02, calls: 50.0, evidence: 0.0, spell: None }
+    }
+
+    /// Takes in a call of a pool that is at `level`, and cannot go under `min`.
+    pub fn observe(&mut self, call: &Call, level: f64, min: f64, on_trial: bool) -> Finding {
+        let (usual, burst, running) = (self.usual, 0.2 + 1.2 * self.usual, call.running as f64);
+        let odds = if call.failed { burst / usual } else { (1.0 - burst) / (1.0 - usual) };
+        self.evidence = (self.evidence + odds.ln()).clamp(0.0, BURST);
+        self.spell.take_if(|_| self.evidence == 0.0);
+        if let Some(spell) = &mut self.spell
+            && running <= (spell.running / 2.0).max(min)
+        {
+            spell.at_half.add(call);
+            let (calls, level) = (spell.at_half, spell.level);
+            let share = calls.failed / calls.calls();
+            if share > COMMONEST && calls.calls() >= 10.0 {
+                // This is an outage, or the limit is still far too high.
+                (spell.at_half, spell.running) = (Window::default(), running);
+            } else if calls.answered >= 30.0 && calls.failed >= 4.0 {
+                *self = Self { usual: share.min(COMMONEST), calls: 100.0, ..Self::new() };
+                return Finding::Unrelated { level };
+            }
+        }
+        if !call.failed || self.evidence < if on_trial { BURST_ON_TRIAL } else { BURST } {
+            return Finding::Nothing;
+        }
+        self.spell.get_or_insert(Spell { level, running, at_half: Window::default() });
+        Finding::Burst
+    }
+
+    /// Takes in a call that was made under a limit too low to be the cause of a failure.
+    pub fn learn(&mut self, call: &Call) {
+        self.calls = (self.calls + 1.0).min(500.0);
+        let usual = self.usual + (f64::from(u8::from(call.failed)) - self.usual) / self.calls;
+        self.usual = usual.clamp(RAREST, COMMONEST);
+    }
+
+    /// Whether the answers since the last burst have outweighed it.
+    pub fn have_stopped(&self) -> bool {
+        self.spell.is_none()
+    }
+}

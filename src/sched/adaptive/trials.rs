@@ -1,0 +1,183 @@
+//! Trials of a limit a little under and a little over the level: when they run, how far apart their
+//! limits are, and where their result points.
+//!
+//! A trial measures elasticity: the rise in run time over the rise in tasks at once, both as
+//! logarithms. By Little's law it is 0 while the downstream has room, and 1 once more tasks only
+//! queue. Throughput over latency is highest where it is about a half.
+
+use super::measure::{Pace, Window};
+
+/// The elasticity that the level is steered to.
+const AIM: f64 = 0.45;
+/// A pool that is one of several on a downstream causes only its share of the queue there, and may
+/// measure no more. So while run time is above the best that it has seen, it aims lower, down to
+/// this, and rises more slowly.
+const LOWEST_AIM: f64 = 0.1;
+const AIM_FALL: f64 = 2.0;
+const RISE_DAMPING: f64 = 1.0;
+/// Run time this much above the best still counts as the best.
+const SLACK: f64 = 0.1;
+/// What each trial adds to the best run time, so that a lasting change is accepted in the end.
+const FORGETTING: f64 = 0.001;
+/// What each trial adds to the level. It favours the smaller of two pools, which evens them out.
+const FAIRNESS: f64 = 0.1;
+/// How much less a noisy trial moves the level.
+const DISTRUST: f64 = 2.0;
+
+/// The bounds on how far a trial's limits are from the level, as a logarithm.
+pub const NARROW: f64 = 0.05;
+pub const WIDE: f64 = 0.4;
+/// The width grows while trials keep pointing up, or down, and otherwise shrinks.
+const WIDEN_UP: f64 = 1.7;
+const WIDEN_DOWN: f64 = 2.3;
+const NARROW_BY: f64 = 0.6;
+/// A trial that moves the level by this share of its width is followed by another at once.
+const RESTLESS: f64 = 0.6;
+/// The most rounds from one trial to the next, while the level stays and while trials bring failures.
+const CALM_PERIOD: u64 = 4;
+const FAILING_PERIOD: u64 = 16;
+
+/// A turn lasts at least this many seconds, this many lags, and this many times enough calls.
+const SHORTEST_TURN: f64 = 0.25;
+const TURN_LAGS: f64 = 3.0;
+const TURN_CALLS: f64 = 3.0;
+
+/// The lowest and the highest limit.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Bounds {
+    pub min: f64,
+    pub max: f64,
+}
+
+impl Bounds {
+    pub fn clamp(self, level: f64) -> f64 {
+        level.clamp(self.min, self.max)
+    }
+}
+
+/// Half of a round, in which the limit stays the same.
+#[derive(Debug, Clone, Copy)]
+pub struct Turn {
+    pub until: f64,
+    pub length: f64,
+    /// Whether its limit is the higher one, if the round has a trial.
+    pub is_high: bool,
+}
+
+#[derive(Debug)]
+pub struct Trials {
+    width: f64,
+    /// The rounds from one trial to the next.
+    period: u64,
+    /// Recent moves of the level, in widths.
+    lean: f64,
+    /// Where recent trials pointed, from -1 (down) to 1 (up), whether or not the level could follow.
+    pub pull: f64,
+    /// The logarithm of the lowest run time.
+    best: f64,
+}
+
+impl Trials {
+    pub fn new() -> Self {
+        Self { width: NARROW, period: 1, lean: 0.0, pull: 0.0, best: f64::INFINITY }
+    }
+
+    /// Begins anew, since the level has jumped.
+    pub fn restart(&mut self, width: f64) {
+        *self = Self { width, best: self.best, ..Self::new() };
+    }
+
+    /// Makes trials narrow and rarer, since the last one brought failures.
+    pub fn back_off(&mut self) {
+        let period = (4 * self.period).min(FAILING_PERIOD);
+        *self = Self { period, best: self.best, ..Self::new() };
+    }
+
+    pub fn hurry(&mut self) {
+        self.period = 1;
+    }
+
+    pub fn width(&self) -> f64 {
+        self.width
+    }
+
+    pub fn scale_width(&mut self, factor: f64) {
+        self.width = (self.width * factor).clamp(NARROW, WIDE);
+    }
+
+    /// The two limits of a trial.
+    pub fn limits(&self, level: f64, bounds: Bounds) -> (f64, f64) {
+        let low = (level / self.width.exp()).round().min(level.round() - 1.0);
+        let high = (level * self.width.exp()).round().max(level.round() + 1.0);
+        (bounds.clamp(low), bounds.clamp(high))
+    }
+
+    /// The turn that `now` is in, and whether a trial begins with it.
+    ///
+    /// Both follow from the wall clock, with lengths that are powers of two. So pools with like
+    /// tasks rise and fall together, on any machines, and each measures the effect of them all.
+    pub fn turn(&self, now: f64, level: f64, bounds: Bounds, pace: &Pace) -> (Turn, bool) {
+        let (lag, (low, high)) = (pace.lag(), self.limits(level, bounds));
+        let gathering = TURN_CALLS * pace.enough() * lag.min(3.0 * pace.log_time().exp()) / level;
+        let length = (TURN_LAGS * lag).max(lag + gathering).max(SHORTEST_TURN).log2().ceil().exp2();
+        let (number, into) = ((now / length) as u64, (now / length).fract());
+        // With few workers even one more or less is a large step, and so a costly trial.
+        let is_costly = high > 1.35 * low && self.period >= CALM_PERIOD;
+        let is_due = number.is_multiple_of(2 * self.period * if is_costly { 2 } else { 1 });
+        // A random order keeps a steady drift in run time from passing for an effect.
+        let is_high = fastrand::Rng::with_seed(number).bool();
+        let turn = Turn { until: (number + 1) as f64 * length, length, is_high };
+        (turn, is_due && into < 1.0 / 3.0 && low < high)
+    }
+
+    /// Takes in calls that may have been the quickest yet.
+    pub fn note_best(&mut self, window: &Window, pace: &Pace) {
+        if window.answered >= pace.enough() {
+            self.best = self.best.min(window.log_time() + 2.0 * pace.error(window));
+        }
+    }
+
+    /// The next level and the elasticity, unless the trial had too few tasks to show anything.
+    pub fn judge(
+        &mut self,
+        (fewer, more): (&Window, &Window),
+        level: f64,
+        bounds: Bounds,
+        pace: &Pace,
+    ) -> Option<(f64, f64)> {
+        let (low, high) = self.limits(level, bounds);
+        let (span, gap) = ((high / low).ln(), (more.running() / fewer.running()).ln());
+        if fewer.answered.min(more.answered) < 2.0 || gap <= span / 4.0 {
+            self.scale_width(1.2);
+            return None;
+        }
+        self.best += FORGETTING;
+        self.note_best(fewer, pace);
+        let excess = (fewer.log_time() - self.best - SLACK).clamp(0.0, 1.0);
+        let aim = (AIM * (-AIM_FALL * excess).exp()).max(LOWEST_AIM);
+        let elasticity = more.worse_than(fewer) / gap;
+        let pull = (1.0 - elasticity / aim).clamp(-1.0, 1.0);
+        self.pull += (pull - self.pull) / 4.0;
+        let pull = pull.min(pull / (1.0 + RISE_DAMPING * excess));
+
+        // A full pull moves the level to one of the two limits.
+        let noise = pace.error(fewer).hypot(pace.error(more));
+        let trust = 1.0 / (1.0 + DISTRUST * (noise / gap).powi(2));
+        let step = trust * (((low * high).sqrt() / level).ln() + pull * span / 2.0);
+        self.adjust(step / (span / 2.0), span / 2.0, noise);
+        Some((level * step.exp() + if level > 4.0 { FAIRNESS } else { 0.0 }, elasticity))
+    }
+
+    /// Chooses the next trial's width and time, after one of this width moved the level so many.
+    fn adjust(&mut self, moved: f64, width: f64, noise: f64) {
+        self.lean += (moved - self.lean) / 2.0;
+        let is_travelling = self.lean.abs() > 0.5 && self.lean * moved > 0.0;
+        let width = match is_travelling {
+            true => width * if moved > 0.0 { WIDEN_UP } else { WIDEN_DOWN },
+            false => (self.width * NARROW_BY).max(noise),
+        };
+        self.width = width.clamp(NARROW, WIDE);
+        let is_restless = is_travelling || moved.abs() > RESTLESS;
+        self.period = if is_restless { 1 } else { (2 * self.period).min(CALM_PERIOD) };
+    }
+}
