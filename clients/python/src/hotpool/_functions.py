@@ -48,7 +48,7 @@ def _spread(result: object, count: int) -> list[object]:
         return [FinalError(f"a batch must give a list, not {type(result).__name__}")] * count
     try:
         results = list(result)
-    except BaseException as error:  # noqa: BLE001
+    except Exception as error:  # noqa: BLE001
         return [error] * count
     if len(results) != count:
         return [FinalError(f"a batch of {count} gave {len(results)} results")] * count

@@ -84,7 +84,7 @@ def reply(task: RunningTask, result: object, *, raw: bool = False) -> bytes:
     """The lines that end a task with a value or an exception. With `raw`, text is not quoted."""
     try:
         return _reply(task, result, raw)
-    except BaseException as error:  # noqa: BLE001
+    except Exception as error:  # noqa: BLE001
         # The result's own methods may raise, and a task with no reply would run for ever.
         why = f"{type(result).__name__} cannot be sent: {_summary(error)}"
         retry = isinstance(result, BaseException) and not isinstance(result, FinalError)
