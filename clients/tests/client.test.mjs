@@ -68,6 +68,22 @@ test("text and bytes go as they are, and other values as JSON", async (t) => {
   });
 });
 
+test("tasks are found, cancelled and retried by a filter", async (t) => {
+  const { client } = await serve(t);
+  const first = await client.submit("paused", "old", { labels: ["a&b", "é"], unique: "u" });
+  assert.equal(await client.submit("paused", Buffer.from([255]), { unique: "u" }), first);
+  const ids = [first, ...(await client.submitMany("paused", ["x", "y"], { labels: ["a&b"] }))];
+  await client.submit("paused", "other");
+  assert.deepEqual(await client.payload(first), Buffer.from([255]));
+  assert.deepEqual(await listed(client, { label: "é", since: 3_600_000 }), [first]);
+  assert.equal(await client.count({ until: new Date(Date.now() - 3_600_000) }), 0);
+  await assert.rejects(client.cancelAll("paused", { label: undefined }), TypeError);
+  await assert.rejects(client.cancelAll("paused", { lable: "a&b" }), TypeError);
+  assert.equal(await client.cancelAll("paused", { label: "a&b" }), 3);
+  assert.deepEqual(await client.retryAll("paused", { state: ["cancelled", "failed"] }), ids);
+  assert.equal(await client.count({ pool: "paused", state: "queued" }), 4);
+});
+
 test("what JSON would change is refused before anything is sent", async (t) => {
   const { client } = await serve(t);
   for (const bad of [NaN, new Map(), [Buffer.from("a")], { a: Promise.resolve() }, 1n]) {

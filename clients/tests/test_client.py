@@ -14,7 +14,7 @@ import socketserver
 import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 
 import hotpool
 import pytest
@@ -121,6 +121,25 @@ def test_what_json_cannot_hold_is_refused_before_anything_is_sent(client):
     with pytest.raises(ValueError, match="control character"):
         client.submit("paused", traceparent="a\r\nb: c")
     assert client.list() == []
+
+
+def test_tasks_are_found_cancelled_and_retried_by_a_filter(client):
+    first = client.submit("paused", b"\xff old", labels=["a&b", "é"], unique="u")
+    assert client.submit("paused", b"\xff new", unique="u") == first
+    ids = [first, *client.submit_many("paused", ["x", "y"], labels=["a&b"])]
+    client.submit("paused", "other")
+    assert client.payload(first) == b"\xff new"
+    [task] = client.list(label="é", since=timedelta(hours=1))
+    assert (task["labels"], task["input"]) == (["a&b", "é"], "\ufffd new")
+    earlier = datetime.now(timezone(timedelta(hours=9))) - timedelta(hours=1)
+    assert [client.count(since=earlier), client.count(until=earlier)] == [4, 0]
+    with pytest.raises(TypeError, match="label is None"):
+        client.cancel_all("paused", label=None)
+    with pytest.raises(TypeError, match="not one str"):
+        client.submit("paused", labels="ab")
+    assert client.cancel_all("paused", label="a&b") == 3
+    assert client.retry_all("paused", state=["cancelled", "failed"]) == ids
+    assert client.count("paused", state="queued") == 4
 
 
 def test_options_reach_the_daemon(client):

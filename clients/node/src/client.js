@@ -14,6 +14,7 @@ import {
   WaitTimeout,
   refusal,
 } from "./errors.js";
+import { actionQuery, searchQuery } from "./filter.js";
 import { checkOptions } from "./options.js";
 import { MAX_REQUESTS, Retries, Session } from "./session.js";
 import { batchLine, blameBase64, submitRequest } from "./submit.js";
@@ -21,7 +22,7 @@ import { UNFINISHED } from "./types.js";
 import { fromField, toDuration, toMilliseconds } from "./values.js";
 
 /** @import { Location } from "./address.js" */
-/** @import { Options, State, Task } from "./types.js" */
+/** @import { Filter, Options, Task } from "./types.js" */
 
 /**
  * @typedef {object} WaitOptions
@@ -39,6 +40,8 @@ const CHUNK = 1000;
 const CHUNK_BYTES = 1 << 20;
 // The longest that the daemon is asked to hold an answer, so that a dead link is noticed.
 const HOLD = 20_000;
+// The longest that a bulk action is given, which in a shared pool takes its tasks one by one.
+const ACTION = 600_000;
 
 /** Submits tasks to a daemon and reads their outcomes. It never keeps a process alive when idle. */
 export class Client {
@@ -161,6 +164,13 @@ export class Client {
     return this.#json("GET", `/v1/tasks/${encodeURIComponent(id)}`);
   }
 
+  /** What was submitted. A task that succeeded has it only under its pool's `keep_payload`.
+   * @param {string} id @returns {Promise<Buffer>} */
+  payload(id) {
+    const path = `/v1/tasks/${encodeURIComponent(id)}/payload`;
+    return this.#session.requestBytes({ method: "GET", path });
+  }
+
   /** The end of what the task has printed so far. @param {string} id @returns {Promise<string>} */
   async logs(id) {
     const path = `/v1/tasks/${encodeURIComponent(id)}/logs`;
@@ -270,10 +280,10 @@ export class Client {
 
   /**
    * Up to `limit` tasks (100, or `Infinity` for all): newest first, the unfinished before the rest.
-   * @param {{ pool?: string, state?: State, limit?: number }} [options] @returns {Promise<Task[]>}
+   * @param {Filter & { pool?: string, limit?: number }} [options] @returns {Promise<Task[]>}
    */
   async list({ limit = 100, ...filter } = {}) {
-    const query = new URLSearchParams(Object.entries(filter).filter(([, value]) => value));
+    const query = searchQuery(filter);
     /** @type {Task[]} */
     const tasks = [];
     while (tasks.length < limit) {
@@ -284,6 +294,56 @@ export class Client {
       query.set("after", page.next);
     }
     return tasks;
+  }
+
+  /** How many tasks match. @param {Filter & { pool?: string }} [filter] @returns {Promise<number>} */
+  async count(filter = {}) {
+    const { count } = await this.#json(
+      "GET",
+      `/v1/tasks?count=true&limit=1&${searchQuery(filter)}`,
+    );
+    return count.exact ? count.total : (await this.list({ ...filter, limit: Infinity })).length;
+  }
+
+  /**
+   * Cancels the pool's unfinished tasks that match, and gives how many. Running tasks count,
+   * although they may take a moment to stop, or finish first.
+   * @param {string} pool @param {Filter} [filter] @returns {Promise<number>}
+   */
+  async cancelAll(pool, filter = {}) {
+    const { cancelled, stopping } = await this.#act(pool, `cancel?${actionQuery(filter)}`);
+    return cancelled + stopping;
+  }
+
+  /**
+   * Queues the pool's failed tasks again, or those that match, and gives their ids. It waits for
+   * room for as long as that takes.
+   * @param {string} pool @param {Filter & { signal?: AbortSignal }} [options]
+   * @returns {Promise<string[]>}
+   */
+  async retryAll(pool, options = {}) {
+    checkOptions(options);
+    const { signal, ...filter } = options;
+    const query = actionQuery(filter);
+    const ids = [];
+    let retries = new Retries();
+    for (;;) {
+      const done = await this.#act(pool, `retry?ids=true&wait=5s&${query}`);
+      ids.push(...done.ids);
+      if (!done.next) return ids;
+      query.set("after", done.next);
+      if (done.ids.length) retries = new Retries();
+      await retries.pause(Infinity, signal);
+    }
+  }
+
+  /** It is not repeated, since the second answer would leave out what the first try did.
+   * @param {string} pool @param {string} action @returns {Promise<any>} */
+  async #act(pool, action) {
+    const path = `/v1/pools/${encodeURIComponent(pool)}/${action}`;
+    return JSON.parse(
+      await this.#session.request({ method: "POST", path, held: ACTION, once: true }),
+    );
   }
 
   /** @param {string} method @param {string} path @returns {Promise<any>} */

@@ -19,6 +19,7 @@ export { RunningTask } from "./running.js";
 export { Worker } from "./worker.js";
 
 /** @typedef {import("./types.js").Duration} Duration */
+/** @typedef {import("./types.js").Filter} Filter */
 /** @typedef {import("./types.js").Options} Options */
 /** @typedef {import("./types.js").State} State */
 /** @typedef {import("./types.js").Task} Task */

@@ -72,6 +72,11 @@ export class Session {
 
   /** The body of a successful answer. @param {Request} request @returns {Promise<string>} */
   async request(request) {
+    return (await this.requestBytes(request)).toString();
+  }
+
+  /** @param {Request} request @returns {Promise<Buffer>} */
+  async requestBytes(request) {
     let retries;
     for (;;) {
       try {
@@ -93,7 +98,7 @@ export class Session {
     return this.#reached ? this.#patience : Math.min(this.#patience, FIRST_PATIENCE);
   }
 
-  /** @param {Request} request @returns {Promise<string>} */
+  /** @param {Request} request @returns {Promise<Buffer>} */
   async #inTurn(request) {
     const { kind = "", held = 0, deadline = Infinity, signal } = request;
     signal?.throwIfAborted();
@@ -118,7 +123,7 @@ export class Session {
   }
 
   /** @param {Request} request @param {http.Agent} agent @param {number} timeout
-   * @returns {Promise<string>} */
+   * @returns {Promise<Buffer>} */
   async #once(request, agent, timeout) {
     /** @type {Route | undefined} */
     let route;
@@ -139,8 +144,8 @@ export class Session {
       route?.release?.();
     }
     this.#reached = true;
-    if (answer.status < 300 && answer.json !== undefined) return answer.json;
-    throw this.#refusal(answer.status, answer.json);
+    if (answer.status < 300 && answer.body) return answer.body;
+    throw this.#refusal(answer.status, answer.body?.toString());
   }
 
   /** @param {number} status @param {string} [json] @returns {HotpoolError} */
@@ -189,13 +194,15 @@ function waitIn(waiting, timeout, signal) {
 /**
  * The answer's status, and its body if that is JSON.
  * @param {typeof http | typeof https} protocol @param {http.RequestOptions} options
- * @param {string | Buffer} [body] @returns {Promise<{ status: number, json?: string }>}
+ * @param {string | Buffer} [body] @returns {Promise<{ status: number, body?: Buffer }>}
  */
 function exchange(protocol, options, body) {
   return new Promise((resolve, reject) => {
     const request = protocol.request(options, (response) => {
       const status = response.statusCode ?? 0;
-      if (!/^application\/[a-z+-]*json/i.test(response.headers["content-type"] ?? "")) {
+      if (
+        !/^application\/([a-z+-]*json|octet-stream)/i.test(response.headers["content-type"] ?? "")
+      ) {
         resolve({ status });
         request.destroy();
         return;
@@ -203,7 +210,7 @@ function exchange(protocol, options, body) {
       /** @type {Buffer[]} */
       const chunks = [];
       response.on("data", (chunk) => chunks.push(chunk)).on("error", reject);
-      response.on("end", () => resolve({ status, json: Buffer.concat(chunks).toString() }));
+      response.on("end", () => resolve({ status, body: Buffer.concat(chunks) }));
     });
     request.on("timeout", () => request.destroy(new Silence(`no answer in ${options.timeout} ms`)));
     request.on("error", (/** @type {NodeJS.ErrnoException} */ error) => {

@@ -5,7 +5,7 @@ import { Buffer } from "node:buffer";
 import { NOT_A_CALL, asBytes, isCall, toCall, toData, toDuration, toField } from "./values.js";
 
 /** @import { HotpoolError } from "./errors.js" */
-/** @import { Options } from "./types.js" */
+/** @import { Duration, Options } from "./types.js" */
 
 const DURATIONS = ["delay", "timeout", "submit_timeout"];
 const HEADERS = ["content_type", "traceparent", "tracestate"];
@@ -13,6 +13,7 @@ const HEADERS = ["content_type", "traceparent", "tracestate"];
 /** @param {unknown} payload @param {Options} options
  * @returns {{ body: string | Buffer, fields: Record<string, any> }} */
 function encode(payload, { function: name, idempotencyKey: _key, signal: _signal, ...options }) {
+  if (typeof options.labels === "string") throw new TypeError("expected an array of labels");
   /** @type {Record<string, any>} */
   const fields = {};
   if (!name && typeof payload !== "string" && !asBytes(payload)) {
@@ -21,7 +22,9 @@ function encode(payload, { function: name, idempotencyKey: _key, signal: _signal
   for (const [option, value] of Object.entries(options)) {
     const field = option.replaceAll(/[A-Z]/g, (capital) => `_${capital.toLowerCase()}`);
     if (value !== undefined && value !== null) {
-      fields[field] = DURATIONS.includes(field) ? toDuration(value) : value;
+      fields[field] = DURATIONS.includes(field)
+        ? toDuration(/** @type {Duration} */ (value))
+        : value;
     }
   }
   if (name) return { body: toCall(name, payload), fields };
@@ -47,7 +50,7 @@ export function submitRequest(pool, payload, options, key) {
   const query = new URLSearchParams();
   for (const [name, value] of Object.entries(fields)) {
     if (HEADERS.includes(name)) headers[name.replace("_", "-")] = value;
-    else for (const each of [value].flat()) query.append(name, each);
+    else for (const each of [value].flat()) query.append(name === "labels" ? "label" : name, each);
   }
   const path = `/v1/pools/${encodeURIComponent(pool)}/tasks`;
   return { path: query.size ? `${path}?${query}` : path, body, headers };

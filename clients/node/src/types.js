@@ -13,6 +13,8 @@
  * @property {string} [function] The worker's function to call with the payload.
  * @property {string} [key]
  * @property {string} [class]
+ * @property {string[]} [labels] Up to 8 texts to find the task by.
+ * @property {string} [unique] Merges it with a waiting task of this name.
  * @property {Duration} [delay]
  * @property {Duration} [timeout] The longest attempt.
  * @property {number} [retries]
@@ -23,6 +25,17 @@
  * @property {string} [traceparent]
  * @property {string} [tracestate]
  * @property {AbortSignal} [signal] Ends the call. It cancels no task.
+ */
+
+/**
+ * Which tasks a call is about. A task must meet all that is given.
+ * @typedef {object} Filter
+ * @property {State | State[]} [state]
+ * @property {string} [label]
+ * @property {string} [key]
+ * @property {Date | Duration} [since] A time, or how long ago. A task goes by its end or, if
+ *   unfinished, by its acceptance.
+ * @property {Date | Duration} [until]
  */
 
 /**
@@ -39,6 +52,9 @@
  * @property {string} [due_at]
  * @property {string} [class]
  * @property {string} [key]
+ * @property {string[]} [labels]
+ * @property {string} [unique]
+ * @property {string} [input]
  * @property {string} [callback]
  * @property {{ fraction?: number, message?: string }} [progress]
  * @property {string} [stderr]

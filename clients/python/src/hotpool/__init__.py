@@ -17,7 +17,7 @@ from ._errors import (
     WaitTimeout,
 )
 from ._running import Cancelled, RunningTask
-from ._types import Duration, Options, Progress, State, Task
+from ._types import Duration, Filter, Options, Progress, State, Task
 from ._worker import Worker
 
 __all__ = [
@@ -27,6 +27,7 @@ __all__ = [
     "Client",
     "Denied",
     "Duration",
+    "Filter",
     "FinalError",
     "HotpoolError",
     "NotFound",

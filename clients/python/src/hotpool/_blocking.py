@@ -70,6 +70,10 @@ class Client:
     results = _blocking(AsyncClient.results)
     outputs = _blocking(AsyncClient.outputs)
     list = _blocking(AsyncClient.list)
+    payload = _blocking(AsyncClient.payload)
+    count = _blocking(AsyncClient.count)
+    cancel_all = _blocking(AsyncClient.cancel_all)
+    retry_all = _blocking(AsyncClient.retry_all)
     close = _blocking(AsyncClient.close)
 
     def __enter__(self) -> Self:

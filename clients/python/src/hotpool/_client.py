@@ -21,10 +21,11 @@ from ._errors import (
     about,
     refusal,
 )
+from ._filter import to_query
 from ._http import Retries, Session
 from ._streams import MAX_REQUESTS, AsyncioNetwork, Network
 from ._submit import Submit, blame_base64, new_key
-from ._types import Options, State, Task
+from ._types import Filter, Options, Task
 from ._values import from_field, parse, to_bytes, to_duration, to_json
 
 # The most tasks in one request, and about the most bytes.
@@ -32,6 +33,8 @@ _CHUNK = 1000
 _CHUNK_BYTES = 1 << 20
 # The longest that the daemon is asked to hold an answer, so that a dead link is noticed.
 _HOLD = 20.0
+# The longest that a bulk action is given, which in a shared pool takes its tasks one by one.
+_ACTION = 600.0
 
 Line = dict[str, Any]
 
@@ -166,6 +169,10 @@ class AsyncClient:
         task: Task = await self._json("GET", f"/v1/tasks/{quote(id, safe='')}")
         return task
 
+    async def payload(self, id: str) -> bytes:
+        """What was submitted. A task that succeeded has it only under its pool's `keep_payload`."""
+        return bytes(await self._session.request("GET", f"/v1/tasks/{quote(id, safe='')}/payload"))
+
     async def logs(self, id: str) -> str:
         """The end of what the task has printed so far."""
         answer = await self._session.request("GET", f"/v1/tasks/{quote(id, safe='')}/logs")
@@ -269,20 +276,60 @@ class AsyncClient:
         return _lines(answer)
 
     async def list(
-        self, pool: str | None = None, *, state: State | None = None, limit: int | None = 100
+        self, pool: str | None = None, *, limit: int | None = 100, **filter: Unpack[Filter]
     ) -> builtins.list[Task]:
         """Up to `limit` tasks, or all with None: newest first, and the unfinished before the rest."""
         tasks: builtins.list[Task] = []
-        after = None
+        query = to_query({"pool": pool, **filter})
         while limit is None or len(tasks) < limit:
             size = _CHUNK if limit is None else min(_CHUNK, limit - len(tasks))
-            query = {"pool": pool, "state": state, "limit": size, "after": after}
-            given = {name: value for name, value in query.items() if value is not None}
-            page = await self._json("GET", f"/v1/tasks?{urlencode(given)}")
+            page = await self._json("GET", f"/v1/tasks?limit={size}&{urlencode(query)}")
             tasks += page["tasks"]
-            if (after := page["next"]) is None:
+            if page["next"] is None:
                 break
+            query["after"] = page["next"]
         return tasks
+
+    async def count(self, pool: str | None = None, **filter: Unpack[Filter]) -> int:
+        """How many tasks match."""
+        query = urlencode(to_query({"pool": pool, **filter}))
+        count = (await self._json("GET", f"/v1/tasks?count=true&limit=1&{query}"))["count"]
+        return (
+            count["total"] if count["exact"] else len(await self.list(pool, limit=None, **filter))
+        )
+
+    async def cancel_all(self, pool: str, **filter: Unpack[Filter]) -> int:
+        """Cancels the pool's unfinished tasks that match, and returns how many.
+
+        Running tasks count, although they may take a moment to stop, or finish first.
+        """
+        done = await self._act(pool, "cancel", to_query(filter, strict=True))
+        return int(done["cancelled"] + done["stopping"])
+
+    async def retry_all(self, pool: str, **filter: Unpack[Filter]) -> builtins.list[str]:
+        """Queues the pool's failed tasks again, or those that match, and returns their ids.
+
+        It waits for room for as long as that takes.
+        """
+        query = {**to_query(filter, strict=True), "ids": "true", "wait": "5s"}
+        ids: builtins.list[str] = []
+        retries = Retries(self._network)
+        while True:
+            done = await self._act(pool, "retry", query)
+            ids += done["ids"]
+            if "next" not in done:
+                return ids
+            query["after"] = done["next"]
+            if done["ids"]:
+                retries = Retries(self._network)
+            await retries.pause(math.inf)
+
+    async def _act(self, pool: str, action: str, query: dict[str, str]) -> Any:
+        """It is not repeated, since the second answer would leave out what the first try did."""
+        path = f"/v1/pools/{quote(pool, safe='')}/{action}?{urlencode(query)}"
+        return parse(
+            (await self._session.request("POST", path, held=_ACTION, repeat=False)).decode()
+        )
 
     async def _json(self, method: str, path: str) -> Any:
         return parse((await self._session.request(method, path)).decode())

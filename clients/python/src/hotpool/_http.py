@@ -28,7 +28,7 @@ _STATUS = re.compile(rb"http/1\.[01] (\d{3})")
 _LENGTH = re.compile(rb"\r\ncontent-length:[ \t]*(\d+)")
 _CHUNKED = re.compile(rb"\r\ntransfer-encoding:[ \t]*chunked")
 _CHUNK_SIZE = re.compile(rb"[0-9a-fA-F]+")
-_JSON = re.compile(rb"\r\ncontent-type:[ \t]*application/[a-z+-]*json")
+_OWN_TYPE = re.compile(rb"\r\ncontent-type:[ \t]*application/([a-z+-]*json|octet-stream)")
 
 
 class Connection:
@@ -39,7 +39,7 @@ class Connection:
         self._timeout = 0.0
 
     async def exchange(self, request: bytes, timeout: float) -> tuple[int, bytearray | None]:
-        """The answer's status, and its body if that is JSON."""
+        """The answer's status, and its body if that has a type that the daemon sends."""
         self._timeout = timeout
         try:
             await self.stream.send(request, timeout)
@@ -50,7 +50,7 @@ class Connection:
         status = _STATUS.match(head)
         if not status:
             raise ConnectionError("the answer is not HTTP")
-        if not _JSON.search(head):
+        if not _OWN_TYPE.search(head):
             self.reusable = False
             return int(status[1]), None
         if length := _LENGTH.search(head):

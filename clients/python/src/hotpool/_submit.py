@@ -47,6 +47,8 @@ class Submit:
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Submit":
         fields = {name.rstrip("_"): value for name, value in options.items() if value is not None}
+        if isinstance(fields.get("labels"), str):
+            raise TypeError("expected a list of labels, not one str")
         wait = max(0, to_seconds(fields.get("submit_timeout", 0)))
         for name in _DURATIONS:
             if name in fields:
@@ -74,7 +76,7 @@ class Submit:
         query = {}
         for name, value in fields.items():
             if name not in _HEADERS:
-                query[name] = value
+                query["label" if name == "labels" else name] = value
             elif value.isprintable():
                 headers += f"{name.replace('_', '-')}: {value}\r\n"
             else:

@@ -1,6 +1,7 @@
 """The objects of the daemon's API."""
 
-from datetime import timedelta
+from collections.abc import Sequence
+from datetime import datetime, timedelta
 from typing import Literal, NotRequired, TypedDict
 
 Duration = float | timedelta | str
@@ -18,6 +19,10 @@ class Options(TypedDict, total=False):
     """The worker's function to call with the payload."""
     key: str | None
     class_: str | None
+    labels: list[str] | None
+    """Up to 8 texts to find the task by."""
+    unique: str | None
+    """Merges it with a waiting task of this name."""
     delay: Duration | None
     timeout: Duration | None
     """The longest attempt."""
@@ -29,6 +34,17 @@ class Options(TypedDict, total=False):
     content_type: str | None
     traceparent: str | None
     tracestate: str | None
+
+
+class Filter(TypedDict, total=False):
+    """Which tasks a call is about. A task must meet all that is given."""
+
+    state: State | Sequence[State] | None
+    label: str | None
+    key: str | None
+    since: datetime | Duration | None
+    """A time, or how long ago. A task goes by its end or, if unfinished, by its acceptance."""
+    until: datetime | Duration | None
 
 
 class Progress(TypedDict, total=False):
@@ -53,6 +69,9 @@ class Task(_Classed):
     ended_at: str | None
     due_at: NotRequired[str]
     key: NotRequired[str]
+    labels: NotRequired[list[str]]
+    unique: NotRequired[str]
+    input: NotRequired[str]
     callback: NotRequired[str]
     progress: NotRequired[Progress]
     stderr: NotRequired[str]

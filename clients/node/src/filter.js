@@ -1,0 +1,35 @@
+// Filters, as the API takes them.
+
+import { checkOptions } from "./options.js";
+import { toDuration } from "./values.js";
+
+/** @import { Filter } from "./types.js" */
+
+const NAMES = ["state", "label", "key", "since", "until"];
+
+/** For a list or a count, which may name a pool and leave values undefined.
+ * @param {Filter & { pool?: string }} filter @returns {URLSearchParams} */
+export function searchQuery(filter) {
+  checkOptions(filter, ["pool", ...NAMES]);
+  const query = new URLSearchParams();
+  for (const [name, value] of Object.entries(filter)) {
+    if (value instanceof Date) query.set(name, value.toISOString());
+    else if (typeof value === "number" && ["since", "until"].includes(name))
+      query.set(name, toDuration(value));
+    else if (value !== undefined && value !== null) query.set(name, String(value));
+  }
+  return query;
+}
+
+/** For an action, which would take more tasks than was meant if a value were missing.
+ * @param {Filter} filter @returns {URLSearchParams} */
+export function actionQuery(filter) {
+  checkOptions(filter, NAMES);
+  const query = searchQuery(filter);
+  const missing = Object.keys(filter).find((name) => !query.has(name));
+  if (missing)
+    throw new TypeError(
+      `${missing} has no value; leave it out to choose tasks whatever their ${missing}`,
+    );
+  return query;
+}
