@@ -8,6 +8,7 @@ mod overload;
 mod peers;
 mod rig;
 mod scale;
+mod search;
 mod shared;
 mod storage;
 mod subject;
@@ -159,6 +160,12 @@ fn main() {
     }
     resizes(&bench, "url", url);
     resizes(&bench, "command", command);
+    let cancel = || search::cancel_seconds(200_000).map(f64::recip);
+    let seconds = |reciprocal| format!("{:.2} s", 1.0 / reciprocal);
+    bench.row("one cancel of 200,000 queued tasks", seconds, contenders(cancel, vec![]));
+    if bench.wants("search") {
+        bench.runtime.block_on(search::report());
+    }
     if bench.wants("scale") {
         bench.runtime.block_on(scale::report());
     }

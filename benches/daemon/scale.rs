@@ -9,7 +9,7 @@ use crate::support::median;
 const MILLION: usize = 1_000_000;
 const SAMPLE: usize = 100_000;
 
-async fn millis(mut operation: impl AsyncFnMut(usize)) -> f64 {
+pub async fn millis(mut operation: impl AsyncFnMut(usize)) -> f64 {
     let mut times = Vec::new();
     for round in 0..21 {
         let began = Instant::now();

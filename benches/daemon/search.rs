@@ -24,7 +24,8 @@ async fn backlog(tasks: usize) -> (Daemon, String) {
         let body = String::from_iter((0..KEYS).map(line));
         connection.http(&request("POST", "/v1/pools/p/batch", &body)).await;
         if batch == tasks / KEYS / 2 {
-            middle = text(&daemon.call("GET", "/v1/tasks?limit=1").await["tasks"][0]["accepted_at"]);
+            middle =
+                text(&daemon.call("GET", "/v1/tasks?limit=1").await["tasks"][0]["accepted_at"]);
         }
     }
     (daemon, middle)
@@ -78,8 +79,12 @@ pub async fn report() {
     let left = daemon.call("GET", "/v1/pools/p").await["queued"].as_u64().unwrap();
     let middle = humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string();
     cancel_all(&daemon, left as usize).await;
-    println!("\n| A page among {tasks} tasks, and with its count, in ms | Queued | Finished |\n|---|---|---|");
-    for ((name, queued), (_, finished)) in queued.into_iter().zip(times(&daemon, tasks, &middle).await) {
+    println!(
+        "\n| A page among {tasks} tasks, and with its count, in ms | Queued | Finished |\n|---|---|---|"
+    );
+    for ((name, queued), (_, finished)) in
+        queued.into_iter().zip(times(&daemon, tasks, &middle).await)
+    {
         println!("| {name} | {queued} | {finished} |");
     }
 }
