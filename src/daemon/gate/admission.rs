@@ -9,19 +9,19 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use hyper::StatusCode;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::clock::{Alarm, CHECK};
+use super::patience::{self, Patience};
 use super::refusal::{Cause, Refusal};
 use super::upstream::Upstream;
 use crate::config::DEFAULT_TIMEOUT;
 use crate::daemon::engine::PoolMember;
+use crate::daemon::flood;
 use crate::daemon::handler::{Outcome, Sent};
 use crate::sched::HoldBy;
 use crate::{Config, Error, Feedback, Permit, TaskBuilder, Totals};
-
-/// The longest wait for a worker, in a pool with no `queue_timeout`.
-const DEFAULT_WAIT: Duration = Duration::from_secs(10);
 
 pub struct Admission {
     member: Arc<PoolMember>,
@@ -29,6 +29,7 @@ pub struct Admission {
     pub timeout: Duration,
     /// The hash of the latest path that the upstream served, or 0 before the first.
     last_served: AtomicU64,
+    patience: Mutex<Patience>,
 }
 
 /// Picks one of a pool's counters.
@@ -37,7 +38,7 @@ type Counter = fn(&mut Totals) -> &mut u64;
 impl Admission {
     pub fn new(member: Arc<PoolMember>) -> Self {
         let timeout = member.settings.config.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        Self { member, timeout, last_served: AtomicU64::new(0) }
+        Self { member, timeout, last_served: AtomicU64::new(0), patience: Mutex::default() }
     }
 
     pub fn pool_name(&self) -> &str {
@@ -70,7 +71,7 @@ impl Admission {
         // A held pool lets one call through now and then, and only that can end its hold.
         if let Ok(permit) = task.try_acquire() {
             self.count(|totals| &mut totals.accepted);
-            return Ok(Some(Slot::new(self, permit)));
+            return Ok(Some(Slot::new(self, permit, None)));
         }
         self.count(|totals| &mut totals.rejected.held);
         Err(refusal)
@@ -112,13 +113,13 @@ impl Admission {
             }
         };
         let mut hung_up = pin!(hung_up);
-        let mut has_waited = false;
+        let mut since = None;
         let given_up = async {
-            has_waited = true;
+            let since = *since.insert(Instant::now());
             tokio::select! {
                 biased;
                 () = &mut hung_up => Unserved::HungUp,
-                unserved = self.lose_patience(key, alarm) => unserved,
+                unserved = self.lose_patience(key, since, alarm) => unserved,
             }
         };
         let error = tokio::select! {
@@ -126,8 +127,8 @@ impl Admission {
             acquired = task.acquire_noting(accept) => match acquired {
                 Ok(permit) => {
                     // The worker may have come just as the client left.
-                    let slot = Slot::new(self, permit);
-                    return Ok((!has_waited || hung_up.now_or_never().is_none()).then_some(slot));
+                    let slot = Slot::new(self, permit, since);
+                    return Ok((since.is_none() || hung_up.now_or_never().is_none()).then_some(slot));
                 }
                 Err(error) => Unserved::Refused(error),
             },
@@ -141,17 +142,28 @@ impl Admission {
 
     /// Ends once the pool is held, or the wait has been too long. The pool's own `queue_timeout`
     /// comes first, if it has one.
-    async fn lose_patience(&self, key: Option<&str>, alarm: &mut Alarm) -> Unserved {
-        let began = Instant::now();
+    async fn lose_patience(
+        &self,
+        key: Option<&str>,
+        since: Instant,
+        alarm: &mut Alarm,
+    ) -> Unserved {
+        // Most waits end within this, and so never take the lock.
+        let mut next = since + patience::SHORTEST;
         loop {
-            let next = Instant::now() + CHECK;
             poll_fn(|cx| alarm.poll_until(next, cx)).await;
-            let config = self.member.pool.config();
+            let (config, now) = (self.member.pool.config(), Instant::now());
             if let Some(refusal) = self.obstacle(&config, key) {
                 return Unserved::Held(refusal);
             }
-            if config.queue_timeout.is_none() && next - began >= DEFAULT_WAIT {
-                return Unserved::Refused(Error::Expired);
+            next = now + CHECK;
+            if config.queue_timeout.is_none() {
+                let mut patience = self.patience.lock();
+                next = next.min(since + patience.limit(now));
+                if next <= now {
+                    patience.ran_out(now);
+                    return Unserved::Refused(Error::Expired);
+                }
             }
         }
     }
@@ -200,13 +212,39 @@ pub struct Slot<'a> {
     admission: &'a Admission,
     permit: Permit,
     pub began: Instant,
+    waited: Duration,
     ending: Counter,
 }
 
 impl<'a> Slot<'a> {
-    fn new(admission: &'a Admission, permit: Permit) -> Self {
-        let permit = permit.set_aside();
-        Self { admission, permit, began: Instant::now(), ending: |totals| &mut totals.cancelled }
+    fn new(admission: &'a Admission, permit: Permit, waiting_since: Option<Instant>) -> Self {
+        let (permit, began) = (permit.set_aside(), Instant::now());
+        let waited = waiting_since.map_or(Duration::ZERO, |since| began - since);
+        Self { admission, permit, began, waited, ending: |totals| &mut totals.cancelled }
+    }
+
+    /// Keeps an adaptive pool from taking a slow upload for a slow upstream.
+    pub fn note_upload(&self, client_time: Duration) {
+        if !client_time.is_zero() && 4 * client_time > self.began.elapsed() {
+            self.permit.report(Feedback::Unrelated);
+        }
+    }
+
+    /// Takes in whether the client is there for its reply, which is asked only after a real wait.
+    pub fn note_client(&self, has_left: impl FnOnce() -> bool) {
+        let Admission { member, patience, .. } = self.admission;
+        if self.waited < patience::SHORTEST || member.settings.config.queue_timeout.is_some() {
+            return;
+        }
+        let cut = patience.lock().replied(self.waited, has_left(), Instant::now());
+        let pool = member.pool.name();
+        if let Some(limit) = cut.filter(|_| flood::admits(pool, "shortened waits")) {
+            tracing::warn!(
+                pool,
+                "{pool}: clients hang up before their replies, so while the overload lasts a \
+                 request waits no more than {limit:.0?}"
+            );
+        }
     }
 
     /// Takes in the head of a reply, which is `trouble` or else shows the upstream at work.

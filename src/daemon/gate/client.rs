@@ -60,6 +60,12 @@ impl<S: Stream> Client<S> {
         self.stream.ready(INPUT_ENDED).now_or_never().is_some()
     }
 
+    /// Whether a client that has had no byte of its reply seems to have gone. One that had only
+    /// ended its input when it waited is known by now.
+    pub fn seems_gone(&self) -> bool {
+        if self.is_ahead { self.has_failed() } else { self.has_ended_input() }
+    }
+
     pub fn has_failed(&self) -> bool {
         self.stream.ready(Interest::ERROR).now_or_never().is_some()
     }

@@ -51,6 +51,8 @@ pub struct Clock {
     client_limit: Duration,
     /// How long the client has kept the gate waiting, less what it has earned.
     pub client_debt: Duration,
+    /// The same, with nothing taken off.
+    pub client_time: Duration,
     awaited: Party,
     last_note: Instant,
     last_progress: Instant,
@@ -63,6 +65,7 @@ impl Clock {
             upstream_limit,
             client_limit,
             client_debt: Duration::ZERO,
+            client_time: Duration::ZERO,
             awaited: Party::Upstream,
             last_note: now,
             last_progress: now,
@@ -75,6 +78,7 @@ impl Clock {
     pub fn note(&mut self, moved: usize, awaited: Party, now: Instant) -> Option<Instant> {
         if self.awaited == Party::Client {
             self.client_debt += now - self.last_note;
+            self.client_time += now - self.last_note;
         }
         if moved > 0 || awaited != self.awaited {
             let earned = EARNED_BY_BYTE.saturating_mul(moved.try_into().unwrap_or(u32::MAX));

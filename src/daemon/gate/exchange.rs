@@ -134,6 +134,15 @@ impl<'a, S: Stream> Exchange<'a, S> {
         .await
     }
 
+    pub fn client(&self) -> &Client<S> {
+        self.client
+    }
+
+    /// How long the gate has waited for the client.
+    pub fn client_time(&self) -> Duration {
+        self.clock.client_time
+    }
+
     /// Whether the client has kept the upstream waiting for long enough to explain a failure.
     pub fn was_client_slow(&self) -> bool {
         self.upload != Upload::Sent && self.clock.client_debt >= 2 * CHECK

@@ -11,6 +11,7 @@ use hyper::http::uri::Authority;
 use super::refusal::{Cause, Refusal};
 use crate::config::Right;
 use crate::daemon::access::{Access, bearer, check_origin};
+use crate::daemon::api::Client;
 use crate::daemon::wire::{Code, Problem};
 
 /// Who can reach a listener.
@@ -34,7 +35,8 @@ impl Guard {
         self.exposure == Exposure::Network
     }
 
-    pub fn check(&self, pool: &str, fields: &[Header<'_>]) -> Result<(), Refusal> {
+    /// It notes with `client` whose token it has, so that a reload which revokes that cuts it off.
+    pub fn check(&self, pool: &str, fields: &[Header<'_>], client: &Client) -> Result<(), Refusal> {
         let value = |name: &str| {
             fields.iter().find(|field| field.name.eq_ignore_ascii_case(name)).map(|it| it.value)
         };
@@ -49,7 +51,7 @@ impl Guard {
                 Cause::Forbidden,
                 "this gate adds headers, so call it by its IP address or as localhost",
             )),
-            Exposure::Network => self.check_token(pool, fields).map_err(|problem| {
+            Exposure::Network => self.check_token(pool, fields, client).map_err(|problem| {
                 let is_unknown = problem.code == Code::Unauthorized;
                 let cause = if is_unknown { Cause::Unauthorized } else { Cause::Forbidden };
                 Refusal::new(cause, problem.detail)
@@ -58,10 +60,17 @@ impl Guard {
         }
     }
 
-    fn check_token(&self, pool: &str, fields: &[Header<'_>]) -> Result<(), Problem> {
+    fn check_token(
+        &self,
+        pool: &str,
+        fields: &[Header<'_>],
+        client: &Client,
+    ) -> Result<(), Problem> {
         let caller = self.access.identify(bearer(&to_map(fields))?)?;
         caller.require(&[Right::Submit])?;
-        caller.require_pool(pool)
+        caller.require_pool(pool)?;
+        client.set_caller(Some(caller));
+        Ok(())
     }
 }
 

@@ -11,6 +11,7 @@ mod exchange;
 mod guard;
 mod http1;
 mod path;
+mod patience;
 mod refusal;
 mod request;
 mod response;

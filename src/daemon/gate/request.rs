@@ -9,6 +9,7 @@ use super::path::may_climb;
 use super::refusal::{Cause, Refusal};
 use super::route::Route;
 use super::upstream::Upstream;
+use crate::daemon::api;
 use crate::daemon::task::MAX_NAME;
 
 /// What the gate needs to know of a request once its head has been written.
@@ -65,7 +66,7 @@ impl Labels {
 pub fn translate(
     input: &[u8],
     route: &Route,
-    guard: &Guard,
+    (guard, client): (&Guard, &api::Client),
     labels: &mut Labels,
     output: &mut Output,
 ) -> Result<Option<Request>, Refusal> {
@@ -91,7 +92,7 @@ pub fn translate(
         return Err(Refusal::new(Cause::NotImplemented, format!("a gate passes no {method}")));
     }
     if !upstream.lent.is_empty() {
-        guard.check(route.admission.pool_name(), fields)?;
+        guard.check(route.admission.pool_name(), fields, client)?;
     }
     read_label(route.key_header.as_deref(), fields, &mut labels.key)?;
     read_label(route.class_header.as_deref(), fields, &mut labels.class)?;

@@ -33,11 +33,13 @@ pub async fn admit(gate: Arc<Gate>, stream: impl Stream, tasks: &TaskTracker) {
         if !is_unix {
             let _ = api::keep_alive(&stream);
         }
-        let mut session = Session::new(&gate, stream);
+        let mut session = Session::new(&gate, &watched, stream);
+        let revoked = gate.guard.access.revoked(|| watched.caller().ok());
         let ended_well = tokio::select! {
             biased;
-            ended = session.serve(&watched) => ended.is_some(),
+            ended = session.serve() => ended.is_some(),
             () = watched.timed_out() => false,
+            () = revoked, if gate.guard.takes_token() => false,
         };
         let mut stream = { session }.client.stream;
         let ended_well = ended_well && stream.shutdown().await.is_ok();
@@ -48,6 +50,8 @@ pub async fn admit(gate: Arc<Gate>, stream: impl Stream, tasks: &TaskTracker) {
 
 struct Session<'a, S> {
     gate: &'a Gate,
+    /// The connection as the bounds on all of them see it.
+    watched: &'a api::Client,
     client: Client<S>,
     outgoing: Outgoing,
     labels: Labels,
@@ -72,19 +76,19 @@ impl<T: Into<Refusal>> From<T> for Unanswered {
 }
 
 impl<'a, S: Stream> Session<'a, S> {
-    fn new(gate: &'a Gate, stream: S) -> Self {
+    fn new(gate: &'a Gate, watched: &'a api::Client, stream: S) -> Self {
         let body = Body::new(Framing::Length(0), false);
         let outgoing = Outgoing { output: Output::default(), body };
         let (labels, alarm) = (Labels::default(), Alarm::new());
-        Self { gate, client: Client::new(stream), outgoing, labels, alarm }
+        Self { gate, watched, client: Client::new(stream), outgoing, labels, alarm }
     }
 
-    /// It gives `None` if the client has no more to read.
-    async fn serve(&mut self, watched: &api::Client) -> Option<()> {
+    /// It gives `None` if the connection can be closed at once, and otherwise the client may still send.
+    async fn serve(&mut self) -> Option<()> {
         loop {
-            watched.set_turn(Turn::Client);
+            self.watched.set_turn(Turn::Client);
             let head = self.read_head().await?;
-            watched.set_turn(Turn::DaemonHead);
+            self.watched.set_turn(Turn::DaemonHead);
             let keep_alive = match head {
                 Ok((route, request)) => self.answer(&route, request).await?,
                 Err(refusal) => {
@@ -105,7 +109,7 @@ impl<'a, S: Stream> Session<'a, S> {
 
     fn translate(&mut self, route: &Route) -> Result<Option<Request>, Refusal> {
         let (input, output) = (self.client.input.unread(), &mut self.outgoing.output);
-        request::translate(input, route, &self.gate.guard, &mut self.labels, output)
+        request::translate(input, route, (&self.gate.guard, self.watched), &mut self.labels, output)
     }
 
     /// It gives `None` if the client closes first.
@@ -133,7 +137,7 @@ impl<'a, S: Stream> Session<'a, S> {
     }
 
     /// Leaves the end of the reply in the client's output, and says whether the connection goes on.
-    /// It gives `None` if the client takes no more.
+    /// It gives `None` if nothing is left to do but close.
     async fn answer(&mut self, route: &Arc<Route>, mut request: Request) -> Option<bool> {
         if request.is_for_gate {
             self.client.output.put(&[b"HTTP/1.1 204 No Content\r\n"]);
@@ -141,7 +145,17 @@ impl<'a, S: Stream> Session<'a, S> {
             self.client.output.put(&[b"Connection: close\r\n\r\n"]);
             return Some(false);
         }
+        let is_last = !request.keep_alive;
         match self.pass(route, &mut request).await {
+            // The client has sent all that it will, so closing at once draws no reset.
+            Ok(())
+                if is_last
+                    && self.outgoing.body.has_ended()
+                    && self.client.input.unread().is_empty() =>
+            {
+                self.flush().await;
+                return None;
+            }
             Ok(()) => {}
             Err(Unanswered::Again) => return Some(true),
             Err(Unanswered::Cut) => return Some(false),
@@ -181,7 +195,7 @@ impl<'a, S: Stream> Session<'a, S> {
         request: &mut Request,
         slot: &mut Slot<'_>,
     ) -> Result<(), Unanswered> {
-        let Self { gate, client, outgoing, labels, alarm } = self;
+        let Self { gate, client, outgoing, labels, alarm, .. } = self;
         let (upstream, path) = (&*route.upstream, request.path_hash);
         let (mut kept, mut now) = (upstream.connections.reuse().await, slot.began);
         loop {
@@ -214,6 +228,8 @@ impl<'a, S: Stream> Session<'a, S> {
                 }
                 Err(cause) => return Err(explain(cause, slot, upstream, blames_upstream)),
             };
+            slot.note_upload(exchange.client_time());
+            slot.note_client(|| exchange.client().seems_gone());
             match trouble(response.status, response.retry_after, upstream.max_hold) {
                 Some(_) if !blames_upstream => slot.fail(),
                 trouble => slot.answered(upstream, (labels.key(), path), response.status, trouble),

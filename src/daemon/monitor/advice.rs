@@ -42,9 +42,15 @@ pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> 
         return advice;
     }
     if findings.slowdown.is_some() && findings.stuck_for >= HANG {
+        let then = match is_only_gate(pool) {
+            true => "the upstream hangs, or streams hold the workers; `timeout` ends a hang",
+            false => {
+                "see `hotpool list --state running`, end those that hang with `hotpool cancel ID`, \
+                 and set or lower `timeout`"
+            }
+        };
         advice.push(format!(
-            "no attempt has ended for {}, with {} running; see `hotpool list --state running`, \
-             end those that hang with `hotpool cancel ID`, and set or lower `timeout`",
+            "no attempt has ended for {}, with {} running; {then}",
             time(findings.stuck_for),
             pool.running,
         ));
@@ -58,6 +64,10 @@ pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> 
         && recent.failed_per_second <= recent.ended_per_second / 2.0;
     advice.extend(sizing(pool, config, findings, may_grow));
     advice
+}
+
+fn is_only_gate(pool: &Pool) -> bool {
+    pool.handler == "gate"
 }
 
 fn paused(pool: &Pool, config: &Config) -> Vec<String> {
@@ -78,7 +88,12 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
     let Findings { slowdown, downstream, .. } = findings;
     let mut advice = Vec::new();
     if downstream.held.is_some() {
-        advice.push("the backlog is kept; put right what holds the pool, and it resumes".into());
+        let meanwhile = match (is_only_gate(pool), &pool.gate) {
+            (true, _) => "the gate answers 503",
+            (false, Some(_)) => "the backlog is kept, and the gate answers 503",
+            (false, None) => "the backlog is kept",
+        };
+        advice.push(format!("{meanwhile}; put right what holds the pool, and it resumes"));
     } else if downstream.limited.is_some() && pool.limited_by.is_some() {
         advice.push("the limit rises by itself as calls succeed; do not grow".into());
     }
@@ -94,21 +109,27 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
     }
     if recent.failed_per_second > 0.0 {
         let cause = downstream.last_failure.as_ref().map(|cause| format!(" ({cause})"));
+        let failed =
+            format!("failed, {}{}", lately(recent.failed_per_second), cause.unwrap_or_default());
         // That command also takes earlier failures, so the latest cause cannot show it to be safe.
-        advice.push(format!(
-            "tasks failed, {}{}; any that timed out or lost its connection may have been acted on, \
-             so check before `hotpool retry --failed {name}`, which would do it twice",
-            lately(recent.failed_per_second),
-            cause.unwrap_or_default(),
-        ));
+        advice.push(match is_only_gate(pool) {
+            true => format!("requests {failed}"),
+            false => format!(
+                "tasks {failed}; any that timed out or lost its connection may have been acted on, \
+                 so check before `hotpool retry --failed {name}`, which would do it twice"
+            ),
+        });
     }
     advice
 }
 
 /// The sentence on a slowdown, for the status and the log.
 pub fn slow(Slowdown { usual, now }: Slowdown, handler: &str, adaptive: bool) -> String {
-    let who =
-        if handler == "url" { "the downstream is" } else { "the tasks or what they call are" };
+    let who = if matches!(handler, "url" | "gate") {
+        "the downstream is"
+    } else {
+        "the tasks or what they call are"
+    };
     let (factor, usual, now) = (rounded(now / usual), time(usual), time(now));
     let then = if adaptive { "the limit adapts by itself" } else { "do not grow" };
     format!("run time rose {factor}-fold, from {usual} to {now}; {who} slow; {then}")
@@ -303,6 +324,18 @@ mod tests {
         assert!(
             advice[0].contains("retry --failed") && advice[0].contains("may have been acted on")
         );
+    }
+
+    #[test]
+    fn a_pool_with_only_a_gate_is_sent_to_no_command_for_tasks() {
+        let recent = Recent { failed_per_second: 1.0, ..Recent::default() };
+        let pool = Pool { handler: "gate".into(), recent, ..overloaded() };
+        let downstream = Downstream { held: Some("HTTP 500".into()), ..Downstream::default() };
+        let slowdown = Some(Slowdown { usual: 0.2, now: 80.0 });
+        let findings = Findings { slowdown, stuck_for: 80.0, downstream, ..Findings::default() };
+        let advice = advise(&pool, &Config::new(4), &findings).concat();
+        assert!(advice.contains("answers 503") && advice.contains("requests failed"), "{advice}");
+        assert!(!advice.contains("`hotpool") && !advice.contains("backlog"), "{advice}");
     }
 
     #[test]

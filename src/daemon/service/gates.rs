@@ -49,9 +49,17 @@ pub struct Plan(BTreeMap<String, Prepared>);
 impl Gates {
     /// Takes its share of systemd's sockets.
     pub fn new(settings: &Settings, inherited: &mut Listeners) -> Self {
-        let addresses =
-            settings.pools.values().filter_map(|pool| Some(&pool.gate.as_ref()?.listen));
-        Self { passed: inherited.take_for_gates(&Vec::from_iter(addresses)), ..Self::default() }
+        Self {
+            passed: inherited.take_for_gates(&Vec::from_iter(addresses(settings))),
+            ..Self::default()
+        }
+    }
+
+    /// Whether a gate's socket is in the state directory, which may have yet to be made.
+    pub fn use_state_dir(settings: &Settings) -> bool {
+        let state_dir = &settings.service.state_dir;
+        addresses(settings)
+            .any(|it| matches!(it, Listen::Unix(path) if path.starts_with(state_dir)))
     }
 
     /// Does all that can fail, and changes nothing. The pools in `restart` get new connections.
@@ -180,6 +188,10 @@ impl Gates {
         let tasks = self.tasks.clone();
         async move { tasks.wait().await }
     }
+}
+
+fn addresses(settings: &Settings) -> impl Iterator<Item = &Listen> {
+    settings.pools.values().filter_map(|pool| Some(&pool.gate.as_ref()?.listen))
 }
 
 async fn admit(gate: Arc<Gate>, accepted: Accepted, tasks: TaskTracker) {

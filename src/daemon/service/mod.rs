@@ -111,17 +111,23 @@ impl Daemon {
         // only after the engine has locked it against a second daemon.
         let gates = Arc::new(Gates::new(&settings, &mut listeners));
         listeners.bind_tcp(service.listen).await?;
-        let plan = gates.prepare(&settings, &[], PORT_PATIENCE).await;
-        let plan =
-            plan.map_err(|it| anyhow!("pools.{}: {}", it.pool.unwrap_or_default(), it.cause))?;
+        let plan_gates = async || {
+            let plan = gates.prepare(&settings, &[], PORT_PATIENCE).await;
+            plan.map_err(|it| anyhow!("pools.{}: {}", it.pool.unwrap_or_default(), it.cause))
+        };
+        let early_plan =
+            if Gates::use_state_dir(loaded.settings()) { None } else { Some(plan_gates().await?) };
         let load_access = || Access::new(&owner_secret(service)?, service);
         let early_access = service.token_file.is_some().then(load_access).transpose()?;
         let engine = Engine::open(&settings).await?;
-        let in_state_dir = listeners
-            .bind_unix(&service.socket())
-            .and_then(|()| early_access.map_or_else(load_access, Ok));
-        let access = match in_state_dir {
-            Ok(access) => access,
+        let in_state_dir = async {
+            listeners.bind_unix(&service.socket())?;
+            let access = early_access.map_or_else(load_access, Ok)?;
+            let plan = if let Some(plan) = early_plan { plan } else { plan_gates().await? };
+            anyhow::Ok((access, plan))
+        };
+        let (access, plan) = match in_state_dir.await {
+            Ok(opened) => opened,
             Err(error) => {
                 engine.stop(async {}).await;
                 return Err(error);

@@ -75,17 +75,23 @@ fn beyond_loopback_headers_are_lent_only_for_a_token_that_may_submit_to_the_pool
     with("nobody").expect_refusal(401, "unauthorized");
     with("reader").expect_refusal(403, "forbidden");
     with("next").expect_refusal(403, "forbidden");
-    let _client = with("shop");
-    let head = rig.upstream.accept().head();
+    let (mut client, mut server) = (with("shop"), rig.upstream.accept());
+    let head = server.head();
     assert_eq!((head.all("x-api-key"), head.all("authorization")), (vec!["hush"], vec![]));
+
+    server.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n");
+    client.head();
+    rig.daemon.write("shop", secret("rotated"));
+    rig.daemon.post("/v1/reload", "").expect(200);
+    assert_eq!(client.rest(), "", "a token that is revoked loses its stream");
 }
 
 #[test]
 fn a_unix_socket_is_its_owners_and_outlives_no_daemon() {
     let mock = Mock::start(|headers, _| headers["x-api-key"].as_bytes().to_vec());
-    let gate = format!("listen = 'api.sock'\n{LENDS}");
+    let gate = format!("listen = '.hotpool/api.sock'\n{LENDS}");
     let mut daemon = Daemon::start(&config(&mock.url, "workers = 1", &gate));
-    let path = daemon.path("api.sock");
+    let path = daemon.path(".hotpool/api.sock");
     assert_eq!(path.metadata().unwrap().permissions().mode() & 0o777, 0o600);
     daemon.kill();
     daemon.serve();

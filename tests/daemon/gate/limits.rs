@@ -5,6 +5,7 @@ use std::net::Shutdown;
 
 use super::rig::{OK, Rig, Upstream, config};
 use crate::harness::{Daemon, GATED};
+use crate::shared::nats::Nats;
 
 #[test]
 fn requests_wait_in_order_and_a_full_queue_gives_429() {
@@ -107,6 +108,47 @@ fn a_request_that_was_sent_keeps_its_worker_until_the_upstream_has_answered() {
     rig.get("/").expect_refusal(429, "expired");
     server.send(OK);
     assert_eq!(rig.total("succeeded"), 1);
+}
+
+#[test]
+fn the_wait_is_shortened_once_replies_find_their_clients_gone() {
+    let rig = Rig::start("workers = 20\nper_key = 1", "key_header = 'x-key'");
+    let get = |key| rig.get_with("/", &format!("x-key: {key}\r\n"));
+    let mut first = Vec::from_iter((0..8).map(|key| (get(key), rig.upstream.accept())));
+    let waiting = Vec::from_iter((0..8).map(get));
+    rig.wait_queued(8);
+    // A wait counts once it has lasted 50 ms.
+    let queued = std::time::Instant::now();
+    crate::harness::wait_until("a real wait", || queued.elapsed().as_millis() > 60);
+    for (_, server) in &mut first {
+        server.head();
+        server.send(OK);
+        server.head();
+    }
+    drop(waiting);
+    first.iter_mut().for_each(|(_, server)| server.send(OK));
+    rig.daemon.wait_log("clients hang up before their replies");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn on_a_shared_pool_requests_and_tasks_share_this_machines_limit() {
+    let (nats, upstream) = (Nats::start(1), Upstream::new());
+    let pool = config(&upstream.url, &format!("workers = 1\nshared = true\n{GATED}"), "");
+    let rig = Rig { daemon: Daemon::start(&format!("{}{pool}", nats.table())), upstream };
+    rig.daemon.wait_pool("api", |pool| pool["shared"]["connected"] == true);
+    let (mut client, mut server) = rig.running("/");
+    let task = rig.daemon.submit("api", "a");
+    rig.daemon.wait_pool("api", |pool| pool["shared"]["backlog"] == 1);
+    assert_eq!(rig.daemon.read("started"), "");
+    server.send(OK);
+    client.expect_ok();
+    rig.daemon.wait_started(1);
+    let _waiting = rig.get("/second");
+    rig.daemon.wait_pool("api", |pool| pool["totals"]["accepted"] == 3 && pool["running"] == 1);
+    rig.daemon.write("gate", "");
+    assert_eq!(rig.daemon.wait(&task)["state"], "succeeded");
+    rig.daemon.wait_pool("api", |pool| pool["queued"] == 0 && pool["running"] == 1);
 }
 
 #[test]
