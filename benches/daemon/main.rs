@@ -2,6 +2,7 @@
 //! `docs/benchmarks.md` lists what to install.
 
 mod crowd;
+mod flood;
 #[path = "../../tests/daemon/shared/nats.rs"]
 mod nats;
 mod overload;
@@ -91,6 +92,9 @@ fn main() {
     let bench = Bench::new(runtime, 5);
     if std::env::args().any(|argument| argument == "overload") {
         return bench.runtime.block_on(overload::report());
+    }
+    if std::env::args().any(|argument| argument.starts_with("flood")) {
+        return flood::report(&bench);
     }
     let row = |name, entrants| bench.row(name, whole, entrants);
     let no_disk = || entrant("beanstalkd with no disk", || beanstalkd(false, 64, 64_000));

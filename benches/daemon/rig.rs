@@ -68,6 +68,14 @@ impl Connection {
         line(&mut self.0, &mut self.1).await
     }
 
+    /// One HTTP exchange. Gives the answer's status code.
+    pub async fn status_of(&mut self, request: &str) -> String {
+        self.send(request).await;
+        let status = self.line().await[9..12].to_owned();
+        headers_and_body(&mut self.0, &mut self.1).await;
+        status
+    }
+
     /// One HTTP exchange that must succeed. Gives the answer's body.
     pub async fn http(&mut self, request: &str) -> Vec<u8> {
         let (reader, mut writer) = tokio::io::split(&mut self.0);
@@ -93,6 +101,13 @@ async fn line<'a>(reader: &mut (impl AsyncBufRead + Unpin), buffer: &'a mut Stri
 async fn answer(reader: &mut (impl AsyncBufRead + Unpin), buffer: &mut String) -> Vec<u8> {
     let status = line(reader, buffer).await;
     assert!(status.starts_with("HTTP/1.1 2"), "{status}");
+    headers_and_body(reader, buffer).await
+}
+
+async fn headers_and_body(
+    reader: &mut (impl AsyncBufRead + Unpin),
+    buffer: &mut String,
+) -> Vec<u8> {
     let (mut length, mut body) = (None, Vec::new());
     while let Some((name, value)) = line(reader, buffer).await.split_once(": ") {
         length =

@@ -2,6 +2,7 @@
 
 mod contenders;
 mod headline;
+mod keys;
 mod neighbour;
 mod shapes;
 #[path = "../support/mod.rs"]
@@ -86,6 +87,10 @@ impl Bench {
 
 fn main() {
     let bench = Bench::new(Runtime::new().unwrap(), 9);
+    // First, while the process has no freed memory to use again.
+    if bench.wants("a million keys") {
+        bench.runtime.block_on(keys::report());
+    }
     headline::run(&bench);
     neighbour::run();
     bench.other_shapes();
