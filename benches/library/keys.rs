@@ -12,6 +12,18 @@ fn resident_megabytes() -> f64 {
     line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
 }
 
+/// The same once glibc has returned to the system the freed memory that it keeps for later.
+fn trimmed_megabytes() -> f64 {
+    #[cfg(target_env = "gnu")]
+    {
+        unsafe extern "C" {
+            safe fn malloc_trim(pad: usize) -> i32;
+        }
+        malloc_trim(0);
+    }
+    resident_megabytes()
+}
+
 fn micros(action: impl Fn()) -> f64 {
     let began = Instant::now();
     action();
@@ -22,7 +34,7 @@ fn micros(action: impl Fn()) -> f64 {
 async fn row(per: Duration) {
     let config = Config::new(8).rate_per_key(Rate { starts: 1.0, per });
     let pool = Pool::new(config.clone()).unwrap();
-    let before = resident_megabytes();
+    let before = trimmed_megabytes();
     for key in 0..KEYS {
         pool.task().named_key(&format!("tenant-{key}")).submit(async {}).await.unwrap();
     }
@@ -34,15 +46,17 @@ async fn row(per: Duration) {
     while pool.keys(0).balance_count > 0 {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    let end = resident_megabytes();
-    println!("| 1 in {per:?} | {before:.1} | {after:.1} | {remembered} | {end:.1} | {reload:.0} |");
+    let (end, trimmed) = (resident_megabytes(), trimmed_megabytes());
+    println!(
+        "| 1 in {per:?} | {before:.1} | {after:.1} | {remembered} | {end:.1} | {trimmed:.1} | {reload:.0} |"
+    );
 }
 
 /// The costs that must not grow with the keys that have tasks.
 async fn with_backlog(keys: usize) {
     let config = Config::new(0).queue(keys).queue_per_key(10).rate_per_key(Rate::per_second(1));
     let pool = Pool::new(config.clone()).unwrap();
-    let before = resident_megabytes();
+    let before = trimmed_megabytes();
     for key in 0..keys {
         pool.task().named_key(&format!("tenant-{key}")).try_submit(async {}).unwrap();
     }
@@ -59,8 +73,8 @@ async fn with_backlog(keys: usize) {
 
 pub async fn report() {
     println!(
-        "\n| `rate_per_key` | MB before | MB as the last task ends | Balances then | MB once all are full | A new rate, µs |\n\
-         |---|---|---|---|---|---|"
+        "\n| `rate_per_key` | MB before | MB as the last task ends | Balances then | MB once all are full | After `malloc_trim` | A new rate, µs |\n\
+         |---|---|---|---|---|---|---|"
     );
     row(Duration::from_millis(100)).await;
     row(Duration::from_secs(5)).await;
