@@ -12,16 +12,24 @@ fn resident_megabytes() -> f64 {
     line.split_whitespace().nth(1).unwrap().parse::<f64>().unwrap() * 1024.0 / 1e6
 }
 
-/// The same once glibc has returned to the system the freed memory that it keeps for later.
-fn trimmed_megabytes() -> f64 {
-    #[cfg(target_env = "gnu")]
-    {
-        unsafe extern "C" {
-            safe fn malloc_trim(pad: usize) -> i32;
-        }
-        malloc_trim(0);
+/// What is allocated. The resident figure also has the freed memory that glibc keeps for later.
+#[cfg(target_env = "gnu")]
+fn heap_megabytes() -> f64 {
+    /// Ten counters, of which the fifth is the bytes in mappings and the eighth the other bytes in use.
+    #[repr(C)]
+    struct Mallinfo2([usize; 10]);
+    unsafe extern "C" {
+        safe fn mallinfo2() -> Mallinfo2;
     }
-    resident_megabytes()
+    let counters = mallinfo2().0;
+    (counters[4] + counters[7]) as f64 / 1e6
+}
+
+#[cfg(not(target_env = "gnu"))]
+use resident_megabytes as heap_megabytes;
+
+fn memory() -> String {
+    format!("{:.1} / {:.1}", heap_megabytes(), resident_megabytes())
 }
 
 fn micros(action: impl Fn()) -> f64 {
@@ -34,33 +42,31 @@ fn micros(action: impl Fn()) -> f64 {
 async fn row(per: Duration) {
     let config = Config::new(8).rate_per_key(Rate { starts: 1.0, per });
     let pool = Pool::new(config.clone()).unwrap();
-    let before = trimmed_megabytes();
+    let before = memory();
     for key in 0..KEYS {
         pool.task().named_key(&format!("tenant-{key}")).submit(async {}).await.unwrap();
     }
     pool.idle().await;
-    let (after, remembered) = (resident_megabytes(), pool.keys(0).balance_count);
+    let (after, remembered) = (memory(), pool.keys(0).balance_count);
     assert_eq!(pool.stats().totals.succeeded, KEYS as u64);
     let faster = config.rate_per_key(Rate { starts: 1.1, per });
     let reload = micros(|| _ = pool.reconfigure(faster.clone()).unwrap());
     while pool.keys(0).balance_count > 0 {
         tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    let (end, trimmed) = (resident_megabytes(), trimmed_megabytes());
-    println!(
-        "| 1 in {per:?} | {before:.1} | {after:.1} | {remembered} | {end:.1} | {trimmed:.1} | {reload:.0} |"
-    );
+    let end = memory();
+    println!("| 1 in {per:?} | {before} | {after} | {remembered} | {end} | {reload:.0} |");
 }
 
 /// The costs that must not grow with the keys that have tasks.
 async fn with_backlog(keys: usize) {
     let config = Config::new(0).queue(keys).queue_per_key(10).rate_per_key(Rate::per_second(1));
     let pool = Pool::new(config.clone()).unwrap();
-    let before = trimmed_megabytes();
+    let before = heap_megabytes();
     for key in 0..keys {
         pool.task().named_key(&format!("tenant-{key}")).try_submit(async {}).unwrap();
     }
-    let each = (resident_megabytes() - before) * 1e6 / keys as f64;
+    let each = (heap_megabytes() - before) * 1e6 / keys as f64;
     let report = micros(|| assert_eq!(pool.keys(10).active_count, keys));
     let stricter = config.queue_per_key(5).per_key(1).rate_per_key(Rate::per_minute(1));
     let reload = micros(|| _ = pool.reconfigure(stricter.clone()).unwrap());
@@ -73,8 +79,8 @@ async fn with_backlog(keys: usize) {
 
 pub async fn report() {
     println!(
-        "\n| `rate_per_key` | MB before | MB as the last task ends | Balances then | MB once all are full | After `malloc_trim` | A new rate, µs |\n\
-         |---|---|---|---|---|---|---|"
+        "\n| `rate_per_key` | MB allocated / resident, before | As the last task ends | Balances then | Once all are full | A new rate, µs |\n\
+         |---|---|---|---|---|---|"
     );
     row(Duration::from_millis(100)).await;
     row(Duration::from_secs(5)).await;
