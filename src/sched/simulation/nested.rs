@@ -68,7 +68,23 @@ impl Family {
             return false;
         }
         self.observe();
+        assert!(!self.is_waiting_for_itself(0), "a key's deadlock waits for the other keys");
         true
+    }
+
+    /// Whether each of the key's places is held by a task whose child needs one of those places.
+    fn is_waiting_for_itself(&self, key: u64) -> bool {
+        let own = || self.tasks.values().filter(|task| task.key == Some(key));
+        let queued = own().filter(|task| task.phase == Phase::Queued).count();
+        let is_full = self.config.queue_per_key.is_some_and(|cap| queued >= cap);
+        let stuck = own().filter(|task| self.is_stuck(task)).filter(|task| {
+            let (child, until) = task.awaits.unwrap();
+            let child = &self.tasks[&child];
+            child.key == Some(key)
+                && child.phase != Phase::Running
+                && (until == Until::Ended || is_full)
+        });
+        self.config.per_key.is_some_and(|cap| stuck.count() >= cap)
     }
 
     fn act(&mut self, ticket: Ticket) {

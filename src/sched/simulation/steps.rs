@@ -92,14 +92,18 @@ impl World {
             0..400 => self.submit(),
             400..660 => self.finish(),
             660..720 => self.cancel(),
-            720..735 => {
-                let (key, hold) = (self.random.choice(KEYS).unwrap(), TICK * self.random.u32(..12));
+            720..750 => {
+                // A hold that is replaced is the harder case.
+                let held = KEYS.into_iter().find(|key| self.keys[key].held_until > self.now);
+                let key =
+                    held.filter(|_| self.random.u8(..4) > 0).or(self.random.choice(KEYS)).unwrap();
+                let hold = TICK * self.random.u32(..16).saturating_sub(4);
                 let state = self.keys.get_mut(key).unwrap();
                 state.held_until = self.now + hold;
                 state.passed_by.clear();
                 self.sched.hold_key(self.sched.key_hasher().hash_one(key), Some(key), hold);
             }
-            735..900 => {
+            750..900 => {
                 let until = self.now + TICK * self.random.u32(1..5);
                 self.advance(until);
             }
