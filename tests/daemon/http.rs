@@ -193,7 +193,7 @@ fn a_request_that_could_be_misread_is_refused_with_the_cause() {
         ("/v1/pools/caf%E9/tasks", "\r\n", "path is not UTF-8"),
         ("/v1/pools/echo/tasks/", "\r\n", "a slash too many"),
         ("//v1/pools/echo/tasks", "\r\n", "a slash too many"),
-        ("/v1/pools/echo/retry?key=a", "\r\n", "takes no query"),
+        ("/v1/pools/echo/undelivered/retry?key=a", "\r\n", "takes no query"),
         (
             "/v1/pools/echo/tasks",
             "expect: 100-continue\r\ncontent-length: 9999999\r\n\r\n",

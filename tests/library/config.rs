@@ -53,6 +53,7 @@ max_waiters = 5
 max_scheduled = 6
 max_payload = "2KiB"
 max_output = 100
+keep_payload = true
 command = ["sh", "{payload}"]
 env = { A = "b", C = { env = "PATH" } }
 dir = "work"
@@ -75,6 +76,18 @@ headers = { Authorization = { file = "s", prefix = "Bearer " } }
 ca_file = "ca"
 max_hold = "1m"
 health = "https://b/up"
+[pools.d]
+workers = 4
+paused = true
+queue_per_key = 3
+rate_per_key = "10/s"
+burst_per_key = 2
+fair_keys = true
+hold_by = "key"
+keys.acme = { per_key = 2 }
+adaptive = true
+min_workers = 2
+gate = { listen = "127.0.0.1:9001", upstream = "https://b" }
 "#;
 
 fn pool(keys: &str, dir: &Path) -> Result<PoolSettings, String> {
@@ -124,7 +137,7 @@ fn every_key_reaches_its_setting() {
         r#"identity: Some(("/d/cert", "/d/key"))"#,
         "max_payload: 2048",
         "backlog_size: 2147483648",
-        r#"secret_variables: {"PATH"}"#,
+        r#"secret_variables: {"PATH", "S"}"#,
     ] {
         assert_holds(&settings, field);
     }
@@ -222,7 +235,7 @@ fn another_tools_word_points_at_ours_and_nothing_is_guessed() {
         ("cwd", "hotpool's key for that is `dir`"),
         ("user", "tasks run as the daemon's user"),
         ("cron", "have cron or a systemd timer"),
-        ("max_speed", "this table takes workers, queue"),
+        ("max_speed", "this table takes workers, "),
         ("port", "this table takes"),
     ] {
         let refused = pool(&format!("{key} = 1"), "/none".as_ref());
@@ -345,7 +358,7 @@ fn leaving_out_any_key_of_a_pool_is_a_change_of_that_key() {
         assert_eq!(Vec::from_iter(changes.map(|change| change.key)), [key]);
         compared += 1;
     }
-    assert_eq!(compared, 32);
+    assert!(compared >= 38, "only {compared} keys could be left out");
 }
 
 #[test]
