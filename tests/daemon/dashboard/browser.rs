@@ -58,7 +58,7 @@ impl Browser {
     pub fn signed_in(daemon: &Daemon, view: &str) -> Self {
         let browser = Self::start(daemon);
         browser.open(daemon.cli(&["dashboard"]).ok().trim());
-        browser.wait_text("#board", "Tasks");
+        browser.wait_text("#board", "Running");
         if !view.is_empty() {
             browser.go(view);
         }

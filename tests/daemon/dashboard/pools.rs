@@ -1,9 +1,10 @@
 //! What the page says of pools, and finding one among many.
 
+use hyper::StatusCode;
 use serde_json::json;
 
 use super::browser::{Browser, FAILING, file, row, tile};
-use crate::harness::{Daemon, GATED};
+use crate::harness::{Daemon, GATED, Mock};
 
 const TAB: char = '\u{e004}';
 const RIGHT: char = '\u{e014}';
@@ -52,7 +53,7 @@ fn the_page_follows_reloads_and_explains_limits_pauses_and_losses() {
     let pools = |workers: u32| {
         format!(
             "[pools.p]\nworkers = {workers}\ncommand = ['cat']
-            [pools.slow]\nworkers = 2\nprocess = ['./worker']\n"
+            [pools.slow]\nworkers = 2\nprocess = ['./worker']\nready_timeout = '1h'\n"
         )
     };
     let idle = "[pools.idle]\nworkers = 3\npaused = true\ncommand = ['cat']";
@@ -67,6 +68,7 @@ fn the_page_follows_reloads_and_explains_limits_pauses_and_losses() {
     browser.wait_text("#alerts", "Unfinished tasks were lost");
     browser.wait_text("#figures", "1,020 / 1,024");
     browser.wait_text("#notes", "`hotpool resume idle`");
+    browser.wait_text("#notes", "Limit 0 of 3");
 
     daemon.write("pool.toml", file(&pools(7)));
     browser.wait_text(&tile("idle"), "removed, paused");
@@ -151,4 +153,40 @@ fn the_busiest_keys_are_listed_and_lead_to_their_tasks() {
     browser.wait_text("#keys li:first-child", "<b>noisy\n1 running, 2 queued\nwaits for per_key");
     browser.click("#keys a");
     browser.wait_text("#total", "3 unfinished tasks in p with key “<b>noisy”");
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn a_held_key_is_named_with_its_reason() {
+    let mock = Mock::start(|_, _| (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "200")]));
+    let pool = format!("[pools.p]\nworkers = 2\nhold_by = 'key'\nurl = '{}'", mock.url);
+    let daemon = Daemon::start(&file(&pool));
+    daemon.submit_with("p", "key=acme", "a");
+    let browser = Browser::signed_in(&daemon, "");
+    browser.wait_text("#keys .red", "HTTP 429");
+    assert_eq!(browser.text("#keys a, #key-count"), "1 key with tasks, 1 held\nacme");
+    assert_eq!(browser.eval("$$('#pools .word:is(.red, .orange)').length"), 1);
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn a_pool_with_only_a_gate_says_that_it_has_no_tasks_to_list() {
+    let mock = Mock::start(|_, _| "");
+    let gate = format!("gate = {{ listen = '127.0.0.1:0', upstream = '{}' }}", mock.url);
+    let daemon = Daemon::start(&file(&format!("[pools.p]\nworkers = 2\n{gate}")));
+    let browser = Browser::signed_in(&daemon, "");
+    browser.wait_text("#notes", "Gate on 127.0.0.1:");
+    assert_eq!(browser.text("#list"), "");
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn an_adaptive_limit_is_shown_with_its_reason_and_is_no_trouble() {
+    let daemon =
+        Daemon::start(&file(&format!("[pools.p]\nworkers = 200\nadaptive = true\n{FAILING}")));
+    let (browser, pool) = (Browser::signed_in(&daemon, ""), daemon.pool("p"));
+    let reason = pool["adaptive"]["reason"].as_str().unwrap();
+    browser
+        .wait_text("#notes .blue", &format!("Limit {} of 200 adaptive: {reason}", pool["limit"]));
+    assert_eq!(browser.text("#pools .word"), "idle");
 }

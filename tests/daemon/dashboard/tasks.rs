@@ -3,6 +3,7 @@
 use serde_json::json;
 
 use super::browser::{Browser, FAILING, file, row, tile};
+use crate::behaviour::backend::Backend;
 use crate::harness::{Daemon, Mock, Signal};
 
 const ESCAPE: char = '\u{e00c}';
@@ -172,4 +173,21 @@ fn the_failed_images_of_one_run_are_found_explained_and_rerun_through_a_stall_on
     let totals = daemon.get("/v1/pools/p?wait=1m").json()["totals"].take();
     assert_eq!([&totals["succeeded"], &totals["failed"]], [227, 23]);
     assert_eq!(daemon.list("state=failed").len(), 3);
+}
+
+#[test]
+#[ignore = "needs chromium, chromedriver and nats-server"]
+fn a_shared_pools_tasks_are_found_opened_and_retried_alike() {
+    let daemon = Backend::Nats.start(&file(&format!("[pools.p]\nworkers = 2\n{FAILING}")));
+    let id = daemon.submit_with("p", "wait=1m&label=ours", "a cause");
+    daemon.submit_with("p", "wait=1m", "another");
+    let browser = Browser::signed_in(&daemon, &format!("pool=p&label=ours&task={id}"));
+    browser.wait_text("#input", "a cause");
+    browser.wait_text("#log", "a cause");
+    browser.click("#close");
+    daemon.write("fixed", "");
+    browser.click("#retry-all");
+    assert_eq!(browser.confirm(), "Retry 1 task in p with label “ours” (1 failed)?");
+    browser.wait_text(&row(&id), "succeeded");
+    assert_eq!(daemon.list("state=failed").len(), 1);
 }

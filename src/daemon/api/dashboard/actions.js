@@ -88,7 +88,7 @@ async function retryAll(path, filter, stop, report) {
     text = [`${count(retried)} retried`, ...tally({ skipped, left: step.remaining })].join(", ");
     const button = el("button", { type: "button" }, "Stop");
     button.onclick = () => stop.abort();
-    report(`${text}; keep this page open `, button);
+    report(`${text}; keep this page open`, button);
   } while (after && !stop.signal.aborted && mayOperate());
   return after ? ["red", `Stopped with ${text}`] : ["green", text];
 }

@@ -21,7 +21,7 @@ function alerts({ config, journal_error, journal_loss, stopping, orphaned, ...st
     ...config.warnings.map((text) => note("orange", "File", text)),
     ...orphaned.map(({ pool, tasks }) => {
       const href = `#${new URLSearchParams({ pool, state: "unfinished" })}`;
-      const text = `${pool} is not in the file, and keeps ${many(tasks, "task")} until it returns. `;
+      const text = `${pool} is not in the file, and keeps ${many(tasks, "task")} until it returns.`;
       return note("orange", "No such pool", text, el("a", { href }, "Show"));
     }),
   ];
@@ -35,7 +35,7 @@ function reloadRow({ at, trigger, error, changes }) {
 
 /** @param {Status} status */
 export function showDaemon(status) {
-  show($("about"), [`${status.version} · ${status.config.path}`]);
+  show($("about"), [el("span", { title: status.config.path }, status.version)]);
   show($("alerts"), alerts(status));
   const reloads = status.config.reloads.map(reloadRow).reverse();
   show($("reloads"), reloads.length ? reloads : [el("li", "quiet", "None since the start.")]);

@@ -38,8 +38,8 @@ function nodes(children) {
 export function note(colour, title, text, more) {
   const [whole, heading] = [plain(text).trim(), el("b", "", title)];
   const first = whole.split("\n", 1)[0].slice(0, 300);
-  if (first === whole) return el("p", `note ${colour}`, heading, el("span", "", whole, more));
-  const summary = el("summary", "", heading, el("span", "", `${first} …`));
+  if (first === whole) return el("p", `note ${colour}`, heading, " ", el("span", "", whole, more && " ", more));
+  const summary = el("summary", "", heading, " ", el("span", "", `${first} …`));
   return el("details", { class: `note ${colour}`, "data-key": title }, summary, el("pre", "", whole));
 }
 

@@ -7,19 +7,23 @@ import { narrowed } from "./view.js";
 
 /** @import { Hold, Key, Machine, Pool } from "./types.js" */
 
+/** @param {Pool | undefined} pool */
+const hasTasks = (pool) => pool?.handler !== "gate";
+
 /** @param {Hold} hold */
 const left = ({ remaining_seconds }) => (remaining_seconds ? ` for ${time(remaining_seconds)} more` : "");
 
-/** Why the limit in force is what it is, unless a pause or a hold says so. @param {Pool} pool */
+/** Why the limit in force is what it is, unless a hold says so. @param {Pool} pool */
 function limitNote(pool) {
-  const { limit, workers, limited_by, adaptive, paused, hold } = pool;
-  if (paused || hold) return undefined;
+  const { limit, workers, limited_by, adaptive, hold } = pool;
+  if (hold) return undefined;
   const title = `Limit ${count(limit)} of ${count(workers)}`;
   if (limited_by && limited_by.owner !== "adaptive") {
     const { owner, reason } = limited_by;
     return note(isForcedDown(pool) ? "orange" : "blue", title, `set by the ${owner}${reason ? `: ${reason}` : ""}`);
   }
-  return adaptive && note("blue", title, `adaptive: ${adaptive.reason} (${time(adaptive.moved_seconds_ago)} ago)`);
+  const moved = adaptive?.moved_seconds_ago ? ` (${time(adaptive.moved_seconds_ago)} ago)` : "";
+  return adaptive && note("blue", title, `adaptive: ${adaptive.reason}${moved}`);
 }
 
 /** @param {Pool} pool */
@@ -38,9 +42,10 @@ function notes(pool) {
     ...(shared?.differences ?? []).map((text) => note("orange", "The machines differ", text)),
     pool.removed && note("orange", "Removed", fate),
     limitNote(pool),
-    setbacks && note("orange", "In the last 5 minutes", `${setbacks}. `, (failed || expired || dropped) > 0 && ended),
+    setbacks && note("orange", "In the last 5 minutes", `${setbacks}.`, (failed || expired || dropped) > 0 && hasTasks(pool) && ended),
     ...Object.entries(callbacks.failing).map(([callback, why]) => note("orange", `Callback ${callback} is failing`, why)),
     undelivered && note("blue", "Callbacks", undelivered + (callbacks.given_up ? `; see \`hotpool undelivered ${name}\`` : "")),
+    pool.gate && note("grey", `Gate on ${pool.gate}`, "Its requests count in the figures, but are not stored or listed."),
     ...pool.advice.map((text) => note("blue", "Advice", text)),
     ...pool.old_generations.map(({ generation, running, oldest_seconds }) => {
       return note("violet", "Draining", `generation ${generation}: ${count(running)} running, the oldest for ${time(oldest_seconds)}`);
@@ -85,6 +90,7 @@ export function showPool(name, pool) {
   show($("notes"), pool ? notes(pool) : [note("orange", "No such pool", "The file does not name it, or this token may not see it.")]);
   show($("figures"), pool ? figures(pool) : []);
   $("history").hidden = !pool;
+  $("list").hidden = !hasTasks(pool);
 
   const keys = new Map([...(pool?.held_keys ?? []), ...(pool?.keys ?? [])].map((key) => [key.key, key]));
   $("keys-card").hidden = !keys.size;

@@ -34,7 +34,7 @@ function row(task) {
   const tags = (task.labels ?? []).map((label) => searchLink("label", label, pool));
   if (task.key) tags.push(el("span", "", " key: ", searchLink("key", task.key, pool)));
   const lines = [
-    el("a", { class: "line input", href: link({ task: id }) }, input?.trim() || id),
+    el("a", { class: "line input", title: input ?? "", href: link({ task: id }) }, input?.trim() || id),
     el("p", "line", stateWord(task), why && ` ${why}`),
     el("p", "line quiet", `${when} · ${id} `, ...tags),
   ];
@@ -81,6 +81,7 @@ export function watchTasks(view, ended) {
     offerPage("newer", cursors.length > 0 && cursors.slice(0, -1));
     offerPage("older", next !== null && [...cursors, next]);
   };
+  $("list").ariaBusy = "true";
   show($("tasks"), []);
   show($("total"), ["Loading…"]);
   offerBulk(view);
@@ -92,6 +93,7 @@ export function watchTasks(view, ended) {
   void poll(ended, $("tasks-stale"), (signal) => readPage(view, cursors, signal), (page) => {
     // The tasks of this page and all after it have left the list.
     if (cursors.length && !page.tasks.length) return go({ pages: "" }, "replaceState");
+    $("list").ariaBusy = null;
     const isBehind = showRows($("tasks"), page.tasks.map(row));
     show($("total"), [total(view, cursors, page), isBehind && " · the rows hold still under the pointer"]);
     offerBulk(view, page.count);

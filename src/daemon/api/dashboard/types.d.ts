@@ -34,11 +34,12 @@ type Shared = {
 export type Pool = Load & {
   name: string;
   handler: string;
+  gate: string | null;
   generation: number;
   workers: number;
   limit: number;
   limited_by: { owner: string; reason: string | null } | null;
-  adaptive?: { reason: string; moved_seconds_ago: number } | null;
+  adaptive: { reason: string; moved_seconds_ago: number | null } | null;
   queue: number;
   caller_running: number;
   paused: boolean;
