@@ -1,12 +1,16 @@
 """An upstream loses nine tenths of its capacity, under clients that wait for one second."""
 
 import asyncio
+import gc
 import heapq
 import itertools
 import random
+import socket
 import statistics
 import time
-from contextlib import ExitStack, suppress
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import partial
 
 from proxies import Proxy, start
 
@@ -61,14 +65,12 @@ class Upstream:
 
 async def call(port: int) -> bool:
     """Whether a 200 came within the deadline. The client hangs up then."""
-    with suppress(TimeoutError, ConnectionError):
+    loop = asyncio.get_running_loop()
+    with socket.create_connection(("127.0.0.1", port)) as client, suppress(OSError):
+        client.sendall(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
+        client.setblocking(False)
         async with asyncio.timeout(DEADLINE):
-            reader, writer = await asyncio.open_connection("127.0.0.1", port)
-            try:
-                writer.write(b"GET / HTTP/1.1\r\nHost: localhost\r\n\r\n")
-                return (await reader.readline()).startswith(b"HTTP/1.1 200")
-            finally:
-                writer.close()
+            return (await loop.sock_recv(client, 4096)).startswith(b"HTTP/1.1 200")
     return False
 
 
@@ -82,28 +84,29 @@ async def night(upstream: Upstream, port: int, seed: int) -> list[float]:
         calls.append([])
         while (due := due + arrivals.expovariate(OFFERED)) < end:
             await asyncio.sleep(due - time.monotonic())
+            if time.monotonic() - due > DEADLINE / 4:
+                raise RuntimeError("the machine is too busy to keep the pace")
             calls[-1].append(asyncio.create_task(call(port)))
     return [sum(await asyncio.gather(*made)) / phase[0] for made, phase in zip(calls, PHASES)]
 
 
-async def together(proxies: list[Proxy], overhead: float, seed: int) -> list[list[float]]:
-    """Runs them all at once, each with an upstream of its own and the same arrivals."""
-    with ExitStack() as stack:
-        nights = []
-        for proxy in proxies:
-            upstream = Upstream(overhead)
-            listener = await asyncio.start_server(upstream.serve, "127.0.0.1", 0, backlog=1024)
-            stack.callback(listener.close)
-            server = stack.enter_context(start(proxy, listener.sockets[0].getsockname()[1], None))
-            nights.append(night(upstream, server.port, seed))
-        return await asyncio.gather(*nights)
+def run(overhead: float, seed: int, proxy: Proxy) -> list[float]:
+    async def main() -> list[float]:
+        upstream = Upstream(overhead)
+        listener = await asyncio.start_server(upstream.serve, "127.0.0.1", 0, backlog=1024)
+        with start(proxy, listener.sockets[0].getsockname()[1], None) as server:
+            return await night(upstream, server.port, seed)
+
+    # A collection would stall the clients and the upstream.
+    gc.disable()
+    return asyncio.run(main())
 
 
 def report(hotpool: str, rounds: int, wanted: str) -> None:
     proxies = [
         Proxy("hotpool, adaptive up to 200", hotpool, 200, adaptive=True),
         Proxy("the same, waits of 250 ms", hotpool, 200, adaptive=True, wait_ms=250),
-        Proxy("HAProxy, 40", "haproxy", HEALTHY_SLOTS),
+        Proxy("HAProxy, 40, abortonclose", "haproxy", HEALTHY_SLOTS),
         Proxy("HAProxy, 40, waits of 250 ms", "haproxy", HEALTHY_SLOTS, wait_ms=250),
         Proxy("HAProxy, 4, waits of 250 ms", "haproxy", INCIDENT_SLOTS, wait_ms=250),
         Proxy("nginx, no limit", "nginx", 0),
@@ -113,7 +116,9 @@ def report(hotpool: str, rounds: int, wanted: str) -> None:
             continue
         print(f"| Answers a second; the upstream {name} | Before | During | After |")
         print("|---|---|---|---|")
-        runs = [asyncio.run(together(proxies, overhead, seed)) for seed in range(rounds)]
+        # They all run at once, each with an upstream of its own and the same arrivals.
+        with ProcessPoolExecutor(len(proxies)) as pool:
+            runs = [list(pool.map(partial(run, overhead, seed), proxies)) for seed in range(rounds)]
         for proxy, figures in zip(proxies, zip(*runs)):
             cells = " | ".join(f"{statistics.median(phase):.1f}" for phase in zip(*figures))
             print(f"| {proxy.name} | {cells} |", flush=True)

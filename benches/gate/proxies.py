@@ -88,12 +88,14 @@ def start(proxy: Proxy, upstream: int, core: int | None, streams: bool = False) 
             proxy_set_header Connection ""; {unbuffered if streams else ""} }}"""
         started = nginx(around, within, core)
     elif proxy.program == "haproxy":
+        # abortonclose drops waiting clients that have left, but also frees the slots of those that
+        # run. With a short wait, HAProxy does better without it.
         config = f"""global
             maxconn 4000
         listen gate
             mode http
             bind 127.0.0.1:{port}
-            option abortonclose
+            {"" if wait else "option abortonclose"}
             http-reuse always
             timeout connect 5s
             timeout client 60s
