@@ -75,7 +75,7 @@ fn row(task: &Task) -> [String; 8] {
         term::age(task.accepted_at),
         cut(&task.labels.join(","), 60),
         without_middle(&term::line(task.input.as_deref().unwrap_or_default().trim_end())),
-        cut(&cause(task), 120),
+        cut(&cause(task), 160),
     ]
 }
 
@@ -90,12 +90,17 @@ fn without_middle(text: &str) -> String {
     chars[..START].iter().chain(&['…']).chain(&chars[chars.len() - END..]).collect()
 }
 
-/// An exit code alone does not say why, so the last line of stderr follows the error.
+/// An exit code alone does not say why. Some programs give the cause on their first line of stderr,
+/// and some on their last, so both follow the error.
 fn cause(task: &Task) -> String {
     let Some(error) = &task.error else { return String::new() };
     let lines = task.stderr.as_deref().unwrap_or_default().lines().map(str::trim);
-    match lines.rev().find(|line| !line.is_empty()).filter(|line| !error.contains(line)) {
-        Some(line) => format!("{error}: {line}"),
-        None => error.clone(),
+    let mut lines = lines.filter(|line| !line.is_empty() && !error.contains(line));
+    match (lines.next(), lines.next_back()) {
+        (Some(first), Some(last)) => {
+            format!("{error}: {} … {last}", console::truncate_str(first, 60, ""))
+        }
+        (Some(only), None) => format!("{error}: {only}"),
+        (None, _) => error.clone(),
     }
 }

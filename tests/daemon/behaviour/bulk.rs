@@ -109,7 +109,7 @@ fn a_retry_that_finds_no_room_says_how_many_are_left(backend: Backend) {
 }
 
 fn the_cli_alone_says_which_inputs_of_a_run_failed_and_reruns_only_those(backend: Backend) {
-    let script = r#"f=$(cat); echo "$f" >> runs; grep -q sound "$f" || { echo "$f: corrupt header" >&2; exit 1; }"#;
+    let script = r#"f=$(cat); echo "$f" >> runs; grep -q sound "$f" || { echo "$f: corrupt header" >&2; echo no images >&2; exit 1; }"#;
     let daemon =
         backend.start(&pool("workers = 2", &format!("command = ['sh', '-c', '{script}']")));
     let names = Vec::from_iter((0..30).map(|n| format!("image {n}.png")));
@@ -131,7 +131,7 @@ fn the_cli_alone_says_which_inputs_of_a_run_failed_and_reruns_only_those(backend
     let corrupt = ["image 17.png", "image 27.png", "image 7.png"];
     for name in corrupt {
         let row = listed.lines().find(|row| row.contains(&format!("  {name}  "))).expect(&listed);
-        assert!(row.ends_with("corrupt header"), "{row}");
+        assert!(row.ends_with("corrupt header … no images"), "{row}");
         daemon.write(name, "sound");
     }
     daemon.write("runs", "");
