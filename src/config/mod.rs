@@ -46,7 +46,7 @@ pub(crate) use text::{decode, head, open, unreadable};
 pub(crate) use {
     callback::CallbackSettings,
     gate::{GateSettings, Listen},
-    nats::NatsSettings,
+    nats::{NatsSettings, common_keys},
     placeholder::Placeholder,
     pool::{DEFAULT_TIMEOUT, HandlerKind, HandlerSettings},
     program::{ProcessSettings, Program, Rollout},

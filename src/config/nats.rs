@@ -125,3 +125,29 @@ pub(super) fn diff(old: Option<&NatsSettings>, new: Option<&NatsSettings>) -> Re
         _ => Err(Fault::needs_restart("nats")),
     }
 }
+
+/// The keys that ought to be alike on all machines of a shared pool, each with its value.
+#[cfg(feature = "daemon")]
+pub(crate) fn common_keys(
+    pool: &super::PoolSettings,
+    service: &super::ServiceSettings,
+    nats: &NatsSettings,
+) -> std::collections::BTreeMap<String, String> {
+    use super::change::Show;
+    macro_rules! shown {
+        ($($from:expr => $($key:ident),+;)+) => {
+            [$($((stringify!($key), $from.$key.show())),+),+]
+        };
+    }
+    let keys = shown! {
+        pool => total_workers, total_rate, max_payload;
+        pool.config => queue, schedule, classes, retries, backoff, timeout, queue_timeout;
+        service => retain;
+        nats => ack_wait, replicas;
+    };
+    let others = [
+        ("retain_size", indicatif::HumanBytes(service.retain_size).to_string()),
+        ("the handler", pool.handler.as_ref().map(|handler| handler.kind.key()).show()),
+    ];
+    keys.into_iter().chain(others).map(|(key, value)| (key.into(), value)).collect()
+}

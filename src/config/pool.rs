@@ -13,9 +13,9 @@ use super::machine::{Machine, Mode};
 use super::program::{self, CommandKeys, ProcessKeys, ProcessSettings, Program, ProgramKeys};
 use super::scheduling::{self, SchedulingKeys};
 use super::url::{self, UrlKeys, UrlSettings};
-use super::values::Size;
+use super::values::{Count, RateValue, Size};
 use crate::sched::HoldBy;
-use crate::{Config, WhenFull};
+use crate::{Config, Rate, WhenFull};
 
 const DEFAULT_MAX_BYTES: usize = 1 << 20;
 /// For `url` and for a gate.
@@ -43,6 +43,10 @@ keys! {
         shared: Option<bool>,
         /// A listener that passes HTTP requests to one upstream, under this pool's limits.
         gate: Option<GateTable>,
+        /// With shared, tasks that may run at once on all machines together. Default: no limit.
+        total_workers: Option<Count<0, { Config::MAX_WORKERS }>>,
+        /// With shared, how often tasks may start on all machines together. Default: no limit.
+        total_rate: Option<RateValue>,
     }
 }
 
@@ -96,6 +100,9 @@ pub struct PoolSettings {
     pub(crate) gate: Option<GateSettings>,
     /// Whether the backlog is in JetStream. If so, `[nats]` is present.
     pub(crate) shared: bool,
+    /// The limits on all machines together. Only a shared pool has them.
+    pub(crate) total_workers: Option<usize>,
+    pub(crate) total_rate: Option<Rate>,
     /// The largest payload, in bytes.
     pub(crate) max_payload: usize,
     /// Whether a task that succeeded keeps its payload.
@@ -197,6 +204,8 @@ pub(super) fn check(
         callbacks: BTreeMap::new(),
         gate: None,
         shared: false,
+        total_workers: None,
+        total_rate: None,
         max_payload: DEFAULT_MAX_BYTES,
         keep_payload: false,
         missing: None,
@@ -212,8 +221,16 @@ pub(super) fn check(
         // Each waiter holds a connection, and one full pool must not take them all.
         pool.config.max_waiters = around.max_connections.div_ceil(2);
     }
-    let CommonKeys { max_payload, max_output, keep_payload, callbacks, shared, gate } =
-        &table.common;
+    let CommonKeys {
+        max_payload,
+        max_output,
+        keep_payload,
+        callbacks,
+        shared,
+        total_workers,
+        total_rate,
+        gate,
+    } = &table.common;
     let bytes =
         |size: &Option<Size<_>>| size.as_ref().map_or(DEFAULT_MAX_BYTES, |size| size.0 as usize);
     let kind = handler(&table, written, &pool.config, machine)?;
@@ -237,8 +254,15 @@ pub(super) fn check(
     pool.max_payload = bytes(max_payload);
     pool.keep_payload = *keep_payload == Some(true);
     pool.shared = *shared == Some(true);
-    if pool.shared && pool.is_only_gate() {
-        return Err(Fault::new("shared", "is for tasks, and this pool has only a gate"));
+    pool.total_workers = total_workers.as_ref().map(|count| count.0);
+    pool.total_rate = total_rate.as_ref().map(|rate| rate.0);
+    if pool.total_rate.is_some_and(|rate| !rate.starts.is_normal() || rate.starts < 0.0) {
+        let cause = "is not above 0; to pause all machines, set total_workers to 0";
+        return Err(Fault::new("total_rate", cause));
+    }
+    let mut totals = ["total_workers", "total_rate"].into_iter();
+    if let Some(key) = totals.find(|key| written.contains_key(*key) && !pool.shared) {
+        return Err(Fault::new(key, "is a limit across machines, and needs shared = true"));
     }
     if pool.shared {
         check_shared(&pool.config, around.has_nats)?;
@@ -353,7 +377,7 @@ fn check_shared(config: &Config, has_nats: bool) -> Result<(), Fault> {
 pub fn diff(old: &PoolSettings, new: &PoolSettings) -> Vec<Change> {
     let mut changes = scheduling::diff(&old.config, &new.config);
     changes.extend(compare!(old, new, PoolSettings {
-        shown: shared, max_payload, keep_payload;
+        shown: shared, total_workers, total_rate, max_payload, keep_payload;
         hidden: callbacks;
         apart: config, handler, gate, missing;
     }));

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use super::dispatcher::Dispatcher;
 use crate::sched::OwnerId;
+#[cfg(feature = "daemon")]
+use crate::sched::{Allowed, Headroom};
 
 /// One owner's say in how many tasks a pool may start, from [`Pool::limiter`](crate::Pool::limiter).
 ///
@@ -46,6 +48,37 @@ impl Limiter {
         if let Some(pool) = self.pool.upgrade() {
             pool.turn(|state, _| state.sched.lift_key_holds());
         }
+    }
+
+    /// Sets the cap. With `allowed`, tasks also keep to that rate, and none starts after `until`. A
+    /// pool has room for only one such lease.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn lease(
+        &self,
+        cap: Option<usize>,
+        allowed: Option<Allowed>,
+        until: std::time::Instant,
+    ) {
+        // This clock is read after the pool's, so a pause between the two only shortens the lease.
+        let left = || until.saturating_duration_since(std::time::Instant::now());
+        if let Some(pool) = self.pool.upgrade() {
+            pool.turn(|state, _| state.sched.lease(self.id, cap, allowed, left()));
+        }
+    }
+
+    /// What the pool could use, and what the lease allows until `soon` from now.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn headroom(&self, soon: Duration) -> Headroom {
+        let pool = self.pool.upgrade();
+        let look =
+            |pool: Arc<Dispatcher>| pool.turn(|state, _| state.sched.headroom(self.id, soon));
+        pool.map(look).unwrap_or_default()
+    }
+
+    /// Whether both are on one pool.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn is_beside(&self, other: &Self) -> bool {
+        self.pool.ptr_eq(&other.pool)
     }
 
     /// Starts no task for this long. It replaces this owner's earlier hold, so zero lifts that.

@@ -58,6 +58,7 @@ impl<T> Sched<T> {
             && self.backlog.queued + self.backlog.blocked == 0
             && request.key.is_none()
             && self.bucket.is_none()
+            && self.lease.is_none()
             && self.held_until.is_none()
         {
             self.backlog.totals_of(id).accepted += 1;

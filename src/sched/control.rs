@@ -32,6 +32,7 @@ impl<T> Sched<T> {
     /// Lifts this owner's cap and hold for good.
     pub fn remove_owner(&mut self, owner: OwnerId) {
         self.limits.remove(owner);
+        self.lease.take_if(|lease| lease.owner == owner);
         self.apply_limits();
     }
 

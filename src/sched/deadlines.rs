@@ -17,6 +17,7 @@ impl<T> Sched<T> {
             && self.scheduled.is_empty()
             && self.held_until.is_none()
             && self.bucket.is_none()
+            && self.lease.is_none()
             && !self.backlog.has_key_deadline()
             && self.tuner.is_none()
             && self.waits.look_again.is_none();
@@ -31,6 +32,7 @@ impl<T> Sched<T> {
             self.stall_due(),
             self.scheduled.first_key_value().map(|((due, _), _)| *due),
             self.bucket.as_ref().and_then(|bucket| bucket.due()),
+            self.lease.as_ref().and_then(|lease| lease.due()),
             self.first_to_expire().map(|(at, _)| at),
             self.first_to_give_up().map(|(at, _)| at),
         ];

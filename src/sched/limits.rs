@@ -77,6 +77,13 @@ impl Limits {
         self.cap().map_or(workers, |(cap, _)| cap.min(workers))
     }
 
+    /// The lowest cap but for this owner's.
+    #[cfg(feature = "daemon")]
+    pub fn cap_beside(&self, id: OwnerId) -> Option<usize> {
+        let others = self.owners.iter().filter(|owner| owner.id != id);
+        others.filter_map(|owner| owner.cap).chain(self.paused.then_some(0)).min()
+    }
+
     /// The end of the latest hold that has yet to pass, and who set it.
     pub fn hold(&self, now: Time) -> Option<(Time, &'static str)> {
         let holds = self.owners.iter().filter_map(|owner| Some((owner.held_until?, owner.name)));

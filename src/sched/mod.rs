@@ -25,6 +25,9 @@ mod deadlines;
 mod entry;
 mod histogram;
 mod keys;
+mod lease;
+#[cfg(feature = "daemon")]
+mod leasing;
 mod limits;
 mod line;
 mod list;
@@ -48,6 +51,8 @@ pub use adaptive::{AdaptiveStats, Comparison, Feedback, LimitReason};
 pub use admit::{Patience, Request};
 pub use entry::{End, KeyLimit, Phase, Ticket};
 pub use histogram::Histogram;
+#[cfg(feature = "daemon")]
+pub use leasing::{Allowed, Headroom};
 pub use limits::OwnerId;
 #[cfg(feature = "serde")]
 pub use settings::HoldBy;

@@ -46,6 +46,16 @@ impl TokenBucket {
         (self.balance + now.since(self.at).as_secs_f64() * self.per_second).min(self.burst + slack)
     }
 
+    pub fn has_one(&self, now: Time) -> bool {
+        self.balance_at(now) >= 1.0 - ROUNDING
+    }
+
+    /// The starts that it allows from `now` until `soon` after.
+    #[cfg(feature = "daemon")]
+    pub fn starts_within(&self, now: Time, soon: Duration) -> usize {
+        (self.balance_at(now) + soon.as_secs_f64() * self.per_second) as usize
+    }
+
     /// Spends one start, if there is one to spend.
     pub fn take(&mut self, now: Time) -> bool {
         (self.balance, self.at) = (self.balance_at(now), now);

@@ -42,15 +42,22 @@ impl<T> Sched<T> {
         if self.config.queue_timeout.is_some() {
             self.expire();
         }
-        let mut awaited = false;
+        let (mut awaited, mut lease_awaited) = (false, false);
         while self.running < self.limit
             && self.backlog.queued + self.backlog.blocked > 0
             && !self.is_held()
             && let Some((id, choice)) = self.next_to_start()
         {
+            lease_awaited = self.lease.as_ref().is_some_and(|lease| !lease.allows(self.now));
+            if lease_awaited {
+                break;
+            }
             awaited = self.bucket.as_mut().is_some_and(|bucket| !bucket.take(self.now));
             if awaited {
                 break;
+            }
+            if let Some(lease) = &mut self.lease {
+                lease.spend(self.now);
             }
             let probe =
                 self.probe_depth.and_then(|depth| self.backlog.further_back(id, depth, self.now));
@@ -67,6 +74,9 @@ impl<T> Sched<T> {
         }
         if let Some(bucket) = &mut self.bucket {
             bucket.awaited = awaited;
+        }
+        if let Some(lease) = &mut self.lease {
+            lease.set_awaited(lease_awaited, self.now);
         }
     }
 

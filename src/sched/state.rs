@@ -8,6 +8,7 @@ use super::adaptive::Tuner;
 use super::backlog::Backlog;
 use super::cohort::Cohorts;
 use super::entry::{End, Entry, Phase, Ticket};
+use super::lease::Lease;
 use super::limits::Limits;
 use super::list::Id;
 use super::order::ClassOrder;
@@ -35,6 +36,7 @@ pub struct Sched<T> {
     pub(super) bucket: Option<TokenBucket>,
     /// Present while the pool is adaptive.
     pub(super) tuner: Option<Box<Tuner>>,
+    pub(super) lease: Option<Box<Lease>>,
     pub(super) caller_running: usize,
     pub(super) closed: bool,
     /// Set once it is closed for good, to the longest hold that its backlog still waits out.
@@ -63,6 +65,7 @@ impl<T> Sched<T> {
             limits: Limits::new(config.paused),
             held_until: None,
             probe_depth: None,
+            lease: None,
             bucket: TokenBucket::carry_over(None, &config, now),
             tuner: None,
             epoch: 0.0,

@@ -71,6 +71,8 @@ ready_timeout = "2s"
 [pools.c]
 workers = 1
 shared = true
+total_workers = 2
+total_rate = "5/s"
 url = "https://[::1]:8/x?y=z"
 headers = { Authorization = { file = "s", prefix = "Bearer " } }
 ca_file = "ca"

@@ -28,6 +28,7 @@ pub fn status(status: &mut Status, file: &reload::Status, scope: &Scope) {
         token_file,
         journal_error,
         journal_loss,
+        hidden_backlogs,
         config: ConfigStatus { path: _, path_base64: _, hash: _, error, reloads, pending, warnings },
         pools,
         orphaned,
@@ -45,6 +46,7 @@ pub fn status(status: &mut Status, file: &reload::Status, scope: &Scope) {
     *warnings = file.warnings.iter().filter(is_own).map(ToString::to_string).collect();
     pools.retain(|pool, _| scope.has_pool(pool));
     orphaned.retain(|orphaned| scope.has_pool(&orphaned.pool));
+    hidden_backlogs.retain(|notice| notice.split(' ').next().is_some_and(|p| scope.has_pool(p)));
     *token_file = None;
     let foreign_error = error.as_mut().filter(|_| file.error.iter().find(is_own).is_none());
     for cause in

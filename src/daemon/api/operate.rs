@@ -88,6 +88,7 @@ pub async fn status(api: Daemon, Request { caller, .. }: Request) -> Answer {
         log_lines_dropped: crate::daemon::stderr::dropped(),
         journal_error: api.engine.journal_error(),
         journal_loss: api.engine.journal_loss(),
+        hidden_backlogs: api.engine.hidden_backlogs(),
         config: ConfigStatus {
             path: file.path.display().to_string(),
             path_base64: base64(&file.path),

@@ -298,11 +298,57 @@ impl Retried {
 /// A backlog that several machines work on, at the last look.
 pub struct SharedBacklog {
     pub connected: bool,
+    /// Why tasks are refused or do not start, although there is a connection.
+    pub error: Option<String>,
     pub unfinished: u64,
     /// Those that no machine has taken.
     pub waiting: u64,
+    /// Those that have been set aside for a delay or a backoff.
+    pub scheduled: u64,
     /// This machine's submitters that wait for room in it.
     pub blocked: usize,
+    pub machines: MachineList,
+}
+
+impl SharedBacklog {
+    /// The name under which a pool is limited to its share of the totals.
+    pub const OWNER: &str = "share";
+}
+
+/// The machines that work on a shared backlog, and the limits on them all.
+#[derive(Default)]
+pub struct MachineList {
+    pub total_workers: Option<usize>,
+    /// Starts a second.
+    pub total_rate: Option<f64>,
+    /// Whether this machine starts nothing, since it has no word of its share.
+    pub lacks_lease: bool,
+    pub each: Vec<Machine>,
+    /// A sentence for each way in which their files differ.
+    pub differences: Vec<String>,
+}
+
+impl MachineList {
+    /// Why this machine's share is no larger.
+    pub fn limit_reason(&self) -> String {
+        if self.lacks_lease {
+            return "it has no word of its share, and starts nothing until it has".into();
+        }
+        let workers = self.total_workers.map(|workers| format!("total_workers is {workers}"));
+        let rate = self.total_rate.map(|rate| format!("total_rate is {rate}/s"));
+        Vec::from_iter(workers.into_iter().chain(rate)).join(" and ") + " for all machines"
+    }
+}
+
+pub struct Machine {
+    pub name: String,
+    pub is_this: bool,
+    pub workers: usize,
+    pub share: Option<usize>,
+    pub rate_share: Option<f64>,
+    pub running: usize,
+    /// For how long it has not reported, if that is too long.
+    pub silent: Option<Duration>,
 }
 
 #[derive(Clone, Copy, Default)]

@@ -19,6 +19,9 @@ pub trait Runner: Send + Sync {
     /// `None` once the pool has left the file and has nothing left to do.
     fn pool(&self, name: &str) -> Option<Pool>;
 
+    /// The same, even for a pool with only a gate, which runs no task but does obey limits.
+    fn pool_to_limit(&self, name: &str) -> Option<Pool>;
+
     /// Says whether a pool takes this new task, if it has room. `undelivered` counts the outcomes
     /// that wait for the task's callback.
     async fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()>;

@@ -14,6 +14,7 @@ mod lines;
 mod list;
 mod locate;
 mod logs;
+mod machines;
 mod options;
 mod outcomes;
 mod pause;

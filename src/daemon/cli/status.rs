@@ -9,6 +9,7 @@ use indicatif::HumanBytes;
 
 use super::client::{Client, segment};
 use super::exit::Exit;
+use super::machines;
 use super::options::GlobalOptions;
 use super::term;
 use crate::daemon::wire::{Adaptive, Key, Latency, LimitedBy, Pool, Status};
@@ -78,6 +79,8 @@ fn render(status: &Status) -> String {
     if let Some(loss) = &status.journal_loss {
         lines.push(alarm("UNFINISHED TASKS WERE LOST", loss));
     }
+    let hidden = status.hidden_backlogs.iter();
+    lines.extend(hidden.map(|notice| alarm("A SHARED BACKLOG IS OUT OF SIGHT", notice)));
     if status.stopping {
         lines.push(alarm(
             "STOPPING",
@@ -212,11 +215,7 @@ fn notes(pool: &Pool) -> Vec<String> {
         let (outcomes, name) = (term::count(callbacks.given_up, "outcome"), &pool.name);
         notes.push(format!("gave up on delivering {outcomes}; see `hotpool undelivered {name}`"));
     }
-    if let Some(shared) = &pool.shared {
-        let away = if shared.connected { "" } else { "; NATS CANNOT BE REACHED" };
-        let backlog = term::count(shared.backlog, "task");
-        notes.push(format!("shared backlog of {backlog}; workers and rate are per machine{away}"));
-    }
+    notes.extend(pool.shared.iter().flat_map(machines::notes));
     let counts = [
         (pool.scheduled as u64, "delayed or backing off"),
         (pool.blocked as u64, "waiting for room"),

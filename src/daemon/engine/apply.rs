@@ -160,6 +160,10 @@ impl Applier {
             resources.insert(name.to_owned(), Arc::new(Resources { handler, lasting }));
         }
 
+        if let Some(nats) = &self.backends.nats {
+            nats.reserve(new).await.map_err(|cause| Refusal { pool: None, cause })?;
+        }
+
         self.context.hide(&new.secret_variables);
         for (name, key, target, retries) in callbacks {
             outboxes.aim(name, key, target, retries);

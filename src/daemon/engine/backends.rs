@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::config::{PoolSettings, Settings};
 use crate::daemon::backend::journal::Journal;
-use crate::daemon::backend::nats::Nats;
+use crate::daemon::backend::nats::{HiddenBacklogs, Nats};
 use crate::daemon::backend::{Backend, Runner};
 use crate::daemon::task::{Result, TaskError, TaskId};
 
@@ -13,13 +13,19 @@ type Leg<'a> = (usize, &'a dyn Backend, Option<&'a str>);
 
 pub struct Backends {
     pub journal: Journal,
-    nats: Option<Nats>,
+    pub nats: Option<Nats>,
+    pub hidden: HiddenBacklogs,
 }
 
 impl Backends {
     pub async fn open(settings: &Settings, runner: Arc<dyn Runner>) -> anyhow::Result<Self> {
         let journal = Journal::open(settings, runner.clone()).await?;
-        Ok(Self { journal, nats: settings.nats.clone().map(|nats| Nats::open(nats, runner)) })
+        let state_dir = &settings.service.state_dir;
+        let nats = settings.nats.clone().map(|nats| Nats::open(nats, state_dir, runner));
+        let hidden =
+            if nats.is_none() { HiddenBacklogs::find(state_dir) } else { Default::default() };
+        hidden.notices().iter().for_each(|notice| tracing::error!("{notice}"));
+        Ok(Self { journal, nats, hidden })
     }
 
     /// In the order in which their tasks are listed.

@@ -118,6 +118,11 @@ impl Engine {
         self.backends.journal.loss()
     }
 
+    /// A sentence for each shared backlog that cannot be seen, since the file has lost `[nats]`.
+    pub fn hidden_backlogs(&self) -> Vec<String> {
+        self.backends.hidden.notices()
+    }
+
     /// Why the journal takes no new tasks, while it does not.
     pub fn journal_error(&self) -> Option<String> {
         self.backends.journal.error()

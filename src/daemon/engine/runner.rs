@@ -121,6 +121,10 @@ impl Runner for TaskRunner {
         member.map(|member| member.pool.clone())
     }
 
+    fn pool_to_limit(&self, name: &str) -> Option<Pool> {
+        self.pools.get(name).map(|member| member.pool.clone())
+    }
+
     async fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()> {
         let Member { settings, resources, .. } = &*self.open_member(pool)?;
         task.options.check()?;

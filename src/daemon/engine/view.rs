@@ -80,6 +80,7 @@ impl PoolView {
             HandlerStart::OWNER => {
                 self.trouble.clone().or(Some("workers are not ready yet".into()))
             }
+            SharedBacklog::OWNER => self.shared.as_ref().map(|it| it.machines.limit_reason()),
             _ => None,
         }
     }
@@ -97,6 +98,7 @@ impl PoolView {
         stats.totals.add(&self.lasting.requests.lock());
         if let Some(shared) = &self.shared {
             stats.queued += shared.waiting as usize;
+            stats.scheduled += shared.scheduled as usize;
             stats.blocked += shared.blocked;
         }
         stats

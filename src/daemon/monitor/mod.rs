@@ -3,6 +3,7 @@
 mod advice;
 mod keys;
 mod sample;
+mod shared;
 mod slowdown;
 mod trend;
 
@@ -19,8 +20,8 @@ use self::slowdown::Baseline;
 use self::trend::Trend;
 use super::engine::{Engine, PoolView};
 use super::wire::{
-    Adaptive, CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, Setbacks,
-    SharedStatus, Timestamp, Totals,
+    Adaptive, CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, Setbacks, Timestamp,
+    Totals,
 };
 use crate::Stats;
 
@@ -236,10 +237,7 @@ impl Monitor {
             held_keys: keys::describe(view, keys.held),
             key_count: keys.active_count,
             held_key_count: keys.held_count,
-            shared: view.shared.as_ref().map(|shared| SharedStatus {
-                connected: shared.connected,
-                backlog: shared.unfinished,
-            }),
+            shared: view.shared.as_ref().map(shared::describe),
             callbacks: CallbackStatus {
                 undelivered: view.undelivered.count,
                 undelivered_bytes: view.undelivered.bytes,

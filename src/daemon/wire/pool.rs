@@ -185,6 +185,35 @@ pub struct SharedStatus {
     pub connected: bool,
     /// Unfinished tasks on all machines, when last seen.
     pub backlog: u64,
+    /// Null unless tasks are refused or do not start although NATS answers, as when it is full.
+    pub error: Option<String>,
+    /// The limit on running tasks that is in force for all machines together, if any.
+    pub total_workers: Option<usize>,
+    /// The limit on starts a second that is in force for all machines together, if any.
+    pub total_rate: Option<f64>,
+    /// The daemons that work on the pool, by name.
+    #[serde(default)]
+    pub machines: Vec<Machine>,
+    /// A sentence for each way in which their files differ, from each other or from what NATS keeps.
+    #[serde(default)]
+    pub differences: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct Machine {
+    /// Its host name and the daemon's process id, such as `web1:4242`.
+    pub name: String,
+    /// Whether it is the daemon that answers.
+    pub this: bool,
+    /// Its own `workers`, or 0 while it is paused or stopping.
+    pub workers: usize,
+    /// Its share of `total_workers`; null if there is no such limit.
+    pub share: Option<usize>,
+    /// Its share of `total_rate`, in starts a second; null if there is no such limit.
+    pub rate_share: Option<f64>,
+    pub running: usize,
+    /// Null unless it has stopped reporting.
+    pub silent_seconds: Option<f64>,
 }
 
 /// Counts since the daemon started. Reloads do not reset them.

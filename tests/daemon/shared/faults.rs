@@ -209,11 +209,7 @@ fn a_task_whose_cancel_was_cut_short_never_runs() {
     // With deletes refused, a cancel stores the outcome and leaves the task's message.
     let mut config = nats.stream("hotpool~p~tasks")["config"].take();
     config["deny_delete"] = true.into();
-    tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let context = async_nats::jetstream::new(async_nats::connect(nats.urls()).await.unwrap());
-        let _: serde_json::Value =
-            context.request("STREAM.UPDATE.hotpool~p~tasks", &config).await.unwrap();
-    });
+    nats.call("STREAM.UPDATE.hotpool~p~tasks", &config);
     ids[10..].iter().for_each(|id| _ = daemon.delete(&format!("/v1/tasks/{id}")).expect(503));
     daemon.kill();
     daemon.write("pool.toml", file(&nats, &pool(1)));

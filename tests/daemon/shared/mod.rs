@@ -1,10 +1,17 @@
 //! Pools whose backlog is in NATS.
 
 mod budget;
+mod chaos;
 mod faults;
+mod files;
+mod hosts;
+mod limits;
 pub mod nats;
 mod order;
+mod servers;
+mod strays;
 mod tasks;
+mod totals;
 
 use serde_json::Value;
 
@@ -14,16 +21,35 @@ use crate::harness::Daemon;
 const TASKS: &str = "/v1/pools/p/tasks";
 
 impl Nats {
-    /// What JetStream says of a stream.
-    fn stream(&self, name: &str) -> Value {
-        tokio::runtime::Runtime::new().unwrap().block_on(async {
-            let context =
-                async_nats::jetstream::new(async_nats::connect(self.urls()).await.unwrap());
-            let nothing = serde_json::json!({});
-            context.request(format!("STREAM.INFO.{name}"), &nothing).await.unwrap_or_default()
+    /// Starts a lone server with a configuration file.
+    fn with_config(config: &str) -> Self {
+        let mut nats = Self::new(1);
+        std::fs::write(nats.dir.path().join("config"), config).unwrap();
+        nats.serve(0, &["-c", "config"]);
+        nats
+    }
+
+    fn connect<T>(&self, work: impl AsyncFnOnce(async_nats::Client) -> T) -> T {
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        runtime.block_on(async { work(async_nats::connect(self.urls()).await.unwrap()).await })
+    }
+
+    /// Calls JetStream's API. Null if there is no answer.
+    fn call(&self, subject: &str, body: &Value) -> Value {
+        self.connect(async |client| {
+            let context = async_nats::jetstream::new(client);
+            context.request(subject.to_owned(), body).await.unwrap_or_default()
         })
     }
+
+    /// What JetStream says of a stream.
+    fn stream(&self, name: &str) -> Value {
+        self.call(&format!("STREAM.INFO.{name}"), &serde_json::json!({}))
+    }
 }
+
+/// A `process` handler that answers at once with its payload.
+const QUICK: &str = r#"process = ["sh", "-c", '''echo {\"ready\":true}; exec sed -u 's/"payload"/"output"/; s/"attempt":[0-9]*,//' ''']"#;
 
 /// A file with the one shared pool `p`.
 fn file(nats: &Nats, pool: &str) -> String {
@@ -65,6 +91,8 @@ fn check_says_why_a_setting_cannot_be_shared() {
     for (bad, reason) in [
         (good.clone() + "per_key = 1", "two machines could run one key at once"),
         (good.clone() + "when_full = 'drop-oldest'", "never discards"),
+        (good.replace("shared = true", "total_workers = 2"), "needs shared = true"),
+        (good.clone() + "total_rate = '0/s'", "total_rate"),
         (good.replace("nats://", "nats://me:secret@"), "must not hold a user or a password"),
         (good.replace("ack_wait", "user = 'me'\nack_wait"), "needs password"),
         (good.replace("ack_wait", "password = 'secret'\nack_wait"), "nats.password"),

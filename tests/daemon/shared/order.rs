@@ -37,7 +37,10 @@ fn thousands_in_backoff_take_no_room_and_block_no_new_task() {
     let time = |name| humantime::parse_rfc3339(task[name].as_str().unwrap()).unwrap();
     assert!(time("started_at").duration_since(time("accepted_at")).unwrap().as_millis() >= 300);
     daemon.wait_pool("p", |pool| {
-        pool["totals"]["retried"] == 3000 && pool["shared"]["backlog"] == 3000
+        pool["totals"]["retried"] == 3000
+            && pool["shared"]["backlog"] == 3000
+            && pool["scheduled"] == 3000
+            && pool["queued"] == 0
     });
     let task = daemon.task(&ids[0]);
     assert_eq!([&task["state"], &task["error"]], ["scheduled", "no"]);

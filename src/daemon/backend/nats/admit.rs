@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 
 use super::backlog::Backlog;
+use super::connection::BULK;
 use super::notes::{KeyOwner, Note};
 use super::record::{HEAD_ROOM, Record, hex};
 use super::streams::{Counts, Stream, consumer_of};
@@ -132,6 +133,7 @@ impl Admission {
     async fn check(&self, task: &NewTask, most: &Result<usize>) -> Result<()> {
         let (backlog, size, most) = (&self.backlog, task.payload.len(), most.clone()?);
         let most = most.saturating_sub(task.options.most_label_bytes());
+        backlog.streams().connection.check_storage()?;
         backlog.runner.check(backlog.name(), task, backlog.undelivered().count).await?;
         if task.options.unique.is_some() {
             let why = "is shared, and unique cannot hold across machines; use a pool that is not";
@@ -159,13 +161,15 @@ impl Admission {
     }
 
     /// Queues a task that ended without success again. `None` if somebody else was first.
-    pub async fn retry(
-        &self,
-        Note { seq, mut record }: Note,
-        deadline: Deadline,
-    ) -> Result<Option<Task>> {
+    pub async fn retry(&self, note: Note, deadline: Deadline) -> Result<Option<Task>> {
         let (backlog, notes) = (&self.backlog, &self.backlog.notes);
         backlog.provide().await?;
+        if note.record.task.can_be_retried() {
+            // The next note would hide the outcome from whoever has yet to announce it.
+            notes.settle(&note).await?;
+        }
+        backlog.streams().connection.check_storage()?;
+        let Note { seq, mut record } = note;
         let Some(task) = record.task.revive(Timestamp::now()) else { return Ok(None) };
         (record.task, record.after, record.output) = (task, Some(seq), Default::default());
         let payload = Payload::Held(record.payload.clone());
@@ -201,7 +205,7 @@ impl Admission {
             let wanted = backlog.wanted.load_full();
             let own = timeouts[timeouts.len() - records.len()];
             let mut places = match self
-                .places(&wanted.pool.config, records.len(), (since, own), submitter)
+                .places(&wanted.pool.config, records.len().min(BULK.0), (since, own), submitter)
                 .await
             {
                 Ok(places) => places,
@@ -210,12 +214,15 @@ impl Admission {
                     break;
                 }
             };
+            let connection = &backlog.streams().connection;
+            let room = connection.room_to_send(places.count).await;
             let mut sent = Vec::with_capacity(places.count);
             for (mut record, payload) in records.drain(..places.count) {
                 record.limit = Some(places.limit);
                 let class = record.task.options.class.as_deref();
                 let consumer = consumer_of(&wanted.pool, class).to_owned();
                 let stored = async {
+                    connection.check_storage()?;
                     record.payload = payload.load().await?;
                     backlog.notes.enqueue(&consumer, &mut record).await
                 };
@@ -238,7 +245,7 @@ impl Admission {
                     }
                 }
             }
-            drop(places);
+            drop((places, room));
             let stored = void.iter().filter(|(number, _)| *number > 0);
             join_all(stored.map(|(number, _)| backlog.streams().delete(Stream::Tasks, *number)))
                 .await;

@@ -1,26 +1,23 @@
 //! One pool's backlog as this daemon knows it: its settings, its streams, and its latest counts.
 
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::{ArcSwap, ArcSwapOption};
 use parking_lot::Mutex;
+use tokio::sync::Notify;
 
 use super::connection::{PATIENCE, away};
 use super::notes::{CANCELLED, Notes};
+use super::provide;
+use super::remembered::{Memory, Remembered};
+use super::share::{Gauge, Identity, Share};
 use super::streams::{Counts, Stream, Streams};
-use crate::config::{PoolSettings, ServiceSettings};
+use super::wanted::Wanted;
 use crate::daemon::backend::interface::Undelivered;
 use crate::daemon::backend::runner::Runner;
 use crate::daemon::task::{Result, Timestamp};
-
-/// What this daemon's file says, or last said, of the pool.
-pub struct Wanted {
-    pub pool: PoolSettings,
-    pub service: ServiceSettings,
-    /// Whether the pool has left the file.
-    pub left: bool,
-}
 
 /// What this daemon knows of the room in the backlog.
 #[derive(Default)]
@@ -36,16 +33,41 @@ pub struct Capacity {
     pub blocked: usize,
 }
 
+/// What is amiss although NATS answers.
+#[derive(Clone, Default, PartialEq)]
+pub struct Troubles {
+    /// Why the table of machines could not be read or stored.
+    pub table: Option<String>,
+    /// Why the streams do not have the limits that the files ask for.
+    pub retention: Option<String>,
+}
+
+/// When a waiting task was last cancelled.
+#[derive(Default)]
+struct LastCancel {
+    /// By NATS's clock, with the connection over which that was looked up.
+    known: Option<(Timestamp, u64)>,
+    /// Counts the times that it was forgotten, each of which voids a look that is under way.
+    forgotten: u64,
+}
+
 pub struct Backlog {
     pub notes: Notes,
     pub runner: Arc<dyn Runner>,
     pub wanted: ArcSwap<Wanted>,
     pub consumers: ArcSwap<Vec<String>>,
     pub capacity: Mutex<Capacity>,
-    /// The outcomes that waited for the pool's callbacks at the last look.
-    undelivered: Mutex<Undelivered>,
-    /// When a waiting task was last cancelled, by NATS's clock, once that has been looked up.
-    last_cancel: Mutex<Option<Timestamp>>,
+    pub share: Share,
+    pub remembered: Remembered,
+    pub troubles: Mutex<Troubles>,
+    /// The messages that this daemon has in hand.
+    pub in_hand: Gauge,
+    /// Fires when this machine may have room for more tasks.
+    pub freed: Notify,
+    /// The stream of the callbacks at the last look.
+    callbacks: Mutex<Counts>,
+    last_cancel: Mutex<LastCancel>,
+    closed: AtomicBool,
     /// The settings that the streams were last made to fit, and over which connection, since NATS
     /// may come back without its data.
     provided: ArcSwapOption<(Arc<Wanted>, u64)>,
@@ -53,21 +75,55 @@ pub struct Backlog {
 }
 
 impl Backlog {
-    pub fn new(notes: Notes, runner: Arc<dyn Runner>, wanted: Wanted) -> Self {
-        let (consumers, capacity, undelivered, last_cancel, provided, providing) =
-            Default::default();
-        let wanted = ArcSwap::from_pointee(wanted);
-        Self {
+    pub fn new(notes: Notes, runner: Arc<dyn Runner>, wanted: Wanted, who: Identity) -> Self {
+        let remembered = Remembered::load(&wanted.service.state_dir, &notes.0.pool);
+        let backlog = Self {
             notes,
             runner,
-            wanted,
-            consumers,
-            capacity,
-            undelivered,
-            last_cancel,
-            provided,
-            providing,
-        }
+            wanted: ArcSwap::from_pointee(wanted),
+            consumers: Default::default(),
+            capacity: Default::default(),
+            share: Share::new(who, remembered.get().and_then(|memory| memory.totals)),
+            remembered,
+            troubles: Default::default(),
+            in_hand: Default::default(),
+            freed: Default::default(),
+            callbacks: Default::default(),
+            last_cancel: Default::default(),
+            closed: Default::default(),
+            provided: Default::default(),
+            providing: Default::default(),
+        };
+        backlog.follow_wanted();
+        backlog
+    }
+
+    pub fn reconfigure(&self, wanted: Wanted) {
+        self.wanted.store(Arc::new(wanted));
+        self.follow_wanted();
+    }
+
+    fn follow_wanted(&self) {
+        let wanted = self.wanted.load();
+        let file = wanted.file(&self.streams().connection.settings);
+        self.remembered.update(|memory| {
+            let memory = memory.or_else(|| wanted.is_shared().then(Memory::default));
+            memory.map(|it| Memory {
+                backlog: None,
+                retention: it.retention.max(file.retention),
+                ..it
+            })
+        });
+        self.share.reconfigure(file, self.runner.pool_to_limit(self.name()));
+    }
+
+    /// Follows the end of the last task that will run here.
+    pub fn close(&self) {
+        self.closed.store(true, Relaxed);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed.load(Relaxed)
     }
 
     pub fn streams(&self) -> &Streams {
@@ -84,22 +140,52 @@ impl Backlog {
     }
 
     pub fn undelivered(&self) -> Undelivered {
-        *self.undelivered.lock()
+        let counts = self.callbacks.lock();
+        Undelivered { count: counts.messages, bytes: counts.bytes }
+    }
+
+    /// The consumers of the tasks, or of the callbacks that this daemon's file names.
+    pub fn consumers_of(&self, stream: Stream) -> Vec<String> {
+        match stream {
+            Stream::Callbacks => self.wanted.load().pool.callbacks.keys().cloned().collect(),
+            _ => self.consumers.load().to_vec(),
+        }
+    }
+
+    /// The shortest and the longest `ack_wait` among those, at the last look.
+    pub fn ack_waits(&self, stream: Stream) -> (Duration, Duration) {
+        let (own, found) = match stream {
+            Stream::Callbacks => (self.ack_wait(), self.callbacks.lock().ack_waits),
+            _ => (self.ack_wait(), self.capacity.lock().counts.ack_waits),
+        };
+        found.unwrap_or((own, own))
+    }
+
+    fn ack_wait(&self) -> Duration {
+        self.streams().connection.settings.ack_wait
     }
 
     /// Whether a message stored at this time may belong to a task that was cancelled.
     pub fn may_be_cancelled(&self, published: Timestamp) -> bool {
-        self.last_cancel.lock().is_none_or(|last| published <= last)
+        let (known, present) = (self.last_cancel.lock().known, self.streams().connection.number());
+        known.is_none_or(|(last, connection)| published <= last || connection != present)
     }
 
     /// Has every message checked until the next look, since a cancel may have been marked.
     pub fn forget_last_cancel(&self) {
-        *self.last_cancel.lock() = None;
+        let mut last = self.last_cancel.lock();
+        (last.known, last.forgotten) = (None, last.forgotten + 1);
+    }
+
+    /// Whether this daemon shares the pool, or has yet to see the end of the backlog from when it
+    /// did. Any other has only a pool of the same name, and must leave the shared one alone.
+    pub fn is_ours(&self) -> bool {
+        self.remembered.get().is_some()
     }
 
     /// Whether it has tasks or is to get some. A pool that is no longer shared finishes its backlog.
     pub fn is_active(&self) -> bool {
-        self.wanted.load().pool.shared || self.unfinished() > 0
+        self.wanted.load().pool.shared || self.unfinished() > 0 && self.is_ours()
     }
 
     /// Whether NATS has, or is about to have, streams for this pool.
@@ -110,14 +196,14 @@ impl Backlog {
     /// Keeps the streams in shape and the counts fresh.
     pub async fn refresh(&self) -> Result<()> {
         let wanted = self.wanted.load_full();
-        let shared = wanted.pool.shared && !wanted.left;
+        let shared = wanted.is_shared();
         if shared {
             self.provide().await?;
         }
         let consumers = self.streams().consumers().await?;
         if shared && consumers.is_empty() {
             // Somebody has deleted the stream.
-            self.provided.store(None);
+            self.doubt_streams();
             self.provide().await?;
         } else {
             self.consumers.store(Arc::new(consumers));
@@ -125,16 +211,25 @@ impl Backlog {
         self.count().await?;
         // Outcomes may wait for a callback that the file no longer names.
         if self.exists() {
-            let counts = self.streams().count(Stream::Callbacks, &[]).await?;
-            *self.undelivered.lock() = Undelivered { count: counts.messages, bytes: counts.bytes };
+            let names = self.consumers_of(Stream::Callbacks);
+            let counts = self.streams().count(Stream::Callbacks, &names).await?;
+            *self.callbacks.lock() = counts;
+            let (forgotten, connection) =
+                (self.last_cancel.lock().forgotten, self.streams().connection.number());
             let mark = self.streams().last(Stream::Notes, CANCELLED).await?;
             let at = mark.map_or(SystemTime::UNIX_EPOCH, |mark| mark.time.into());
-            *self.last_cancel.lock() = Some(at.into());
+            let mut last = self.last_cancel.lock();
+            last.known = (last.forgotten == forgotten).then(|| (at.into(), connection));
         }
         Ok(())
     }
 
-    /// Makes the streams fit the settings, unless they do.
+    /// Has the next use of the streams make any that somebody has deleted.
+    pub fn doubt_streams(&self) {
+        self.provided.store(None);
+    }
+
+    /// Makes the streams and consumers that the settings need, unless they are known to exist.
     pub async fn provide(&self) -> Result<()> {
         let (streams, connection) = (self.streams(), &self.streams().connection);
         let fits = || {
@@ -150,7 +245,7 @@ impl Backlog {
         if !fits() {
             connection.client().await?;
             let (wanted, number) = (self.wanted.load_full(), connection.number());
-            streams.provide(&wanted.pool, &wanted.service).await?;
+            provide::provide(streams, &wanted.pool, wanted.retention(&connection.settings)).await?;
             self.consumers.store(Arc::new(streams.consumers().await?));
             self.count().await?;
             self.provided.store(Some(Arc::new((wanted, number))));

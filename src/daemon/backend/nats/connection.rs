@@ -1,16 +1,19 @@
 //! The connection to NATS, and sending over it.
 
+use std::error::Error;
 use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_nats::connection::State;
-use async_nats::jetstream::Context;
-use async_nats::jetstream::context::{ContextBuilder, PublishErrorKind};
+use async_nats::jetstream::context::{ContextBuilder, PublishError};
 use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::{self, Context, ErrorCode};
 use async_nats::{Client, ConnectOptions, Event};
 use bytes::Bytes;
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::NatsSettings;
@@ -21,18 +24,36 @@ pub const PATIENCE: Duration = Duration::from_secs(5);
 /// The wait before something that NATS did not do is tried again.
 pub const AGAIN: Duration = Duration::from_millis(250);
 
+/// The most tasks that are sent before any of their answers is awaited, and that are under way in
+/// all. The client has room for 5,000 answers, and frees a place only when its answer is awaited.
+pub const BULK: (usize, usize) = (1024, 4096);
+/// About the most bytes of stored messages that are asked for at once. NATS drops a client for
+/// which 64 MiB wait, and sends these in base64.
+const READ_BYTES: usize = 16 << 20;
+/// NATS's storage counts as full for this long after it has refused a write.
+const FULL: Duration = Duration::from_secs(3);
+
 pub struct Connection {
     pub settings: NatsSettings,
     connected: OnceLock<(Client, Context)>,
     /// Fires once the first try to connect has ended, either way.
     tried: CancellationToken,
+    bulk: Semaphore,
+    reads: Semaphore,
+    /// When NATS last refused a write for want of storage.
+    full_at: Mutex<Option<Instant>>,
+    /// Held for each write while storage is full. It counts the bytes of outcomes that have been
+    /// given up since that last helped.
+    pub freeing: tokio::sync::Mutex<u64>,
 }
 
 impl Connection {
     /// Connects in the background, for as long as it takes.
     pub fn open(settings: NatsSettings) -> Arc<Self> {
+        let (connected, tried, full_at, freeing) = Default::default();
+        let (bulk, reads) = (Semaphore::new(BULK.1), Semaphore::new(READ_BYTES));
         let connection =
-            Arc::new(Self { settings, connected: OnceLock::new(), tried: Default::default() });
+            Arc::new(Self { settings, connected, tried, bulk, reads, full_at, freeing });
         tokio::spawn(connection.clone().keep_trying());
         connection
     }
@@ -115,27 +136,58 @@ impl Connection {
         self.get().await.map(|(_, context)| context)
     }
 
+    /// Room to send so many tasks, at most `BULK.0`, and only then await their answers.
+    pub async fn room_to_send(&self, count: usize) -> SemaphorePermit<'_> {
+        self.bulk.acquire_many(count as u32).await.expect("it is never closed")
+    }
+
+    /// Room to read a stored message of any size.
+    pub async fn room_to_read(&self) -> Result<SemaphorePermit<'_>> {
+        let bytes = self.client().await?.max_payload().min(READ_BYTES) as u32;
+        Ok(self.reads.acquire_many(bytes).await.expect("it is never closed"))
+    }
+
+    pub fn since_full(&self) -> Option<Duration> {
+        self.full_at.lock().map(|at| at.elapsed())
+    }
+
+    /// Fails while NATS has no storage for new tasks.
+    pub fn check_storage(&self) -> Result<()> {
+        if self.since_full().is_some_and(|since| since < FULL) { Err(no_storage()) } else { Ok(()) }
+    }
+
     /// Sends a message to a stream, after any sent before. The second future gives its number
     /// once it is stored, or `None` if it expected another to be the last on its subject.
     pub async fn send(
-        &self,
+        self: &Arc<Self>,
         subject: String,
         message: PublishMessage,
     ) -> Result<impl Future<Output = Result<Option<u64>>> + use<>> {
         let stored = self.jetstream().await?.send_publish(subject, message).await.map_err(away)?;
+        let connection = self.clone();
         Ok(async move {
-            match stored.await {
-                Ok(ack) => Ok(Some(ack.sequence)),
-                Err(error) if error.kind() == PublishErrorKind::WrongLastSequence => Ok(None),
-                Err(error) => Err(away(error)),
-            }
+            stored.await.map(|ack| Some(ack.sequence)).or_else(|error| connection.refused(&error))
         })
     }
 
-    /// Stores a message if the last on its subject is number `last`, where 0 means none.
-    pub async fn swap(&self, subject: String, last: u64, body: Bytes) -> Result<Option<u64>> {
-        let message = PublishMessage::build().payload(body).expected_last_subject_sequence(last);
-        self.send(subject, message).await?.await
+    fn refused(&self, error: &PublishError) -> Result<Option<u64>> {
+        let cause = error.source().and_then(|cause| cause.downcast_ref::<jetstream::Error>());
+        match cause.map(jetstream::Error::kind) {
+            Some(ErrorCode::STREAM_WRONG_LAST_SEQUENCE) => Ok(None),
+            Some(
+                ErrorCode::STREAM_WRONG_LAST_SEQUENCE_CONSTANT
+                | ErrorCode::STREAM_DUPLICATE_MESSAGE_CONFLICT,
+            ) => Err(contended()),
+            Some(
+                ErrorCode::ACCOUNT_RESOURCES_EXCEEDED
+                | ErrorCode::INSUFFICIENT_RESOURCES
+                | ErrorCode::STORAGE_RESOURCES_EXCEEDED,
+            ) => {
+                *self.full_at.lock() = Some(Instant::now());
+                Err(no_storage())
+            }
+            _ => Err(away(error)),
+        }
     }
 
     /// Tells whoever listens now. Listeners also look for themselves, so a hint may be lost.
@@ -144,6 +196,18 @@ impl Connection {
             let _ = client.publish(subject, body).await;
         }
     }
+}
+
+pub fn no_storage() -> TaskError {
+    TaskError::Unavailable(
+        "NATS has reached the storage limit of its server or account, so new tasks are refused"
+            .into(),
+    )
+}
+
+/// From 2.11, a cluster refuses a write while an earlier one that it depends on is undecided.
+pub fn contended() -> TaskError {
+    away("an earlier write is still under way")
 }
 
 pub fn away(cause: impl Display) -> TaskError {

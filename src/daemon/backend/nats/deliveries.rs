@@ -78,7 +78,8 @@ impl Demand for Arc<Deliveries> {
     fn take(&self, lease: Lease) {
         let (deliveries, sending) = (self.clone(), self.sending.token());
         self.backlog.runner.shutdown().work.spawn(async move {
-            lease.answer(lease.keep_during(deliveries.send(&lease)).await).await;
+            let ack_waits = || deliveries.backlog.ack_waits(Stream::Callbacks);
+            lease.answer(lease.keep_during(ack_waits, deliveries.send(&lease)).await).await;
             drop(sending);
             deliveries.freed.notify_one();
         });

@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
+use async_nats::Subscriber;
 use async_nats::jetstream::AckKind;
-use futures_util::StreamExt;
+use futures_util::{FutureExt, StreamExt};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -17,6 +18,7 @@ use super::lease::Lease;
 use super::pulled::{PulledTask, SHORT};
 use super::puller::{Demand, Puller, Source};
 use super::record::Record;
+use super::shares::{RATE, UNLIMITED};
 use super::streams::Stream;
 use crate::daemon::task::{Result, TaskState, Timestamp};
 use crate::sched::Time;
@@ -34,7 +36,8 @@ const LOOK: (Duration, Duration) = (Duration::from_millis(10), Duration::from_mi
 pub struct Dispatcher {
     backlog: Arc<Backlog>,
     held: Mutex<Held>,
-    pub freed: Notify,
+    /// Word of cancels, which is read before each task is taken, so that no task overtakes it.
+    cancels: Mutex<Option<Subscriber>>,
     started: Instant,
 }
 
@@ -75,8 +78,9 @@ impl Drop for KeptWorker {
             Some(took) if took < SHORT => held.short_until = Some(Instant::now() + SHORT),
             Some(_) => {}
         }
+        self.dispatcher.count(&held);
         drop(held);
-        self.dispatcher.freed.notify_one();
+        self.dispatcher.backlog.freed.notify_one();
     }
 }
 
@@ -95,13 +99,27 @@ fn time(moment: SystemTime) -> Time {
 }
 
 impl Dispatcher {
-    pub fn start(backlog: &Arc<Backlog>) -> Arc<Self> {
-        let (held, freed) = Default::default();
+    pub fn start(backlog: &Arc<Backlog>) {
+        let (held, cancels) = Default::default();
         let dispatcher =
-            Arc::new(Self { backlog: backlog.clone(), held, freed, started: Instant::now() });
+            Arc::new(Self { backlog: backlog.clone(), held, cancels, started: Instant::now() });
         Puller::start(backlog, Stream::Tasks, dispatcher.clone());
-        tokio::spawn(dispatcher.clone().hear_cancels());
-        dispatcher
+        tokio::spawn(dispatcher.hear_cancels());
+    }
+
+    fn count(&self, held: &Held) {
+        self.backlog.share.busy.set(held.workers.values().sum());
+        self.backlog.share.pulled.set(held.messages.len());
+        self.backlog.in_hand.set(held.messages.len());
+    }
+
+    /// Takes in the word of cancels that has come. False if this daemon is not listening yet.
+    fn catch_up(&self) -> bool {
+        let Some(cancels) = &mut *self.cancels.lock() else { return false };
+        while let Some(Some(_)) = tokio::task::unconstrained(cancels.next()).now_or_never() {
+            self.backlog.forget_last_cancel();
+        }
+        true
     }
 
     async fn hear_cancels(self: Arc<Self>) {
@@ -109,9 +127,12 @@ impl Dispatcher {
         loop {
             if let Ok(client) = streams.connection.client().await
                 && let Ok(mut hints) = client.subscribe(streams.cancel_subject()).await
+                && let Ok(again) = client.subscribe(streams.cancel_subject()).await
             {
+                *self.cancels.lock() = Some(again);
+                self.backlog.forget_last_cancel();
                 while let Some(hint) = hints.next().await {
-                    self.backlog.forget_last_cancel();
+                    self.catch_up();
                     let seq = str::from_utf8(&hint.payload).ok().and_then(|text| text.parse().ok());
                     let nudge = seq.and_then(|seq| self.held.lock().messages.get(&seq).cloned());
                     nudge.inspect(|nudge| nudge.notify_one());
@@ -153,7 +174,9 @@ impl Dispatcher {
         let is_new = lease.deliveries == 1 && record.after.is_none();
         let mut pulled = PulledTask::new(backlog.clone(), record, nudge);
         if is_new {
-            let is_sure = !backlog.may_be_cancelled(lease.published);
+            let is_queued = matches!(pulled.record.task.state, TaskState::Queued { .. });
+            let is_sure =
+                is_queued && self.catch_up() && !backlog.may_be_cancelled(lease.published);
             pulled.short_until = self.held.lock().short_until.filter(|_| is_sure);
         } else {
             Box::pin(pulled.resume()).await?;
@@ -200,12 +223,21 @@ impl Demand for Arc<Dispatcher> {
     fn room(&self) -> usize {
         let (backlog, wanted) = (&self.backlog, self.backlog.wanted.load());
         let pool = backlog.runner.pool(backlog.name());
-        let Some(pool) = pool.filter(|_| backlog.is_active() && !wanted.left) else { return 0 };
+        let Some(pool) = pool.filter(|_| backlog.is_active() && wanted.runs_tasks()) else {
+            return 0;
+        };
+        let starts = backlog.share.starts();
         let (config, stats, mut held) = (&wanted.pool.config, pool.stats(), self.held.lock());
         let kept: usize = held.workers.values().sum();
         // The backlog from before `shared` changed goes first, on whichever side it is.
         let busy = if wanted.pool.shared { kept.max(stats.running + stats.queued) } else { kept };
         let free = stats.held_for.map_or(stats.limit, |_| 0).saturating_sub(busy);
+        let free = free.min(starts.saturating_sub(busy.saturating_sub(stats.running)));
+        // Requests that keep waiting at a gate would never leave a worker free, so tasks join their line.
+        let is_crowded = wanted.pool.gate.is_some() && stats.queued + stats.blocked > kept;
+        let in_line =
+            if is_crowded && stats.held_for.is_none() { stats.limit.div_ceil(2) } else { 0 };
+        let free = free.max(in_line.saturating_sub(kept));
         let room =
             free.min(MOST_UNREPORTED.saturating_sub(held.messages.len().saturating_sub(kept)));
         let now = Time::default() + self.started.elapsed();
@@ -217,8 +249,9 @@ impl Demand for Arc<Dispatcher> {
     }
 
     fn changed(&self) -> (&Notify, Duration) {
-        let has_rate = self.backlog.wanted.load().pool.config.rate.is_some();
-        (&self.freed, if has_rate { LOOK.0 } else { LOOK.1 })
+        let has_rate = self.backlog.wanted.load().pool.config.rate.is_some()
+            || self.backlog.share.member(|member| member.share[RATE] != UNLIMITED);
+        (&self.backlog.freed, if has_rate { LOOK.0 } else { LOOK.1 })
     }
 
     fn choose(&self, open: &[(usize, &Source)]) -> (usize, usize) {
@@ -266,12 +299,19 @@ impl Demand for Arc<Dispatcher> {
         choice.into_iter().for_each(|choice| held.order.started(choice));
         *held.workers.entry(class.class).or_default() += 1;
         held.starts.as_mut().map(|starts| starts.adjust(-1.0));
+        self.count(&held);
         drop(held);
         let (dispatcher, worker) =
             (self.clone(), KeptWorker { dispatcher: self.clone(), class, used_for: None });
         self.backlog.runner.shutdown().work.spawn(async move {
-            let answer = lease.keep_during(dispatcher.serve(&lease, worker, nudge)).await;
-            dispatcher.held.lock().messages.remove(&lease.seq);
+            let ack_waits = || dispatcher.backlog.ack_waits(Stream::Tasks);
+            let answer =
+                lease.keep_during(ack_waits, dispatcher.serve(&lease, worker, nudge)).await;
+            {
+                let mut held = dispatcher.held.lock();
+                held.messages.remove(&lease.seq);
+                dispatcher.count(&held);
+            }
             lease.answer(answer.unwrap_or(AckKind::Nak(Some(AGAIN)))).await;
         });
     }

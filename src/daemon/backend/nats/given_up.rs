@@ -18,7 +18,7 @@ pub async fn keep(streams: &Streams, what: &GivenUp, mut outcome: Record) -> Res
     body.push(b'\n');
     body.extend(outcome.as_note(streams.max_message().await?.saturating_sub(body.len())));
     let entry = PublishMessage::build().payload(body.into());
-    streams.connection.send(streams.subject(Stream::Notes, SUBJECT), entry).await?.await.map(drop)
+    streams.append((Stream::Notes, SUBJECT), entry).await
 }
 
 fn decode(body: Bytes) -> Option<(GivenUp, Bytes)> {
@@ -43,10 +43,6 @@ pub async fn resend(streams: &Streams, seq: u64) -> Result<bool> {
         return Ok(false);
     };
     let message = PublishMessage::build().payload(outcome).message_id(format!("{SUBJECT}.{seq}"));
-    streams
-        .connection
-        .send(streams.subject(Stream::Callbacks, &what.callback), message)
-        .await?
-        .await?;
+    streams.append((Stream::Callbacks, &what.callback), message).await?;
     streams.delete(Stream::Notes, seq).await.map(|()| true)
 }

@@ -12,7 +12,7 @@ use super::backlog::Backlog;
 use super::pulled::PulledTask;
 use crate::daemon::backend::runner::Runner;
 use crate::daemon::task::Timestamp;
-use crate::{Attempt, Error, Job, Pool, State, Verdict};
+use crate::{Attempt, Error, Job, Pool, State, Stats, Verdict};
 
 /// How long a task waits here for a worker that a hold or a shrink has taken since it was pulled.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -40,7 +40,12 @@ pub async fn run(
         }
         // The backlog of a pool that is no longer shared waits its turn among the new tasks.
         let settings = &backlog.wanted.load().pool;
-        if stopping.is_cancelled() || settings.shared || settings.config.is_paused() {
+        // So does a task among a gate's requests, for as long as those move.
+        let moves = || {
+            settings.gate.is_some()
+                && matches!(pool.stats(), Stats { limit: 1.., held_for: None, .. })
+        };
+        if stopping.is_cancelled() || settings.shared && !moves() || settings.config.is_paused() {
             // An attempt that has just begun ignores this.
             pool.cancel(ticket);
         }

@@ -30,13 +30,22 @@ impl Lease {
         }
     }
 
-    /// Keeps the message from other daemons until `work` has found the answer to it.
-    pub async fn keep_during<T>(&self, work: impl Future<Output = T>) -> T {
+    /// Keeps the message from other daemons until `work` has found the answer to it. `ack_waits`
+    /// gives the shortest and the longest that its consumer may have.
+    pub async fn keep_during<T>(
+        &self,
+        ack_waits: impl Fn() -> (Duration, Duration),
+        work: impl Future<Output = T>,
+    ) -> T {
+        let own = self.connection.settings.ack_wait;
         let renew = async {
             loop {
-                let period = (self.connection.settings.ack_wait / 5).min(Duration::from_secs(1));
-                tokio::time::sleep(period).await;
-                Box::pin(self.answer(AckKind::Progress)).await;
+                let theirs = ack_waits();
+                tokio::time::sleep((own.min(theirs.0) / 5).min(Duration::from_secs(1))).await;
+                // A refusal with a delay keeps the message for that long, whatever the consumer has.
+                let is_same = theirs == (own, own);
+                let renewal = if is_same { AckKind::Progress } else { AckKind::Nak(Some(own)) };
+                Box::pin(self.answer(renewal)).await;
             }
         };
         tokio::select! {

@@ -20,28 +20,44 @@ mod job;
 mod lease;
 mod list;
 mod live;
+mod machines;
 mod notes;
 mod pool;
+mod provide;
 mod pulled;
 mod puller;
 mod record;
+mod remembered;
+mod share;
+mod shares;
+mod status;
+mod storage;
 mod streams;
+mod sweep;
+mod upkeep;
+mod wanted;
 
 use std::collections::{BTreeMap, VecDeque};
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
-use futures_util::future::try_join_all;
+use futures_util::future::{join_all, try_join_all};
 use parking_lot::Mutex;
+use tokio::time::timeout;
 
-use self::backlog::{Backlog, Wanted};
+use self::backlog::Backlog;
 use self::connection::Connection;
 use self::notes::{Note, Notes, is_retained};
 use self::pool::NatsPool;
 use self::record::Record;
+pub use self::remembered::HiddenBacklogs;
+use self::share::Identity;
+use self::shares::Retention;
 use self::streams::Streams;
+use self::wanted::Wanted;
 use super::filter::{Count, Filter};
 use super::interface::{
     Backend, Cancelled, Deadline, Found, GivenUp, Page, READ_BYTES, Retried, Round, SharedBacklog,
@@ -55,7 +71,11 @@ use crate::daemon::task::{Result, Task, TaskError, TaskId};
 /// The most tasks that are read at once.
 const READ_AHEAD: usize = 32;
 
+/// How long a save waits to hear whether NATS takes its limits.
+const ASK: Duration = Duration::from_secs(3);
+
 pub struct Nats {
+    identity: Identity,
     connection: Arc<Connection>,
     runner: Arc<dyn Runner>,
     pools: Mutex<BTreeMap<String, Arc<NatsPool>>>,
@@ -64,9 +84,42 @@ pub struct Nats {
 
 impl Nats {
     /// Starts to connect, and does not wait for NATS.
-    pub fn open(settings: NatsSettings, runner: Arc<dyn Runner>) -> Self {
+    pub fn open(settings: NatsSettings, state_dir: &Path, runner: Arc<dyn Runner>) -> Self {
         let (pools, retain) = Default::default();
-        Self { connection: Connection::open(settings), runner, pools, retain }
+        let (identity, connection) = (Identity::new(state_dir), Connection::open(settings));
+        Self { identity, connection, runner, pools, retain }
+    }
+
+    /// Raises the streams' limits to what a save asks for. If NATS refuses one, it puts the others
+    /// back and gives the reason. If NATS is away the save goes ahead, and the limits follow.
+    pub async fn reserve(&self, settings: &Settings) -> Result<(), String> {
+        let mut raised = Vec::new();
+        let raise = async {
+            for (name, new) in settings.pools.iter().filter(|(_, new)| new.shared) {
+                let Ok(pool) = self.pool(name) else { continue };
+                let (old, nats) = (pool.backlog.wanted.load().clone(), &self.connection.settings);
+                let new =
+                    Wanted { pool: new.clone(), service: settings.service.clone(), left: false };
+                let (bytes, streams) = (new.retention(nats).bytes, self.notes(name).0);
+                if bytes <= old.retention(nats).bytes {
+                    continue;
+                }
+                let present = provide::retention(&streams).await?;
+                let Some(present) = present.filter(|it| it.bytes < bytes) else { continue };
+                let set = provide::set_retention(&streams, Retention { bytes, ..present }).await?;
+                if let Err(cause) = set {
+                    return Ok(Some(format!(
+                        "NATS refuses service.retain_size for {name}: {cause}"
+                    )));
+                }
+                raised.push((streams, present));
+            }
+            Result::<_>::Ok(None)
+        };
+        let Ok(Ok(Some(refusal))) = timeout(ASK, raise).await else { return Ok(()) };
+        let back = raised.iter().map(|(streams, before)| provide::set_retention(streams, *before));
+        let _ = timeout(ASK, join_all(back)).await;
+        Err(refusal)
     }
 
     fn pool(&self, name: &str) -> Result<Arc<NatsPool>> {
@@ -134,7 +187,8 @@ impl Backend for Nats {
             if let Some(pool) = pools.get(name) {
                 pool.reconfigure(wanted);
             } else {
-                let backlog = Backlog::new(self.notes(name), self.runner.clone(), wanted);
+                let (runner, identity) = (self.runner.clone(), self.identity.clone());
+                let backlog = Backlog::new(self.notes(name), runner, wanted, identity);
                 pools.insert(name.clone(), NatsPool::start(backlog));
             }
         }
@@ -278,10 +332,12 @@ impl Backend for Nats {
     }
 
     async fn close(&self) {
+        let pools = self.pools.lock().clone();
+        join_all(pools.values().map(|pool| pool.close())).await;
         if self.connection.is_connected()
             && let Ok(client) = self.connection.client().await
         {
-            let _ = tokio::time::timeout(Duration::from_secs(1), client.flush()).await;
+            let _ = timeout(Duration::from_secs(1), client.flush()).await;
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Reads and writes one pool's tasks in NATS. It keeps nothing in memory, so any daemon can.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_nats::jetstream::message::PublishMessage;
 use bytes::Bytes;
@@ -11,7 +11,7 @@ use super::connection::{AGAIN, away};
 use super::record::Record;
 use super::streams::{Stream, Streams};
 use crate::daemon::backend::interface::End;
-use crate::daemon::task::{Result, StateName, Task, TaskError, TaskId, Timestamp};
+use crate::daemon::task::{Result, StateName, Task, TaskError, TaskId, TaskState, Timestamp};
 
 /// The subject among the notes that lists failed tasks. No task's id is a single token.
 pub const FAILED: &str = "failed";
@@ -20,6 +20,9 @@ pub const FAILED: &str = "failed";
 pub const CANCELLED: &str = "cancelled";
 /// The shortest and longest wait between two looks at a task that somebody waits for.
 const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(2));
+
+/// How long a cancel waits for the daemon that has a task to say whether it has started it.
+const ANSWER: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Notes(pub Streams);
@@ -48,7 +51,7 @@ impl Notes {
     /// Adds a note, unless another has come since number `last`.
     pub async fn put(&self, record: &mut Record, last: u64) -> Result<Option<u64>> {
         let body = record.as_note(self.0.max_message().await?);
-        self.0.connection.swap(self.0.subject(Stream::Notes, &record.task.id.0), last, body).await
+        self.0.swap((Stream::Notes, &record.task.id.0), last, body).await
     }
 
     pub async fn message(&self, seq: u64) -> Result<Option<Record>> {
@@ -118,15 +121,49 @@ impl Notes {
         let once = |body| PublishMessage::build().payload(body).message_id(format!("{id}.{seq}"));
         if state.name() == StateName::Failed {
             let entry = once(format!("{seq} {id}").into());
-            streams.connection.send(streams.subject(Stream::Notes, FAILED), entry).await?.await?;
+            streams.append((Stream::Notes, FAILED), entry).await?;
         }
         if let Some(name) = &options.callback {
             let mut outcome = record.clone();
             outcome.payload = Bytes::new();
             let body = once(outcome.as_note(streams.max_message().await?));
-            streams.connection.send(streams.subject(Stream::Callbacks, name), body).await?.await?;
+            streams.append((Stream::Callbacks, name), body).await?;
         }
         Ok(())
+    }
+
+    /// Does what is left to do for an outcome whose writer may have been cut short.
+    pub async fn settle(&self, Note { seq, record }: &Note) -> Result<()> {
+        if self.message(record.message).await?.is_some_and(|it| it.task.id == record.task.id) {
+            self.announce(*seq, record).await?;
+            self.0.delete(Stream::Tasks, record.message).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether a task that has only its message turns out to have started. A short task starts
+    /// without a note, but not once its daemon has heard of a cancel.
+    async fn has_started_unnoted(&self, record: &Record) -> Result<bool> {
+        let hint = record.message.to_string().into();
+        self.0.connection.hint(self.0.cancel_subject(), hint).await;
+        let Some(message) = self.0.get(Stream::Tasks, record.message).await? else {
+            return Ok(true);
+        };
+        let consumer = message.subject.rsplit('.').next().unwrap_or_default();
+        let consumer = self.0.consumer(Stream::Tasks, consumer).await?;
+        if consumer.is_none_or(|consumer| consumer.delivered.stream_sequence < record.message) {
+            return Ok(false);
+        }
+        // There is no answer if its daemon has died, or has handed it back unseen.
+        let (began, mut pause) = (Instant::now(), LOOK.0);
+        while self.latest(&record.task.id).await?.is_none() {
+            if began.elapsed() > ANSWER {
+                return Ok(false);
+            }
+            tokio::time::sleep(pause).await;
+            pause = (2 * pause).min(AGAIN);
+        }
+        Ok(true)
     }
 
     /// Ends a waiting task, or tells the daemon that runs it to. Returns it if this call ended it.
@@ -146,8 +183,11 @@ impl Notes {
                     record.payload = message.map(|message| message.payload).unwrap_or_default();
                 }
                 if is_waiting {
-                    let mark = self.0.subject(Stream::Notes, CANCELLED);
-                    self.0.connection.send(mark, PublishMessage::build()).await?.await?;
+                    self.0.append((Stream::Notes, CANCELLED), PublishMessage::build()).await?;
+                }
+                let is_queued = matches!(record.task.state, TaskState::Queued { .. });
+                if seq == 0 && is_queued && self.has_started_unnoted(&record).await? {
+                    continue;
                 }
                 record.task.cancel(Timestamp::now());
                 let Some(written) = self.put(&mut record, seq).await? else { continue };
@@ -179,7 +219,7 @@ impl Notes {
                 return Ok(Some(owner).filter(|owner| owner.id != own.id));
             }
             let body = serde_json::to_vec(&own).expect("it is plain data").into();
-            if self.0.connection.swap(self.0.subject(Stream::Keys, key), 0, body).await?.is_some() {
+            if self.0.swap((Stream::Keys, key), 0, body).await?.is_some() {
                 return Ok(None);
             }
         }

@@ -1,77 +1,95 @@
 //! This machine's part in one pool.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::admit::Admission;
-use super::backlog::{Backlog, Wanted};
+use super::backlog::Backlog;
 use super::connection::AGAIN;
 use super::deliveries::Deliveries;
 use super::dispatch::Dispatcher;
-use super::live;
-use crate::daemon::backend::interface::SharedBacklog;
+use super::machines::Machines;
+use super::remembered::Memory;
+use super::streams::Stream;
+use super::upkeep::Upkeep;
+use super::wanted::Wanted;
+use super::{live, status, sweep};
+use crate::daemon::backend::interface::{MachineList, SharedBacklog};
 
 /// How often the backlog is counted, if it is shared or has tasks left, and if not.
 const LOOK: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
+
+/// Another machine's word on what it has in hand is up to about this many looks late.
+const LATE_LOOKS: usize = 4;
+/// The longest wait for the last count of the backlog, at a stop.
+const LAST_COUNT: Duration = Duration::from_secs(1);
+
+/// What the last looks at the backlog found.
+#[derive(Default)]
+struct Looks {
+    is_reachable: bool,
+    /// Why the last failed, although there is a connection.
+    error: Option<String>,
+    /// For each, the messages that had been taken and that no machine had in hand.
+    set_aside: VecDeque<u64>,
+    /// Whether a pool that is no longer shared had nothing left.
+    was_empty: bool,
+    logged: Vec<String>,
+}
 
 /// Every pool has one if NATS is configured, since a pool that is no longer shared still finishes
 /// its shared backlog.
 pub struct NatsPool {
     pub backlog: Arc<Backlog>,
     pub admission: Admission,
-    /// Whether the last look at the backlog succeeded.
-    reachable: AtomicBool,
+    machines: Arc<Machines>,
+    looks: Mutex<Looks>,
     reconfigured: Notify,
 }
 
 impl NatsPool {
     pub fn start(backlog: Backlog) -> Arc<Self> {
-        let (backlog, (reachable, reconfigured)) = (Arc::new(backlog), Default::default());
-        let admission = Admission::new(backlog.clone());
-        let pool = Arc::new(Self { backlog, admission, reachable, reconfigured });
+        let (backlog, (looks, reconfigured)) = (Arc::new(backlog), Default::default());
+        let (admission, machines) = (Admission::new(backlog.clone()), Machines::start(&backlog));
+        let pool = Arc::new(Self { backlog, admission, machines, looks, reconfigured });
         tokio::spawn(pool.clone().supervise());
         pool
     }
 
     pub fn reconfigure(&self, wanted: Wanted) {
-        self.backlog.wanted.store(Arc::new(wanted));
+        self.backlog.reconfigure(wanted);
+        self.machines.changed.notify_one();
         self.reconfigured.notify_one();
     }
 
     /// Keeps the backlog's counts fresh, and starts pulling once there is something to pull.
     async fn supervise(self: Arc<Self>) {
-        let (backlog, pool) = (&self.backlog, self.backlog.name());
-        let (mut logged, mut dispatcher, mut callbacks) = (None, None, BTreeSet::new());
+        let (backlog, mut is_started, mut callbacks) = (&self.backlog, false, BTreeSet::new());
         loop {
             let (looked, wanted) = (backlog.refresh().await, backlog.wanted.load_full());
-            self.reachable.store(looked.is_ok(), Relaxed);
             if looked.is_err() {
                 backlog.forget_last_cancel();
             }
             let pause = match (backlog.is_active(), &looked) {
                 (true, Err(_)) => AGAIN,
-                (false, Ok(())) => LOOK.1,
+                (false, Ok(())) if !backlog.is_ours() => LOOK.1,
                 _ => LOOK.0,
             };
-            // The connection logs its own absence.
-            let is_connected = backlog.streams().connection.is_connected();
-            let trouble = looked.err().filter(|_| wanted.pool.shared && is_connected);
-            if let Some(error) = trouble.as_ref().filter(|_| trouble != logged) {
-                tracing::warn!(pool, "{pool}: {error}");
+            self.note_look(looked.err().map(|error| error.to_string()));
+            if backlog.is_active() && !std::mem::replace(&mut is_started, true) {
+                Dispatcher::start(backlog);
+                tokio::spawn(live::serve(backlog.streams().clone(), backlog.runner.live()));
+                tokio::spawn(Upkeep::run(backlog.clone()));
+                tokio::spawn(sweep::keep_clear(backlog.clone(), Stream::Tasks));
+                tokio::spawn(sweep::keep_clear(backlog.clone(), Stream::Callbacks));
             }
-            logged = trouble;
-            if backlog.is_active() {
-                if dispatcher.is_none() {
-                    tokio::spawn(live::serve(backlog.streams().clone(), backlog.runner.live()));
-                }
-                dispatcher.get_or_insert_with(|| Dispatcher::start(backlog)).freed.notify_one();
-            }
-            if backlog.is_active() || backlog.undelivered().count > 0 {
+            backlog.freed.notify_one();
+            self.machines.changed.notify_one();
+            if backlog.is_active() || backlog.undelivered().count > 0 && backlog.is_ours() {
                 let names = wanted.pool.callbacks.keys();
                 for name in names.filter(|name| callbacks.insert(name.to_string())) {
                     Deliveries::start(backlog, name.clone());
@@ -81,15 +99,94 @@ impl NatsPool {
         }
     }
 
+    fn note_look(&self, error: Option<String>) {
+        let (backlog, pool, is_reachable) = (&self.backlog, self.backlog.name(), error.is_none());
+        let is_shared = backlog.wanted.load().is_shared();
+        let (counts, is_submitting) = {
+            let capacity = backlog.capacity.lock();
+            (capacity.counts, capacity.in_flight > 0 || capacity.blocked > 0)
+        };
+        let (in_others_hands, others) = {
+            let table = &backlog.share.coordinator.lock().table;
+            let others = table.machines.iter().filter(|(id, _)| **id != backlog.share.id);
+            others.fold((0, false), |(sum, _), (_, entry)| (sum + entry.load.pulled, true))
+        };
+        let is_empty = is_reachable && counts.messages + backlog.undelivered().count == 0;
+        let is_empty = is_empty && !is_shared && !is_submitting;
+        let was_empty = {
+            let mut looks = self.looks.lock();
+            // The connection logs its own absence.
+            let is_connected = backlog.streams().connection.is_connected();
+            looks.error = error.filter(|_| is_shared && is_connected);
+            looks.is_reachable = is_reachable;
+            let in_hand = backlog.in_hand.look() + in_others_hands;
+            looks.set_aside.push_front(counts.taken.saturating_sub(in_hand));
+            looks.set_aside.truncate(if others { LATE_LOOKS } else { 1 });
+            std::mem::replace(&mut looks.was_empty, is_empty)
+        };
+        self.remember(|memory| {
+            let has_returned = backlog.wanted.load().is_shared();
+            Some(memory).filter(|_| has_returned || !(is_empty && was_empty))
+        });
+        let found = Vec::from_iter(self.error().into_iter().chain(self.machine_list().differences));
+        let logged = std::mem::replace(&mut self.looks.lock().logged, found.clone());
+        for trouble in found.iter().filter(|trouble| !logged.contains(trouble)) {
+            tracing::warn!(pool, "{pool}: {trouble}");
+        }
+    }
+
+    /// Changes what is remembered of a pool that this daemon has shared, and brings it up to date.
+    fn remember(&self, change: impl FnOnce(Memory) -> Option<Memory>) {
+        let told = self.backlog.share.member(|member| member.told_totals());
+        let update = |memory: Memory| change(Memory { totals: told.or(memory.totals), ..memory });
+        self.backlog.remembered.update(|memory| memory.and_then(update));
+    }
+
+    /// Why tasks are refused or do not start, apart from the absence of NATS.
+    fn error(&self) -> Option<String> {
+        let storage = self.backlog.streams().connection.check_storage().err();
+        let storage = storage.filter(|_| self.backlog.is_active()).map(|error| error.to_string());
+        let table = self.backlog.troubles.lock().table.clone().filter(|_| self.backlog.is_active());
+        storage.or_else(|| self.looks.lock().error.clone()).or(table)
+    }
+
+    fn machine_list(&self) -> MachineList {
+        if !self.backlog.is_active() {
+            return MachineList::default();
+        }
+        let mut machines = status::machines(&self.backlog.share);
+        machines.differences.extend(self.backlog.troubles.lock().retention.clone());
+        machines
+    }
+
     /// `None` for a local pool with nothing left in NATS.
     pub fn status(&self) -> Option<SharedBacklog> {
-        let (is_active, capacity) = (self.backlog.is_active(), self.backlog.capacity.lock());
-        is_active.then(|| SharedBacklog {
-            connected: self.backlog.streams().connection.is_connected()
-                && self.reachable.load(Relaxed),
+        let backlog = Some(&self.backlog).filter(|backlog| backlog.is_active())?;
+        let (error, machines) = (self.error(), self.machine_list());
+        let (looks, capacity) = (self.looks.lock(), backlog.capacity.lock());
+        let set_aside = looks.set_aside.iter().min().copied().unwrap_or(0);
+        Some(SharedBacklog {
+            connected: backlog.streams().connection.is_connected() && looks.is_reachable,
+            error,
             unfinished: capacity.counts.messages,
-            waiting: capacity.counts.messages.saturating_sub(capacity.counts.taken),
+            waiting: capacity.counts.waiting(),
+            // NATS goes on counting a cancelled task as taken until its delay is over.
+            scheduled: set_aside.min(capacity.counts.messages),
             blocked: capacity.blocked,
+            machines,
         })
+    }
+
+    /// Gives up this machine's share, and remembers what it leaves behind.
+    pub async fn close(&self) {
+        let backlog = &self.backlog;
+        backlog.close();
+        if backlog.is_ours() {
+            let count = tokio::time::timeout(LAST_COUNT, backlog.count());
+            let (count, ()) = tokio::join!(count, self.machines.leave());
+            self.remember(|memory| {
+                Some(Memory { backlog: count.ok().and_then(Result::ok), ..memory })
+            });
+        }
     }
 }

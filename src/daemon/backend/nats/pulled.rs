@@ -20,6 +20,8 @@ use crate::daemon::task::{Result, Task, Timestamp};
 pub const SHORT: Duration = Duration::from_millis(100);
 /// How often a running task's note is read, in case word of a cancel was lost.
 const LOOK: Duration = Duration::from_secs(1);
+/// Under a total, a start that takes this long to note is given up.
+const LATE: Duration = Duration::from_secs(1);
 /// A task that took an idempotency key this much later found it expired, and is no rival.
 const RIVALRY: Duration = Duration::from_secs(3600);
 
@@ -79,6 +81,11 @@ impl PulledTask {
         matches!(self.noted, Noted::Nothing | Noted::Running)
     }
 
+    /// Whether the task has ended, or has passed to another message.
+    pub fn is_overtaken(&self) -> bool {
+        matches!(self.noted, Noted::Overtaken(_))
+    }
+
     /// The note's task, unless the note says that this message has nothing left to do.
     fn read(&mut self, note: Note) -> Option<Task> {
         if note.record.message != self.record.message || note.record.task.has_ended() {
@@ -129,7 +136,7 @@ impl PulledTask {
         }
     }
 
-    async fn try_report(&mut self, back_of: Option<&str>) -> Result<AckKind> {
+    async fn try_report(&mut self, mut back_of: Option<&str>) -> Result<AckKind> {
         let (seq, record) = loop {
             match &self.noted {
                 Noted::Ended => break (self.seen, &self.record),
@@ -138,9 +145,12 @@ impl PulledTask {
                 Noted::Nothing | Noted::Running => {}
             }
             match (self.record.task.state.wait(), back_of) {
-                (Some(_), Some(consumer)) if Box::pin(self.move_to_back(consumer)).await? => {
-                    return Ok(AckKind::Ack);
-                }
+                (Some(_), Some(consumer)) => match Box::pin(self.move_to_back(consumer)).await {
+                    Ok(true) => return Ok(AckKind::Ack),
+                    Ok(false) => {}
+                    // The backlog may have no room for a second message.
+                    Err(_) => back_of = None,
+                },
                 (Some(wait), None) if self.put().await? => {
                     let delay = Some(wait.left(Timestamp::now()));
                     return Ok(AckKind::Nak(delay.filter(|delay| !delay.is_zero())));
@@ -175,8 +185,12 @@ impl PulledTask {
 impl Handout for PulledTask {
     async fn started(&mut self, task: &Task) -> bool {
         self.record.task.state = task.state;
-        self.short_until.is_some_and(|until| Instant::now() < until)
-            || Box::pin(self.note_running()).await.is_ok() && self.is_wanted()
+        let began = Instant::now();
+        self.short_until.is_some_and(|until| began < until)
+            || Box::pin(self.note_running()).await.is_ok()
+                && self.is_wanted()
+                // Starts that NATS has held up would all reach the downstream at once.
+                && (began.elapsed() < LATE || !self.backlog.share.member(|it| it.is_limited()))
     }
 
     async fn cancelled(&mut self) {

@@ -1,27 +1,22 @@
-//! The streams and consumers of one pool: their names, how they are made, and how they are read.
+//! The streams and consumers of one pool: their names, and how they are read.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::jetstream::consumer::{self, AckPolicy};
+use async_nats::jetstream::consumer;
 use async_nats::jetstream::context::{ConsumerInfoErrorKind, GetStreamErrorKind};
 use async_nats::jetstream::message::StreamMessage;
 use async_nats::jetstream::response::Response;
-use async_nats::jetstream::stream::{
-    self, DiscardPolicy, RawMessageBuilder, RawMessageErrorKind, RetentionPolicy,
-};
+use async_nats::jetstream::stream::{self, RawMessageBuilder, RawMessageErrorKind};
 use async_nats::jetstream::{Error, ErrorCode};
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
 use serde::de::IgnoredAny;
 
 use super::connection::{Connection, away};
-use crate::config::{PoolSettings, ServiceSettings};
-use crate::daemon::task::{Idempotency, Result};
+use crate::config::PoolSettings;
+use crate::daemon::task::Result;
 use crate::{DEFAULT_CLASS, Schedule};
-
-/// NATS cannot add more than about this to today.
-const CENTURY: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
@@ -30,19 +25,25 @@ pub enum Stream {
     /// Notes on tasks, with a subject for each task, one that lists the failed, and one for
     /// deliveries that were given up.
     Notes,
-    /// Which task has each idempotency key.
+    /// Which task has each idempotency key, and the pool's spare bytes.
     Keys,
     /// Outcomes to deliver, with a subject and a consumer for each callback.
     Callbacks,
+    /// One record: the table of the machines and their shares.
+    Machines,
 }
 
 impl Stream {
+    pub const ALL: [Self; 5] =
+        [Self::Machines, Self::Keys, Self::Callbacks, Self::Tasks, Self::Notes];
+
     fn word(self) -> &'static str {
         match self {
             Self::Tasks => "tasks",
             Self::Notes => "notes",
             Self::Keys => "keys",
             Self::Callbacks => "callbacks",
+            Self::Machines => "machines",
         }
     }
 }
@@ -52,11 +53,21 @@ impl Stream {
 pub struct Counts {
     pub messages: u64,
     pub bytes: u64,
+    pub first: u64,
     pub last: u64,
     /// Messages that a daemon has taken: they run, are delayed or back off.
     pub taken: u64,
     /// No message above this one has been taken.
     pub last_taken: u64,
+    /// The shortest and the longest `ack_wait` among the consumers.
+    pub ack_waits: Option<(Duration, Duration)>,
+}
+
+impl Counts {
+    /// Messages that no daemon has taken.
+    pub fn waiting(&self) -> u64 {
+        self.messages.saturating_sub(self.taken)
+    }
 }
 
 /// The consumer that hands out a class. Under `fifo` one hands out all, to keep their order.
@@ -83,9 +94,14 @@ impl Streams {
         [&self.connection.settings.prefix, &self.pool, stream.word(), rest].join(".")
     }
 
+    /// A subject of the pool that no stream stores.
+    pub fn hint_subject(&self, rest: impl std::fmt::Display) -> String {
+        format!("{}.{}.{rest}", self.connection.settings.prefix, self.pool)
+    }
+
     /// Where the number of a cancelled task's message is announced.
     pub fn cancel_subject(&self) -> String {
-        format!("{}.{}.cancel.message", self.connection.settings.prefix, self.pool)
+        self.hint_subject("cancel.message")
     }
 
     /// NATS's own `max_payload`.
@@ -93,75 +109,11 @@ impl Streams {
         Ok(self.connection.client().await?.max_payload())
     }
 
-    /// Makes what is missing, and updates what differs.
-    pub async fn provide(&self, settings: &PoolSettings, service: &ServiceSettings) -> Result<()> {
-        // A note must outlive the backoff that it describes.
-        let backoff = settings.config.backoff.max.saturating_mul(2);
-        let age = service.retain.max(Idempotency::SHORTEST_MEMORY).max(backoff).min(CENTURY);
-        let bytes = service.retain_size.max(16 * self.max_message().await? as u64) as i64;
-        let streams = [Stream::Notes, Stream::Keys, Stream::Callbacks, Stream::Tasks];
-        try_join_all(streams.map(|stream| self.provide_stream(stream, age, bytes))).await?;
-        let classes = settings.config.classes.keys().map(String::as_str);
-        let classes = classes.filter(|class| {
-            *class != DEFAULT_CLASS && consumer_of(settings, Some(class)) == *class
-        });
-        let classes = classes.chain([DEFAULT_CLASS]).map(|class| (Stream::Tasks, class));
-        let callbacks = settings.callbacks.keys().map(|name| (Stream::Callbacks, name.as_str()));
-        let consumers = Vec::from_iter(classes.chain(callbacks));
-        try_join_all(consumers.iter().map(|(stream, name)| self.provide_consumer(*stream, name)))
-            .await?;
-        Ok(())
-    }
-
-    async fn provide_stream(&self, stream: Stream, age: Duration, bytes: i64) -> Result<()> {
-        let found = self.info(stream).await?.map(|info| info.config);
-        let clustered = self.connection.client().await?.server_info().cluster.is_some();
-        let mut config = found.clone().unwrap_or_else(|| stream::Config {
-            name: self.name(stream),
-            subjects: vec![self.subject(stream, ">")],
-            num_replicas: if clustered { 3 } else { 1 },
-            ..Default::default()
-        });
-        config.num_replicas = self.connection.settings.replicas.unwrap_or(config.num_replicas);
-        match stream {
-            Stream::Notes => (config.max_age, config.max_bytes) = (age, bytes),
-            Stream::Keys => (config.max_age, config.max_messages) = (age, Idempotency::MOST_KEYS),
-            // No limit on a work queue: NATS would meet a lower one by discarding the oldest tasks.
-            Stream::Tasks | Stream::Callbacks => {
-                (config.retention, config.discard) =
-                    (RetentionPolicy::WorkQueue, DiscardPolicy::New)
-            }
-        }
-        let jetstream = self.connection.jetstream().await?;
-        match found {
-            None => jetstream.create_stream(config).await.map(drop).map_err(away),
-            Some(found) if found == config => Ok(()),
-            Some(_) => jetstream.update_stream(config).await.map(drop).map_err(away),
-        }
-    }
-
-    async fn provide_consumer(&self, stream: Stream, name: &str) -> Result<()> {
-        let found = self.consumer(stream, name).await?.map(|info| info.config);
-        let mut config = found.clone().unwrap_or_else(|| consumer::Config {
-            durable_name: Some(name.into()),
-            filter_subject: self.subject(stream, name),
-            ack_policy: AckPolicy::Explicit,
-            max_waiting: 65_536,
-            ..Default::default()
-        });
-        // Without a limit on pending acknowledgements, since each task in backoff is one.
-        (config.ack_wait, config.max_ack_pending) = (self.connection.settings.ack_wait, -1);
-        if found.as_ref() != Some(&config) {
-            self.handle(stream).await?.create_consumer(config).await.map_err(away)?;
-        }
-        Ok(())
-    }
-
-    async fn handle(&self, stream: Stream) -> Result<stream::Stream<()>> {
+    pub async fn handle(&self, stream: Stream) -> Result<stream::Stream<()>> {
         self.connection.jetstream().await?.get_stream_no_info(self.name(stream)).await.map_err(away)
     }
 
-    async fn info(&self, stream: Stream) -> Result<Option<stream::Info>> {
+    pub async fn info(&self, stream: Stream) -> Result<Option<stream::Info>> {
         match self.connection.jetstream().await?.get_stream(self.name(stream)).await {
             Ok(stream) => Ok(Some(stream.cached_info().clone())),
             Err(error) => match error.kind() {
@@ -171,12 +123,22 @@ impl Streams {
         }
     }
 
-    async fn consumer(&self, stream: Stream, name: &str) -> Result<Option<consumer::Info>> {
+    pub async fn consumer(&self, stream: Stream, name: &str) -> Result<Option<consumer::Info>> {
         use ConsumerInfoErrorKind::{NotFound, StreamNotFound};
         match self.handle(stream).await?.consumer_info(name).await {
             Err(error) if matches!(error.kind(), NotFound | StreamNotFound) => Ok(None),
             info => info.map(Some).map_err(away),
         }
+    }
+
+    /// Those of the named consumers that exist.
+    pub async fn consumer_infos(
+        &self,
+        stream: Stream,
+        names: &[String],
+    ) -> Result<Vec<consumer::Info>> {
+        let infos = try_join_all(names.iter().map(|name| self.consumer(stream, name))).await?;
+        Ok(infos.into_iter().flatten().collect())
     }
 
     /// The backlog's consumers, even of classes that only another machine's file still names.
@@ -196,11 +158,14 @@ impl Streams {
         let mut counts = Counts {
             messages: state.messages,
             bytes: state.bytes,
+            first: state.first_sequence,
             last: state.last_sequence,
             ..Counts::default()
         };
-        let infos = try_join_all(consumers.iter().map(|name| self.consumer(stream, name))).await?;
-        for info in infos.iter().flatten() {
+        for info in self.consumer_infos(stream, consumers).await? {
+            let ack_wait = info.config.ack_wait;
+            let (shortest, longest) = counts.ack_waits.unwrap_or((ack_wait, ack_wait));
+            counts.ack_waits = Some((shortest.min(ack_wait), longest.max(ack_wait)));
             counts.taken += info.num_ack_pending as u64;
             counts.last_taken = counts.last_taken.max(info.delivered.stream_sequence);
         }
@@ -213,6 +178,9 @@ impl Streams {
         stream: Stream,
         which: impl FnOnce(RawMessageBuilder) -> RawMessageBuilder,
     ) -> Result<Option<StreamMessage>> {
+        // A key's record is small, and a batch reads a thousand at once.
+        let _room =
+            if stream == Stream::Keys { None } else { Some(self.connection.room_to_read().await?) };
         match which(self.handle(stream).await?.raw_message_builder()).send().await {
             Ok(message) => Ok(Some(message)),
             Err(error) => match error.kind() {

@@ -1,0 +1,51 @@
+//! The lines of `hotpool status` on a shared pool and its machines.
+
+use super::term;
+use crate::daemon::wire::{Machine, SharedStatus};
+
+/// The most machines that get a line each.
+const MOST_LISTED: usize = 20;
+
+pub fn notes(shared: &SharedStatus) -> Vec<String> {
+    let running: usize = shared.machines.iter().map(|machine| machine.running).sum();
+    let workers = shared.total_workers.map(|total| format!("{running}/{total} running in all"));
+    let rate = shared.total_rate.map(|total| format!("total_rate {}", per_second(total)));
+    let limits = match Vec::from_iter(workers.into_iter().chain(rate)) {
+        totals if totals.is_empty() => "workers and rate are per machine".into(),
+        totals => totals.join(", "),
+    };
+    let away = if shared.connected { "" } else { "; NATS CANNOT BE REACHED" };
+    let backlog = term::count(shared.backlog, "task");
+    let mut notes = vec![format!("shared backlog of {backlog}; {limits}{away}")];
+    notes.extend(shared.error.iter().map(|error| format!("FAILING: {error}")));
+    let mut machines = Vec::from_iter(&shared.machines);
+    machines.sort_by_key(|machine| (!machine.this, machine.silent_seconds.is_none()));
+    notes.extend(machines.iter().take(MOST_LISTED).map(|machine| line(machine)));
+    let more = machines.len().saturating_sub(MOST_LISTED);
+    notes.extend((more > 0).then(|| format!("  and {more} more; --json lists them all")));
+    notes.extend(shared.differences.iter().map(|what| format!("SETTINGS DIFFER: {what}")));
+    notes
+}
+
+fn line(machine: &Machine) -> String {
+    let Machine { name, running, workers, .. } = machine;
+    let this = if machine.this { " (this one)" } else { "" };
+    let share = machine.share.map(|share| share.to_string());
+    let share = Vec::from_iter(share.into_iter().chain(machine.rate_share.map(per_second)));
+    let share =
+        if share.is_empty() { String::new() } else { format!(", share {}", share.join(" and ")) };
+    let silent = machine.silent_seconds.map(|time| format!("; SILENT for {}", term::seconds(time)));
+    format!(
+        "  {name}{this}: {running} running{share}, workers {workers}{}",
+        silent.unwrap_or_default()
+    )
+}
+
+fn per_second(rate: f64) -> String {
+    let (count, unit) = match rate {
+        0.0 | 1.0.. => (rate, "s"),
+        _ if rate * 60.0 >= 1.0 => (rate * 60.0, "m"),
+        _ => (rate * 3600.0, "h"),
+    };
+    format!("{}/{unit}", (count * 100.0).round() / 100.0)
+}

@@ -1,0 +1,102 @@
+//! Machines whose files differ, and files that change between two starts.
+
+use serde_json::json;
+
+use super::{Nats, batch, drain, file, join, wait_connected};
+use crate::behaviour::backend::between;
+use crate::harness::{Daemon, GATED, wait_until};
+
+const CAT: &str = "workers = 1\ncommand = ['cat']\n";
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_local_pool_never_runs_the_tasks_of_a_shared_one_of_its_name() {
+    let nats = Nats::start(1);
+    let shared = join(&nats, &format!("workers = 1\n{GATED}"));
+    let ids = batch(&shared, (0..10).map(|n| json!({ "payload": n.to_string() })));
+    let pools = "[pools.p]\nworkers = 4\ncommand = ['echo', 'wrong']\n[pools.q]\nshared = true\n";
+    let local = Daemon::start(&format!("{}{pools}{CAT}", nats.table()));
+    // By the time that it lists the shared tasks and has run one elsewhere, it has seen them.
+    wait_until("the list", || local.get("/v1/tasks?pool=p").json()["tasks"][9].is_object());
+    assert_eq!(local.wait(&local.submit("q", "x"))["state"], "succeeded");
+    shared.write("gate", "");
+    for (number, id) in ids.iter().enumerate() {
+        shared.wait(id);
+        assert_eq!(shared.output(id), number.to_string());
+    }
+    assert!(local.pool("p")["shared"].is_null());
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_lower_retain_size_deletes_nothing_until_the_last_file_is_lowered() {
+    let nats = Nats::start(1);
+    let sized = |size: &str| format!("[service]\nretain_size = '{size}'\n{}", file(&nats, CAT));
+    let limit = || nats.stream("hotpool~p~notes")["config"]["max_bytes"].take();
+    let says = |daemon: &Daemon, text: &str| {
+        daemon.wait_pool("p", |pool| pool["shared"]["differences"].to_string().contains(text));
+    };
+    let mut large = Daemon::start(&sized("64MiB"));
+    wait_connected(&large);
+    let stray = Daemon::start(&sized("20MiB"));
+    says(&large, "retain_size is 20.00 MiB on ");
+    assert!(stray.cli(&["status"]).ok().contains("SETTINGS DIFFER: retain_size is"));
+    assert!(large.stop().success());
+    says(&stray, "more than any running machine's");
+    assert_eq!(limit(), 64 << 20);
+
+    large.write("pool.toml", sized("32MiB"));
+    large.serve();
+    wait_until("the limit to fall", || limit() == 32 << 20);
+    stray.reconfigure(&sized("48MiB")).expect(200);
+    assert_eq!(limit(), 48 << 20);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_file_that_loses_its_nats_table_is_told_of_the_backlog_it_hides() {
+    let nats = Nats::start(1);
+    let mut daemon = join(&nats, "workers = 0\ncommand = ['cat']");
+    batch(&daemon, (0..3).map(|_| json!({ "payload": "x" })));
+    let restart = |daemon: &mut Daemon, file: &str| {
+        assert!(daemon.stop().success());
+        daemon.write("pool.toml", file);
+        daemon.serve();
+    };
+    restart(&mut daemon, &format!("[pools.p]\n{CAT}"));
+    daemon.wait_log("p had a backlog of 3 in NATS");
+    assert!(daemon.cli(&["status"]).ok().contains("A SHARED BACKLOG IS OUT OF SIGHT"));
+    restart(&mut daemon, &file(&nats, CAT));
+    wait_connected(&daemon);
+    drain(&daemon);
+    restart(&mut daemon, &format!("[pools.p]\n{CAT}"));
+    assert_eq!(daemon.status()["hidden_backlogs"], json!([]));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_raised_ack_wait_lengthens_no_delay_and_holds_at_once() {
+    let nats = Nats::start(1);
+    let pool = file(&nats, &format!("workers = 2\n{GATED}"));
+    let ack_wait = || {
+        let info = nats.connect(async |client| {
+            let context = async_nats::jetstream::new(client);
+            context.get_stream("hotpool~p~tasks").await.unwrap().consumer_info("default").await
+        });
+        info.unwrap().config.ack_wait.as_secs()
+    };
+    let mut daemon = Daemon::start(&pool);
+    let id = daemon.submit_with("p", "delay=4s", "delayed");
+    daemon.wait_pool("p", |pool| pool["scheduled"] == 1 && pool["queued"] == 0);
+    assert!(daemon.stop().success());
+    daemon.write("pool.toml", pool.replace("'2s'", "'1h'"));
+    daemon.serve();
+    let long = daemon.submit("p", "long");
+    daemon.wait_started(2);
+    daemon.write("gate", "");
+    let task = daemon.wait(&id);
+    assert!(between(&task["accepted_at"], &task["started_at"]).as_secs() >= 4);
+    assert_eq!(daemon.wait(&long)["attempts"], 1);
+    assert_eq!(daemon.wait_started(2).len(), 2);
+    wait_until("the consumer to follow", || ack_wait() == 3600);
+}

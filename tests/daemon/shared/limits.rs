@@ -1,0 +1,144 @@
+//! The limits of NATS and of its client.
+
+use serde_json::{Value, json};
+
+use super::{Nats, QUICK, TASKS, batch, drain, file, join, wait_connected};
+use crate::harness::{Daemon, wait_until};
+
+const SMALL: &str = "[service]\nretain_size = '16MiB'\n";
+
+/// A server whose clients all land in one account with these limits.
+fn with_account(limits: &str) -> Nats {
+    Nats::with_config(&format!(
+        "accounts {{ A {{ jetstream {{ {limits} }}, users [{{ user: a, password: a }}] }} }}\n\
+         no_auth_user: a"
+    ))
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn many_large_batches_at_once_all_finish() {
+    let nats = Nats::start(1);
+    let daemon = join(&nats, "workers = 0\nqueue = 20000\ncommand = ['cat']");
+    std::thread::scope(|scope| {
+        for _ in 0..16 {
+            scope.spawn(|| batch(&daemon, (0..1000).map(|_| json!({ "payload": "x" }))));
+        }
+    });
+    daemon.wait_pool("p", |pool| pool["queued"] == 16_000);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn keyed_submits_that_race_their_own_workers_on_a_cluster_are_all_accepted() {
+    let nats = Nats::start(3);
+    let daemon = join(&nats, &format!("workers = 4\n{QUICK}"));
+    for number in 0..300 {
+        daemon.request("POST", TASKS, &[("idempotency-key", &number.to_string())], "x").expect(202);
+    }
+    drain(&daemon);
+    daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 300);
+}
+
+/// Fills NATS with tasks, and sees that they can still be cancelled and run.
+fn a_full_nats_refuses_new_tasks_and_drains(nats: &Nats, handler: &str) -> Vec<Value> {
+    let pool =
+        |workers| format!("{SMALL}{}", file(nats, &format!("workers = {workers}\n{handler}")));
+    let daemon = Daemon::start(&pool(0));
+    wait_connected(&daemon);
+    wait_until("the spare", || nats.stream("hotpool~p~keys")["state"]["messages"] == 5);
+    let (payload, mut ids) = ("x".repeat(400_000), Vec::new());
+    let refusal = loop {
+        let reply = daemon.post(TASKS, &payload);
+        if reply.status != 202 {
+            break reply.expect(503).text();
+        }
+        ids.push(reply.json()["id"].as_str().unwrap().to_owned());
+        assert!(ids.len() < 200, "the limit is never reached");
+    };
+    assert!(refusal.contains("storage limit"), "{refusal}");
+    assert!(daemon.pool("p")["shared"]["error"].as_str().unwrap().contains("storage limit"));
+    daemon.wait_log("storage limit");
+    for id in ids.split_off(ids.len() - 3) {
+        assert_eq!(
+            daemon.delete(&format!("/v1/tasks/{id}")).expect(200).json()["state"],
+            "cancelled"
+        );
+    }
+    daemon.reconfigure(&pool(4)).expect(200);
+    drain(&daemon);
+    daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == ids.len());
+    let tasks = ids.iter().map(|id| daemon.get(&format!("/v1/tasks/{id}")).json()).collect();
+    wait_until("a submit to be accepted", || daemon.post(TASKS, "x").status == 202);
+    tasks
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn at_the_servers_storage_limit_the_backlog_drains_and_keeps_its_outcomes() {
+    let nats = Nats::with_config("jetstream { max_file_store: 24MB }");
+    let tasks =
+        a_full_nats_refuses_new_tasks_and_drains(&nats, "total_workers = 3\ncommand = ['wc']");
+    assert!(tasks.iter().all(|task| task["state"] == "succeeded"));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn at_the_accounts_storage_limit_the_backlog_drains_although_outputs_outgrow_payloads() {
+    let handler = "command = ['sh', '-c', 'cat - /dev/zero | head -c 1000000']";
+    let tasks = a_full_nats_refuses_new_tasks_and_drains(&with_account("max_file: 24MB"), handler);
+    assert_eq!(tasks.last().unwrap()["state"], "succeeded");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_retain_size_that_nats_refuses_refuses_the_save_and_the_pool_goes_on() {
+    let nats = Nats::with_config("jetstream { max_file_store: 64MB }");
+    let pool = file(&nats, "workers = 1\ncommand = ['cat']");
+    let mut daemon = Daemon::start(&format!("{SMALL}{pool}"));
+    wait_connected(&daemon);
+    let reply = daemon.reconfigure(&format!("[service]\nretain_size = '1GiB'\n{pool}"));
+    assert!(reply.status != 200 && reply.text().contains("NATS refuses service.retain_size"));
+    assert_eq!(daemon.status()["retain_size"], 16 << 20);
+    assert_eq!(daemon.wait(&daemon.submit("p", "x"))["state"], "succeeded");
+
+    daemon.restart();
+    assert_eq!(daemon.wait(&daemon.submit("p", "x"))["state"], "succeeded");
+    daemon.wait_pool("p", |pool| {
+        pool["shared"]["differences"].to_string().contains("refuses 1.00 GiB")
+    });
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn default_settings_work_in_accounts_that_demand_sizes_or_have_little_room() {
+    for limits in [
+        "max_bytes_required: true",
+        "max_bytes_required: true, max_file: 200MB",
+        "max_bytes_required: true, disk_max_stream_bytes: 100MB",
+        "max_file: 100MB",
+    ] {
+        let nats = with_account(limits);
+        let daemon = join(&nats, "workers = 1\ncommand = ['cat']");
+        let reply =
+            daemon.request("POST", &format!("{TASKS}?wait=60s"), &[("idempotency-key", "k")], "x");
+        assert_eq!(reply.expect(200).json()["state"], "succeeded", "{limits}");
+    }
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn many_readers_of_large_outcomes_do_not_get_the_daemon_dropped() {
+    let nats = Nats::start(1);
+    let daemon = join(&nats, "workers = 4\ncommand = ['sh', '-c', 'head -c $(cat) /dev/zero']");
+    // The first two stand for the rest when the daemon chooses how far to read ahead.
+    let ids =
+        batch(&daemon, (0..34).map(|n| json!({ "payload": if n < 2 { "1" } else { "1000000" } })));
+    drain(&daemon);
+    let read = || {
+        let lines = daemon.post("/v1/outcomes", json!({ "ids": ids }).to_string()).lines();
+        assert_eq!(lines.len(), ids.len(), "{:?}", lines.last());
+    };
+    std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(read)));
+    assert!(!daemon.log().contains("lost NATS"));
+}
