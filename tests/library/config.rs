@@ -351,16 +351,20 @@ fn a_secret_is_never_shown() {
 fn leaving_out_any_key_of_a_pool_is_a_change_of_that_key() {
     let all = Settings::parse(EVERY_KEY, "f", Mode::Client).unwrap();
     let lines: Vec<_> = EVERY_KEY[EVERY_KEY.find("[pools.a]").unwrap()..].lines().collect();
-    let mut compared = 0;
+    let mut needed = Vec::new();
     for line in lines {
         let without = EVERY_KEY.replace(&format!("\n{line}\n"), "\n");
-        let Ok(less) = Settings::parse(&without, "f", Mode::Client) else { continue };
-        let changes = all.pools.iter().flat_map(|(name, old)| config::diff(old, &less.pools[name]));
         let key = line.split([' ', '.']).next().unwrap();
+        let Ok(less) = Settings::parse(&without, "f", Mode::Client) else {
+            needed.push(key);
+            continue;
+        };
+        let changes = all.pools.iter().flat_map(|(name, old)| config::diff(old, &less.pools[name]));
         assert_eq!(Vec::from_iter(changes.map(|change| change.key)), [key]);
-        compared += 1;
     }
-    assert!(compared >= 38, "only {compared} keys could be left out");
+    // Every line but these has been compared.
+    let handlers = ["command", "process", "url", "gate"];
+    assert_eq!(needed, handlers.map(|handler| ["[pools", "workers", handler]).concat());
 }
 
 #[test]
