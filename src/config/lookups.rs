@@ -10,13 +10,18 @@ use std::fmt;
 
 use super::error::Fault;
 
-/// By the full key and what it asks for. `None` stands for something that was never found.
+/// By the full key and what it asks for. `None` stands for something that was never found,
+/// or for a token's secret that has gone.
 #[derive(Clone, Default, PartialEq)]
 pub(crate) struct Found(BTreeMap<(Vec<String>, String), Option<OsString>>);
 
 impl Found {
     pub fn extend(&mut self, newer: &Self) {
         self.0.extend(newer.0.clone());
+    }
+
+    pub fn lacks_a_token(&self) -> bool {
+        self.0.iter().any(|((key, _), found)| key[0] == "tokens" && found.is_none())
     }
 }
 
@@ -30,7 +35,7 @@ impl fmt::Debug for Found {
 #[derive(Clone, Copy)]
 pub(crate) enum Missing<'a> {
     Refuse,
-    /// A pool that names it cannot start, and the others can.
+    /// A pool that names it cannot start, and the others can. So it is with a token.
     HoldPool,
     /// The file is refused, unless the settings in effect name the same thing.
     RefuseIfNew(&'a Found),
@@ -54,18 +59,19 @@ impl<'a> Lookups<'a> {
         matches!(self.missing, Missing::RefuseIfNew(_))
     }
 
-    /// What `find` finds, or else what it found before. `None` is for a pool that cannot start.
+    /// What `find` finds, or else what it found before. `None` is for a pool that cannot start, or
+    /// a secret that lets nobody in.
     pub fn look(
         &self,
         key: Vec<String>,
         asked: String,
         find: impl FnOnce() -> Result<OsString, String>,
     ) -> Result<Option<OsString>, String> {
-        let is_read_again = key[0] == "pools" || key[0] == "tokens" || key == ["service", "tls"];
-        let (in_pool, entry) = (key[0] == "pools", (key, asked));
+        let may_lack = key[0] == "pools" || key[0] == "tokens";
+        let (is_read_again, entry) = (may_lack || key == ["service", "tls"], (key, asked));
         let before = match self.missing {
             Missing::RefuseIfNew(Found(before)) => before.get(&entry).cloned(),
-            Missing::HoldPool if in_pool => Some(None),
+            Missing::HoldPool if may_lack => Some(None),
             _ => None,
         };
         let found = match before {
@@ -79,8 +85,9 @@ impl<'a> Lookups<'a> {
     }
 
     fn go_on(&self, key: &[String], cause: &str, before: Option<OsString>) -> Option<OsString> {
+        let before = before.filter(|_| key[0] != "tokens");
         let effect = if key[0] == "tokens" {
-            "the secret that was read before works until it is taken out of the file"
+            "that secret lets nobody in until it is put right"
         } else if key[0] == "service" {
             "the certificate that was read before is still served"
         } else if before.is_some() {

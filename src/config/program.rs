@@ -68,6 +68,7 @@ pub(crate) struct Program {
     pub final_exits: Vec<i32>,
 }
 
+#[cfg(feature = "daemon")]
 impl Program {
     /// Whether a process that was started as the one will do for the other.
     pub fn starts_as(&self, other: &Self) -> bool {

@@ -56,7 +56,7 @@ impl fmt::Display for Right {
 /// One token.
 #[derive(Debug, Clone, PartialEq)]
 pub(crate) struct TokenSettings {
-    /// Any of them is accepted. They are empty in a mode that reads no secrets.
+    /// Any of them is accepted. One is empty if it is missing, or in a mode that reads none.
     pub secrets: Vec<Secret>,
     /// With `Operate` it has `Read` too.
     pub allow: BTreeSet<Right>,
@@ -150,6 +150,7 @@ pub(super) fn diff(old: &Tokens, new: &Tokens) -> Vec<Change> {
 fn describe(name: &str, TokenSettings { secrets, allow, pools }: &TokenSettings) -> String {
     let mut parts = vec![Vec::from_iter(allow.iter().map(Right::to_string)).join(", ")];
     parts.extend(pools.clone().map(|pools| format!("in {}", Vec::from_iter(pools).join(", "))));
-    parts.extend((secrets.len() > 1).then(|| format!("{} secrets", secrets.len())));
+    let usable = secrets.iter().filter(|secret| !secret.expose().is_empty()).count();
+    parts.extend((usable != 1).then(|| format!("{usable} secrets")));
     format!("{name} ({})", parts.join("; "))
 }

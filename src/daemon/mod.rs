@@ -11,6 +11,7 @@ pub mod gate;
 pub mod handler;
 pub mod live;
 pub mod monitor;
+mod places;
 pub mod service;
 pub mod stderr;
 pub mod task;

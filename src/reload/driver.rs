@@ -124,11 +124,13 @@ impl<A: Apply> Driver<A> {
         Ok(())
     }
 
-    /// Says whether something that a pool has lacked since the start has turned up.
+    /// Says whether something that a pool has lacked since the start has turned up, or a token's
+    /// secret that was missing.
     fn look_for_missing(&mut self) -> bool {
         let (latest, text) = (self.saves.latest.clone(), &self.saves.latest_text);
         let lacks = |pool: &PoolSettings| pool.missing.is_some();
-        if !latest.pools.values().any(lacks) {
+        let lacks_a_token = latest.found.lacks_a_token();
+        if !latest.pools.values().any(lacks) && !lacks_a_token {
             return false;
         }
         let Ok(new) = self.saves.judge(text) else { return false };
@@ -137,6 +139,7 @@ impl<A: Apply> Driver<A> {
             .values()
             .zip(new.pools.values())
             .any(|(old, new)| old.missing != new.missing);
+        let found = found || lacks_a_token && latest.service.tokens != new.service.tokens;
         if found {
             self.saves.accept(new, text.clone(), Trigger::File);
         }

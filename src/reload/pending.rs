@@ -2,6 +2,7 @@
 //!
 //! Each applies whole, once all that it changed is ready, and waits for no other save. The values
 //! that it applies are always those of the latest file, so the order of two does not matter.
+//! Only its tokens go ahead of a save that waits or is refused, since they may revoke one.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::SystemTime;
@@ -24,6 +25,8 @@ pub(super) struct PendingSave {
     /// Scheduling keys of pools whose other changes belong to an earlier save.
     keys: BTreeMap<String, Vec<&'static str>>,
     service: bool,
+    /// It changes tokens, and no other save has taken that over.
+    tokens: bool,
     pub stage: Stage,
 }
 
@@ -53,6 +56,7 @@ impl PendingSave {
             keys,
             is_restart: false,
             service: false,
+            tokens: false,
             stage,
         }
     }
@@ -60,6 +64,7 @@ impl PendingSave {
     /// Takes on the difference between two files, which follow the `earlier` saves.
     pub fn changing(mut self, old: &Settings, new: &Settings, earlier: &[Self]) -> Self {
         self.service = old.service != new.service;
+        self.tokens = old.service.tokens != new.service.tokens;
         for name in old.pools.keys().chain(new.pools.keys()) {
             let (old, new) = (old.pools.get(name), new.pools.get(name));
             if old == new {
@@ -74,6 +79,12 @@ impl PendingSave {
         self
     }
 
+    /// Hands its tokens to a save of their own, if it changes both them and pools.
+    pub fn part_with_tokens(&mut self, id: u64) -> Option<Self> {
+        let parts = !self.pools.is_empty() && std::mem::take(&mut self.tokens);
+        parts.then(|| Self { tokens: true, ..Self::new(id, self.trigger, self.hash.clone()) })
+    }
+
     pub fn is_refused(&self) -> bool {
         matches!(self.stage, Stage::Refused(_))
     }
@@ -83,6 +94,7 @@ impl PendingSave {
         self.pools.is_superset(&other.pools)
             && other.keys.is_empty()
             && (self.service || !other.service)
+            && (self.service || self.tokens || !other.tokens)
     }
 
     /// The settings in effect, with this save's part of the latest file.
@@ -90,6 +102,8 @@ impl PendingSave {
         let mut next = applied.clone();
         if self.service {
             next.service = latest.service.clone();
+        } else if self.tokens {
+            next.service.tokens = latest.service.tokens.clone();
         }
         for name in &self.pools {
             match latest.pools.get(name) {

@@ -135,7 +135,11 @@ impl<A: Apply> Saves<A> {
         let (mut ended, mut index) = (Vec::new(), 0);
         while let Some(save) = self.pending.get(index) {
             let (id, trigger) = (save.id, save.trigger);
-            let Poll::Ready(result) = self.try_apply(index) else {
+            let tried = self.try_apply(index);
+            if !matches!(tried, Poll::Ready(Ok(_))) {
+                self.send_tokens_ahead(index);
+            }
+            let Poll::Ready(result) = tried else {
                 index += 1;
                 continue;
             };
@@ -159,6 +163,17 @@ impl<A: Apply> Saves<A> {
         for (id, _, result) in ended {
             self.answer(id, result);
         }
+    }
+
+    /// A revocation must not wait for new workers, or fail with them.
+    fn send_tokens_ahead(&mut self, index: usize) {
+        let whole = self.pending[index].id;
+        let Some(save) = self.pending[index].part_with_tokens(self.last_id + 1) else { return };
+        self.last_id = save.id;
+        for asker in self.askers.iter_mut().filter(|asker| asker.awaits.contains(&whole)) {
+            asker.awaits.insert(save.id);
+        }
+        self.pending.push(save);
     }
 
     /// Keeps the list short while a pool goes on being refused: a refused save that a later one

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use sha2::{Digest as _, Sha256};
 
 use crate::config::{OWNER, Right, TokenSettings};
-use crate::daemon::task::Scope;
+use crate::daemon::task::{Scope, Timestamp};
 use crate::daemon::wire::{Code, Problem};
 
 /// Secrets are kept and compared as hashes, so the time of a lookup says nothing of their text.
@@ -22,8 +22,8 @@ pub struct Caller {
     pub rights: BTreeSet<Right>,
     /// `None` for all.
     pub pools: Option<BTreeSet<String>>,
-    /// Whether it is a sign-in to the dashboard that was made with the token.
-    pub is_sign_in: bool,
+    /// Only for a sign-in to the dashboard that was made with the token.
+    pub sign_in_ends: Option<Timestamp>,
     /// The secret that let it in, or that its sign-in was made with.
     pub(super) secret: Digest,
 }
@@ -36,14 +36,22 @@ impl Caller {
 
     pub(super) fn of_token(name: &str, token: &TokenSettings, secret: &str) -> Self {
         let (rights, pools) = (token.allow.clone(), token.pools.clone());
-        Self { name: name.into(), rights, pools, is_sign_in: false, secret: digest(secret) }
+        Self { name: name.into(), rights, pools, sign_in_ends: None, secret: digest(secret) }
     }
 
     /// The same caller in the dashboard, which neither submits nor scrapes.
-    pub(super) fn signed_in(&self, read_only: bool) -> Self {
+    pub(super) fn signed_in(&self, read_only: bool, until: Timestamp) -> Self {
         let mut rights = self.rights.clone();
         rights.retain(|right| *right == Right::Read || (*right == Right::Operate && !read_only));
-        Self { rights, is_sign_in: true, ..self.clone() }
+        Self { rights, sign_in_ends: Some(until), ..self.clone() }
+    }
+
+    pub fn is_sign_in(&self) -> bool {
+        self.sign_in_ends.is_some()
+    }
+
+    pub fn has_expired(&self) -> bool {
+        self.sign_in_ends.is_some_and(|end| end <= Timestamp::now())
     }
 
     /// Whether it is the same token, and may do all that `other` may.
@@ -84,7 +92,7 @@ impl Caller {
     }
 
     pub fn refuse(&self, why: &str) -> Problem {
-        let kind = if self.is_sign_in { "this sign-in with the token" } else { "the token" };
+        let kind = if self.is_sign_in() { "this sign-in with the token" } else { "the token" };
         Problem::new(Code::Forbidden, format!("{kind} {} {why}", self.name))
     }
 

@@ -34,7 +34,8 @@ impl Credentials {
     fn new(owner: &Arc<Caller>, service: &ServiceSettings) -> Result<Self, String> {
         let mut callers = HashMap::from([(owner.secret, owner.clone())]);
         for (name, token) in &service.tokens {
-            for secret in &token.secrets {
+            // A secret whose file has gone is empty.
+            for secret in token.secrets.iter().filter(|secret| !secret.expose().is_empty()) {
                 let caller = Caller::of_token(name, token, secret.expose());
                 if caller.secret == owner.secret {
                     return Err(format!("tokens.{name}.secret is the owner's token, not its own"));
@@ -107,7 +108,7 @@ impl Access {
         let maker = maker.filter(|_| now < session.expires_at).ok_or_else(|| {
             unauthorized("this sign-in has ended; `hotpool dashboard` gives a new link")
         })?;
-        Ok(Arc::new(maker.signed_in(session.read_only)))
+        Ok(Arc::new(maker.signed_in(session.read_only, session.expires_at)))
     }
 
     /// Ends once a reload has taken away the secret or a right of whoever `caller` then gives.

@@ -109,7 +109,7 @@ impl Guard {
             _ => {}
         }
         if self.takes_seat {
-            Client::of(&head.extensions).take_seat()?;
+            Client::of(&head.extensions).take_seat(caller)?;
         }
         let scope = (self.subject == Subject::Task).then(|| caller.scope());
         if let Some(scope) = scope.filter(|scope| *scope != Scope::default()) {
@@ -138,7 +138,7 @@ struct Action {
 impl Action {
     fn new(guard: &Guard, caller: &Caller, head: &Parts) -> Self {
         let (name, through) =
-            (&caller.name, if caller.is_sign_in { " in the dashboard" } else { "" });
+            (&caller.name, if caller.is_sign_in() { " in the dashboard" } else { "" });
         let (operation, target) = (guard.operation.replace('_', " "), head.uri.to_string());
         let what = format!("{operation} by token {name}{through}: {} {target:.500}", head.method);
         Self { what, token: name.clone(), status: None }

@@ -82,7 +82,8 @@ impl Api {
         });
     }
 
-    /// A client that stalls in its handshake is as silent as any other, and is cut off alike.
+    /// A client that stalls in its handshake is cut off as any silent one is, or sooner if its
+    /// place is needed.
     async fn serve_tls(
         &self,
         tls: TlsAcceptor,
@@ -92,6 +93,7 @@ impl Api {
         let accepted = tokio::select! {
             accepted = handshake::accept(tls, stream) => accepted,
             () = client.timed_out() => return false,
+            () = self.connections.crowded_out() => return false,
         };
         match accepted {
             Ok(mut stream) => self.serve(&mut stream, client).await,

@@ -34,7 +34,7 @@ pub async fn caller(api: Daemon, Request { caller, .. }: Request) -> Answer {
 )]
 pub async fn new_link(api: Daemon, request: Request) -> Answer {
     // Otherwise a sign-in could renew itself for ever.
-    if request.caller.is_sign_in {
+    if request.caller.is_sign_in() {
         return Err(request.caller.refuse("may not make links"));
     }
     let LinkQuery { read_only, valid_for } = request.query()?;

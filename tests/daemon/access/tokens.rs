@@ -4,7 +4,7 @@ use std::io::{BufRead, BufReader, Read, Write};
 use std::net::TcpStream;
 
 use super::support::{LISTEN, link_code, secret, sign_in, token, write_secrets};
-use crate::harness::{Client, Daemon, PATIENCE, wait_for};
+use crate::harness::{Client, Daemon, PATIENCE, wait_for, wait_until};
 
 fn file(tokens: &str) -> String {
     format!("{LISTEN}\npools.p = {{ workers = 2, command = ['cat'] }}\n{tokens}")
@@ -145,8 +145,54 @@ fn a_bad_token_table_changes_nothing_and_shows_no_secret() {
     std::fs::remove_file(daemon.path("shop.token")).unwrap();
     let file = file(&(shop + &token("ops", &["read"], Some(&["q"])))).replace("= 2", "= 3");
     let warnings = daemon.reconfigure(&file).expect(200).json()["warnings"].to_string();
-    assert!(warnings.contains("was read before works") && warnings.contains("is no pool"));
-    daemon.holder("shop").submit("p", "a");
+    assert!(warnings.contains("lets nobody in") && warnings.contains("is no pool"));
+}
+
+#[test]
+fn a_secret_whose_file_is_deleted_or_emptied_lets_nobody_in_until_it_is_back() {
+    let mut daemon = start(&(token("shop", &["read"], None) + &token("ops", &["read"], None)));
+    let id = daemon.submit_with("p", "delay=1h", "a");
+    let stream = stream_outcome(&daemon.holder("shop"), &id);
+    std::fs::remove_file(daemon.path("shop.token")).unwrap();
+    daemon.write("ops.token", "");
+    assert!(daemon.cli(&["reload"]).ok().contains("shop (read; 0 secrets)"));
+    assert!(!rest(stream).contains(&id));
+    for _ in 0..2 {
+        for client in [daemon.holder("shop"), daemon.holder("ops"), daemon.with_token(Some(""))] {
+            client.get("/v1/status").expect(401);
+        }
+        daemon.restart();
+    }
+    write_secrets(&daemon, ["shop"]);
+    wait_until("the secret to work", || daemon.holder("shop").get("/v1/status").status == 200);
+}
+
+#[test]
+fn a_revocation_neither_waits_for_new_workers_nor_fails_with_them() {
+    for worker in ["['sleep', '600']", "['false']"] {
+        let daemon = start(&token("shop", &["read"], None));
+        let pool = format!("pools.q = {{ workers = 1, ready_timeout = '1h', process = {worker} }}");
+        daemon.write("pool.toml", file(&(pool + "\n")));
+        wait_until("the revocation", || daemon.holder("shop").get("/v1/status").status == 401);
+        assert!(daemon.status()["pools"]["q"].is_null());
+    }
+}
+
+#[test]
+fn one_token_leaves_connections_and_waits_for_the_others() {
+    let tokens = token("shop", &["submit"], None) + &token("ops", &["submit"], None);
+    let daemon = start(&(tokens + "service.max_connections = 16\n"));
+    let (head, address) = (format!("authorization: Bearer {}", secret("shop")), daemon.address());
+    let connect = |_| {
+        let (mut stream, mut status) = (TcpStream::connect(address).unwrap(), [0; 12]);
+        write!(stream, "GET /v1/tasks HTTP/1.1\r\nhost: a\r\n{head}\r\n\r\n").unwrap();
+        stream.read_exact(&mut status).unwrap();
+        status.ends_with(b"200").then_some(stream)
+    };
+    let seated = Vec::from_iter((0..20).filter_map(connect));
+    assert_eq!(seated.len(), 8);
+    assert!(daemon.holder("shop").get("/v1/tasks").expect(503).text().contains("has its share"));
+    daemon.holder("ops").post("/v1/pools/p/tasks?wait=1m", "a").expect(200);
 }
 
 #[test]
