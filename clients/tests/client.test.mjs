@@ -127,6 +127,15 @@ test("each refusal has its type", async (t) => {
   }
 });
 
+test("submitMany gives the ids of payloads behind a full key", async (t) => {
+  const { client, cli } = await serve(t);
+  cli("set", "tiny.queue_per_key", "1");
+  const options = { each: (key) => ({ key }), submitTimeout: 0 };
+  await assert.rejects(client.submitMany("tiny", ["a", "a", "b"], options), (error) => {
+    return error.results.map((each) => each.code).join() === ",key_full,";
+  });
+});
+
 test("a result is whole or an error, and a wait that ends leaves the task alone", async (t) => {
   const { client } = await serve(t);
   const ids = await client.submitMany("sh", [
@@ -259,7 +268,7 @@ for (const trusted of ["leaf", "ca"]) {
     assert.equal((await client.list()).length, 2);
     await assert.rejects(client.submit("sh", "true"), hotpool.Denied);
     const wary = new hotpool.Client({ url, tokenFile, caFile: make("other"), patience: 0 });
-    await assert.rejects(wary.list(), /certificate/);
+    await assert.rejects(wary.list(), /certificate.*HOTPOOL_CA_FILE/);
     assert.throws(() => new hotpool.Client({ url, caFile: tokenFile }), /no PEM certificate/);
   });
 }

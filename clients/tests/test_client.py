@@ -219,6 +219,15 @@ def test_submit_many_says_which_payloads_were_not_accepted(client):
     assert [task["id"] for task in client.list()] == [last, first]
 
 
+def test_submit_many_gives_the_ids_of_payloads_behind_a_full_key(daemon, client):
+    daemon.cli("set", "tiny.queue_per_key", "1")
+    with pytest.raises(hotpool.PartlySubmitted, match="2 of 3") as caught:
+        client.submit_many("tiny", [*"aab"], each=lambda key: {"key": key}, submit_timeout=0)
+    first, refused, last = caught.value.results
+    assert isinstance(refused, hotpool.PoolFull)
+    assert [task["id"] for task in client.list()] == [last, first]
+
+
 def test_a_submit_whose_answer_is_lost_makes_one_task(daemon, connect):
     for name, submit in [
         ("one", lambda client: [client.submit("paused", key="one")]),
@@ -316,7 +325,7 @@ def test_a_submitter_works_over_tls_through_a_rotation(serve, connect, tmp_path,
         client.get(other)
     with pytest.raises(hotpool.Denied, match="may not use pool"):
         client.submit("sh", "true")
-    with pytest.raises(hotpool.Unavailable, match="certificate"):
+    with pytest.raises(hotpool.Unavailable, match=r"certificate.*HOTPOOL_CA_FILE"):
         connect(url, token="t", ca_file=tmp_path / "other.pem", patience=0).list()
     with pytest.raises(ValueError, match="cannot read certificates"):
         connect(url, token="t", ca_file=token_file).list()

@@ -149,6 +149,7 @@ pub(crate) struct HandlerSettings {
     pub max_output: usize,
 }
 
+#[cfg(feature = "daemon")]
 impl HandlerSettings {
     /// Whether a handler that was made with these settings can be kept under `new`.
     pub fn fits(&self, new: &Self) -> bool {

@@ -12,6 +12,9 @@ use super::error::Fault;
 use super::machine::{Machine, secret_file};
 use super::secret::Secret;
 
+/// The seconds by which this machine's clock may be behind that of a certificate's issuer.
+const CLOCK_SKEW: u64 = 60;
+
 /// The cryptography of every TLS connection that the daemon makes or takes.
 pub(crate) fn provider() -> Arc<CryptoProvider> {
     #[expect(deprecated, reason = "ring lacks only post-quantum key exchange")]
@@ -25,12 +28,12 @@ pub(super) fn read(cert_file: &Path, key_file: &Path, machine: &Machine) -> Resu
         let read = |path| secret_file(path).map(|text| text.replace(['\u{feff}', '\0'], ""));
         let pair = format!("{}\0{}", read(cert_file)?, read(key_file)?);
         server_config(&pair)?;
-        if has_expired(&pair) {
-            const EXPIRED: &str = "has a cert_file whose certificate has expired";
+        if let Some(fault) = fault_in_dates(&pair) {
+            let cause = format!("has a cert_file whose certificate {fault}");
             // Refusing to start would stop the backlog and the Unix socket too.
             match machine.lookups.is_reload() {
-                true => return Err(EXPIRED.into()),
-                false => machine.warn("tls", EXPIRED),
+                true => return Err(cause),
+                false => machine.warn("tls", &cause),
             }
         }
         Ok(pair)
@@ -65,11 +68,16 @@ pub(crate) fn server_config(pair: &str) -> Result<ServerConfig, String> {
 }
 
 /// webpki checks a certificate's dates before it looks for an issuer, so none is needed here.
-fn has_expired(pair: &str) -> bool {
-    let Ok(der) = CertificateDer::from_pem_slice(pair.as_bytes()) else { return false };
-    webpki::EndEntityCert::try_from(&der).is_ok_and(|certificate| {
-        let (now, usage) = (UnixTime::now(), webpki::KeyUsage::server_auth());
-        let verified = certificate.verify_for_usage(&[], &[], &[], now, usage, None, None);
-        matches!(verified, Err(webpki::Error::CertExpired { .. }))
-    })
+fn fault_in_dates(pair: &str) -> Option<&'static str> {
+    let der = CertificateDer::from_pem_slice(pair.as_bytes()).ok()?;
+    let certificate = webpki::EndEntityCert::try_from(&der).ok()?;
+    let (now, usage) = (UnixTime::now(), webpki::KeyUsage::server_auth());
+    match certificate.verify_for_usage(&[], &[], &[], now, usage, None, None).err()? {
+        webpki::Error::CertExpired { .. } => Some("has expired"),
+        webpki::Error::InvalidCertValidity => Some("ends before it begins"),
+        webpki::Error::CertNotValidYet { not_before, .. } => {
+            (not_before.as_secs() > now.as_secs() + CLOCK_SKEW).then_some("is not valid yet")
+        }
+        _ => None,
+    }
 }

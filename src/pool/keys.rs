@@ -19,8 +19,16 @@ impl Pool {
         self.hold_hashed(self.dispatcher().keys.hash_one(key), Some(key), duration);
     }
 
+    /// Holds a key, lets one of its tasks start after `pause`, and holds it for `patience` more.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn probe_key(&self, key: &str, pause: Duration, patience: Duration) {
+        let hash = self.dispatcher().keys.hash_one(key);
+        self.dispatcher()
+            .turn(|state, _| state.sched.hold_key(hash, Some(key), pause + patience, Some(pause)));
+    }
+
     fn hold_hashed(&self, hash: u64, name: Option<&str>, duration: Duration) {
-        self.dispatcher().turn(|state, _| state.sched.hold_key(hash, name, duration));
+        self.dispatcher().turn(|state, _| state.sched.hold_key(hash, name, duration, None));
     }
 
     /// The busiest and the held keys, at most so many of each. It costs the same however many keys

@@ -80,9 +80,9 @@ impl PendingSave {
     }
 
     /// Hands its tokens to a save of their own, if it changes both them and pools.
-    pub fn part_with_tokens(&mut self, id: u64) -> Option<Self> {
+    pub fn part_with_tokens(&mut self, id: u64, hash: &str) -> Option<Self> {
         let parts = !self.pools.is_empty() && std::mem::take(&mut self.tokens);
-        parts.then(|| Self { tokens: true, ..Self::new(id, self.trigger, self.hash.clone()) })
+        parts.then(|| Self { tokens: true, ..Self::new(id, self.trigger, hash.into()) })
     }
 
     pub fn is_refused(&self) -> bool {

@@ -167,8 +167,11 @@ impl<A: Apply> Saves<A> {
 
     /// A revocation must not wait for new workers, or fail with them.
     fn send_tokens_ahead(&mut self, index: usize) {
-        let whole = self.pending[index].id;
-        let Some(save) = self.pending[index].part_with_tokens(self.last_id + 1) else { return };
+        // With the new file's hash, the history would say that all of that had applied.
+        let (whole, hash) = (self.pending[index].id, &self.state.status.load_full().hash);
+        let Some(save) = self.pending[index].part_with_tokens(self.last_id + 1, hash) else {
+            return;
+        };
         self.last_id = save.id;
         for asker in self.askers.iter_mut().filter(|asker| asker.awaits.contains(&whole)) {
             asker.awaits.insert(save.id);

@@ -46,6 +46,14 @@ impl<T> Sched<T> {
         if let Some(delay) = request.delay {
             self.backlog.totals_of(id).accepted += 1;
             self.schedule(id, self.now + delay);
+        } else if request.key.is_some()
+            && self.config.when_full == WhenFull::Reject
+            && matches!(patience, Patience::AsConfigured | Patience::NoWait)
+            && self.backlog.has_share_of_queue(id, &self.config)
+        {
+            self.backlog.push(id, Phase::Blocked);
+            self.start_or_end(id, End::KeyFull(KeyLimit::QueueShare));
+            self.settle();
         } else if self.running >= self.limit
             && self.backlog.room_taken() < self.config.queue
             && !self.backlog.is_key_full(id)
@@ -73,14 +81,19 @@ impl<T> Sched<T> {
     fn contend(&mut self, id: Id, patience: Patience) {
         self.backlog.push(id, Phase::Blocked);
         if patience == Patience::NoQueue {
-            self.start_all();
-            if self.backlog.entries[id].phase == Phase::Blocked {
-                self.end_waiting(id, End::Full);
-            }
+            self.start_or_end(id, End::Full);
         }
         self.settle();
         if self.backlog.entries[id].phase == Phase::Blocked {
             self.overflow(id, patience);
+        }
+    }
+
+    /// Refuses a blocked task, unless it can have a worker now.
+    fn start_or_end(&mut self, id: Id, refusal: End) {
+        self.start_all();
+        if self.backlog.entries[id].phase == Phase::Blocked {
+            self.end_waiting(id, refusal);
         }
     }
 

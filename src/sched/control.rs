@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::entry::{End, Ticket};
+use super::keys::Hold;
 use super::limits::OwnerId;
 use super::list::Id;
 use super::rate::TokenBucket;
@@ -49,12 +50,19 @@ impl<T> Sched<T> {
     }
 
     /// Starts none of this key's tasks until `duration` has passed, in place of its earlier hold.
-    pub fn hold_key(&mut self, hash: u64, name: Option<&str>, duration: Duration) {
+    pub fn hold_key(
+        &mut self,
+        hash: u64,
+        name: Option<&str>,
+        duration: Duration,
+        probe_after: Option<Duration>,
+    ) {
         let key = self.backlog.key_of(hash);
         let name = name.or_else(|| self.backlog.keys[key?].name.as_deref()).map(Box::from);
+        let hold = Hold { name, probe_at: probe_after.map(|after| self.now + after) };
         match duration {
             Duration::ZERO => _ = self.backlog.rules.holds.remove(hash),
-            _ => self.backlog.rules.holds.set(hash, self.now + duration, name),
+            _ => self.backlog.rules.holds.set(hash, self.now + duration, hold),
         }
         key.into_iter().for_each(|key| self.backlog.rouse(key));
         self.apply_limits();

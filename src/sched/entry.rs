@@ -50,6 +50,9 @@ pub enum KeyLimit {
     /// The key's queued tasks are at `queue_per_key`.
     #[error("its queued tasks are at queue_per_key")]
     Queue,
+    /// The queue is nearly full, and the key has as many of its places as are still free.
+    #[error("the queue is nearly full, and its tasks have their share of it")]
+    QueueShare,
     /// The key has as many of the places under `max_waiters` as are still free.
     #[error("its submitters that wait for room have their share of max_waiters")]
     Waiters,

@@ -11,7 +11,8 @@
 //! 5. No task has started while its key was held, at its `per_key` or over its `rate_per_key`.
 //! 6. Where the settings keep keys apart, a free place in the queue has gone to the key with the
 //!    fewest, an eviction has come from the key with the most, and no key has got a place under
-//!    `max_waiters` or `max_scheduled` while it had as many as were free.
+//!    `max_waiters` or `max_scheduled` while it had as many as were free. Under `reject`, the same
+//!    goes for the last tenth of the queue, under `queue_per_key`, `rate_per_key` or holds by key.
 //!
 //! Its user tells it the time with [`Sched::set_time`], and learns of every phase that changed from
 //! [`Sched::next_change`].

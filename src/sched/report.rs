@@ -58,9 +58,10 @@ impl<T> Sched<T> {
         let (rules, idle) = (&self.backlog.rules, Key::default());
         let key = self.backlog.key_of(hash).map_or(&idle, |key| &self.backlog.keys[key]);
         let (queued, blocked) = (key.line.queued_count, key.line.blocked_count);
-        let held_for = rules.holds.until(hash, self.now).map(|until| until.since(self.now));
+        let held_for =
+            rules.holds.next_start(hash, self.now).map(|at| at.max(self.now).since(self.now));
         let obstacle = key.line.head().and_then(|_| rules.obstacle(hash, key.holders, self.now));
-        let name = key.name.as_deref().or_else(|| rules.holds.get(hash)?.1.as_deref());
+        let name = key.name.as_deref().or_else(|| rules.holds.get(hash)?.1.name.as_deref());
         KeyStats {
             name: name.map(String::from),
             running: (key.tasks - queued - blocked - key.scheduled) as usize,

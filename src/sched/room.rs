@@ -8,6 +8,11 @@ use std::cmp::Reverse;
 use super::backlog::{Backlog, Class};
 use super::keys::Claim;
 use super::list::Id;
+use super::settings::{Config, HoldBy, KeyLimits};
+
+/// One in so many places of the queue is kept for keys that have few. The simulation's queue is
+/// short, and must have such places too.
+pub const KEPT_ONE_IN: usize = if cfg!(test) { 2 } else { 10 };
 
 impl<T> Backlog<T> {
     /// The queued tasks that count against `queue`. Delays, retries and reloads can take a key past
@@ -23,6 +28,18 @@ impl<T> Backlog<T> {
         self.entries[id].key.is_some_and(|key| {
             self.keys[key].line.queued_count as usize >= self.rules.queue_cap(self.keys[key].hash)
         })
+    }
+
+    /// Whether the queue is down to the places that it keeps, and this task's key, which is below
+    /// any `queue_per_key`, has as many as are free. Only a key that is capped, or that a rate or a
+    /// hold can stall, is kept from them.
+    pub fn has_share_of_queue(&self, id: Id, config: &Config) -> bool {
+        let Some(key) = self.entries[id].key.map(|key| &self.keys[key]) else { return false };
+        let KeyLimits { queue_per_key: cap, rate_per_key, .. } = self.rules.limits(key.hash);
+        let free = config.queue.saturating_sub(self.room_taken());
+        (cap.is_some() || rate_per_key.is_some() || config.hold_by == HoldBy::Key)
+            && (1..config.queue / KEPT_ONE_IN).contains(&free)
+            && (free..cap.unwrap_or(usize::MAX)).contains(&(key.line.queued_count as usize))
     }
 
     /// The blocked submitter of this class with the best claim to a place.

@@ -80,6 +80,7 @@ impl<T> Backlog<T> {
     pub fn start_key(&mut self, key: Id, now: Time) {
         let state = &mut self.keys[key];
         self.rules.rates.spend(state.hash, state.awaited_rate, now);
+        self.rules.holds.spend_probe(state.hash);
         state.awaited_rate &= state.line.head().is_some();
         self.occupy_key(key);
     }

@@ -70,6 +70,78 @@ fn a_downstream_that_refuses_every_key_holds_the_pool_and_loses_nothing() {
 }
 
 #[test]
+fn a_key_whose_calls_fail_is_held_and_probed_alone_and_keeps_its_backlog() {
+    let up = Arc::new(AtomicBool::new(false));
+    let is_up = up.clone();
+    let mock = Mock::start(move |_, body| match body != "bad" || is_up.load(SeqCst) {
+        true => StatusCode::OK,
+        false => StatusCode::SERVICE_UNAVAILABLE,
+    });
+    let config = format!("[pools.p]\nworkers = 8\nhold_by = 'key'\nurl = '{}'", mock.url);
+    let daemon = Daemon::start(&config);
+    daemon.post("/v1/pools/p/batch", lines(vec!["broken".into(); 200], "bad")).expect(200);
+    let failed = |pool: &serde_json::Value| pool["totals"]["failed"].as_u64().unwrap();
+    let pool = daemon.wait_pool("p", |pool| failed(pool) >= 5 && pool["running"] == 0);
+    assert!(pool["hold"].is_null() && pool["limit"] == 8, "{pool}");
+    assert!(pool["held_keys"][0]["hold"]["reason"].to_string().contains("503"), "{pool}");
+
+    daemon.post("/v1/pools/p/batch", quiet_keys(100)).expect(200);
+    let before = failed(&pool);
+    daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 100 && failed(pool) > before);
+    up.store(true, SeqCst);
+    let pool = daemon.wait_pool("p", |pool| pool["key_count"] == 0);
+    // Five make the hold, seven more were running, and the rest were probes.
+    assert!(failed(&pool) <= 18 && pool["held_key_count"] == 0, "{pool}");
+}
+
+#[test]
+fn a_downstream_that_fails_for_every_key_holds_the_pool() {
+    let mock = Mock::start(|_, _| StatusCode::SERVICE_UNAVAILABLE);
+    let config = format!("[pools.p]\nworkers = 8\nhold_by = 'key'\nurl = '{}'", mock.url);
+    let daemon = Daemon::start(&config);
+    daemon.post("/v1/pools/p/batch", quiet_keys(300)).expect(200);
+    let pool = daemon.wait_pool("p", |pool| pool["hold"]["reason"].to_string().contains("probing"));
+    assert!(pool["totals"]["failed"].as_u64() < Some(30), "{pool}");
+}
+
+#[test]
+fn lines_of_one_key_keep_to_its_queue_and_evict_none_of_their_own() {
+    let daemon = Daemon::start(
+        "[pools.p]\nworkers = 1\nqueue_per_key = 3\nwhen_full = 'drop-oldest'\ncommand = ['cat']",
+    );
+    let input = "a\n".repeat(40);
+    assert_eq!(
+        daemon.cli_with(&["submit", "p", "--lines", "--wait", "--key=k"], &*input).ok(),
+        input
+    );
+}
+
+#[test]
+fn a_full_key_in_a_batch_refuses_only_its_own_later_lines() {
+    let daemon = Daemon::start(
+        "[pools.p]\nworkers = 0\nqueue = 4\nqueue_per_key = 2\nwhen_full = 'reject'\ncommand = ['true']",
+    );
+    let keys = ["a", "a", "a", "b", "a", "c", "d", "a"].map(String::from);
+    let answers = daemon.post("/v1/pools/p/batch", lines(keys, "x")).lines();
+    let codes = Vec::from_iter(answers.iter().map(|line| line["code"].as_str().unwrap_or("id")));
+    assert_eq!(codes, ["id", "id", "key_full", "id", "key_full", "id", "full", "full"]);
+}
+
+#[test]
+fn lines_get_past_a_queue_that_a_stalled_key_has_filled() {
+    for (when_full, key) in [("reject", "--key=k"), ("drop-oldest", "--key=k"), ("reject", "--")] {
+        let daemon = Daemon::start(&format!(
+            "[pools.p]\nworkers = 2\nqueue = 5\nwhen_full = '{when_full}'\ncommand = ['cat']"
+        ));
+        daemon.cli(&["set", r#"p.keys."a.b".rate_per_key"#, "1/h"]).ok();
+        daemon.post("/v1/pools/p/batch", lines(vec!["a.b".into(); 6], "x")).expect(200);
+        daemon.wait_pool("p", |pool| pool["queued"] == 5 && pool["running"] == 0);
+        let ran = daemon.cli_with(&["submit", "p", "--lines", "--wait", key], "a\nb\nc\n");
+        assert_eq!(ran.ok(), "a\nb\nc\n");
+    }
+}
+
+#[test]
 fn quiet_keys_get_in_beside_a_flood_under_each_policy_and_after_a_restart() {
     for (when_full, status) in [("block", 429), ("reject", 429), ("drop-oldest", 202)] {
         let config = |more| {

@@ -112,11 +112,14 @@ export class Client {
     const lines = tasks.map(({ line }) => line);
     /** @type {(string | HotpoolError)[]} */
     const results = [];
+    /** The ids of lines that were accepted behind one whose key was full, by their index.
+     * @type {Map<number, string>} */
+    const ahead = new Map();
     try {
-      await this.#sendLines(pool, lines, options, results);
+      await this.#sendLines(pool, lines, options, results, ahead);
     } catch (error) {
       if (!(error instanceof HotpoolError)) throw error;
-      while (results.length < lines.length) results.push(error);
+      while (results.length < lines.length) results.push(ahead.get(results.length) ?? error);
     }
     const ids = results.filter((result) => typeof result === "string");
     const cause = results.find((result) => typeof result !== "string");
@@ -130,8 +133,9 @@ export class Client {
   }
 
   /** @param {string} pool @param {string[]} lines @param {Options} options
-   * @param {(string | HotpoolError)[]} results @returns {Promise<void>} */
-  async #sendLines(pool, lines, options, results) {
+   * @param {(string | HotpoolError)[]} results @param {Map<number, string>} ahead
+   * @returns {Promise<void>} */
+  async #sendLines(pool, lines, options, results, ahead) {
     const path = `/v1/pools/${encodeURIComponent(pool)}/batch`;
     let retries = new Retries();
     while (results.length < lines.length) {
@@ -142,16 +146,18 @@ export class Client {
       }
       /** @type {HotpoolError} */
       let obstacle = new Unavailable("the daemon left a batch unanswered");
-      for (const result of parseLines(await this.#post(pool, { path, body }, options))) {
+      const answers = [...parseLines(await this.#post(pool, { path, body }, options))];
+      for (const result of answers) {
         const outcome = result.id ?? refusal(result.code, result.error);
         if (outcome instanceof PoolFull || outcome instanceof Unavailable) {
-          // Every later line was refused too, so sending them again keeps the order.
+          // All are sent again from here. Idempotency keys keep each to one task.
+          for (const [n, { id }] of answers.entries()) if (id) ahead.set(start + n, id);
           obstacle = outcome;
           break;
         }
         results.push(outcome);
       }
-      const full = obstacle.code === "full";
+      const full = obstacle instanceof PoolFull;
       if (full && options.submitTimeout !== undefined) throw obstacle;
       const limit = full ? Infinity : this.#session.patience();
       if (results.length > start) retries = new Retries();

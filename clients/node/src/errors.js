@@ -77,6 +77,7 @@ export class RetryAfter extends Error {
 
 const BY_CODE = new Map([
   ["full", PoolFull],
+  ["key_full", PoolFull],
   ["unknown_pool", NotFound],
   ["unknown_task", NotFound],
   ["unauthorized", Denied],

@@ -138,7 +138,10 @@ export class Session {
       if (cause instanceof HotpoolError || cause instanceof TypeError) throw cause;
       const problem = `the daemon at ${this.#address.name}: ${messageOf(cause)}`;
       if (cause.code === "EACCES") throw refusal("forbidden", `may not use ${problem}`);
-      const hint = this.#reached ? "" : " (HOTPOOL_SOCKET or HOTPOOL_URL can name one)";
+      let hint = this.#reached ? "" : " (HOTPOOL_SOCKET or HOTPOOL_URL can name one)";
+      if (/CERT|UNABLE_TO_VERIFY/.test(cause.code)) {
+        hint = " (caFile or HOTPOOL_CA_FILE can name a CA to trust)";
+      }
       throw new Unavailable(`cannot reach ${problem}${hint}`, { cause });
     } finally {
       route?.release?.();

@@ -12,7 +12,7 @@ use tokio_rustls::TlsAcceptor;
 
 use super::caller::{Caller, Digest, digest};
 use super::sign_in::{Links, Session};
-use crate::config::{ServiceSettings, tls};
+use crate::config::{Right, ServiceSettings, tls};
 use crate::daemon::task::Timestamp;
 use crate::daemon::wire::{Code, Problem};
 
@@ -126,7 +126,7 @@ impl Access {
 
     /// Gives the code of a link that signs in with the caller's rights, or only to read.
     pub fn new_link(&self, maker: &Caller, read_only: bool, expires_at: Timestamp) -> String {
-        self.links.lock().add(maker, read_only, expires_at)
+        self.links.lock().add(maker, read_only || !maker.may(Right::Operate), expires_at)
     }
 
     /// Uses up a link's code, and gives a session's token and its end.
@@ -150,7 +150,7 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
-    use crate::config::{Mode, Right, Settings};
+    use crate::config::{Mode, Settings};
 
     const HOUR: Duration = Duration::from_secs(3600);
 

@@ -20,7 +20,7 @@ use crate::daemon::backend::NewTask;
 use crate::daemon::budget::{Budget, Charge, Payload, Priority};
 use crate::daemon::engine::Batch;
 use crate::daemon::task::{TaskError, TaskId};
-use crate::daemon::wire::{BatchLine, BatchResult, Problem, decode_bytes};
+use crate::daemon::wire::{BatchLine, BatchResult, Code, Problem, decode_bytes};
 
 /// The most lines that have been read and not yet answered.
 const WINDOW: usize = 2048;
@@ -227,12 +227,17 @@ fn answers(
         })
     });
     let results = lines.then(async |(number, answer)| {
-        (number, async { answer?.await.map_err(Problem::from) }.await)
+        let problem = |error| match error {
+            TaskError::KeyFull(why) => Problem::new(Code::KeyFull, why),
+            error => error.into(),
+        };
+        (number, async { answer?.await.map_err(problem) }.await)
     });
     let mut refusal = None;
     results.map(move |(number, result)| {
         // A bad line may have been read before an earlier one was refused.
-        let result = result.map_err(|problem| match problem.code.is_transient() {
+        let stops_all = |code: Code| code.is_transient() && code != Code::KeyFull;
+        let result = result.map_err(|problem| match stops_all(problem.code) {
             true => Problem::clone(refusal.get_or_insert(problem)),
             false => refusal.clone().unwrap_or(problem),
         });
@@ -246,7 +251,7 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     use super::*;
-    use crate::daemon::wire::{Code, encode_bytes};
+    use crate::daemon::wire::encode_bytes;
 
     type Read = Vec<(u64, Result<Vec<u8>, Code>)>;
 

@@ -16,7 +16,7 @@ use super::request::{self, Name, Request, bad};
 use crate::daemon::budget::{BLOCK, Charge, Priority};
 use crate::daemon::wire::{
     Change, Check, Code, ConfigStatus, Health, History, HistoryQuery, Orphaned, Pool, Problem,
-    Reload, ReloadRequest, Room, Status, Timestamp, WaitQuery, encode_bytes,
+    Reload, ReloadRequest, Room, RoomQuery, Status, Timestamp, WaitQuery, encode_bytes,
 };
 
 /// Show a pool, or wait for it to empty
@@ -36,14 +36,25 @@ pub async fn pool(api: Daemon, Name(name): Name, request: Request) -> Answer {
 
 /// Show how much a pool can take
 #[utoipa::path(
-    get, path = "/v1/pools/{pool}/room", tag = "tasks", params(("pool" = String, Path)),
+    get, path = "/v1/pools/{pool}/room", tag = "tasks", params(("pool" = String, Path), RoomQuery),
     responses((status = 200, body = Room, description = "What a submitter needs to pace itself.")),
 )]
 pub async fn room(api: Daemon, Name(name): Name, request: Request) -> Answer {
     let view = api.engine.pool(&name)?;
-    let mut pool = api.monitor.describe(&view);
+    let (RoomQuery { key }, mut pool) = (request.query()?, api.monitor.describe(&view));
+    let config = view.pool.config();
     if api.engine.intake.is_follow_up(&name, headers::parent(&request.head.headers).as_deref()) {
-        pool.queue += view.pool.config().max_scheduled.saturating_sub(pool.scheduled);
+        pool.queue += config.max_scheduled.saturating_sub(pool.scheduled);
+    } else if config.is_fair_to_keys() {
+        let own = key.map(|key| view.pool.key_stats(key));
+        // Other keys may fill the queue with tasks that cannot start, and they keep no task out.
+        let comes_first = match &own {
+            Some(own) => own.queued == 0,
+            None => config.rate.is_none() && pool.hold.is_none() && pool.running < pool.limit,
+        };
+        let free = pool.queue.saturating_sub(pool.queued).max(comes_first.into());
+        let own_free = own.and_then(|own| Some(own.queue?.saturating_sub(own.queued)));
+        pool.queue = pool.queued + free.min(own_free.unwrap_or(free));
     }
     reply::json(api.spool(), Room::of(pool, api.reloader.settings().service.retain_size)).await
 }

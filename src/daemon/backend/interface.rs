@@ -1,7 +1,7 @@
 //! What the engine asks of a backend.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
 
+use super::batch_order::BatchOrder;
 use super::filter::{Count, Filter};
 use crate::config::Settings;
 use crate::daemon::budget::{Payload, SpillError};
@@ -185,36 +186,38 @@ impl Accepted {
 pub struct Reply {
     detail: Detail,
     sender: oneshot::Sender<Result<Accepted>>,
-    batch_refusal: Option<Arc<OnceLock<TaskError>>>,
+    batch: Option<InBatch>,
 }
 
+/// A task's batch, and its key.
+type InBatch = (Arc<BatchOrder>, Option<String>);
+
 impl Reply {
-    /// Replies that share a `batch_refusal` keep their order: once one is refused for want of room
-    /// or storage, every later one is too.
     pub fn new(
         detail: Detail,
-        batch_refusal: Option<Arc<OnceLock<TaskError>>>,
+        batch: Option<InBatch>,
     ) -> (Self, impl Future<Output = Result<Accepted>> + Send + Unpin + use<>) {
         let (sender, answer) = oneshot::channel();
         let answer =
             futures_util::FutureExt::map(answer, |sent| sent.unwrap_or(Err(TaskError::Stopping)));
-        (Self { detail, sender, batch_refusal }, answer)
+        (Self { detail, sender, batch }, answer)
     }
 
     pub fn is_batch(&self) -> bool {
-        self.batch_refusal.is_some()
+        self.batch.is_some()
     }
 
     /// The refusal of an earlier task of the batch, which holds for this one too.
     pub fn earlier_refusal(&self) -> Result<()> {
-        self.batch_refusal.as_ref().and_then(|first| first.get().cloned()).map_or(Ok(()), Err)
+        self.batch
+            .as_ref()
+            .and_then(|(order, key)| order.refusal(key.as_deref()))
+            .map_or(Ok(()), Err)
     }
 
     pub fn send(self, answer: Result<Accepted>) {
-        if let (Err(error), Some(first)) = (&answer, &self.batch_refusal)
-            && error.is_transient()
-        {
-            first.get_or_init(|| error.clone());
+        if let (Err(error), Some((order, key))) = (&answer, &self.batch) {
+            order.note(key.as_deref(), error);
         }
         let _ = self.sender.send(answer);
     }

@@ -1,5 +1,6 @@
 //! Where tasks are stored, and handed out from. The engine and the task's lifecycle decide.
 
+mod batch_order;
 mod filter;
 mod format_1;
 mod interface;
@@ -9,6 +10,7 @@ pub mod nats;
 mod position;
 mod runner;
 
+pub use batch_order::BatchOrder;
 pub use filter::{Count, Filter, States};
 pub use interface::{
     Accepted, Backend, Deadline, Detail, End, Found, GivenUp, NewTask, Page, READ_BYTES, Reply,

@@ -29,7 +29,7 @@ use super::token::Token;
 use crate::daemon::handler::http::tls;
 use crate::daemon::live::Parent;
 use crate::daemon::service::socket::SocketPath;
-use crate::daemon::wire::{Problem, Room, Status};
+use crate::daemon::wire::{Problem, Room, RoomQuery, Status};
 
 /// The longest wait for an answer that the daemon gives at once.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -245,8 +245,9 @@ impl Client {
         self.send(Method::POST, path, &[], body).await?.json().await
     }
 
-    pub async fn room(&self, pool: &str) -> Result<Room> {
-        self.get(&format!("/v1/pools/{}/room", segment(pool))).await
+    pub async fn room(&self, pool: &str, key: Option<&str>) -> Result<Room> {
+        let asked = query(&RoomQuery { key: key.map(String::from) });
+        self.get(&format!("/v1/pools/{}/room?{asked}", segment(pool))).await
     }
 
     pub async fn status(&self) -> Result<Status> {

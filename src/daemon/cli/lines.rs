@@ -159,7 +159,7 @@ fn label_of_run(key: &str) -> String {
 impl Run<'_> {
     async fn feed(&self, accepted: mpsc::UnboundedSender<Awaited>) -> Result<()> {
         let path = format!("/v1/pools/{}", segment(&self.args.pool));
-        let pool = self.client.room(&self.args.pool).await?;
+        let pool = self.client.room(&self.args.pool, None).await?;
         if self.args.task.idempotency_key.is_some() {
             let unsuccessful = self.tasks.in_states(States::UNSUCCESSFUL);
             let count = unsuccessful.quick_count(self.client, Some(&self.args.pool));
@@ -180,7 +180,7 @@ impl Run<'_> {
                 }
             }
             let step = async {
-                let pool = self.client.room(&self.args.pool).await?;
+                let pool = self.client.room(&self.args.pool, self.template.key.as_deref()).await?;
                 // A line with its own limit waits for room in the daemon, which times that.
                 let is_harmless = matches!(&*pool.when_full, "block" | "reject");
                 let least = usize::from(is_harmless && self.args.task.submit_timeout.is_some());
@@ -282,7 +282,7 @@ impl Run<'_> {
             self.printer.progress.set_length(self.accepted.get());
             self.printer.print(output).await?;
             match later {
-                Some(BatchResult { code: Some(Code::Full), error, .. }) => {
+                Some(BatchResult { code: Some(Code::Full | Code::KeyFull), error, .. }) => {
                     return match self.args.task.submit_timeout {
                         Some(_) => Err(Exit::TryLater.because(error.unwrap_or_default())),
                         None => Ok(false),

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::config::{self, Mode, Settings};
 use anyhow::{Context, Result};
-use toml_edit::{DocumentMut, InlineTable, Item, Table, TableLike, Value};
+use toml_edit::{DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
 
 use super::client::Client;
 use super::exit::Exit;
@@ -167,12 +167,21 @@ async fn apply(
 fn undo(now: &str, old: &str, edits: &[(&str, Option<&str>)], path: &Path) -> Result<String> {
     let old = toml::Value::Table(old.parse()?);
     let value = |key: &str| {
-        let inside =
-            |table| key.split('.').try_fold(table, |table: &toml::Value, name| table.get(name));
+        let inside = |table| {
+            names_in(key).iter().try_fold(table, |table: &toml::Value, name| table.get(name))
+        };
         old.get("pools").and_then(inside).or_else(|| inside(&old)).map(ToString::to_string)
     };
     let values = Vec::from_iter(edits.iter().map(|(key, _)| (*key, value(key))));
     edit(now, &Vec::from_iter(values.iter().map(|(key, value)| (*key, value.as_deref()))), path)
+}
+
+/// The parts of a dotted key. One with a dot of its own is quoted, as in TOML.
+fn names_in(key: &str) -> Vec<String> {
+    match Key::parse(key) {
+        Ok(names) => names.iter().map(|name| name.get().into()).collect(),
+        Err(_) => key.split('.').map(String::from).collect(),
+    }
 }
 
 fn edit(text: &str, edits: &[(&str, Option<&str>)], path: &Path) -> Result<String> {
@@ -184,7 +193,8 @@ fn edit(text: &str, edits: &[(&str, Option<&str>)], path: &Path) -> Result<Strin
     };
     for (key, value) in edits {
         let refuse = |cause: &str| Exit::InvalidConfig.because(format!("{key} {cause}"));
-        let mut names: Vec<_> = key.split('.').collect();
+        let names = names_in(key);
+        let mut names = Vec::from_iter(names.iter().map(String::as_str));
         let pools = document.get("pools").and_then(Item::as_table_like);
         let pools: Vec<_> =
             pools.iter().flat_map(|pools| pools.iter()).map(|(name, _)| name).collect();

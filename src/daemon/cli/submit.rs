@@ -57,7 +57,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         None if std::io::stdin().is_terminal() => {
             return Err(Exit::Usage.because("give a payload as an argument, or on standard input"));
         }
-        None => read_payload(client.room(&pool).await?.max_payload)?,
+        None => read_payload(client.room(&pool, None).await?.max_payload)?,
     };
     let payload = match args.paths {
         true => input::absolute(payload.strip_suffix(b"\n").unwrap_or(&payload))

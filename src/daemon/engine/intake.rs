@@ -1,6 +1,6 @@
 //! Takes new tasks, singly or in batches, to their pool's backend.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use super::backends::Backends;
 use super::runner::TaskRunner;
 use super::tasks::Tasks;
-use crate::daemon::backend::{Accepted, Deadline, Detail, NewTask, Reply, Submission};
+use crate::daemon::backend::{Accepted, BatchOrder, Deadline, Detail, NewTask, Reply, Submission};
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
 
 #[derive(Clone)]
@@ -70,7 +70,7 @@ impl Intake {
             pool,
             caller,
             parent,
-            refusal: Arc::default(),
+            order: Arc::default(),
             added: Vec::new(),
         }
     }
@@ -83,15 +83,14 @@ impl Intake {
     }
 }
 
-/// Tasks for one pool, in order. After one is refused for want of room or storage, so is every
-/// later one, so that sending them again keeps their order.
+/// Tasks for one pool, in order.
 pub struct Batch {
     intake: Intake,
     pool: String,
     /// What each task is marked with.
     caller: Option<String>,
     parent: Option<String>,
-    refusal: Arc<OnceLock<TaskError>>,
+    order: Arc<BatchOrder>,
     added: Vec<Submission>,
 }
 
@@ -99,7 +98,8 @@ impl Batch {
     /// Adds a task to those for the next [`Self::submit`]. The future gives its id once it is stored.
     pub fn add(&mut self, mut task: NewTask) -> BoxFuture<'static, Result<TaskId>> {
         task.options.caller.clone_from(&self.caller);
-        let (reply, answer) = Reply::new(Detail::Id, Some(self.refusal.clone()));
+        let (reply, answer) =
+            Reply::new(Detail::Id, Some((self.order.clone(), task.options.key.clone())));
         self.added.push(Submission { task, reply, deadline: Deadline(None) });
         answer.map(|answer| answer.map(Accepted::into_id)).boxed()
     }
@@ -116,6 +116,6 @@ impl Batch {
 
     /// The refusal that every further task would get.
     pub fn refusal(&self) -> Option<TaskError> {
-        self.refusal.get().cloned()
+        self.order.refusal(None)
     }
 }

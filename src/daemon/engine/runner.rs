@@ -96,8 +96,9 @@ impl TaskRunner {
                     repeatable: task.options.retries.unwrap_or(pool.config().retries) > 0,
                     health: handler.health(),
                 };
-                pool.report(reply.outcome.feedback(attempt.config(), sent.key));
-                resources.lasting.breaker.settle(pool, sent, &reply.outcome, reply.began)
+                let breaker = &resources.lasting.breaker;
+                pool.report(breaker.feedback(attempt.config(), sent.key, &reply.outcome));
+                breaker.settle(pool, sent, &reply.outcome, reply.began)
             }
         };
         let stderr = (!reply.stderr.bytes.is_empty()).then(|| {

@@ -95,7 +95,7 @@ impl Admission {
 
     fn key_hold(&self, key: &str) -> Option<Refusal> {
         let reason = self.member.resources.lasting.breaker.key_hold_reason(key)?;
-        let left = self.member.pool.key_stats(key).held_for?;
+        let left = self.member.pool.key_stats(key).held_for.filter(|left| !left.is_zero())?;
         Some(Refusal::held(format!("key {key:?} is held: {reason}"), left))
     }
 
@@ -273,9 +273,9 @@ impl<'a> Slot<'a> {
     }
 
     /// Takes in a failure that says something of the upstream's health.
-    pub fn broke(&mut self, upstream: &Upstream, outcome: &Outcome) {
+    pub fn broke(&mut self, upstream: &Upstream, key: Option<&str>, outcome: &Outcome) {
         self.fail();
-        self.settle(upstream, None, fastrand::u64(..), outcome);
+        self.settle(upstream, key, fastrand::u64(..), outcome);
     }
 
     /// Makes it count as failed, whoever is to blame.
@@ -286,7 +286,7 @@ impl<'a> Slot<'a> {
 
     fn settle(&self, upstream: &Upstream, key: Option<&str>, id: u64, outcome: &Outcome) {
         let PoolMember { pool, resources, .. } = &*self.admission.member;
-        self.permit.report(outcome.feedback(&pool.config(), key));
+        self.permit.report(resources.lasting.breaker.feedback(&pool.config(), key, outcome));
         // A probe costs only a request that would have been refused, so it may come as often as
         // that of a task with retries.
         let sent =

@@ -197,6 +197,7 @@ impl<'a, S: Stream> Session<'a, S> {
     ) -> Result<(), Unanswered> {
         let Self { gate, client, outgoing, labels, alarm, .. } = self;
         let (upstream, path) = (&*route.upstream, request.path_hash);
+        let target = (upstream, labels.key());
         let (mut kept, mut now) = (upstream.connections.reuse().await, slot.began);
         loop {
             let mut connection = match kept.take() {
@@ -205,8 +206,7 @@ impl<'a, S: Stream> Session<'a, S> {
                     let connecting = upstream.connections.connect(Some(route.admission.timeout));
                     let connected = Box::pin(connecting).await;
                     now = Instant::now();
-                    connected
-                        .map_err(|outcome| blame(slot, upstream, Cause::Unreachable, outcome))?
+                    connected.map_err(|outcome| blame(slot, target, Cause::Unreachable, outcome))?
                 }
             };
             connection.socket.begin_request();
@@ -226,7 +226,7 @@ impl<'a, S: Stream> Session<'a, S> {
                 {
                     continue;
                 }
-                Err(cause) => return Err(explain(cause, slot, upstream, blames_upstream)),
+                Err(cause) => return Err(explain(cause, slot, target, blames_upstream)),
             };
             slot.note_upload(exchange.client_time());
             slot.note_client(|| exchange.client().seems_gone());
@@ -241,7 +241,7 @@ impl<'a, S: Stream> Session<'a, S> {
                 Err(cause) => {
                     // A stream that breaks or falls silent says little about new requests.
                     let is_sized = matches!(response.framing, Framing::Length(_));
-                    explain(cause, slot, upstream, is_sized && blames_upstream);
+                    explain(cause, slot, target, is_sized && blames_upstream);
                     return Err(Unanswered::Cut);
                 }
             }
@@ -270,9 +270,12 @@ impl<'a, S: Stream> Session<'a, S> {
     }
 }
 
+/// Where a request went, and its key.
+type Target<'a> = (&'a Upstream, Option<&'a str>);
+
 /// Counts an exchange that broke off, and gives the answer for a client that has none yet.
-fn explain(cause: Break, slot: &mut Slot<'_>, upstream: &Upstream, blames: bool) -> Unanswered {
-    let host = upstream.connections.host();
+fn explain(cause: Break, slot: &mut Slot<'_>, target: Target<'_>, blames: bool) -> Unanswered {
+    let host = target.0.connections.host();
     let (cause, outcome) = match cause {
         Break::ClientLeft => return Unanswered::ClientGone,
         Break::BadRequest(malformed) => return malformed.into(),
@@ -289,13 +292,18 @@ fn explain(cause: Break, slot: &mut Slot<'_>, upstream: &Upstream, blames: bool)
         Break::TimedOut(limit) => (Cause::TimedOut, timed_out_after(limit)),
     };
     if blames {
-        return blame(slot, upstream, cause, outcome).into();
+        return blame(slot, target, cause, outcome).into();
     }
     slot.fail();
     Refusal::new(cause, outcome.cause().unwrap_or_default()).into()
 }
 
-fn blame(slot: &mut Slot<'_>, upstream: &Upstream, cause: Cause, outcome: Outcome) -> Refusal {
-    slot.broke(upstream, &outcome);
+fn blame(
+    slot: &mut Slot<'_>,
+    (upstream, key): Target<'_>,
+    cause: Cause,
+    outcome: Outcome,
+) -> Refusal {
+    slot.broke(upstream, key, &outcome);
     Refusal::new(cause, outcome.cause().unwrap_or_default())
 }

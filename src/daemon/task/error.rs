@@ -25,6 +25,9 @@ pub enum TaskError {
     /// There is no room for it now.
     #[error("{0}")]
     Full(String),
+    /// Its key has no room for it now, though other keys may have.
+    #[error("{0}")]
+    KeyFull(String),
     #[error("the daemon is stopping")]
     Stopping,
     /// The backend cannot be reached or written.
@@ -38,6 +41,6 @@ pub enum TaskError {
 impl TaskError {
     /// Whether the same request may succeed a little later.
     pub fn is_transient(&self) -> bool {
-        matches!(self, Self::Full(_) | Self::Stopping | Self::Unavailable(_))
+        matches!(self, Self::Full(_) | Self::KeyFull(_) | Self::Stopping | Self::Unavailable(_))
     }
 }

@@ -82,6 +82,14 @@ impl Pool {
     }
 }
 
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct RoomQuery {
+    /// Where keys are kept apart, `queue` less `queued` is then the places that this key may take.
+    pub key: Option<String>,
+}
+
 /// What a submitter needs to know of a pool to pace itself. It tells nothing of others' tasks.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Room {

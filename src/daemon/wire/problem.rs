@@ -37,6 +37,8 @@ pub enum Code {
     InvalidConfig,
     /// 429: no room in the pool.
     Full,
+    /// Only for a line of a batch: no room for its key. Other keys' lines go on.
+    KeyFull,
     /// 500.
     Internal,
     /// 503: too many connections.
@@ -60,7 +62,7 @@ impl Code {
             Self::WrongState => 409,
             Self::TooLarge => 413,
             Self::InvalidTask | Self::IdempotencyMismatch | Self::InvalidConfig => 422,
-            Self::Full => 429,
+            Self::Full | Self::KeyFull => 429,
             Self::Internal => 500,
             Self::Overloaded | Self::Stopping | Self::Unavailable => 503,
         }
@@ -103,7 +105,7 @@ impl From<TaskError> for Problem {
             TaskError::Invalid(_) => Code::InvalidTask,
             TaskError::IdempotencyMismatch => Code::IdempotencyMismatch,
             TaskError::BadCursor => Code::BadRequest,
-            TaskError::Full(_) => Code::Full,
+            TaskError::Full(_) | TaskError::KeyFull(_) => Code::Full,
             TaskError::Stopping => Code::Stopping,
             TaskError::Unavailable(_) => Code::Unavailable,
             TaskError::Unreadable(_) => Code::Internal,

@@ -50,6 +50,10 @@ impl<End: Ord + Copy, V> Expiring<End, V> {
         self.by_hash.get(&hash)
     }
 
+    pub fn value_mut(&mut self, hash: u64) -> Option<&mut V> {
+        self.by_hash.get_mut(&hash).map(|(_, value)| value)
+    }
+
     pub fn set(&mut self, hash: u64, end: End, value: V) {
         if let Some((old, _)) = self.by_hash.insert(hash, (end, value)) {
             self.by_end.remove(&(old, hash));

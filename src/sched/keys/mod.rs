@@ -9,6 +9,7 @@ mod rates;
 mod rules;
 
 pub use expiring::{ByHash, shrink};
+pub use holds::Hold;
 pub use key::{BY_QUEUED, BY_TASKS, BY_TURN, Claim, Key, Stands};
 pub use ranking::Ranking;
 pub use rates::Mark;

@@ -63,7 +63,8 @@ impl KeyRules {
         if self.is_at_cap(hash, holders) {
             return Some(Stands::AtCap);
         }
-        self.holds.until(hash, now).map(Stands::Asleep).or(match self.rates.ready(hash, now) {
+        let held_until = self.holds.next_start(hash, now).filter(|at| *at > now);
+        held_until.map(Stands::Asleep).or(match self.rates.ready(hash, now) {
             Ready::Now => None,
             Ready::After(spent) => Some(Stands::Throttled(spent)),
             Ready::At(at) => Some(Stands::Asleep(at)),

@@ -40,6 +40,8 @@ impl World {
                         && (has_evicted || task.patience == Patience::BeyondQueue);
                     if to == Phase::Queued && !needs_no_room {
                         self.judge_admission(number);
+                        let has_share = self.has_queue_share(task.key, task.patience);
+                        assert!(newcomer != Some(number) || !has_share, "over its share");
                     }
                     let mut older = self.tasks.range(..number).map(|(_, other)| other);
                     let overtakes = !self.is_first_blocked(number)

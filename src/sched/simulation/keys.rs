@@ -4,7 +4,8 @@ use std::collections::BTreeSet;
 
 use super::ledger::{KEYS, Known, World};
 use crate::sched::rate::TIMER_SLACK;
-use crate::sched::{KeyLimit, KeyLimits, Patience, Phase, Schedule};
+use crate::sched::room::KEPT_ONE_IN;
+use crate::sched::{KeyLimit, KeyLimits, Patience, Phase, Schedule, WhenFull};
 
 type Key = Option<&'static str>;
 
@@ -45,9 +46,23 @@ impl World {
         Some(self.count_of(key, Phase::Queued).saturating_sub(self.limits(key).queue_per_key?))
     }
 
-    pub fn is_queue_full(&self) -> bool {
+    fn free_places(&self) -> usize {
         let over_caps: usize = KEYS.iter().filter_map(|key| self.over_cap(Some(key))).sum();
-        self.count(Phase::Queued) - over_caps >= self.config.queue
+        self.config.queue.saturating_sub(self.count(Phase::Queued) - over_caps)
+    }
+
+    pub fn is_queue_full(&self) -> bool {
+        self.free_places() == 0
+    }
+
+    /// Rule 6: whether a new task of this key must be refused one of the queue's last places.
+    pub fn has_queue_share(&self, key: Key, patience: Patience) -> bool {
+        let (free, limits) = (self.free_places(), self.limits(key));
+        self.config.when_full == WhenFull::Reject
+            && matches!(patience, Patience::AsConfigured | Patience::NoWait)
+            && (limits.queue_per_key.is_some() || limits.rate_per_key.is_some())
+            && free < self.config.queue / KEPT_ONE_IN
+            && self.count_of(key, Phase::Queued) >= free
     }
 
     /// Whether the key could start a task if it owed so many fewer starts than the ledger says.
@@ -169,6 +184,7 @@ impl World {
     pub fn is_at(&self, key: Key, limit: KeyLimit) -> bool {
         match limit {
             KeyLimit::Queue => self.is_key_full(key),
+            KeyLimit::QueueShare => self.has_queue_share(key, Patience::AsConfigured),
             KeyLimit::Waiters => self.has_waiters_share(key, 0),
             KeyLimit::Scheduled => false,
         }

@@ -36,5 +36,5 @@ fn the_rules_hold_after_every_step() {
         seen.extend(world.seen);
     }
     // The five phases, and the eight ends that a waiting task can meet.
-    assert_eq!(seen.len(), 13, "{seen:?}");
+    assert_eq!(seen.len(), 14, "{seen:?}");
 }

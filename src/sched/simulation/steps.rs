@@ -101,7 +101,7 @@ impl World {
                 let state = self.keys.get_mut(key).unwrap();
                 state.held_until = self.now + hold;
                 state.passed_by.clear();
-                self.sched.hold_key(self.sched.key_hasher().hash_one(key), Some(key), hold);
+                self.sched.hold_key(self.sched.key_hasher().hash_one(key), Some(key), hold, None);
             }
             750..900 => {
                 let until = self.now + TICK * self.random.u32(1..5);

@@ -78,7 +78,14 @@ fn a_bad_pair_changes_nothing_and_its_cause_is_named() {
     daemon.script(
         "spoil",
         "openssl pkey -in locked.key -aes128 -passout pass:1234 -out locked.enc &&
-        openssl x509 -in second.pem -signkey second.key -days 0 -out expired.pem",
+        openssl x509 -in second.pem -signkey second.key -days 0 -out expired.pem &&
+        openssl x509 -in second.pem -signkey second.key -days -1 -out backwards.pem &&
+        printf '[ca]\\ndefault_ca=c\\n[c]\\ndatabase=db\\nserial=serial\\npolicy=p\\n[p]\\nCN=supplied\\n' >ca.cnf &&
+        printf 'subjectAltName=IP:127.0.0.1' >extensions && touch db &&
+        openssl req -new -key second.key -subj /CN=early -out early.csr &&
+        openssl ca -batch -config ca.cnf -selfsign -keyfile second.key -md sha256 -create_serial \
+            -startdate 21000101000000Z -enddate 21010101000000Z -extfile extensions -notext \
+            -outdir . -in early.csr -out early.pem",
     );
     run(daemon.program("./spoil"), "").ok();
     let expired = std::time::Instant::now();
@@ -91,6 +98,8 @@ fn a_bad_pair_changes_nothing_and_its_cause_is_named() {
         (&cert, "", "key_file that holds no unencrypted private key"),
         (&daemon.read("locked.pem"), &daemon.read("locked.enc"), "no unencrypted private key"),
         (&daemon.read("expired.pem"), &key, "has expired"),
+        (&daemon.read("backwards.pem"), &key, "ends before it begins"),
+        (&daemon.read("early.pem"), &key, "is not valid yet"),
     ] {
         // A certificate is good until the end of its last second.
         wait_until("its end", || cause != "has expired" || expired.elapsed().as_secs() >= 1);

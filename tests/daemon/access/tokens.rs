@@ -99,6 +99,7 @@ fn a_token_that_is_removed_or_narrowed_loses_its_streams_links_and_sign_ins_at_o
     let (id, shop) = (daemon.submit_with("p", "delay=1h", "a"), daemon.holder("shop"));
     let (session, unused) = (sign_in(&daemon, &link_code(&shop, "")), link_code(&shop, ""));
     let cut = [&shop, &session, &daemon.holder("next")].map(|client| stream_outcome(client, &id));
+    let reader = sign_in(&daemon, &link_code(&daemon.holder("ops"), ""));
     let widened = stream_outcome(&daemon.holder("ops"), &id);
 
     let tokens = token("next", &["submit"], None) + &token("ops", &["operate"], None);
@@ -109,6 +110,7 @@ fn a_token_that_is_removed_or_narrowed_loses_its_streams_links_and_sign_ins_at_o
     shop.get("/v1/status").expect(401);
     assert!(session.get("/v1/status").expect(401).text().contains("sign-in has ended"));
     daemon.with_token(Some(&unused)).post("/v1/session", "").expect(401);
+    reader.cancel(&id).expect(403);
     daemon.holder("ops").cancel(&id).expect(200);
     assert!(rest(widened).contains("cancelled"));
 }

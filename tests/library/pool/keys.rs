@@ -127,6 +127,15 @@ async fn a_backlog_beyond_queue_per_key_takes_no_room_from_other_keys() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn keys_that_flood_together_leave_places_for_quiet_ones_under_reject() {
+    let pool = pool(Config::new(0).queue(1000).queue_per_key(100).when_full(WhenFull::Reject));
+    let submit = |key: u32| pool.task().key(key).try_submit(async {}).map_err(|full| full.error);
+    (0..2000).for_each(|turn| drop(submit(turn % 20)));
+    assert_eq!(submit(0).unwrap_err(), Error::KeyFull(KeyLimit::QueueShare));
+    (100..140).for_each(|quiet| drop(submit(quiet).unwrap()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_balance_survives_its_last_task_and_a_reload_and_a_named_key_has_its_own_rate() {
     let config = Config::new(8).rate_per_key(Rate::per_minute(1));
     let pool = pool(config.clone());

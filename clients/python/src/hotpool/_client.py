@@ -111,10 +111,12 @@ class AsyncClient:
                 in_base64.append(number - 1)
 
         results: builtins.list[str | HotpoolError] = []
+        # The ids of lines that were accepted behind one whose key was full, by their index.
+        ahead: dict[int, str] = {}
         try:
-            await self._send_lines(pool, lines, shared, results)
+            await self._send_lines(pool, lines, shared, results, ahead)
         except HotpoolError as error:
-            results += [error] * (len(lines) - len(results))
+            results += [ahead.get(index) or error for index in range(len(results), len(lines))]
         ids = [result for result in results if isinstance(result, str)]
         if len(ids) == len(lines):
             return ids
@@ -134,6 +136,7 @@ class AsyncClient:
         lines: builtins.list[bytes],
         submit: Submit,
         results: builtins.list[str | HotpoolError],
+        ahead: dict[int, str],
     ) -> None:
         path, retries = f"/v1/pools/{quote(pool, safe='')}/batch", Retries(self._network)
         while (start := len(results)) < len(lines):
@@ -146,10 +149,12 @@ class AsyncClient:
                 "POST", path, bytes(body), kind=pool, held=submit.room_wait
             )
             obstacle: PoolFull | Unavailable = Unavailable("the daemon left a batch unanswered")
-            for result in _lines(answer):
+            answers = [*_lines(answer)]
+            for result in answers:
                 outcome = result.get("id") or refusal(result["code"], result["error"])
                 if isinstance(outcome, (PoolFull, Unavailable)):
-                    # Every later line was refused too, so sending them again keeps the order.
+                    # All are sent again from here. Idempotency keys keep each to one task.
+                    ahead.update((n, it["id"]) for n, it in enumerate(answers, start) if "id" in it)
                     obstacle = outcome
                     break
                 results.append(outcome)

@@ -80,6 +80,7 @@ class RetryAfter(Exception):
 
 _BY_CODE: dict[str, type[Refused | Unavailable]] = {
     "full": PoolFull,
+    "key_full": PoolFull,
     "unknown_pool": NotFound,
     "unknown_task": NotFound,
     "unauthorized": Denied,

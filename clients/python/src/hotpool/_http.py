@@ -205,9 +205,12 @@ class Session:
         except PermissionError as error:
             raise refusal("forbidden", f"may not use the daemon's socket: {error}") from error
         except OSError as error:
+            hint = "HOTPOOL_SOCKET or HOTPOOL_URL can name one"
+            if "certificate verify failed" in str(error):
+                hint = "ca_file or HOTPOOL_CA_FILE can name a CA to trust"
             raise Unavailable(
                 f"cannot reach a daemon at {self._address.name}: "
-                f"{str(error) or 'timed out'} (HOTPOOL_SOCKET or HOTPOOL_URL can name one)"
+                f"{str(error) or 'timed out'} ({hint})"
             ) from error
         return Connection(stream, headers, self._network.owner())
 

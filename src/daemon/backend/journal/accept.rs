@@ -176,7 +176,7 @@ async fn reserve(
     let (pool, charge) = admit(local, &submission.task).await?;
     let reserved = await_place(local, &pool, submission);
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
-    let reservation = reserved.map_err(|why| local.context.runner.refuse(&local.name, &why))?;
+    let reservation = reserved.map_err(|why| local.refuse(&submission.task.options, &why))?;
     Ok((reservation, charge, submission.task.payload.load().await?))
 }
 
@@ -207,7 +207,7 @@ async fn decide<'a>(
             let at_once = || job::describe(&pool, &task.options, task.delay).try_reserve().ok();
             let reservation = match (&standing, waited.take()) {
                 (Standing::Free, Some(waited)) => {
-                    Some(waited.map_err(|why| local.context.runner.refuse(&local.name, &why))?)
+                    Some(waited.map_err(|why| local.refuse(&task.options, &why))?)
                 }
                 (Standing::Free, None) => is_first_look.then(at_once).flatten(),
                 _ => None,

@@ -122,7 +122,7 @@ pub async fn retry(local: &Arc<LocalPool>, filter: &Filter, round: Round<'_>) ->
                 match round.deadline.bound(control::retry(local, seq, found, true)).await {
                     Some(Ok(Some(synced))) => writes.push(synced),
                     Some(Ok(None)) => done.skipped += 1,
-                    Some(Err(TaskError::Full(_))) | None => {
+                    Some(Err(TaskError::Full(_) | TaskError::KeyFull(_))) | None => {
                         more = false;
                         break;
                     }

@@ -96,7 +96,7 @@ impl LocalPool {
             }
             _ => return error,
         };
-        TaskError::Full(format!("{}: key {key:?} is full: {limit}{waited}", self.name))
+        TaskError::KeyFull(format!("{}: key {key:?} is full: {limit}{waited}", self.name))
     }
 
     /// Whether this key takes as much of `backlog_size` as is still free. Bytes are not counted by
@@ -117,7 +117,7 @@ impl LocalPool {
         {
             self.context.runner.refuse(&self.name, &Error::Full);
             let why = "its tasks have their share of backlog_size";
-            return Err(TaskError::Full(format!("{}: key {key:?} is full: {why}", self.name)));
+            return Err(TaskError::KeyFull(format!("{}: key {key:?} is full: {why}", self.name)));
         }
         self.backlog.try_charge(bytes).ok_or_else(|| {
             let (name, quota) = (&self.name, &self.context.backlog);

@@ -7,13 +7,14 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::key_failures::KeyFailures;
 use super::key_policy::KeyPolicy;
-use super::policy::{Call, Limits, Policy, Signal};
+use super::policy::{Call, Limits, PROBE_PATIENCE, Policy, Signal};
 use crate::daemon::flood;
 use crate::daemon::handler::outcome::Outcome;
 use crate::daemon::handler::url::Health;
 use crate::sched::HoldBy;
-use crate::{Limiter, Pool, Verdict};
+use crate::{Config, Feedback, Limiter, Pool, Verdict};
 
 /// The shortest time between two warnings about trouble that comes and goes.
 const LOG_INTERVAL: Duration = Duration::from_secs(10);
@@ -121,6 +122,20 @@ impl Breaker {
         if excused { Verdict::Requeue } else { verdict }
     }
 
+    /// What an adaptive pool should learn from an attempt. One key's own failures are no overload.
+    pub fn feedback(&self, config: &Config, key: Option<&str>, outcome: &Outcome) -> Feedback {
+        let is_own = |key| {
+            config.hold_by == HoldBy::Key
+                && !self.0.lock().failures.concerns_pool(key, Instant::now())
+        };
+        match outcome {
+            Outcome::Unavailable(_) | Outcome::TimedOut(_) if key.is_some_and(is_own) => {
+                Feedback::Unrelated
+            }
+            _ => outcome.feedback(config, key),
+        }
+    }
+
     /// Why the pool is held, if it is, and how long until it may start a call.
     pub fn hold(&self) -> Option<(String, Duration)> {
         let driver = self.0.lock();
@@ -130,9 +145,10 @@ impl Breaker {
         Some((driver.held(now)?, left))
     }
 
-    /// Why this key is held, if a refusal has held it.
+    /// Why this key is held, if refusals or failures have held it.
     pub fn key_hold_reason(&self, key: &str) -> Option<String> {
-        self.0.lock().keys.cause(key, Instant::now()).map(String::from)
+        let driver = self.0.lock();
+        driver.keys.cause(key, Instant::now()).or(driver.failures.cause(key)).map(String::from)
     }
 
     /// Counts a timeout that says nothing of the downstream.
@@ -170,6 +186,7 @@ impl Breaker {
 struct Driver {
     policy: Policy,
     keys: KeyPolicy,
+    failures: KeyFailures,
     /// Lifts the holds on keys, once there have been any.
     key_holds: Option<Limiter>,
     hasher: RandomState,
@@ -205,7 +222,7 @@ struct HealthWatch {
 }
 
 impl Driver {
-    /// Takes in a call, and says whether its task is let off. `key` is given if refusals hold keys.
+    /// Takes in a call, and says whether its task is let off. `key` is given if keys are held.
     fn observe(
         &mut self,
         pool: &Pool,
@@ -214,6 +231,12 @@ impl Driver {
         outcome: &Outcome,
         now: Instant,
     ) -> bool {
+        // Whatever else has become of a key's probe, other rules take over.
+        if let Some(key) = key.filter(|_| call.signal != Signal::Failed)
+            && self.failures.passed(key, &call, call.signal == Signal::Answered, now)
+        {
+            pool.hold_named_key(key, self.keys.hold_left(key, now));
+        }
         if call.signal == Signal::Answered {
             self.keys.answered(key, &call, now);
             self.bad_calls *= u64::from(self.policy.is_probing());
@@ -235,11 +258,37 @@ impl Driver {
                 return ruling.excused;
             }
             (call.signal, excused_by_key) = (Signal::Refused(None), Some(ruling.excused));
+        } else if let (Some(key), Signal::Failed) = (key, call.signal) {
+            let excused = self.key_failed(pool, key, &call, &cause, now);
+            if !self.failures.concerns_pool(key, now) && !self.policy.is_probing() {
+                return excused;
+            }
+            excused_by_key = excused.then_some(true);
         }
         self.cause = cause;
         self.bad_calls += 1;
         let excused = self.policy.settle(&call, now);
         excused_by_key.unwrap_or(excused)
+    }
+
+    /// Holds a key whose tasks fail in a row, and says whether this one is let off.
+    fn key_failed(
+        &mut self,
+        pool: &Pool,
+        key: &str,
+        call: &Call,
+        cause: &str,
+        now: Instant,
+    ) -> bool {
+        let (ruling, name) = (self.failures.failed(key, call, cause, now), pool.name());
+        if let Some(pause) = ruling.probe_after {
+            self.key_holds.get_or_insert_with(|| pool.limiter(Breaker::OWNER));
+            pool.probe_key(key, pause.max(self.keys.hold_left(key, now)), PROBE_PATIENCE);
+        }
+        if ruling.is_news && flood::admits(name, "held keys") {
+            tracing::warn!(pool = name, "{name}: key {key:?} held until a probe succeeds: {cause}");
+        }
+        ruling.excused
     }
 
     /// Calls that ran together are refused together, and the longest pause that they ask for wins.

@@ -7,17 +7,14 @@ use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
 use super::excuses::Excuses;
-use super::policy::Call;
-
-/// The keys that must be newly refused, with no answer in between, to make an outage.
-const THRESHOLD: usize = 5;
+use super::policy::{Call, THRESHOLD};
 
 /// A key's pause doubles with each round of refusals and halves with each answer, within these.
 const MIN_PAUSE: Duration = Duration::from_millis(100);
 const MAX_PAUSE: Duration = Duration::from_secs(5);
 
 /// The keys that are remembered. Forgetting one lifts no hold, since the pool keeps those.
-const MAX_KEYS: usize = 16 * 1024;
+pub const MAX_KEYS: usize = 16 * 1024;
 
 #[derive(Default)]
 pub struct KeyPolicy {
@@ -92,6 +89,11 @@ impl KeyPolicy {
         if state.held_until <= now && !state.excuses.has_refused() {
             self.refused.remove(key);
         }
+    }
+
+    /// What is left of the hold that refusals have put on this key.
+    pub fn hold_left(&self, key: &str, now: Instant) -> Duration {
+        self.refused.get(key).map_or(Duration::ZERO, |state| state.held_until - now)
     }
 
     /// Why this key was last held, if that hold has not run out.

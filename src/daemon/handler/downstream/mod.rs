@@ -2,6 +2,7 @@
 
 mod breaker;
 mod excuses;
+mod key_failures;
 mod key_policy;
 mod policy;
 #[cfg(test)]

@@ -19,7 +19,7 @@ use std::time::{Duration, Instant};
 use super::excuses::Excuses;
 
 /// The bad calls that rules 2 and 3 wait for, and the most that rule 5 makes of that.
-const THRESHOLD: usize = 5;
+pub const THRESHOLD: usize = 5;
 const MAX_THRESHOLD: usize = 80;
 /// Rule 2 counts failures until this many calls have been answered.
 const WINDOW: usize = 20;
@@ -42,7 +42,7 @@ const PROBE_GAPS: [u64; 8] = [250, 1000, 2000, 4000, 8000, 16_000, 32_000, 59_00
 /// The longest gap where a probe costs no task.
 const MAX_FREE_GAP: Duration = Duration::from_secs(5);
 /// How long a probe runs before another starts beside it. With no `timeout`, one may never end.
-const PROBE_PATIENCE: Duration = Duration::from_secs(60);
+pub const PROBE_PATIENCE: Duration = Duration::from_secs(60);
 
 /// A halved limit stays for the first of these, and four times as long after each relapse.
 const MIN_STAY: Duration = Duration::from_secs(1);
@@ -85,6 +85,12 @@ pub struct Call {
     pub running: usize,
     /// Whether the pool has no other task.
     pub alone: bool,
+}
+
+/// The time from a call that failed to the next probe, after so many probes have failed.
+pub fn probe_gap(failed_probes: usize, call: &Call) -> Duration {
+    let gap = Duration::from_millis(PROBE_GAPS[failed_probes.min(PROBE_GAPS.len() - 1)]);
+    if call.repeatable { gap.min(MAX_FREE_GAP) } else { gap }
 }
 
 /// What the pool may do.
@@ -371,9 +377,7 @@ impl Policy {
             // is no probe, since none starts until the pause is over.
             if call.began >= hold.since && Some(call.began) >= self.resume_at {
                 hold.failed_probes += 1;
-                let gap = PROBE_GAPS[hold.failed_probes.min(PROBE_GAPS.len() - 1)];
-                let longest = if call.repeatable { MAX_FREE_GAP } else { Duration::MAX };
-                self.resume_at = Some(call.began + Duration::from_millis(gap).min(longest));
+                self.resume_at = Some(call.began + probe_gap(hold.failed_probes, call));
                 let newest = hold.failed_probes % if call.repeatable { 2 } else { 4 } == 0;
                 self.move_probe(newest);
             }
