@@ -363,8 +363,8 @@ fn leaving_out_any_key_of_a_pool_is_a_change_of_that_key() {
         assert_eq!(Vec::from_iter(changes.map(|change| change.key)), [key]);
     }
     // Every line but these has been compared.
-    let handlers = ["command", "process", "url", "gate"];
-    assert_eq!(needed, handlers.map(|handler| ["[pools", "workers", handler]).concat());
+    let own: [&[_]; 4] = [&["command"], &["process"], &["shared", "url"], &["gate"]];
+    assert_eq!(needed, own.map(|own| [&["[pools", "workers"], own].concat()).concat());
 }
 
 #[test]
