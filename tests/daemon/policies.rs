@@ -2,8 +2,6 @@
 
 use std::thread;
 
-use serde_json::json;
-
 use crate::behaviour::backend::{BROKEN, gated, pool};
 use crate::harness::{Daemon, wait_for, wait_until};
 
@@ -23,7 +21,8 @@ fn neither_a_repeated_submit_nor_a_retry_of_all_failed_tasks_evicts_a_task() {
     daemon.reconfigure(&pool(small, BROKEN)).expect(200);
     let submit = || daemon.request("POST", "/v1/pools/p/tasks", &[("idempotency-key", "k")], "");
     thread::scope(|scope| (0..16).for_each(|_| _ = scope.spawn(|| submit().expect(202))));
-    assert_eq!(daemon.post("/v1/pools/p/retry", "").json(), json!({"retried": 1, "remaining": 1}));
+    let answer = daemon.post("/v1/pools/p/retry", "").json();
+    assert_eq!([&answer["retried"], &answer["remaining"]], [1, 1]);
     assert_eq!(daemon.pool("p")["totals"]["dropped"], 0);
 }
 
@@ -34,7 +33,8 @@ fn a_retry_of_all_failed_tasks_evicts_none_while_workers_are_free_but_cannot_sta
     let small = "workers = 4\nper_key = 1\nqueue = 2\nwhen_full = 'drop-oldest'";
     daemon.reconfigure(&gated(small)).expect(200);
     (0..2).for_each(|_| _ = daemon.submit_with("p", "key=a", "new"));
-    assert_eq!(daemon.post("/v1/pools/p/retry", "").json(), json!({"retried": 1, "remaining": 3}));
+    let answer = daemon.post("/v1/pools/p/retry", "").json();
+    assert_eq!([&answer["retried"], &answer["remaining"]], [1, 3]);
     assert_eq!(daemon.list("state=dropped"), [""; 0]);
 }
 

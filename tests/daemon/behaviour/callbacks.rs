@@ -74,7 +74,10 @@ fn each_outcome_is_signed_and_has_an_id_of_its_own(backend: Backend) {
         let (message, body) = hook.next();
         hook.answer(status);
         assert_eq!([&body["id"], &body["task"]["state"]], [&*id, state]);
-        assert_eq!(body["task"], daemon.task(&id));
+        // A callback never holds the payload.
+        let mut task = daemon.task(&id);
+        assert_eq!(task.as_object_mut().unwrap().remove("input").is_some(), state != "succeeded");
+        assert_eq!(body["task"], task);
         (message, body)
     };
     daemon.cancel(&id).expect(200);
