@@ -1,9 +1,11 @@
 //! The limits of NATS and of its client.
 
+use std::io::Write;
+
 use serde_json::{Value, json};
 
 use super::{Nats, QUICK, TASKS, batch, drain, file, join, wait_connected};
-use crate::harness::{Daemon, wait_until};
+use crate::harness::{Daemon, GATED, read_reply, wait_for, wait_until};
 
 const SMALL: &str = "[service]\nretain_size = '16MiB'\n";
 
@@ -141,4 +143,25 @@ fn many_readers_of_large_outcomes_do_not_get_the_daemon_dropped() {
     };
     std::thread::scope(|scope| (0..4).for_each(|_| _ = scope.spawn(read)));
     assert!(!daemon.log().contains("lost NATS"));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn all_who_wait_for_one_task_share_one_copy_of_its_outcome() {
+    let mut nats = Nats::new(1);
+    nats.serve(0, &["-m", "18222"]);
+    let daemon = join(&nats, &format!("workers = 1\n{GATED}"));
+    let id = daemon.submit("p", "x");
+    let subscriptions = || nats.monitor("connz?subs=1").to_string().matches(&id).count();
+    let wait = |_| {
+        let mut stream = daemon.connect();
+        write!(stream, "GET /v1/tasks/{id}?wait=60s HTTP/1.0\r\n\r\n").unwrap();
+        stream
+    };
+    let waiting = Vec::from_iter((0..50).map(wait));
+    daemon.get(&format!("/v1/tasks/{id}?wait=300ms")).expect(200);
+    assert_eq!(wait_for("a subscription", || Some(subscriptions()).filter(|count| *count > 0)), 1);
+    daemon.write("gate", "");
+    waiting.into_iter().for_each(|mut it| assert!(read_reply(&mut it).contains("succeeded")));
+    wait_until("it to end", || subscriptions() == 0);
 }

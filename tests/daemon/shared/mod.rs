@@ -16,7 +16,7 @@ mod totals;
 use serde_json::Value;
 
 use self::nats::Nats;
-use crate::harness::Daemon;
+use crate::harness::{Client, Daemon};
 
 const TASKS: &str = "/v1/pools/p/tasks";
 
@@ -40,6 +40,12 @@ impl Nats {
             let context = async_nats::jetstream::new(client);
             context.request(subject.to_owned(), body).await.unwrap_or_default()
         })
+    }
+
+    /// A page of a server that was started with `-m 18222`.
+    fn monitor(&self, page: &str) -> Value {
+        let monitor = Client::Tcp { address: (self.host, 18222).into(), token: None };
+        monitor.get(&format!("/{page}")).json()
     }
 
     /// What JetStream says of a stream.

@@ -1,7 +1,5 @@
 //! The ways in which people set up NATS, and sign in to it.
 
-use std::io::{Read, Write};
-use std::net::TcpStream;
 use std::process::Command;
 
 use base64::Engine;
@@ -118,9 +116,5 @@ fn the_manuals_single_server_syncs_every_write() {
     std::fs::write(nats.dir.path().join("config"), config).unwrap();
     nats.serve(0, &["-c", "config", "-m", "18222"]);
     runs_a_task(&join(&nats, CAT));
-    let (mut monitor, mut page) = (TcpStream::connect((nats.host, 18222)).unwrap(), String::new());
-    monitor.write_all(b"GET /jsz HTTP/1.0\r\n\r\n").unwrap();
-    monitor.read_to_string(&mut page).unwrap();
-    let page: Value = serde_json::from_str(page.split_once("\r\n\r\n").unwrap().1).unwrap();
-    assert_eq!(page["config"]["sync_always"], true);
+    assert_eq!(nats.monitor("jsz")["config"]["sync_always"], true);
 }

@@ -1,5 +1,6 @@
 //! The connection to NATS, and sending over it.
 
+use std::collections::HashMap;
 use std::error::Error;
 use std::fmt::Display;
 use std::sync::atomic::Ordering::Relaxed;
@@ -12,8 +13,9 @@ use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::{self, Context, ErrorCode};
 use async_nats::{Client, ConnectOptions, Event};
 use bytes::Bytes;
+use futures_util::StreamExt;
 use parking_lot::Mutex;
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{Semaphore, SemaphorePermit, watch};
 use tokio_util::sync::CancellationToken;
 
 use crate::config::NatsSettings;
@@ -40,6 +42,7 @@ pub struct Connection {
     tried: CancellationToken,
     bulk: Semaphore,
     reads: Semaphore,
+    watches: Mutex<HashMap<String, watch::Sender<()>>>,
     /// When NATS last refused a write for want of storage.
     full_at: Mutex<Option<Instant>>,
     /// Held for each write while storage is full. It counts the bytes of outcomes that have been
@@ -50,10 +53,10 @@ pub struct Connection {
 impl Connection {
     /// Connects in the background, for as long as it takes.
     pub fn open(settings: NatsSettings) -> Arc<Self> {
-        let (connected, tried, full_at, freeing) = Default::default();
+        let (connected, tried, watches, full_at, freeing) = Default::default();
         let (bulk, reads) = (Semaphore::new(BULK.1), Semaphore::new(READ_BYTES));
         let connection =
-            Arc::new(Self { settings, connected, tried, bulk, reads, full_at, freeing });
+            Arc::new(Self { settings, connected, tried, bulk, reads, watches, full_at, freeing });
         tokio::spawn(connection.clone().keep_trying());
         connection
     }
@@ -188,6 +191,33 @@ impl Connection {
             }
             _ => Err(away(error)),
         }
+    }
+
+    /// Changes with each message to a subject, from a moment after this call. All who watch one
+    /// subject share a subscription, since NATS would send each of them the whole message.
+    pub async fn watch(self: &Arc<Self>, subject: String) -> Result<watch::Receiver<()>> {
+        let (client, connection) = (self.client().await?.clone(), self.clone());
+        let mut watches = self.watches.lock();
+        if let Some(sender) = watches.get(&subject) {
+            return Ok(sender.subscribe());
+        }
+        let (sender, receiver) = watch::channel(());
+        watches.insert(subject.clone(), sender.clone());
+        tokio::spawn(async move {
+            let mut messages = client.subscribe(subject.clone()).await.ok();
+            loop {
+                tokio::select! {
+                    Some(_) = async { messages.as_mut()?.next().await } => sender.send_replace(()),
+                    () = sender.closed() => {
+                        let mut watches = connection.watches.lock();
+                        if sender.is_closed() {
+                            return drop(watches.remove(&subject));
+                        }
+                    }
+                }
+            }
+        });
+        Ok(receiver)
     }
 
     /// Tells whoever listens now. Listeners also look for themselves, so a hint may be lost.

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use async_nats::jetstream::message::PublishMessage;
 use bytes::Bytes;
-use futures_util::{FutureExt, StreamExt};
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 
 use super::connection::{AGAIN, away};
@@ -104,13 +104,13 @@ impl Notes {
     async fn follow(&self, id: &TaskId) -> Result<Record> {
         // A note is heard here as it is sent, which may be just before it is stored.
         let subject = self.0.subject(Stream::Notes, &id.0);
-        let mut hints = self.0.connection.client().await?.subscribe(subject).await.map_err(away)?;
+        let mut hints = self.0.connection.watch(subject).await?;
         let mut pause = LOOK.0;
         loop {
             if let Some(note) = self.latest(id).await?.filter(|note| note.record.task.has_ended()) {
                 return Ok(note.record);
             }
-            let heard = tokio::time::timeout(pause, hints.next()).await.is_ok();
+            let heard = tokio::time::timeout(pause, hints.changed()).await.is_ok();
             pause = if heard { LOOK.0 } else { (4 * pause).min(LOOK.1) };
         }
     }
