@@ -9,7 +9,7 @@ use tokio::sync::Notify;
 
 use super::admit::Admission;
 use super::backlog::Backlog;
-use super::connection::AGAIN;
+use super::connection::{AGAIN, PATIENCE};
 use super::deliveries::Deliveries;
 use super::dispatch::Dispatcher;
 use super::machines::Machines;
@@ -25,8 +25,6 @@ const LOOK: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(
 
 /// Another machine's word on what it has in hand is up to about this many looks late.
 const LATE_LOOKS: usize = 4;
-/// The longest wait for the last count of the backlog, at a stop.
-const LAST_COUNT: Duration = Duration::from_secs(1);
 
 /// What the last looks at the backlog found.
 #[derive(Default)]
@@ -182,7 +180,7 @@ impl NatsPool {
         let backlog = &self.backlog;
         backlog.close();
         if backlog.is_ours() {
-            let count = tokio::time::timeout(LAST_COUNT, backlog.count());
+            let count = tokio::time::timeout(PATIENCE, backlog.count());
             let (count, ()) = tokio::join!(count, self.machines.leave());
             self.remember(|memory| {
                 Some(Memory { backlog: count.ok().and_then(Result::ok), ..memory })
