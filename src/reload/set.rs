@@ -1,7 +1,8 @@
 //! The pools of a file: creates, swaps, closes, revives and forgets them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
+use std::time::Duration;
 
 use arc_swap::ArcSwap;
 use parking_lot::Mutex;
@@ -24,6 +25,10 @@ pub struct Member<R> {
 }
 
 type Members<R> = BTreeMap<String, Arc<Member<R>>>;
+type IsNeeded = Box<dyn Fn(&str) -> bool + Send + Sync>;
+
+/// The pause between two looks at whether a removed pool is still needed.
+const LOOK: Duration = Duration::from_millis(100);
 
 /// Named pools that follow a file, each with resources of type `R`. Clones share the pools.
 ///
@@ -37,6 +42,8 @@ struct Roster<R> {
     leaving: Mutex<BTreeMap<String, Option<tokio::task::AbortHandle>>>,
     /// How many removed pools are never forgotten.
     keep: usize,
+    /// Whether a removed pool has a backlog that it does not know of.
+    is_needed: OnceLock<IsNeeded>,
 }
 
 impl<R> Clone for PoolSet<R> {
@@ -54,7 +61,14 @@ impl<R> Default for PoolSet<R> {
 impl<R> PoolSet<R> {
     /// A set in which so many removed pools stay, so that handles on them work again if they return.
     pub(super) fn keeping(keep: usize) -> Self {
-        Self(Arc::new(Roster { members: ArcSwap::default(), leaving: Mutex::default(), keep }))
+        let (members, leaving, is_needed) = Default::default();
+        Self(Arc::new(Roster { members, leaving, keep, is_needed }))
+    }
+
+    /// Keeps a removed pool, even an idle one, while this says that it may get more tasks.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn keep_while(&self, is_needed: impl Fn(&str) -> bool + Send + Sync + 'static) {
+        self.0.is_needed.get_or_init(|| Box::new(is_needed));
     }
 }
 
@@ -159,6 +173,9 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
 }
 
 async fn forget_when_idle<R>(set: Weak<Roster<R>>, name: String, member: Arc<Member<R>>) {
+    while set.upgrade().is_some_and(|set| set.is_needed.get().is_some_and(|asks| asks(&name))) {
+        tokio::time::sleep(LOOK).await;
+    }
     member.pool.idle().await;
     let Some(set) = set.upgrade() else { return };
     let mut leaving = set.leaving.lock();

@@ -107,16 +107,119 @@ fn a_retry_never_runs_an_older_payload_after_a_newer_one() {
 }
 
 #[test]
-fn submits_that_wait_for_room_all_merge_once_one_of_them_has_it() {
-    let daemon = Daemon::start(&gated("workers = 0\nqueue = 1\nsubmit_timeout = '1h'"));
+fn a_failure_cannot_be_retried_once_the_success_that_replaced_it_is_deleted() {
+    let command = "command = ['sh', '-c', 'read p; [ $p != fail ] && head -c 900000 /dev/zero']";
+    let file = format!("[service]\nretain_size = '16MiB'\n{}", pool("workers = 1", command));
+    let daemon = Daemon::start(&file);
+    let run =
+        |query: &str, payload: &str| daemon.submit_with("p", &format!("wait=60s&{query}"), payload);
+    let (old, other) = (run("unique=a", "fail"), run("unique=b", "fail"));
+    let new = format!("/v1/tasks/{}", run("unique=a", "new"));
+    wait_until("the success to be deleted", || {
+        run("", "filler");
+        daemon.get(&new).status == 404
+    });
+    daemon.retry(&old).expect(404);
+    daemon.retry(&other).expect(202);
+}
+
+const ONE_PLACE: &str = "workers = 0\nqueue = 1\nsubmit_timeout = '1h'";
+
+#[test]
+fn submits_that_wait_for_room_merge_in_order_of_arrival() {
+    let daemon = &Daemon::start(&gated(ONE_PLACE));
     let other = daemon.submit("p", "");
     let ids = std::thread::scope(|scope| {
-        let submits = [(); 5].map(|()| scope.spawn(|| daemon.submit_with("p", "unique=a", "")));
-        daemon.wait_pool("p", |pool| pool["blocked"] == 5);
+        let submits = [0, 1, 2, 3, 4, 5, 6, 7].map(|n| {
+            let query = format!("unique=a&label={n}");
+            let submit = scope.spawn(move || daemon.submit_with("p", &query, n.to_string()));
+            daemon.wait_pool("p", |pool| pool["blocked"] == n + 1);
+            submit
+        });
         daemon.cancel(&other).expect(200);
         submits.map(|submit| submit.join().unwrap())
     });
+    let task = daemon.task(&ids[0]);
     assert_eq!(BTreeSet::from(ids).len(), 1);
+    assert_eq!(task["input"], "7");
+    assert_eq!(task["labels"].as_array().unwrap().len(), 8);
+}
+
+#[test]
+fn a_submit_that_is_overtaken_does_not_replace_the_newer_payload() {
+    let daemon = Daemon::start(&gated(ONE_PLACE));
+    let other = daemon.submit("p", "");
+    std::thread::scope(|scope| {
+        // The second line is held up by the first, and not by its own name.
+        let lines = ["a", "b"].map(|name| json!({ "payload": "old", "unique": name }));
+        let old = scope.spawn(|| daemon.submit_all(lines));
+        daemon.wait_pool("p", |pool| pool["blocked"] == 1);
+        let b = daemon.submit_with("p", "unique=b&delay=1h", "new");
+        let a = daemon.submit_with("p", "unique=a&delay=1h", "new");
+        assert_eq!(old.join().unwrap(), [&*a, &*b]);
+        assert_eq!([&daemon.task(&a)["input"], &daemon.task(&b)["input"]], ["new", "new"]);
+    });
+    assert_eq!(daemon.list("state=queued"), [&*other]);
+}
+
+#[test]
+fn an_overtaken_submit_does_not_run_after_the_newer_one_has_ended() {
+    let daemon = Daemon::start(&gated(ONE_PLACE));
+    daemon.submit("p", "");
+    std::thread::scope(|scope| {
+        let lines = ["a", "b"].map(|name| json!({ "payload": "old", "unique": name }));
+        let old = scope.spawn(|| daemon.submit_all(lines));
+        daemon.wait_pool("p", |pool| pool["blocked"] == 1);
+        let b = daemon.submit_with("p", "unique=b&delay=1h", "new");
+        daemon.cancel(&b).expect(200);
+        daemon.reconfigure(&gated("workers = 0")).expect(200);
+        assert_eq!(old.join().unwrap()[1], b);
+    });
+}
+
+#[test]
+fn a_merge_that_would_lose_a_key_or_a_callback_is_refused() {
+    // No task ends, so neither is ever called.
+    let receiver = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("http://{}/", receiver.local_addr().unwrap());
+    let callback =
+        |name| format!("[pools.p.callbacks.{name}]\nurl = '{url}'\nsecret.file = 'secret'\n");
+    let daemon = Backend::Journal.start(&(gated("workers = 0") + &callback("x") + &callback("y")));
+    let id = daemon.submit_with("p", "unique=a&key=alice&callback=x", "first");
+    for (query, cause) in [("key=bob", "key"), ("", "key"), ("key=alice&callback=y", "callback")] {
+        let refusal = daemon.post(&format!("{TASKS}?unique=a&{query}"), "lost").expect(409).text();
+        assert!(refusal.contains(&format!("another {cause}")), "{refusal}");
+    }
+    assert_eq!(daemon.task(&id)["input"], "first");
+    assert_eq!(daemon.submit_with("p", "unique=a&key=alice", "second"), id);
+}
+
+#[test]
+fn the_newest_labels_find_a_merged_task() {
+    let daemon = Daemon::start(&gated("workers = 0"));
+    let ids = Vec::from_iter(
+        (0..10).map(|n| daemon.submit_with("p", &format!("unique=a&label={n}"), "")),
+    );
+    assert_eq!(daemon.list("label=9"), [&*ids[0]]);
+    assert_eq!(daemon.post("/v1/pools/p/cancel?label=0", "").expect(200).json()["cancelled"], 0);
+}
+
+#[test]
+fn a_task_behind_a_running_one_is_counted_and_runs_in_a_pool_that_is_removed() {
+    let daemon = Daemon::start(&gated("workers = 4"));
+    for (name, started) in [("a", 1), ("b", 2)] {
+        daemon.submit_with("p", &format!("unique={name}"), name);
+        daemon.wait_started(started);
+    }
+    let behind = daemon.submit_with("p", "unique=a", "behind");
+    let delayed = daemon.submit_with("p", "unique=b&delay=1h", "");
+    let pool = daemon.get("/v1/pools/p").expect(200).json();
+    assert_eq!([&pool["queued"], &pool["scheduled"]], [1, 1]);
+    daemon.cancel(&delayed).expect(200);
+    daemon.reconfigure(&gated("workers = 4").replace("pools.p", "pools.q")).expect(200);
+    daemon.write("gate", "");
+    assert_eq!(daemon.wait(&behind)["state"], "succeeded");
+    daemon.wait_log("the removed pool has finished its backlog");
 }
 
 #[test]

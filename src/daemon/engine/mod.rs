@@ -55,6 +55,10 @@ impl Engine {
     pub async fn open(settings: &Settings) -> anyhow::Result<Self> {
         let (service, runner) = (&settings.service, Arc::new(TaskRunner::new()));
         let backends = Arc::new(Backends::open(settings, runner.clone()).await?);
+        let weak = Arc::downgrade(&backends);
+        runner.pools.keep_while(move |pool| {
+            weak.upgrade().is_some_and(|backends| backends.journal.may_hand_over(pool))
+        });
         let context =
             Context::open(&service.state_dir, &service.socket(), runner.live.clone()).await?;
         let applier = Arc::new(Applier::new(runner.clone(), backends.clone(), context));

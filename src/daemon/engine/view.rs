@@ -33,6 +33,8 @@ pub struct PoolView {
     pub worker_notes: Vec<String>,
     /// Why worker processes are missing, if they keep failing.
     trouble: Option<String>,
+    /// The queued and the scheduled tasks that wait behind another of their `unique` name.
+    behind: (usize, usize),
     lasting: Arc<Lasting>,
 }
 
@@ -68,6 +70,7 @@ impl PoolView {
             callbacks: outboxes.health(pool.name()),
             worker_notes: workers.notes,
             trouble: workers.trouble,
+            behind: backends.journal.behind(pool.name()),
             lasting: resources.lasting.clone(),
         }
     }
@@ -96,6 +99,8 @@ impl PoolView {
         stats.totals =
             Totals { caller_runs: stats.totals.caller_runs, ..*self.lasting.totals.lock() };
         stats.totals.add(&self.lasting.requests.lock());
+        stats.queued += self.behind.0;
+        stats.scheduled += self.behind.1;
         if let Some(shared) = &self.shared {
             stats.queued += shared.waiting as usize;
             stats.scheduled += shared.scheduled as usize;

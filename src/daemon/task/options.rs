@@ -89,15 +89,24 @@ impl Options {
         self.unique.as_deref().map(|name| Term::Unique { caller, name })
     }
 
+    /// The option, if any, for which one task cannot stand for both submits.
+    pub fn conflict(&self, other: &Self) -> Option<&'static str> {
+        let callbacks = self.callback.as_ref().zip(other.callback.as_ref());
+        let callback = callbacks.is_some_and(|(own, other)| own != other).then_some("callback");
+        (self.key != other.key).then_some("key").or(callback)
+    }
+
     /// Takes what goes with the payload of a newer submit, and what that adds.
-    pub fn merge(&mut self, newer: &Self) {
+    pub fn merge_newer(&mut self, newer: &Self) {
         self.content_type.clone_from(&newer.content_type);
         self.callback = self.callback.take().or_else(|| newer.callback.clone());
-        for label in &newer.labels {
-            if self.labels.len() < MAX_LABELS && !self.labels.contains(label) {
-                self.labels.push(label.clone());
-            }
-        }
+        self.labels = newest_labels(&self.labels, &newer.labels);
+    }
+
+    /// Takes what an older submit adds.
+    pub fn merge_older(&mut self, older: &Self) {
+        self.callback = self.callback.take().or_else(|| older.callback.clone());
+        self.labels = newest_labels(&older.labels, &self.labels);
     }
 
     /// The most bytes that its labels take in JSON.
@@ -124,6 +133,13 @@ impl Options {
         }
         self.texts().try_for_each(|(name, text, limit)| check_size(name, text.len(), limit))
     }
+}
+
+/// Each label once, without the oldest where there are too many.
+fn newest_labels(older: &[String], newer: &[String]) -> Vec<String> {
+    let older = older.iter().filter(|label| !newer.contains(label));
+    let mut all = Vec::from_iter(older.chain(newer).cloned());
+    all.split_off(all.len().saturating_sub(MAX_LABELS))
 }
 
 pub fn check_size(name: &str, size: usize, limit: usize) -> Result<()> {

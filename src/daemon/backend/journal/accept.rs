@@ -12,12 +12,13 @@ use parking_lot::ReentrantMutexGuard;
 use tokio::task::coop::unconstrained;
 use tokio::time::{sleep, timeout};
 
+use super::arrivals::{Arrival, Lead, Newest};
 use super::job;
 use super::local_pool::LocalPool;
 use super::names::Waiting;
 use super::quota::Charge;
 use super::store::{self, Known, LiveRow, Seq, Store, Stored};
-use super::unique::{self, Joined, MergeWrite, Standing};
+use super::unique::{self, Joined, Merge, MergeWrite, Standing};
 use super::writer::{Write, unwritable};
 use crate::daemon::backend::interface::{Accepted, Detail, NewTask, Reply, Submission, Want};
 use crate::daemon::backend::keys_in_use::{KeyGuard, KeysInUse, Run};
@@ -35,14 +36,17 @@ impl Acceptor {
     }
 
     pub async fn accept(&self, local: &Arc<LocalPool>, submissions: Vec<Submission>) {
+        let names = submissions.iter().filter_map(|it| it.task.options.unique_name());
+        let arrival = local.arrivals.note(names.map(Term::stored).collect());
         let mut left = VecDeque::from(submissions);
         while !left.is_empty() {
-            self.accept_run(local, self.keys.next_run(&local.name, &mut left).await).await;
+            let run = self.keys.next_run(&local.name, &mut left).await;
+            self.accept_run(local, run, &arrival).await;
         }
     }
 
     /// Looks the keys up together.
-    async fn accept_run(&self, local: &Arc<LocalPool>, run: Run) {
+    async fn accept_run(&self, local: &Arc<LocalPool>, run: Run, arrival: &Arrival<'_>) {
         let keys =
             Vec::from_iter(run.iter().filter_map(|(_, key)| Some(key.as_ref()?.idempotency)));
         let mut known = Ok(Vec::new().into_iter());
@@ -60,7 +64,7 @@ impl Acceptor {
                 Ok(_) if let Some(name) = submission.task.options.unique_name() => {
                     let name = Term::stored(name);
                     // Boxed, to keep the usual submit's future small.
-                    Box::pin(self.accept_unique(local, submission, key, &name)).await;
+                    Box::pin(self.accept_unique(local, submission, key, &name, arrival)).await;
                 }
                 Ok(Some(Stored::Missing) | None) => match reserve(local, &submission).await {
                     Ok(reserved) => self.store(local, submission, key, reserved).await,
@@ -76,29 +80,33 @@ impl Acceptor {
         submission: Submission,
         key: Option<KeyGuard>,
         name: &str,
+        arrival: &Arrival<'_>,
     ) {
-        let Decision { _deciding, standing, reservation, charge, payload } =
-            match decide(local, &submission, name).await {
+        let Decision { _deciding, standing, overtaken_by, reservation, charge, payload } =
+            match decide(local, &submission, name, arrival).await {
                 Ok(decision) => decision,
                 Err(error) => return submission.reply.send(Err(error)),
             };
         let (Submission { task: new, reply, .. }, writer) = (submission, &local.context.writer);
-        if let Standing::Waiting(seq) = standing {
-            let (local, options, _charge) = (local.clone(), new.options, charge);
-            return writer.request(MergeWrite {
-                local,
-                seq,
-                options,
-                payload,
-                key,
-                reply,
-                _charge,
-                merged: None,
-            });
-        }
-        let (seq, row) = self.number(local, new, payload);
-        let (joined, local) = (Some(Joined::new(local, name, seq)), local.clone());
-        writer.request(AcceptWrite { local, seq, row, reservation, joined, charge, key, reply });
+        let local = local.clone();
+        let (seq, merge) = match (overtaken_by, standing) {
+            (Some(by), standing) => {
+                let is_waiting = matches!(standing, Standing::Waiting(seq) if seq == by.seq);
+                (by.seq, Merge::Overtaken { by, is_waiting })
+            }
+            (None, Standing::Waiting(seq)) => {
+                (seq, Merge::Newer { payload, lead: Some(arrival.lead(name, seq)) })
+            }
+            (None, Standing::Free | Standing::Busy) => {
+                let (seq, row) = self.number(&local, new, payload);
+                let joined = Some((Joined::new(&local, name, seq), arrival.lead(name, seq)));
+                let write =
+                    AcceptWrite { local, seq, row, reservation, joined, charge, key, reply };
+                return writer.request(write);
+            }
+        };
+        let (options, _charge, written) = (new.options, charge, Ok(None));
+        writer.request(MergeWrite { local, seq, options, merge, key, reply, _charge, written });
     }
 
     fn number(&self, local: &LocalPool, new: NewTask, payload: Bytes) -> (Seq, Box<LiveRow>) {
@@ -184,6 +192,7 @@ async fn reserve(
 struct Decision<'a> {
     _deciding: ReentrantMutexGuard<'a, ()>,
     standing: Standing,
+    overtaken_by: Option<Newest>,
     /// Only the first task of a name needs one, so a full pool still takes merges.
     reservation: Option<Reservation>,
     charge: Charge,
@@ -194,26 +203,35 @@ async fn decide<'a>(
     local: &'a LocalPool,
     submission: &Submission,
     name: &str,
+    arrival: &Arrival<'_>,
 ) -> Result<Decision<'a>> {
     let Submission { task, deadline, .. } = submission;
     let (pool, charge) = admit(local, task).await?;
     let mut waiting = pin!(deadline.bound(await_place(local, &pool, submission)));
     let (mut waited, mut is_first_look) = (None::<Result<Reservation, Error>>, true);
+    let name_taken = arrival.name_taken(name);
     loop {
-        let name_taken = local.name_taken.notified();
+        let name_taken = name_taken.notified();
         {
             let payload = task.payload.load().await?;
             let (_deciding, standing) = (local.deciding.lock(), unique::standing(local, name));
             let at_once = || job::describe(&pool, &task.options, task.delay).try_reserve().ok();
-            let reservation = match (&standing, waited.take()) {
-                (Standing::Free, Some(waited)) => {
-                    Some(waited.map_err(|why| local.refuse(&task.options, &why))?)
-                }
-                (Standing::Free, None) => is_first_look.then(at_once).flatten(),
-                _ => None,
+            let overtaken_by = arrival.overtaken_by(name);
+            let needs_place = matches!(standing, Standing::Free) && overtaken_by.is_none();
+            let reservation = match waited.take() {
+                _ if !needs_place => None,
+                Some(waited) => Some(waited.map_err(|why| local.refuse(&task.options, &why))?),
+                None => is_first_look.then(at_once).flatten(),
             };
-            if reservation.is_some() || !matches!(standing, Standing::Free) {
-                return Ok(Decision { _deciding, standing, reservation, charge, payload });
+            if reservation.is_some() || !needs_place {
+                return Ok(Decision {
+                    _deciding,
+                    standing,
+                    overtaken_by,
+                    reservation,
+                    charge,
+                    payload,
+                });
             }
         }
         is_first_look = false;
@@ -311,7 +329,7 @@ struct AcceptWrite {
     row: Box<LiveRow>,
     /// Only a task that came behind another of its `unique` name has none.
     reservation: Option<Reservation>,
-    joined: Option<Joined>,
+    joined: Option<(Joined, Lead)>,
     charge: Charge,
     key: Option<KeyGuard>,
     reply: Reply,
@@ -328,7 +346,10 @@ impl Write for AcceptWrite {
 
     fn synced(self: Box<Self>) {
         let Self { local, seq, row, reservation, joined, charge, reply, .. } = *self;
-        joined.into_iter().for_each(Joined::keep);
+        if let Some((joined, lead)) = joined {
+            joined.keep();
+            lead.keep();
+        }
         let accepted = reply.accepted(&row.task, &row.payload, || {
             local.watch(seq, Want { urgent: true, ..Want::default() })
         });

@@ -10,8 +10,9 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use indicatif::HumanBytes;
 use parking_lot::{Mutex, ReentrantMutex};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::oneshot;
 
+use super::arrivals::Arrivals;
 use super::context::JournalContext;
 use super::delivery;
 use super::live_tasks::{LiveTasks, Place, Watcher};
@@ -43,8 +44,7 @@ pub struct LocalPool {
     /// Held from a decision about a `unique` name until its write is queued. Taking a place or
     /// giving one back meanwhile can end another task, which takes it again.
     pub deciding: ReentrantMutex<()>,
-    /// Wakes the submitters that wait for room, one of which may now have a task to merge with.
-    pub name_taken: Notify,
+    pub arrivals: Arrivals,
     /// What to do with the next task of a name. It is passed in since it makes jobs, which use this.
     take_turn: fn(&Arc<Self>, Waiting),
     /// Held to read ahead, so that workers that miss together cause one read.
@@ -61,7 +61,7 @@ impl LocalPool {
     ) -> Self {
         let backlog = context.backlog.account();
         let live = Mutex::new(LiveTasks::new(backlog.clone(), context.cache.account()));
-        let (parked, unattended, deciding, name_taken, reading, holding) = Default::default();
+        let (parked, unattended, deciding, arrivals, reading, holding) = Default::default();
         Self {
             name: name.into(),
             context,
@@ -70,7 +70,7 @@ impl LocalPool {
             parked,
             unattended,
             deciding,
-            name_taken,
+            arrivals,
             take_turn,
             reading,
             holding,

@@ -4,6 +4,7 @@
 //! scheduler is the queue, and the journal is what brings it back after a restart.
 
 mod accept;
+mod arrivals;
 mod backup;
 mod bulk;
 mod context;
@@ -26,6 +27,7 @@ mod writer;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Acquire;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -46,7 +48,7 @@ use super::interface::{
 use super::position::Position;
 use super::runner::Runner;
 use crate::config::Settings;
-use crate::daemon::task::{Result, Task, TaskError, TaskId};
+use crate::daemon::task::{Result, Task, TaskError, TaskId, Timestamp};
 
 /// The memory for the rows of waiting tasks, in all pools together.
 const CACHE_BYTES: u64 = 16 << 20;
@@ -112,6 +114,18 @@ impl Journal {
     pub fn backlog(&self) -> (u64, u64) {
         let quota = &self.pools.context.backlog;
         (quota.used(), quota.limit())
+    }
+
+    /// How many of a pool's tasks are queued, and how many scheduled, behind another of their
+    /// `unique` name. The pool itself does not know them yet.
+    pub fn behind(&self, pool: &str) -> (usize, usize) {
+        self.pools.get(pool).live.lock().names.count_behind(Timestamp::now())
+    }
+
+    /// Whether the end of one of the pool's tasks may yet give it another.
+    pub fn may_hand_over(&self, pool: &str) -> bool {
+        let local = self.pools.get(pool);
+        !local.parked.load(Acquire) && !local.live.lock().names.is_empty()
     }
 
     pub async fn backup(&self) -> Result<Backup> {

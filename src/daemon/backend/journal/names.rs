@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::store::Seq;
-use crate::daemon::task::{Options, Task, Wait};
+use crate::daemon::task::{Options, Task, Timestamp, Wait};
 
 /// What a task that is on disk needs in order to take a place in its pool.
 pub struct Waiting {
@@ -28,17 +28,27 @@ struct InLine {
     seq: Seq,
     /// Whether an attempt has read its payload, or is about to.
     is_taken: bool,
-    /// Present once it is on disk, while it is not the first.
-    waiting: Option<Box<Waiting>>,
 }
 
 #[derive(Default)]
 pub struct Names {
     lines: BTreeMap<Arc<str>, Vec<InLine>>,
     of_task: BTreeMap<Seq, Arc<str>>,
+    /// The tasks that are on disk, and not the first of their line.
+    behind: BTreeMap<Seq, Waiting>,
 }
 
 impl Names {
+    pub fn is_empty(&self) -> bool {
+        self.lines.is_empty()
+    }
+
+    /// How many of the tasks that are behind another are due, and how many are not.
+    pub fn count_behind(&self, now: Timestamp) -> (usize, usize) {
+        let due = self.behind.values().filter(|task| task.wait.left(now).is_zero()).count();
+        (due, self.behind.len() - due)
+    }
+
     pub fn has(&self, seq: Seq) -> bool {
         self.of_task.contains_key(&seq)
     }
@@ -52,11 +62,7 @@ impl Names {
     pub fn join(&mut self, name: &str, seq: Seq) {
         if !self.has(seq) {
             let name = self.of_task.entry(seq).or_insert(name.into()).clone();
-            self.lines.entry(name).or_default().push(InLine {
-                seq,
-                is_taken: false,
-                waiting: None,
-            });
+            self.lines.entry(name).or_default().push(InLine { seq, is_taken: false });
         }
     }
 
@@ -74,8 +80,8 @@ impl Names {
 
     /// Keeps a task until it is the first of its name, or gives it back if it is.
     pub fn hold(&mut self, task: Waiting) -> Option<Waiting> {
-        let Some((line, place @ 1..)) = self.line_of(task.seq) else { return Some(task) };
-        line[place].waiting = Some(Box::new(task));
+        let Some((_, 1..)) = self.line_of(task.seq) else { return Some(task) };
+        self.behind.insert(task.seq, task);
         None
     }
 
@@ -83,10 +89,11 @@ impl Names {
     pub fn leave(&mut self, seq: Seq) -> Option<Waiting> {
         let (line, place) = self.line_of(seq)?;
         line.remove(place);
-        let (is_empty, next) = (line.is_empty(), line.first_mut().and_then(|it| it.waiting.take()));
-        if let Some(name) = self.of_task.remove(&seq).filter(|_| is_empty) {
+        let first = line.first().map(|task| task.seq);
+        self.behind.remove(&seq);
+        if let Some(name) = self.of_task.remove(&seq).filter(|_| first.is_none()) {
             self.lines.remove(&name);
         }
-        next.map(|next| *next)
+        self.behind.remove(&first?)
     }
 }

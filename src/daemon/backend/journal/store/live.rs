@@ -65,18 +65,16 @@ impl Store {
         self.put_live(seq, &task, &payload).map(|()| Some(task))
     }
 
-    /// Records an attempt that another will follow.
+    /// Records an attempt that another will follow, or a change of options.
     pub fn update_live(&self, seq: Seq, task: &Task) -> Result<()> {
         let update = |old: &mut Task| *old = Task { cancelling: old.cancelling, ..task.clone() };
         self.change_live(seq, update).map(drop)
     }
 
-    /// Gives a task the payload of a newer submit. Returns it, unless its row is lost or damaged.
-    pub fn merge_into(&self, seq: Seq, newer: &Options, payload: &Bytes) -> Result<Option<Task>> {
-        let Some((mut task, old)) = self.live(seq)?.sound() else { return Ok(None) };
-        task.options.merge(newer);
-        self.forget_body(Apart::Payload(seq), Some(&old))?;
-        self.add_live(seq, &task, payload).map(|()| Some(task))
+    /// Stores a live task with another payload than the `old` one.
+    pub fn replace_payload(&self, seq: Seq, task: &Task, old: &Body, new: &Bytes) -> Result<()> {
+        self.forget_body(Apart::Payload(seq), Some(old))?;
+        self.add_live(seq, task, new)
     }
 
     /// Marks a task so that it does not run again after a restart. Returns its pool, if it is live.

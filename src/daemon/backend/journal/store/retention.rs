@@ -5,6 +5,7 @@ use std::time::Duration;
 use rusqlite::Result;
 
 use super::bodies::Apart;
+use super::finished::FinishedRow;
 use super::rows::{FINISHED, Stored};
 use super::tables::{Seq, Store};
 use super::turns::Order;
@@ -93,8 +94,13 @@ impl Store {
                         if !crowded && row.age > oldest_age {
                             break;
                         }
-                        self.forget_body(Apart::Payload(seq), Some(&row.payload))?;
-                        self.forget_outcome(seq, &row)?;
+                        // Only this task keeps a retry from running an older payload of its name.
+                        if let Some((turn, older)) = self.superseded(seq, &row)? {
+                            self.forget_superseded(turn, older)?;
+                            rows += 1;
+                            continue;
+                        }
+                        self.forget_task(seq, &row)?;
                     }
                     Stored::Damaged => self.forget_damaged(turn, seq)?,
                     Stored::Sound(_) | Stored::Missing => {}
@@ -121,6 +127,19 @@ impl Store {
             self.oldest[kind].queue = next.into();
         }
         Ok(self.oldest[kind].queue.front().copied())
+    }
+
+    fn forget_task(&mut self, seq: Seq, row: &FinishedRow) -> Result<()> {
+        self.forget_body(Apart::Payload(seq), Some(&row.payload))?;
+        self.forget_outcome(seq, row)
+    }
+
+    fn forget_superseded(&mut self, turn: i64, seq: Seq) -> Result<()> {
+        match self.finished(seq)? {
+            Stored::Sound(row) if row.turn == turn => self.forget_task(seq, &row),
+            Stored::Damaged => self.forget_damaged(turn, seq),
+            Stored::Sound(_) | Stored::Missing => self.forget_terms_of_damaged(turn),
+        }
     }
 
     fn forget_damaged(&mut self, turn: i64, seq: Seq) -> Result<()> {

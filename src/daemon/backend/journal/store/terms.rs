@@ -3,8 +3,9 @@
 use rusqlite::Result;
 
 use super::columns::{self, ENDINGS};
+use super::finished::FinishedRow;
 use super::tables::{Seq, Store};
-use crate::daemon::task::{Task, Term};
+use crate::daemon::task::{Ending, Task, Term};
 
 /// What an entry takes on disk beyond its texts.
 const ENTRY_BYTES: usize = 24;
@@ -46,6 +47,18 @@ impl Store {
             }
         }
         Ok(false)
+    }
+
+    /// The turn and number of a task that could be retried but for this newer one of its name.
+    pub(super) fn superseded(&self, seq: Seq, row: &FinishedRow) -> Result<Option<(i64, Seq)>> {
+        let Some(name) = row.task.options.unique_name().map(Term::stored) else { return Ok(None) };
+        let sql = "SELECT turn, seq FROM terms
+            WHERE pool = ? AND term = ? AND ending = ? AND turn < ? AND seq < ? LIMIT 1";
+        let older = |how| {
+            let params = (&row.task.pool, &name, columns::ending(how), row.turn, seq);
+            self.first(sql, params, |row| Ok((row.get(0)?, row.get(1)?))).transpose()
+        };
+        ENDINGS.into_iter().filter(|how| *how != Ending::Succeeded).find_map(older).transpose()
     }
 
     fn for_each_term(&self, sql: &str, seq: Seq, turn: i64, task: &Task) -> Result<()> {
