@@ -6,6 +6,7 @@ use super::client::Client;
 use super::filter::FilterFlags;
 use super::options::GlobalOptions;
 use super::term;
+use crate::daemon::task::STDERR_CUT;
 use crate::daemon::wire::{Count, Task};
 
 /// List tasks, newest first
@@ -94,9 +95,11 @@ fn without_middle(text: &str) -> String {
 /// and some on their last, so both follow the error.
 fn cause(task: &Task) -> String {
     let Some(error) = &task.error else { return String::new() };
-    let lines = task.stderr.as_deref().unwrap_or_default().lines().map(str::trim);
+    let stderr = task.stderr.as_deref().unwrap_or_default();
+    let lines = stderr.lines().map(str::trim);
     let mut lines = lines.filter(|line| !line.is_empty() && !error.contains(line));
     match (lines.next(), lines.next_back()) {
+        (_, Some(last)) if stderr.starts_with(STDERR_CUT) => format!("{error}: {last}"),
         (Some(first), Some(last)) => {
             format!("{error}: {} … {last}", console::truncate_str(first, 60, ""))
         }

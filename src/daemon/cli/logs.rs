@@ -27,7 +27,8 @@ pub struct Args {
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let client = Client::find(options).await?;
     let path = format!("/v1/tasks/{}/logs?follow={}", segment(&args.id), args.follow);
-    let mut printer = Printer { json: options.json, attempt: 1, is_within_line: false };
+    let mut printer =
+        Printer { json: options.json, attempt: 1, is_within_line: false, has_printed: false };
     let mut reconnect = Reconnect::default();
     let task = loop {
         let read = printer.print_all(&client, &path, &mut reconnect).await;
@@ -45,8 +46,13 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         term::warn("its output was cut at the pool's max_output");
     }
     if task.state != StateName::Succeeded {
-        let error = task.error.map(|error| format!(": {error}")).unwrap_or_default();
-        let state = if task.state.is_final() { "" } else { "is " };
+        let error = task.error.filter(|error| error != task.state.as_str());
+        let error = error.map(|error| format!(": {error}")).unwrap_or_default();
+        let state = match task.state {
+            StateName::Failed | StateName::Expired => "",
+            StateName::Cancelled | StateName::Dropped => "was ",
+            _ => "is ",
+        };
         term::warn(&format!("the task {state}{}{error}", task.state));
     }
     Ok(())
@@ -56,6 +62,8 @@ struct Printer {
     json: bool,
     attempt: u32,
     is_within_line: bool,
+    /// Whether it has printed text from the latest connection.
+    has_printed: bool,
 }
 
 impl Printer {
@@ -67,6 +75,10 @@ impl Printer {
     ) -> Result<Box<Task>> {
         let mut body = client.send(Method::GET, path, &[], Vec::new()).await?;
         *reconnect = Reconnect::default();
+        if std::mem::take(&mut self.has_printed) {
+            self.end_line()?;
+            term::warn("reconnected; the log begins again, as does a task that was interrupted");
+        }
         while let Some(lines) = body.lines::<LogLine>().await? {
             for line in lines {
                 if self.json {
@@ -90,6 +102,7 @@ impl Printer {
             self.end_line()?;
             term::warn(notice);
         }
+        self.has_printed = true;
         self.is_within_line = !text.ends_with('\n');
         stdout().write_all(term::block(&text).as_bytes())?;
         Ok(stdout().flush()?)

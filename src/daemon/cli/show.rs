@@ -7,7 +7,7 @@ use super::client::{Client, segment};
 use super::exit::Exit;
 use super::options::GlobalOptions;
 use super::term;
-use crate::daemon::wire::Task;
+use crate::daemon::wire::{StateName, Task};
 
 /// Show a task: its state, input, times, error and stderr
 #[derive(clap::Args)]
@@ -45,7 +45,10 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     if options.json {
         return Ok(term::json(&task)?);
     }
-    let ran = task.started_at.zip(task.ended_at).map(|(from, to)| to.since(from));
+    // Any other task may have ended long after its last attempt did.
+    let ended_at =
+        task.ended_at.filter(|_| matches!(task.state, StateName::Succeeded | StateName::Failed));
+    let ran = task.started_at.zip(ended_at).map(|(from, to)| to.since(from));
     let fields = [
         ("id", Some(task.id)),
         ("pool", Some(task.pool)),

@@ -13,7 +13,8 @@ use crate::daemon::flood;
 use crate::daemon::handler::{Handler, Outcome, Request, Sent};
 use crate::daemon::live::Live;
 use crate::daemon::task::{
-    AttemptReport, Ending, MAX_NAME, Result, Start, Task, TaskError, Timestamp, check_size,
+    AttemptReport, Ending, MAX_NAME, Result, STDERR_CUT, Start, Task, TaskError, Timestamp,
+    check_size,
 };
 use crate::reload::{Member, PoolSet};
 use crate::{Attempt, DEFAULT_CLASS, Error, Feedback, Pool, Totals, Verdict};
@@ -102,8 +103,8 @@ impl TaskRunner {
             }
         };
         let stderr = (!reply.stderr.bytes.is_empty()).then(|| {
-            let mark = if reply.stderr.cut { "\n[stderr was cut]" } else { "" };
-            String::from_utf8_lossy(&reply.stderr.bytes).into_owned() + mark
+            let mark = if reply.stderr.cut { STDERR_CUT } else { "" };
+            [mark, &String::from_utf8_lossy(&reply.stderr.bytes)].concat()
         });
         let (error, output_cut) = (reply.outcome.error().map(String::from), reply.output.cut);
         (

@@ -21,7 +21,7 @@ pub use id::TaskId;
 pub use idempotency::Idempotency;
 pub use input::{INPUT_BYTES, input_of};
 pub use lifecycle::{AttemptReport, Start};
-pub use model::{Ending, StateName, Task, TaskState};
+pub use model::{Ending, STDERR_CUT, StateName, Task, TaskState};
 pub use options::{MAX_LABELS, MAX_NAME, Options, check_size};
 pub use progress::Progress;
 pub use scope::Scope;

@@ -8,6 +8,9 @@ use super::id::TaskId;
 use super::options::Options;
 use super::time::{Timestamp, Wait};
 
+/// Begins a task's `stderr` if only the end of that was kept.
+pub const STDERR_CUT: &str = "[earlier stderr was cut]\n";
+
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 pub struct Task {
     pub id: TaskId,

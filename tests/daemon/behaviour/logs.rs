@@ -161,6 +161,7 @@ fn following_outlasts_a_restart(backend: Backend) {
     daemon.write("go", "");
     assert!(follower.ends_well());
     assert_eq!(daemon.read("followed"), "began\nbegan\nended\n");
+    assert!(daemon.read("notices").contains("the log begins again"));
 }
 
 #[test]
@@ -183,4 +184,14 @@ fn another_daemon_shows_a_shared_tasks_log_and_progress() {
     assert!(follower.ends_well());
     assert_eq!(looks.read("followed"), "began\nended\n");
     assert_eq!(looks.cli(&["logs", &id]).ok(), "began\nended\n");
+}
+
+#[test]
+fn a_stderr_that_was_cut_says_so_where_its_start_was() {
+    let daemon = start(Backend::Journal, "workers = 1", "command", "seq 30000 >&2; exit 3");
+    let id = daemon.submit_with("p", "wait=60s", "");
+    let log = daemon.cli(&["logs", &id]).ok();
+    assert!(log.starts_with("[earlier stderr was cut]\n") && log.ends_with("\n30000\n"));
+    let list = daemon.cli(&["list"]).ok();
+    assert!(list.trim_end().ends_with("status 3: 30000"), "{list}");
 }

@@ -30,7 +30,8 @@ printf '{"task":"%s","progress":0.4,"message":"page 2"}\n' "$id"; . ./gated"#;
     daemon.write("gate", "");
     let task = daemon.wait(&id);
     let stderr = task["stderr"].as_str().unwrap();
-    assert!(stderr.len() < 66_000 && stderr.ends_with("29999\n30000\n\n[stderr was cut]"));
+    assert!(stderr.len() < 66_000 && stderr.ends_with("29999\n30000\n"));
+    assert!(stderr.starts_with("[earlier stderr was cut]\n"));
     assert_eq!(task.get("progress"), None);
 }
 

@@ -32,7 +32,8 @@ function facts(task) {
     Due: at(task.due_at),
     Started: at(started_at),
     Ended: at(ended_at),
-    Ran: started_at && ended_at && time((Date.parse(ended_at) - Date.parse(started_at)) / 1000),
+    // Any other task may have ended long after its last attempt did.
+    Ran: ["succeeded", "failed"].includes(task.state) && started_at && ended_at && time((Date.parse(ended_at) - Date.parse(started_at)) / 1000),
   });
   return rows.map(([name, value]) => value && el("div", { "data-key": name }, el("dt", "quiet", name), el("dd", "", value)));
 }

@@ -29,7 +29,7 @@ export const searchLink = (name, text, pool) => el("a", { class: "tag", href: na
 function row(task) {
   const { id, pool, input, error, stderr = "", due_at, ended_at, accepted_at } = task;
   const when = due_at ? `due ${clock(due_at)}` : clock(ended_at ?? accepted_at);
-  const lastWords = error && plain(stderr).trim().replace(/\n+\[stderr was cut\]$/, "").split("\n").at(-1);
+  const lastWords = error && plain(stderr).trim().split("\n").at(-1);
   const why = progress(task) || [plain(error ?? "").split("\n", 1)[0], lastWords].filter(Boolean).join(": ");
   const tags = (task.labels ?? []).map((label) => searchLink("label", label, pool));
   if (task.key) tags.push(el("span", "", " key: ", searchLink("key", task.key, pool)));
