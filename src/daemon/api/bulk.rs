@@ -8,8 +8,16 @@ use super::reply::{self, Answer};
 use super::request::{Name, Request, bad};
 use crate::daemon::backend::{Deadline, Round, States};
 use crate::daemon::wire::{
-    CancelQuery, Cancelled, MAX_OUTCOME_IDS, Retried, RetryQuery, StateName,
+    CancelQuery, Cancelled, MAX_OUTCOME_IDS, Problem, Retried, RetryQuery, StateName,
 };
+
+/// A filter that is sent as a body, as `curl -d` does, must not pass for one that takes every task.
+fn no_filter_in_body(request: &Request) -> Result<(), Problem> {
+    match request.body.size_hint().upper() {
+        Some(bytes) if bytes <= "{}".len() as u64 => Ok(()),
+        _ => Err(bad("this path takes no body; give the filter in the query")),
+    }
+}
 
 /// Cancel a pool's unfinished tasks, or those that match
 #[utoipa::path(
@@ -17,10 +25,7 @@ use crate::daemon::wire::{
     responses((status = 200, body = Cancelled, description = "The cancels are on disk.")),
 )]
 pub async fn cancel_all(api: Daemon, Name(pool): Name, request: Request) -> Answer {
-    // A filter that is sent as a body, as `curl -d` does, must not cancel everything.
-    if !request.body.is_end_stream() {
-        return Err(bad("this path takes no body; give the filter in the query"));
-    }
+    no_filter_in_body(&request)?;
     let query: CancelQuery = request.query()?;
     let (filter, wait) = (query.filter(States::UNFINISHED)?, query.wait.map(Into::into));
     let (cancelled, stopping) =
@@ -34,6 +39,7 @@ pub async fn cancel_all(api: Daemon, Name(pool): Name, request: Request) -> Answ
     responses((status = 200, body = Retried, description = "How many were put back.")),
 )]
 pub async fn retry_all(api: Daemon, Name(pool): Name, request: Request) -> Answer {
+    no_filter_in_body(&request)?;
     let query: RetryQuery = request.query()?;
     let round = Round {
         after: query.after.as_deref(),

@@ -54,19 +54,44 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         return each(&args.ids, cancel, options).await;
     }
     let (mut all, filter) = (Cancelled::default(), query(&args.filter));
-    for pool in filter::pools(&client, args.pool, true).await? {
+    // No pool may go on running its tasks because another is slow to stop, or cannot be reached.
+    let cancel_in = async |pool: String| {
         let path = format!("/v1/pools/{}/cancel?wait=20s&{filter}", segment(&pool));
-        let Cancelled { cancelled, stopping } = client.post(&path, Vec::new()).await?;
-        (all.cancelled, all.stopping) = (all.cancelled + cancelled, all.stopping + stopping);
+        client.post::<Cancelled>(&path, Vec::new()).await
+    };
+    let pools = filter::pools(&client, args.pool.clone(), true).await?;
+    let mut answers = stream::iter(pools).map(cancel_in).buffer_unordered(AT_ONCE);
+    let mut failure = Failure::default();
+    while let Some(answer) = answers.next().await {
+        if let Some(Cancelled { cancelled, stopping }) = failure.note(answer, options) {
+            (all.cancelled, all.stopping) = (all.cancelled + cancelled, all.stopping + stopping);
+        }
     }
-    if options.json {
-        return Ok(term::json(&all)?);
+    if failure.0.is_none() && all.cancelled + all.stopping == 0 {
+        args.filter.check_terms(&client, args.pool.as_deref()).await?;
     }
     let rest = match all.stopping {
         0 => String::new(),
         count => format!("; {count} more told to stop, and still within kill_grace"),
     };
-    Ok(term::say(&format!("{} cancelled{rest}", term::count(all.cancelled, "task")))?)
+    if failure.0.is_none() || all.cancelled + all.stopping > 0 {
+        match options.json {
+            true => term::json(&all)?,
+            false => term::say(&format!("{} cancelled{rest}", term::count(all.cancelled, "task")))?,
+        }
+    }
+    failure.0.map_or(Ok(()), Err)
+}
+
+/// The last of a command's errors, which decides its exit code. The earlier ones are printed.
+#[derive(Default)]
+struct Failure(Option<anyhow::Error>);
+
+impl Failure {
+    fn note<T>(&mut self, result: Result<T>, options: &GlobalOptions) -> Option<T> {
+        let report = |earlier| super::exit::report(Err(earlier), options.json);
+        result.map_err(|error| self.0.replace(error).map(report)).ok()
+    }
 }
 
 /// Acts on each task and prints its state. One that is refused does not stop the others.
@@ -76,17 +101,13 @@ pub async fn each(
     options: &GlobalOptions,
 ) -> Result<()> {
     let mut results = stream::iter(ids).map(|id| act(id)).buffered(AT_ONCE);
-    let mut failure: Option<anyhow::Error> = None;
+    let mut failure = Failure::default();
     while let Some(result) = results.next().await {
-        match result {
-            Ok(task) if options.json => term::json(&task)?,
-            Ok(task) => term::say(&format!("{} {}", term::line(&task.id), task.state))?,
-            Err(error) => {
-                if let Some(earlier) = failure.replace(error) {
-                    super::exit::report(Err(earlier), options.json);
-                }
-            }
+        match failure.note(result, options) {
+            Some(task) if options.json => term::json(&task)?,
+            Some(task) => term::say(&format!("{} {}", term::line(&task.id), task.state))?,
+            None => {}
         }
     }
-    failure.map_or(Ok(()), Err)
+    failure.0.map_or(Ok(()), Err)
 }

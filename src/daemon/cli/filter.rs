@@ -4,6 +4,7 @@ use anyhow::Result;
 use serde::{Serialize, Serializer};
 
 use super::client::{Client, query};
+use super::exit::Exit;
 use super::term;
 use crate::daemon::backend::States;
 use crate::daemon::wire::{Count, MAX_PAGE, Moment, StateName, Task, TaskPage};
@@ -41,6 +42,27 @@ impl FilterFlags {
 
     pub fn in_states(&self, states: States) -> Self {
         Self { state: states.iter().collect(), ..self.clone() }
+    }
+
+    /// The conditions that a task meets for life.
+    pub fn only_terms(&self) -> Self {
+        Self { label: self.label.clone(), key: self.key.clone(), ..Self::default() }
+    }
+
+    /// Fails if no task at all has the label and the key, since a mistyped one must not pass for
+    /// work that is done.
+    pub async fn check_terms(&self, client: &Client, pool: Option<&str>) -> Result<()> {
+        let terms = self.only_terms();
+        if terms.is_empty() {
+            return Ok(());
+        }
+        let mut pages = terms.pages(pool);
+        while let Some(tasks) = pages.next(client, 1).await? {
+            if !tasks.is_empty() {
+                return Ok(());
+            }
+        }
+        Err(Exit::Refused.because("no task matches, or none is retained any more"))
     }
 
     /// The command that does `verb` to these tasks, as a shell takes it.
@@ -110,7 +132,8 @@ impl Pages {
     }
 }
 
-/// The pool that is named or, with none, all those of the file and those that have left it with tasks.
+/// The pool that is named or, with none, all those of the file and, if wanted, those that have
+/// left it with tasks.
 pub async fn pools(
     client: &Client,
     named: Option<String>,
@@ -120,11 +143,10 @@ pub async fn pools(
         return Ok(vec![pool]);
     }
     let status = client.status().await?;
-    let removed =
-        status.orphaned.into_iter().map(|orphaned| orphaned.pool).filter(|_| with_removed);
-    Ok(std::collections::BTreeSet::from_iter(status.pools.into_keys().chain(removed))
-        .into_iter()
-        .collect())
+    let known = status.pools.into_iter().map(|(name, pool)| (name, pool.removed));
+    let all = known.chain(status.orphaned.into_iter().map(|orphaned| (orphaned.pool, true)));
+    let wanted = all.filter(|(_, is_removed)| with_removed || !is_removed).map(|(name, _)| name);
+    Ok(std::collections::BTreeSet::from_iter(wanted).into_iter().collect())
 }
 
 impl clap::ValueEnum for StateName {

@@ -1,17 +1,24 @@
 //! `hotpool retry`
 
+use std::cell::{Cell, RefCell};
+use std::pin::pin;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use futures_util::TryFutureExt;
+use futures_util::future::join;
 use indicatif::{ProgressBar, ProgressStyle};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
+use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 
-use super::client::{Client, query, segment};
+use super::client::{Client, Reconnect, query, segment};
 use super::exit::{self, Exit};
 use super::filter::{self, FilterFlags};
 use super::options::GlobalOptions;
 use super::outcomes::{Awaited, Printer};
-use super::{cancel, term};
+use super::{cancel, term, wait};
 use crate::daemon::backend::States;
 use crate::daemon::wire::{Retried, StateName, Task};
 
@@ -19,6 +26,8 @@ use crate::daemon::wire::{Retried, StateName, Task};
 const NO_ROOM: Duration = Duration::from_secs(5);
 /// The pause after a request that found no room, which a pool may say at once.
 const PAUSE: Duration = Duration::from_millis(50);
+/// The wait, after Ctrl-C, for the request under way and for the outcomes that are ready.
+const LAST_ANSWERS: Duration = Duration::from_secs(3);
 
 /// Queue tasks again that ended without success, under the same ids
 #[derive(clap::Args)]
@@ -56,15 +65,41 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let what = if args.wait { "ended" } else { "queued again" };
     let template = format!("{{wide_bar}} {{human_pos}}/{{human_len}} {what} in {{elapsed}}");
     progress.set_style(ProgressStyle::with_template(&template)?);
-    let printer = Printer::new(options.json, true, progress.clone());
-    let (sender, receiver) = mpsc::unbounded_channel();
-    let retry = retry_all(&client, &args, &pools, &progress, sender);
-    let result = tokio::try_join!(retry, printer.follow(&client, receiver));
-    progress.finish_and_clear();
-    let (done, ()) = result?;
-    let mut summary = format!("{} queued again", term::count(done.retried, "task"));
+    let run = Run {
+        client: &client,
+        args: &args,
+        printer: Printer::new(options.json, true, progress),
+        done: RefCell::default(),
+        has_lost_answer: Cell::new(false),
+    };
+    let result = run.until_interrupted(&pools).await;
+    run.printer.progress.finish_and_clear();
+    let (done, tally) = (run.done.take(), run.printer.tally.get());
+    let at_least = if run.has_lost_answer.get() { "at least " } else { "" };
+    let mut summary = format!("{at_least}{} queued again", term::count(done.retried, "task"));
+    if args.wait {
+        summary += &format!(
+            ": {} succeeded, {} did not",
+            tally.succeeded,
+            tally.ended() - tally.succeeded
+        );
+    }
     if done.skipped > 0 {
         summary += &format!("; {} skipped, as retried or superseded already", done.skipped);
+    }
+    let same_tasks = args.filter.only_terms();
+    if let Err(error) = result {
+        if done.retried == 0 && Exit::of(&error) != Exit::Interrupted {
+            return Err(error);
+        }
+        let (left, wait) = (done.remaining, same_tasks.command("wait", named.as_deref()));
+        let rest = format!(
+            "{left} not yet retried; repeat this for those\nto wait for the queued: {wait}"
+        );
+        return Err(Exit::of(&error).because(format!("{error:#}\n{summary}; {rest}")));
+    }
+    if done.retried + done.remaining == 0 {
+        args.filter.check_terms(&client, named.as_deref()).await?;
     }
     if done.retried + done.remaining == 0 && args.filter.state.is_empty() {
         let others = States::of(&[StateName::Cancelled, StateName::Dropped, StateName::Expired]);
@@ -75,9 +110,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         }
     }
     if args.wait {
-        let succeeded = printer.tally.get().succeeded;
-        summary += &format!(": {succeeded} succeeded, {} did not", done.retried - succeeded);
-        if succeeded < done.retried {
+        if tally.succeeded < done.retried {
             return Err(Exit::TaskFailed.because(summary));
         }
         term::warn(&summary);
@@ -86,12 +119,35 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     } else {
         term::say(&summary)?;
     }
+    if args.wait && run.has_lost_answer.get() {
+        let unknown = "more may have been queued as the connection broke";
+        if same_tasks.is_empty() {
+            return Err(Exit::TryLater.because(format!("{unknown}, and were not waited for")));
+        }
+        term::warn(&format!("{unknown}; waiting for all that match, without their outputs"));
+        wait::until_none_left(&client, named.as_deref(), &same_tasks, false).await?;
+    }
     if done.remaining > 0 {
-        let rest = term::count(done.remaining, "task");
-        let advice = "repeat this later, or with --wait";
+        let (rest, advice) = (done.remaining, "repeat this later, or with --wait");
         return Err(Exit::TryLater.because(format!("no room for {rest} more; {advice}")));
     }
+    if named.is_none() {
+        check_none_outside(&client, &args.filter, &pools).await?;
+    }
     Ok(())
+}
+
+/// Fails if the newest of the tasks that still match include some of a pool that was not asked.
+async fn check_none_outside(client: &Client, filter: &FilterFlags, pools: &[String]) -> Result<()> {
+    let states = if filter.state.is_empty() { &[StateName::Failed] } else { &*filter.state };
+    let left = filter.in_states(States::of(states)).pages(None).next(client, usize::MAX).await?;
+    let Some(task) = left.into_iter().flatten().find(|task| !pools.contains(&task.pool)) else {
+        return Ok(());
+    };
+    let pool = term::line(&task.pool);
+    let why =
+        format!("tasks of pool {pool} match too, but it is not in the file; put it back first");
+    Err(Exit::Refused.because(why))
 }
 
 async fn by_id(client: &Client, args: &Args, options: &GlobalOptions) -> Result<()> {
@@ -114,39 +170,101 @@ async fn by_id(client: &Client, args: &Args, options: &GlobalOptions) -> Result<
     Printer::wait_for(client, &ids, options.json).await.and(refusal.map_or(Ok(()), Err))
 }
 
-/// Asks for a second's work at a time, so that there is progress to show.
-async fn retry_all(
-    client: &Client,
-    args: &Args,
-    pools: &[String],
-    progress: &ProgressBar,
-    awaited: mpsc::UnboundedSender<Awaited>,
-) -> Result<Retried> {
-    let (mut all, filter) = (Retried::default(), query(&args.filter));
-    for pool in pools {
-        let path = format!("/v1/pools/{}/retry?wait=1s&ids={}&{filter}", segment(pool), args.wait);
-        let (mut after, mut last_room) = (None::<String>, Instant::now());
-        all.remaining += loop {
-            let path = format!("{path}&{}", query(&[("after", &after)]));
-            let done: Retried = client.post(&path, Vec::new()).await?;
-            (all.retried, all.skipped) = (all.retried + done.retried, all.skipped + done.skipped);
-            for id in done.ids.into_iter().flatten() {
-                awaited.send(Awaited { line: None, id })?;
+/// A retry by a filter, and what is known of it so far.
+struct Run<'a> {
+    client: &'a Client,
+    args: &'a Args,
+    printer: Printer,
+    done: RefCell<Retried>,
+    /// Whether a request failed in a way that does not say what it had done.
+    has_lost_answer: Cell<bool>,
+}
+
+impl Run<'_> {
+    async fn until_interrupted(&self, pools: &[String]) -> Result<()> {
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
+        let (sender, receiver) = mpsc::unbounded_channel();
+        let stop = CancellationToken::new();
+        let retry = async {
+            let result = self.retry_all(pools, sender, &stop).await;
+            if result.is_err() || stop.is_cancelled() {
+                self.printer.last_call.cancel();
             }
-            progress.set_length(all.retried + done.remaining);
-            if !args.wait {
-                progress.set_position(all.retried);
-            }
-            if done.retried > 0 {
-                last_room = Instant::now();
-            }
-            after = done.next;
-            if after.is_none() || !args.wait && last_room.elapsed() >= NO_ROOM {
-                break done.remaining;
-            } else if done.retried == 0 {
-                tokio::time::sleep(PAUSE).await;
-            }
+            result
         };
+        let follow = self.printer.follow(self.client, receiver);
+        let follow = follow.inspect_err(|_| stop.cancel());
+        let mut both = pin!(join(retry, follow));
+        tokio::select! {
+            (retried, followed) = &mut both => return followed.and(retried),
+            _ = interrupt.recv() => {}
+            _ = terminate.recv() => {}
+        }
+        // The request under way is heard out, so that its tasks are counted.
+        stop.cancel();
+        self.printer.last_call.cancel();
+        if timeout(LAST_ANSWERS, both).await.is_err() {
+            self.has_lost_answer.set(true);
+        }
+        Err(Exit::Interrupted.because("interrupted"))
     }
-    Ok(all)
+
+    /// Asks for a little work at a time, so that there is progress to show.
+    async fn retry_all(
+        &self,
+        pools: &[String],
+        awaited: mpsc::UnboundedSender<Awaited>,
+        stop: &CancellationToken,
+    ) -> Result<()> {
+        let (Args { wait, filter, .. }, progress) = (self.args, &self.printer.progress);
+        let (filter, mut reconnect) = (query(filter), Reconnect::default());
+        for pool in pools {
+            let path = format!("/v1/pools/{}/retry?wait=1s&ids={wait}&{filter}", segment(pool));
+            let (mut after, mut last_room) = (None::<String>, Instant::now());
+            let (left_elsewhere, mut has_warned) = (self.done.borrow().remaining, false);
+            while !stop.is_cancelled() {
+                let path = format!("{path}&{}", query(&[("after", &after)]));
+                let answer = self.client.post::<Retried>(&path, Vec::new()).await;
+                let Some(step) = reconnect.ride(answer).await? else {
+                    self.has_lost_answer.set(true);
+                    last_room = Instant::now();
+                    continue;
+                };
+                let (retried, remaining) = self.add(&step, left_elsewhere);
+                progress.set_length(retried + remaining);
+                if !wait {
+                    progress.set_position(retried);
+                }
+                for id in step.ids.into_iter().flatten() {
+                    // Whoever has stopped listening says why.
+                    let _ = awaited.send(Awaited { line: None, id });
+                }
+                if step.retried > 0 {
+                    last_room = Instant::now();
+                }
+                after = step.next;
+                let is_stalled = last_room.elapsed() >= NO_ROOM;
+                if after.is_none() || !wait && is_stalled {
+                    break;
+                } else if is_stalled && !std::mem::replace(&mut has_warned, true) {
+                    let notice = format!("{pool}: waiting for room for {} more", step.remaining);
+                    progress.suspend(|| term::warn(&notice));
+                }
+                if step.retried == 0 {
+                    tokio::time::sleep(PAUSE).await;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Counts one answer, and gives the tasks that are retried and remaining in all.
+    fn add(&self, step: &Retried, left_elsewhere: u64) -> (u64, u64) {
+        let mut all = self.done.borrow_mut();
+        all.retried += step.retried;
+        all.skipped += step.skipped;
+        all.remaining = left_elsewhere + step.remaining;
+        (all.retried, all.remaining)
+    }
 }

@@ -90,7 +90,7 @@ fn unsuccessful(Pool { totals, .. }: &Pool) -> u64 {
 }
 
 /// Waits until no task that matches is unfinished, and fails unless all that match have succeeded.
-async fn until_none_left(
+pub async fn until_none_left(
     client: &Client,
     pool: Option<&str>,
     filter: &FilterFlags,
@@ -129,15 +129,5 @@ async fn until_none_left(
         let list = list.command("list", pool);
         return Err(Exit::TaskFailed.because(format!("{tasks} did not succeed: see `{list}`")));
     }
-    // A mistyped label must not pass for a run that succeeded.
-    let mut any = ended.in_states(States::default()).pages(pool);
-    while let Some(tasks) = any.next(client, 1).await? {
-        if !tasks.is_empty() {
-            return Ok(());
-        }
-    }
-    match filter.label {
-        Some(_) => Err(Exit::Refused.because("no task matches, or none is retained any more")),
-        None => Ok(()),
-    }
+    filter.check_terms(client, pool).await
 }

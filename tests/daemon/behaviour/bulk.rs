@@ -1,5 +1,8 @@
 //! Cancelling, retrying and waiting for all the tasks that match a filter.
 
+use std::process::{Child, Stdio};
+
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use super::backend::{BROKEN, Backend, Fixture, gated, pool, stubborn};
@@ -105,7 +108,7 @@ fn a_retry_that_finds_no_room_says_how_many_are_left(backend: Backend) {
     assert!(none.stderr.contains("--state cancelled,dropped,expired retries 8 tasks"), "{none:?}");
     let ran = daemon.cli(&["retry", "--pool", "p", "--state", "cancelled"]);
     assert_eq!((ran.code, &*ran.stdout), (Some(75), "3 tasks queued again\n"));
-    assert!(ran.stderr.contains("no room for 5 tasks more"), "{ran:?}");
+    assert!(ran.stderr.contains("no room for 5 more"), "{ran:?}");
 }
 
 fn the_cli_alone_says_which_inputs_of_a_run_failed_and_reruns_only_those(backend: Backend) {
@@ -157,4 +160,88 @@ fn a_run_that_is_repeated_after_a_cancel_says_how_to_run_its_lines(backend: Back
     let outputs = follow_advice(&daemon, &again, "to run those again").ok();
     assert_eq!(std::collections::BTreeSet::from_iter(outputs.lines()), ["a", "b"].into());
     assert_eq!(submit().ok(), ids);
+}
+
+#[test]
+fn a_retry_in_every_pool_passes_over_one_that_is_being_removed() {
+    let kept = pool("workers = 1", BROKEN);
+    let leaving = gated("workers = 1").replace("pools.p", "pools.a");
+    let daemon = Backend::Journal.start(&format!("{kept}\n{leaving}"));
+    daemon.wait(&daemon.submit_with("p", "label=x", ""));
+    daemon.wait_state(&daemon.submit("a", ""), "running");
+    daemon.reconfigure(&kept);
+    assert_eq!(daemon.cli(&["retry", "--label", "x"]).ok(), "1 task queued again\n");
+}
+
+#[test]
+fn a_cancel_in_every_pool_does_not_wait_for_one_before_it_reaches_the_next() {
+    let slow = stubborn().replace("pools.p", "pools.a");
+    let daemon = Backend::Journal.start(&format!("{}\n{slow}", gated("workers = 0")));
+    let running = daemon.submit_with("a", "label=x", "");
+    daemon.wait_started(1);
+    let queued = daemon.submit_with("p", "label=x", "");
+    std::thread::scope(|scope| {
+        let cancel = scope.spawn(|| daemon.cli(&["cancel", "--label", "x"]).ok());
+        daemon.wait_state(&queued, "cancelled");
+        assert_eq!(daemon.task(&running)["state"], "running");
+        daemon.write("gate", "");
+        assert!(!cancel.join().unwrap().contains("still within kill_grace"));
+    });
+}
+
+#[test]
+fn a_filter_in_the_body_does_not_retry_everything() {
+    let daemon = Backend::Journal.start(&pool("workers = 1", BROKEN));
+    daemon.wait(&daemon.submit("p", ""));
+    daemon.post("/v1/pools/p/retry", "label=x").expect(400);
+    assert_eq!(daemon.post("/v1/pools/p/retry", "{}").expect(200).json()["retried"], 1);
+}
+
+#[test]
+fn a_filter_that_reaches_no_task_is_not_a_success() {
+    let daemon = Backend::Journal.start(&pool("workers = 1", BROKEN));
+    daemon.wait(&daemon.submit_with("p", "label=x", ""));
+    for verb in ["cancel", "retry", "wait"] {
+        for flag in ["--label", "--key"] {
+            assert_eq!(daemon.cli(&[verb, flag, "typo"]).code, Some(65), "{verb} {flag}");
+        }
+    }
+    assert_eq!(daemon.cli(&["cancel", "--label", "x"]).ok(), "0 tasks cancelled\n");
+    daemon.reconfigure(&gated("workers = 1").replace("pools.p", "pools.q"));
+    let ran = daemon.cli(&["retry", "--label", "x"]);
+    assert!(ran.code == Some(65) && ran.stderr.contains("pool p match too"), "{ran:?}");
+}
+
+/// Starts `retry --wait` for six tasks that will succeed, of which the pool has room for two.
+fn retry_that_waits_for_room() -> (Fixture, Child) {
+    let daemon = Backend::Journal.start(&pool("workers = 1", BROKEN));
+    daemon.submit_all(labelled("a", 6));
+    wait_until("all to fail", || daemon.count("state=failed") == 6);
+    daemon.write("fixed", "");
+    daemon.reconfigure(&pool("workers = 0\nqueue = 2", BROKEN));
+    let mut command = daemon.command(&["retry", "--label", "a", "--wait"]);
+    let retry = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    daemon.wait_pool("p", |pool| pool["queued"] == 2);
+    (daemon, retry)
+}
+
+#[test]
+fn a_retry_goes_on_after_a_restart() {
+    let (mut daemon, retry) = retry_that_waits_for_room();
+    daemon.kill();
+    daemon.save(&pool("workers = 1\nqueue = 2", BROKEN));
+    daemon.serve();
+    let ended = retry.wait_with_output().unwrap();
+    assert!(ended.status.success(), "{ended:?}");
+    assert_eq!(daemon.count("state=succeeded"), 6);
+}
+
+#[test]
+fn a_retry_that_is_interrupted_says_how_far_it_came() {
+    let (_daemon, retry) = retry_that_waits_for_room();
+    kill_process(Pid::from_child(&retry), Signal::INT).unwrap();
+    let ended = retry.wait_with_output().unwrap();
+    let said = String::from_utf8_lossy(&ended.stderr);
+    assert!(said.contains("2 tasks queued again") && said.contains("4 not yet"), "{said}");
+    assert_eq!(ended.status.code(), Some(130));
 }
