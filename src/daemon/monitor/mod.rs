@@ -23,7 +23,7 @@ use super::wire::{
     Adaptive, CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, Setbacks, Timestamp,
     Totals,
 };
-use crate::Stats;
+use crate::{AdaptiveStats, Stats};
 
 /// Samples that "recent" spans.
 const WINDOW: usize = 10;
@@ -50,11 +50,13 @@ struct Track {
     logged_slow: Option<Instant>,
     /// When refused submits were last logged, and how many there had been by then.
     logged_refusals: (Option<Instant>, u64),
+    /// When an adaptive limit was last logged, and what it was.
+    logged_limit: Option<(Instant, usize)>,
 }
 
 impl Track {
     fn new(first: Sample) -> Self {
-        let (points, trend, baseline, logged_slow) = Default::default();
+        let (points, trend, baseline, logged_slow, logged_limit) = Default::default();
         let logged_refusals = (None, first.stats.totals.rejected.total());
         let setbacks = [Setbacks::default()].into();
         Self {
@@ -64,6 +66,7 @@ impl Track {
             trend,
             baseline,
             logged_slow,
+            logged_limit,
             logged_refusals,
         }
     }
@@ -117,6 +120,21 @@ impl Track {
         }
     }
 
+    /// Logs an adaptive limit that has doubled or halved.
+    fn log_limit(&mut self, pool: &str, now: &Sample) {
+        let Some(AdaptiveStats { limit, reason, moved_ago: Some(_), .. }) = now.stats.adaptive
+        else {
+            return;
+        };
+        let is_news = |(at, was): (Instant, usize)| {
+            now.at - at >= LOG_INTERVAL / 2 && limit.max(was) >= 2 * limit.min(was) + 2
+        };
+        if self.logged_limit.is_none_or(is_news) {
+            tracing::info!(pool, "{pool}: adaptive limit {limit}: {reason}");
+            self.logged_limit = Some((now.at, limit));
+        }
+    }
+
     fn log_refusals(&mut self, pool: &str, now: &Sample) {
         let ((logged, before), total) = (self.logged_refusals, now.stats.totals.rejected.total());
         if total > before && logged.is_none_or(|logged| now.at - logged >= LOG_INTERVAL) {
@@ -167,6 +185,7 @@ impl Monitor {
         let now = sample_of(view);
         if let Some(track) = self.0.lock().get_mut(view.pool.name()) {
             track.log_slowdown(view, &now);
+            track.log_limit(view.pool.name(), &now);
             track.log_refusals(view.pool.name(), &now);
             track.add(now);
         }

@@ -13,13 +13,17 @@ const START: f64 = 6.0;
 /// A rise in run time that ends a climb, and one that ends it without waiting for a measurement.
 const CLIMB_RISE: f64 = 0.08;
 const CLIMB_JUMP: f64 = 1.0;
+/// The standard error to which each step of a climb is measured.
+const CLIMB_ERROR: f64 = 0.1;
 /// A change from the usual run time that brings the next trial forward, and a rise that cuts the
 /// level at once, by at most this factor.
 const CHANGE: f64 = 0.3;
 const JUMP: f64 = 0.6;
 const DEEPEST_CUT: f64 = 10.0;
 /// The elasticity which shows that a cut helped.
-const HELPED: f64 = 0.3;
+const HELPED: f64 = 0.2;
+/// How far trials move the level before that is given as the reason for it.
+const NEWS: f64 = 0.25;
 /// The width of the trials after a climb, and after a guess.
 const AFTER_CLIMB: f64 = 0.15;
 const AFTER_GUESS: f64 = 0.3;
@@ -38,8 +42,17 @@ enum Phase {
     Trial { turn: Turn, first: Option<Window> },
     /// Run time jumped to `slow` with so many running, and `level` was cut to see if that helps.
     Cut { level: f64, running: f64, slow: f64 },
-    /// Gives up a worker for each failure, since a burst began with so many running.
-    Shed { running: usize, since: f64, answered_in_a_row: usize },
+    /// Gives up a worker for each failure, while a burst of them lasts.
+    Shed { burst: Burst, answered_in_a_row: usize },
+}
+
+#[derive(Debug, Clone, Copy)]
+struct Burst {
+    /// The calls that were running as it began, and whether that was more than is proven.
+    running: usize,
+    on_trial: bool,
+    first_at: f64,
+    last_at: f64,
 }
 
 #[derive(Debug)]
@@ -61,8 +74,10 @@ pub struct Controller {
     failures: Failures,
     trials: Trials,
     no_trial_before: f64,
+    /// The last move that was news, and the level that it led to.
     reason: LimitReason,
     moved_at: Option<f64>,
+    explained: f64,
 }
 
 impl Controller {
@@ -86,6 +101,7 @@ impl Controller {
             no_trial_before: 0.0,
             reason: LimitReason::Starting,
             moved_at: None,
+            explained: level,
         }
     }
 
@@ -137,10 +153,11 @@ impl Controller {
     }
 
     pub fn observe(&mut self, call: &Call) {
-        let on_trial = self.proven > 0.0 && call.running as f64 > self.proven.round();
+        let on_trial =
+            self.proven > 0.0 && call.running.min(self.limit) as f64 > self.proven.round();
         match self.failures.observe(call, self.level, self.bounds.min, on_trial) {
             Finding::Nothing => {}
-            Finding::Burst => return self.shed(call),
+            Finding::Burst => return self.shed(call, on_trial),
             Finding::Unrelated { level } => {
                 self.move_to(level, LimitReason::FailingAnyway, call.now);
                 self.proven = self.level;
@@ -183,7 +200,7 @@ impl Controller {
                 self.move_to(last.running(), reason, now);
                 self.restart(AFTER_GUESS, now);
             }
-            Phase::Climb { steps } if self.is_measured(now) => self.climb(steps, now),
+            Phase::Climb { steps } if self.is_measured(now, CLIMB_ERROR) => self.climb(steps, now),
 
             Phase::Trial { turn, .. }
                 if turn.is_high && jump > JUMP + 2.0 * self.trials.width() =>
@@ -191,7 +208,9 @@ impl Controller {
                 self.trials.scale_width(0.5);
                 self.rest(now);
             }
-            Phase::Rest { .. } | Phase::Trial { turn: Turn { is_high: false, .. }, .. }
+            Phase::Rest { .. }
+            | Phase::Climb { steps: None }
+            | Phase::Trial { turn: Turn { is_high: false, .. }, .. }
                 if jump > JUMP && running > 1.5 * self.bounds.min && self.window.answered > 0.0 =>
             {
                 self.cut(self.level, running, now);
@@ -208,25 +227,28 @@ impl Controller {
             {
                 self.cut(level, running, now);
             }
-            Phase::Cut { level, running, slow } if self.is_measured(now) => {
+            Phase::Cut { level, running, slow }
+                if self.is_measured(now, CLIMB_ERROR.max((running / self.level).ln() / 8.0)) =>
+            {
                 self.judge_cut(level, running, slow, now);
             }
 
-            Phase::Shed { running, since, answered_in_a_row } => {
+            Phase::Shed { burst, answered_in_a_row } => {
                 let answered_in_a_row = if call.failed { 0 } else { answered_in_a_row + 1 };
-                self.phase = Phase::Shed { running, since, answered_in_a_row };
-                if self.failures.have_stopped() || answered_in_a_row >= 4 * self.limit {
-                    self.end_shed(running as f64, since, now);
+                self.phase = Phase::Shed { burst, answered_in_a_row };
+                let is_quiet = self.failures.have_stopped() || answered_in_a_row >= 4 * self.limit;
+                if is_quiet && now - burst.last_at >= self.lag() {
+                    self.end_shed(burst, now);
                 }
             }
             _ => {}
         }
     }
 
-    /// Whether the window says enough about the limit in force.
-    fn is_measured(&self, now: f64) -> bool {
-        self.window.answered >= 6.0
-            && self.pace.error(&self.window) < 0.1
+    /// Whether the window gives the run time under the limit in force, within this standard error.
+    fn is_measured(&self, now: f64, error: f64) -> bool {
+        self.window.answered >= self.pace.enough().max(6.0)
+            && self.pace.error(&self.window) < error
             && self.steady_since.is_some_and(|since| now - since >= (2.0 * self.lag()).max(0.1))
     }
 
@@ -240,8 +262,12 @@ impl Controller {
     fn move_to(&mut self, level: f64, reason: LimitReason, now: f64) {
         let before = self.level();
         self.level = self.bounds.clamp(level);
-        if self.level() != before {
-            (self.reason, self.moved_at) = (reason, Some(now));
+        // The small steps of trials would soon hide the reason for a large move.
+        let is_small = matches!(self.phase, Phase::Trial { .. })
+            && matches!(reason, LimitReason::Room(_) | LimitReason::Queueing(_))
+            && (self.level / self.explained).ln().abs() < NEWS;
+        if self.level() != before && !is_small {
+            (self.reason, self.moved_at, self.explained) = (reason, Some(now), self.level);
         }
     }
 
@@ -250,9 +276,11 @@ impl Controller {
         let (quickest, last) = steps.unwrap_or((step, step));
         let quickest = if step.log_time() < quickest.log_time() { step } else { quickest };
         let base = (quickest.log_time() + last.log_time()) / 2.0;
-        let (rise, times) = (step.log_time() - base, compare(&last, &step));
+        let (rise, times) =
+            (step.worse_than(&last).max(step.log_time() - base), compare(&last, &step));
         self.trials.note_best(&step, &self.pace);
-        (self.proven, self.usual) = (self.level, Some(base));
+        self.proven = self.level;
+        let usual = self.usual.replace(base);
         if rise > CLIMB_RISE + 2.0 * self.pace.error(&step).hypot(self.pace.error(&quickest)) {
             let level = (step.running() / rise.exp()).max(0.9 * last.running());
             self.move_to(level.min(self.level), LimitReason::Queueing(times), now);
@@ -266,7 +294,9 @@ impl Controller {
             self.move_to(2.0 * self.level, LimitReason::Room(times), now);
             self.enter(Phase::Climb { steps: Some((quickest, step)) }, self.level);
         } else {
-            self.restart(WIDE, now);
+            // The climb goes on when there are more tasks.
+            self.usual = usual.map(|usual| usual.min(base + CHANGE / 2.0)).or(self.usual);
+            self.enter(Phase::Climb { steps: None }, self.level);
         }
     }
 
@@ -365,24 +395,24 @@ impl Controller {
     }
 
     /// Lowers the limit to the calls that are still running.
-    fn shed(&mut self, call: &Call) {
-        let (running, since) = match self.phase {
-            Phase::Shed { running, since, .. } => (running, since),
-            _ => (call.running, call.now),
+    fn shed(&mut self, call: &Call, on_trial: bool) {
+        let Call { now, running, .. } = *call;
+        let burst = match self.phase {
+            Phase::Shed { burst, .. } => Burst { last_at: now, ..burst },
+            _ => Burst { running, on_trial, first_at: now, last_at: now },
         };
-        let level = call.running.saturating_sub(1).min(self.limit) as f64;
-        self.move_to(level, LimitReason::Failures { running }, call.now);
-        self.enter(Phase::Shed { running, since, answered_in_a_row: 0 }, self.level);
+        let level = running.saturating_sub(1).min(self.limit) as f64;
+        self.move_to(level, LimitReason::Failures { running: burst.running }, now);
+        self.enter(Phase::Shed { burst, answered_in_a_row: 0 }, self.level);
     }
 
-    fn end_shed(&mut self, running: f64, since: f64, now: f64) {
-        if self.proven > 0.0 && running > self.proven.round() {
-            // Only the trial was too much.
+    fn end_shed(&mut self, burst: Burst, now: f64) {
+        if burst.on_trial {
             self.level = self.bounds.clamp(self.level.max(self.proven));
-            self.no_trial_before = now + (RESPITE * (now - since)).min(LONGEST_RESPITE);
+            self.no_trial_before = now + (RESPITE * (now - burst.first_at)).min(LONGEST_RESPITE);
             self.trials.back_off();
             self.rest(now);
-        } else if self.level < 0.7 * running {
+        } else if self.level < 0.7 * burst.running as f64 {
             self.enter(Phase::Climb { steps: None }, self.level);
         } else {
             self.restart(NARROW, now);

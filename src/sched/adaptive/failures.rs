@@ -9,6 +9,10 @@ const BURST_ON_TRIAL: f64 = 4.9;
 /// The bounds on the usual share of failures.
 const RAREST: f64 = 0.001;
 const COMMONEST: f64 = 0.6;
+/// A share above this is taken as usual only once halving the limit has not helped, and then fades
+/// with each call. Under a rate limit that many pools share, even a low limit meets refusals.
+const PLAUSIBLE: f64 = 0.07;
+const FADING: f64 = 0.9997;
 
 /// A cumulative-sum test of each call against the usual share of failures.
 #[derive(Debug)]
@@ -43,14 +47,16 @@ pub enum Finding {
 
 impl Failures {
     pub fn new() -> Self {
-        Self { usual: 0.02, calls: 50.0, evidence: 0.0, spell: None }
+        Self { usual: 0.03, calls: 30.0, evidence: 0.0, spell: None }
     }
 
     /// Takes in a call of a pool that is at `level`, and cannot go under `min`.
     pub fn observe(&mut self, call: &Call, level: f64, min: f64, on_trial: bool) -> Finding {
         let (usual, burst, running) = (self.usual, 0.2 + 1.2 * self.usual, call.running as f64);
         let odds = if call.failed { burst / usual } else { (1.0 - burst) / (1.0 - usual) };
-        self.evidence = (self.evidence + odds.ln()).clamp(0.0, BURST);
+        // Where failures are common, so are runs of them.
+        let doubt = 60.0 * usual.min(0.1);
+        self.evidence = (self.evidence + odds.ln()).clamp(0.0, BURST + doubt);
         self.spell.take_if(|_| self.evidence == 0.0);
         if let Some(spell) = &mut self.spell
             && running <= (spell.running / 2.0).max(min)
@@ -66,7 +72,7 @@ impl Failures {
                 return Finding::Unrelated { level };
             }
         }
-        if !call.failed || self.evidence < if on_trial { BURST_ON_TRIAL } else { BURST } {
+        if !call.failed || self.evidence < doubt + if on_trial { BURST_ON_TRIAL } else { BURST } {
             return Finding::Nothing;
         }
         self.spell.get_or_insert(Spell { level, running, at_half: Window::default() });
@@ -77,7 +83,7 @@ impl Failures {
     pub fn learn(&mut self, call: &Call) {
         self.calls = (self.calls + 1.0).min(500.0);
         let usual = self.usual + (f64::from(u8::from(call.failed)) - self.usual) / self.calls;
-        self.usual = usual.clamp(RAREST, COMMONEST);
+        self.usual = usual.clamp(RAREST, PLAUSIBLE.max(self.usual * FADING));
     }
 
     /// Whether the answers since the last burst have outweighed it.

@@ -65,6 +65,9 @@ impl fmt::Display for LimitReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Starting => write!(f, "it starts low, and rises while tasks wait and stay quick"),
+            Self::Room(Comparison { fewer, more }) if fewer.0 == more.0 => {
+                write!(f, "raised, since all {} workers were busy", more.0)
+            }
             Self::Room(times) => write!(f, "raised, since there was room: {times}"),
             Self::Queueing(times) => {
                 write!(f, "lowered, since more at once gained little: {times}")

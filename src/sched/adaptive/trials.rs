@@ -15,6 +15,10 @@ const AIM: f64 = 0.45;
 const LOWEST_AIM: f64 = 0.1;
 const AIM_FALL: f64 = 2.0;
 const RISE_DAMPING: f64 = 1.0;
+/// It aims no lower than this many standard errors, which it could not tell from 0.
+const MEASURABLE: f64 = 0.5;
+/// The standard errors by which a window may be quick by luck.
+const LUCK: f64 = 3.0;
 /// Run time this much above the best still counts as the best.
 const SLACK: f64 = 0.1;
 /// What each trial adds to the best run time, so that a lasting change is accepted in the end.
@@ -22,7 +26,13 @@ const FORGETTING: f64 = 0.001;
 /// What each trial adds to the level. It favours the smaller of two pools, which evens them out.
 const FAIRNESS: f64 = 0.1;
 /// How much less a noisy trial moves the level.
-const DISTRUST: f64 = 2.0;
+const DISTRUST: f64 = 1.2;
+/// The power of that distrust which is left out in judging whether trials keep pointing one way.
+const STEADY: f64 = 0.5;
+/// Once trials lean this far one way, the level moves past their limits, by these factors.
+const LEAPING: f64 = 0.7;
+const LEAP_UP: f64 = 1.5;
+const LEAP_DOWN: f64 = 2.0;
 
 /// The bounds on how far a trial's limits are from the level, as a logarithm.
 pub const NARROW: f64 = 0.05;
@@ -31,6 +41,8 @@ pub const WIDE: f64 = 0.4;
 const WIDEN_UP: f64 = 1.7;
 const WIDEN_DOWN: f64 = 2.3;
 const NARROW_BY: f64 = 0.6;
+/// It stays above this many standard errors of a trial.
+const NOISY_WIDTH: f64 = 1.1;
 /// A trial that moves the level by this share of its width is followed by another at once.
 const RESTLESS: f64 = 0.6;
 /// The most rounds from one trial to the next, while the level stays and while trials bring failures.
@@ -122,7 +134,7 @@ impl Trials {
         let length = (TURN_LAGS * lag).max(lag + gathering).max(SHORTEST_TURN).log2().ceil().exp2();
         let (number, into) = ((now / length) as u64, (now / length).fract());
         // With few workers even one more or less is a large step, and so a costly trial.
-        let is_costly = high > 1.35 * low && self.period >= CALM_PERIOD;
+        let is_costly = high > 1.6 * low && self.width < WIDE / 2.0 && self.period == CALM_PERIOD;
         let is_due = number.is_multiple_of(2 * self.period * if is_costly { 2 } else { 1 });
         // A random order keeps a steady drift in run time from passing for an effect.
         let is_high = fastrand::Rng::with_seed(number).bool();
@@ -133,7 +145,7 @@ impl Trials {
     /// Takes in calls that may have been the quickest yet.
     pub fn note_best(&mut self, window: &Window, pace: &Pace) {
         if window.answered >= pace.enough() {
-            self.best = self.best.min(window.log_time() + 2.0 * pace.error(window));
+            self.best = self.best.min(window.log_time() + LUCK * pace.error(window));
         }
     }
 
@@ -153,18 +165,25 @@ impl Trials {
         }
         self.best += FORGETTING;
         self.note_best(fewer, pace);
-        let excess = (fewer.log_time() - self.best - SLACK).clamp(0.0, 1.0);
-        let aim = (AIM * (-AIM_FALL * excess).exp()).max(LOWEST_AIM);
+        let noise = pace.error(fewer).hypot(pace.error(more));
+        let excess = (fewer.log_time() - self.best - SLACK - noise).clamp(0.0, 1.0);
+        let aim = (AIM * (-AIM_FALL * excess).exp())
+            .max(LOWEST_AIM)
+            .max((MEASURABLE * noise / gap).min(AIM));
         let elasticity = more.worse_than(fewer) / gap;
         let pull = (1.0 - elasticity / aim).clamp(-1.0, 1.0);
         self.pull += (pull - self.pull) / 4.0;
         let pull = pull.min(pull / (1.0 + RISE_DAMPING * excess));
 
         // A full pull moves the level to one of the two limits.
-        let noise = pace.error(fewer).hypot(pace.error(more));
         let trust = 1.0 / (1.0 + DISTRUST * (noise / gap).powi(2));
         let step = trust * (((low * high).sqrt() / level).ln() + pull * span / 2.0);
-        self.adjust(step / (span / 2.0), span / 2.0, noise);
+        self.adjust(step / trust.powf(STEADY) / (span / 2.0), span / 2.0, noise);
+        let step = match self.lean {
+            lean if lean > LEAPING && step > 0.0 => step * LEAP_UP,
+            lean if lean < -LEAPING && step < 0.0 => step * LEAP_DOWN,
+            _ => step,
+        };
         Some((level * step.exp() + if level > 4.0 { FAIRNESS } else { 0.0 }, elasticity))
     }
 
@@ -174,10 +193,10 @@ impl Trials {
         let is_travelling = self.lean.abs() > 0.5 && self.lean * moved > 0.0;
         let width = match is_travelling {
             true => width * if moved > 0.0 { WIDEN_UP } else { WIDEN_DOWN },
-            false => (self.width * NARROW_BY).max(noise),
+            false => (self.width * NARROW_BY).max(NOISY_WIDTH * noise),
         };
         self.width = width.clamp(NARROW, WIDE);
-        let is_restless = is_travelling || moved.abs() > RESTLESS;
+        let is_restless = is_travelling || moved.abs() > RESTLESS || noise > width;
         self.period = if is_restless { 1 } else { (2 * self.period).min(CALM_PERIOD) };
     }
 }

@@ -24,7 +24,7 @@ pub struct AdaptiveStats {
     /// The best limit, as far as the pool knows. [`Stats::limit`](crate::Stats::limit) steps a little
     /// under and over it now and then, to measure.
     pub limit: usize,
-    /// Why it last moved.
+    /// Why it last moved, leaving out the small steps that follow trials.
     pub reason: LimitReason,
     /// How long ago that was.
     pub moved_ago: Option<Duration>,

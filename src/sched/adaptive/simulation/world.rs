@@ -14,6 +14,8 @@ use super::scenario::{Excess, Scenario, Sizes, Stage};
 pub const CEILING: usize = 1000;
 /// The `queue` of a pool whose tasks arrive at random.
 const QUEUE: usize = 1024;
+/// A stage in which so many calls have been lost is scored as it stands, to save time.
+const STORM: f64 = 300_000.0;
 
 /// A way to choose a pool's limit.
 pub trait Rule {
@@ -74,6 +76,7 @@ pub struct Score {
 
 #[derive(Clone, Copy, Default)]
 struct Tally {
+    seconds: f64,
     offered: f64,
     work: f64,
     latency: f64,
@@ -135,6 +138,7 @@ struct World<'a> {
     /// What the wall clock read at the start.
     epoch: f64,
     stage: usize,
+    stage_began: f64,
     pools: Vec<Pool>,
     tasks: Slab<Task>,
     events: Agenda<Event>,
@@ -168,6 +172,7 @@ pub fn run(scenario: &Scenario, make_rule: MakeRule, seed: u64) -> Score {
         rng,
         now: 0.0,
         stage: 0,
+        stage_began: 0.0,
         pools: pools.collect(),
         tasks: Slab::new(),
         events: Agenda(BinaryHeap::new()),
@@ -207,11 +212,14 @@ impl World<'_> {
         let collapses = self.scenario.excess == Excess::Collapses;
         let speed = share * if collapses { (share * share.sqrt()).max(0.05) } else { 1.0 };
         let shared_at = self.now + (self.sharing.first_at() - self.progress).max(0.0) / speed;
-        let stage_end = (self.stage + 1) as f64 * self.stage_length();
+        let is_storm = self.tallies[self.stage].lost >= STORM;
+        let stage_end = if is_storm { self.now } else { self.stage_began + self.stage_length() };
         let next = shared_at.min(self.events.first_at()).min(stage_end);
         (self.progress, self.now) = (self.progress + (next - self.now) * speed, next);
         if next == stage_end {
-            (self.stage, self.near_best_since) = (self.stage + 1, None);
+            self.tallies[self.stage].seconds = next - self.stage_began;
+            (self.stage, self.stage_began, self.near_best_since) = (self.stage + 1, next, None);
+            self.events.push(next, Event::Wake);
             return self.stage < self.scenario.stages.len();
         }
         if next == shared_at {
@@ -368,18 +376,16 @@ impl World<'_> {
         }
         let since = *self.near_best_since.get_or_insert(self.now);
         if self.now - since >= 10.0 * (self.scenario.mean + stage.delay) {
-            let began = self.stage as f64 * self.stage_length();
-            self.score.found_after[self.stage].get_or_insert(since - began);
+            self.score.found_after[self.stage].get_or_insert(since - self.stage_began);
         }
     }
 
     fn score(self) -> Score {
-        let length = self.stage_length();
         let Self { scenario, tallies, mut score, .. } = self;
         let up = scenario.stages.iter().zip(tallies).filter(|(stage, _)| stage.capacity > 0);
         let weight = 1.0 / up.clone().count() as f64;
         for (stage, tally) in up.filter(|(_, tally)| tally.work > 0.0) {
-            let possible = stage.capacity as f64 * length;
+            let possible = stage.capacity as f64 * tally.seconds;
             let possible = scenario.load.map_or(possible, |_| possible.min(tally.offered));
             let goodput = (tally.work / possible).min(1.0);
             let (latency, lost) = (tally.latency / tally.idle_latency, tally.lost / tally.calls);
