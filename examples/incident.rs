@@ -1,13 +1,16 @@
 //! Replays an incident on loopback, first without hotpool and then with it.
 //!
 //! ```sh
-//! cargo run --release --example incident [REQUESTS_PER_SECOND]
+//! cargo run --release --example incident [REQUESTS_PER_SECOND [PICTURE.svg]]
 //! ```
 //!
-//! A service makes ten downstream calls for each request. The downstream slows from 50 ms to
-//! 2.5 s, hangs, answers 429 and then 503, and recovers. The service is a child process that dies
-//! at a memory limit. With hotpool, the pool sets only `workers`, `queue` and `url`, and nobody
-//! touches it: the log's lines are all that whoever is on call would see.
+//! A service makes ten downstream calls for each request. The downstream loses nine tenths of its
+//! capacity, hangs, answers 429 and then 503, and recovers. The service is a child process that dies
+//! at a memory limit. With hotpool, the pool is adaptive and nobody touches it, from the first task
+//! to the end of the backlog: the log's lines are all that whoever is on call would see.
+
+#[path = "incident/picture.rs"]
+mod picture;
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
@@ -37,22 +40,25 @@ const CALLS_PER_REQUEST: u64 = 10;
 const MEMORY_LIMIT_MIB: u64 = 100;
 
 /// How long the service takes requests.
-const SECONDS: u64 = 20;
+const SECONDS: u64 = 34;
+/// How long a call takes when it does not queue.
+const CALL: Duration = Duration::from_millis(50);
 
 /// What the downstream does from each second on.
-const TIMELINE: [(u64, Phase); 6] = [
-    (0, HEALTHY),
-    (3, Phase::Takes(Duration::from_millis(2500))),
-    (8, Phase::Hangs),
-    (11, Phase::Answers(StatusCode::TOO_MANY_REQUESTS)),
-    (14, Phase::Answers(StatusCode::SERVICE_UNAVAILABLE)),
-    (17, HEALTHY),
+const TIMELINE: [(u64, &str, Phase); 6] = [
+    (0, "healthy", HEALTHY),
+    (6, "a tenth of its capacity", Phase::Serves(0.1)),
+    (18, "hangs", Phase::Hangs),
+    (21, "429", Phase::Answers(StatusCode::TOO_MANY_REQUESTS)),
+    (24, "503", Phase::Answers(StatusCode::SERVICE_UNAVAILABLE)),
+    (27, "healthy", HEALTHY),
 ];
-const HEALTHY: Phase = Phase::Takes(Duration::from_millis(50));
+const HEALTHY: Phase = Phase::Serves(1.0);
 
-#[derive(Debug, Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, PartialEq)]
 enum Phase {
-    Takes(Duration),
+    /// With this share of its capacity. Calls beyond that queue.
+    Serves(f64),
     Hangs,
     Answers(StatusCode),
 }
@@ -79,11 +85,15 @@ async fn main() -> Result<()> {
     println!("\nWithout hotpool");
     let without = without_hotpool(rate).await?;
     println!("\nWith hotpool");
-    let with = with_hotpool(rate, &daemon).await?;
+    let (with, samples) = with_hotpool(rate, &daemon).await?;
 
     println!("\n{:30}{:>10}{:>10}", "", "without", "with");
     for ((label, without), (_, with)) in without.rows().into_iter().zip(with.rows()) {
         println!("{label:30}{without:>10}{with:>10}");
+    }
+    if let Some(path) = args.get(1) {
+        fs::write(path, draw(rate, &with, &samples))
+            .with_context(|| format!("cannot write {path}"))?;
     }
     ensure!(with.lost() == 0 && with.repeated == 0, "hotpool lost or repeated tasks");
     Ok(())
@@ -95,7 +105,6 @@ struct Figures {
     accepted: u64,
     refused: u64,
     memory_mib: u64,
-    failed: u64,
     answered: u64,
     repeated: u64,
     concurrency: u64,
@@ -106,13 +115,12 @@ impl Figures {
         self.accepted.saturating_sub(self.answered)
     }
 
-    fn rows(&self) -> [(&str, u64); 7] {
+    fn rows(&self) -> [(&str, u64); 6] {
         [
             ("peak downstream concurrency", self.concurrency),
             ("peak memory, MiB", self.memory_mib),
             ("tasks accepted", self.accepted),
             ("tasks refused", self.refused),
-            ("tasks failed, then retried", self.failed),
             ("tasks acted on twice", self.repeated),
             ("tasks lost", self.lost()),
         ]
@@ -120,13 +128,13 @@ impl Figures {
 }
 
 async fn without_hotpool(rate: u64) -> Result<Figures> {
-    let (downstream, url) = Downstream::start().await?;
+    let (downstream, url) = Downstream::start(rate).await?;
     let figures = replay(rate, &downstream, &[&url]).await?;
     Ok(downstream.complete(figures))
 }
 
-async fn with_hotpool(rate: u64, binary: &Path) -> Result<Figures> {
-    let (downstream, url) = Downstream::start().await?;
+async fn with_hotpool(rate: u64, binary: &Path) -> Result<(Figures, Vec<Sample>)> {
+    let (downstream, url) = Downstream::start(rate).await?;
     let dir = tempfile::tempdir()?;
     let file = dir.path().join("pool.toml");
     let address = std::net::TcpListener::bind("127.0.0.1:0")?.local_addr()?;
@@ -137,9 +145,9 @@ async fn with_hotpool(rate: u64, binary: &Path) -> Result<Figures> {
         command
     };
 
-    // By Little's law, ten calls of 50 ms for each request keep `rate / 2` workers busy.
+    let queue = rate * CALLS_PER_REQUEST * SECONDS;
     let pool =
-        format!("workers = {rate}\nqueue = {}\nurl = '{url}'", rate * CALLS_PER_REQUEST * SECONDS);
+        format!("workers = 2000\nadaptive = true\nqueue = {queue}\nretries = 3\nurl = '{url}'");
     let service = format!("state_dir = 'state'\nlisten = '{address}'");
     fs::write(&file, format!("[service]\n{service}\n[pools.calls]\n{pool}\n"))?;
     let mut daemon = hotpool(&["serve"]).spawn()?;
@@ -151,17 +159,77 @@ async fn with_hotpool(rate: u64, binary: &Path) -> Result<Figures> {
             _ => {}
         }
     };
-    let batch = format!("http://{address}/v1/pools/calls/batch");
-    let mut figures = replay(rate, &downstream, &[&batch, token.trim()]).await?;
-    // This wait fails if any task has, and the next must not.
-    hotpool(&["wait", "--pool", "calls"]).stderr(Stdio::null()).status().await?;
-    figures.failed = figures.accepted.saturating_sub(downstream.acted.lock().len() as u64);
-    for step in [["retry", "--failed", "calls"], ["wait", "--pool", "calls"]] {
-        ensure!(hotpool(&step).status().await?.success(), "hotpool {} failed", step.join(" "));
-    }
+    let (pool, token) = (format!("http://{address}/v1/pools/calls"), token.trim());
+    let incident = async {
+        let figures = replay(rate, &downstream, &[&format!("{pool}/batch"), token]).await?;
+        let waited = hotpool(&["wait", "--pool", "calls"]).status().await?;
+        ensure!(waited.success(), "some tasks failed");
+        // The picture ends with the pool at rest.
+        sleep(Duration::from_secs(1)).await;
+        Ok(figures)
+    };
+    let mut samples = Vec::new();
+    let mut figures = tokio::select! {
+        figures = incident => figures?,
+        Err(error) = watch(&pool, token, &downstream, &mut samples) => return Err(error),
+    };
     figures.memory_mib += peak_memory_mib(daemon.id().context("the daemon died")?)?;
     daemon.kill().await?;
-    Ok(downstream.complete(figures))
+    Ok((downstream.complete(figures), samples))
+}
+
+/// The pool, as the API gives it, and the downstream at one moment.
+#[derive(Deserialize)]
+struct Sample {
+    limit: f64,
+    queued: f64,
+    #[serde(skip)]
+    second: f64,
+    #[serde(skip)]
+    capacity: f64,
+    #[serde(skip)]
+    inside: f64,
+}
+
+/// Takes five samples a second until it is dropped.
+async fn watch(
+    pool: &str,
+    token: &str,
+    downstream: &Downstream,
+    samples: &mut Vec<Sample>,
+) -> Result<()> {
+    let client = Client::builder(TokioExecutor::new()).build(HttpConnector::new());
+    let (start, mut ticks) = (Instant::now(), interval(Duration::from_millis(200)));
+    loop {
+        ticks.tick().await;
+        let request = hyper::Request::get(pool).header("authorization", format!("Bearer {token}"));
+        let response = client.request(request.body(Full::<Bytes>::default())?).await?;
+        let pool = serde_json::from_slice(&response.into_body().collect().await?.to_bytes())?;
+        let (second, inside) = (start.elapsed().as_secs_f64(), downstream.now.load(Relaxed) as f64);
+        samples.push(Sample { second, capacity: downstream.capacity(), inside, ..pool });
+    }
+}
+
+fn draw(rate: u64, with: &Figures, samples: &[Sample]) -> String {
+    let line = |label, colour, value: fn(&Sample) -> f64| {
+        let points = samples.iter().map(|sample| (sample.second, value(sample))).collect();
+        picture::Line { label, colour, points }
+    };
+    let at_once = vec![
+        line("calls that the downstream can serve at once", "#888", |sample| sample.capacity),
+        line("calls in flight", "#e08a00", |sample| sample.inside),
+        line("the pool's limit", "#1565c0", |sample| sample.limit),
+    ];
+    let backlog = vec![line("tasks in the backlog", "#6a1b9a", |sample| sample.queued)];
+    let heading = format!(
+        "{} calls a second for {SECONDS} s, and nobody touches the file: {} accepted, {} refused, {} lost",
+        rate * CALLS_PER_REQUEST,
+        with.accepted,
+        with.refused,
+        with.lost()
+    );
+    let stages = TIMELINE.map(|(from, name, phase)| (from as f64, name, phase != HEALTHY));
+    picture::draw(&heading, &stages, &[at_once, backlog])
 }
 
 /// Runs the service through the timeline.
@@ -177,8 +245,8 @@ async fn replay(rate: u64, downstream: &Downstream, target: &[&str]) -> Result<F
             () = sleep_until(start + Duration::from_secs(second)) => {}
         }
         println!("{second:3} s  {:5} calls at the downstream", downstream.now.load(Relaxed));
-        if let Some((_, phase)) = TIMELINE.iter().find(|(from, _)| *from == second) {
-            println!("       the downstream now: {phase:?}");
+        if let Some((_, name, phase)) = TIMELINE.iter().find(|(from, ..)| *from == second) {
+            println!("       the downstream now: {name}");
             *downstream.phase.lock() = *phase;
         }
     }
@@ -186,6 +254,9 @@ async fn replay(rate: u64, downstream: &Downstream, target: &[&str]) -> Result<F
 
 struct Downstream {
     phase: Mutex<Phase>,
+    /// The calls that it serves at once while it is healthy, and when it can next begin one.
+    full_capacity: f64,
+    next_turn: Mutex<Instant>,
     now: AtomicU64,
     peak: AtomicU64,
     /// How often each call was acted on while its caller was still there.
@@ -193,15 +264,30 @@ struct Downstream {
 }
 
 impl Downstream {
-    async fn start() -> Result<(Arc<Self>, String)> {
+    async fn start(rate: u64) -> Result<(Arc<Self>, String)> {
         let (now, peak, acted) = Default::default();
-        let this = Arc::new(Self { phase: Mutex::new(HEALTHY), now, peak, acted });
+        // By Little's law, this is twice what the service needs.
+        let full_capacity = 2.0 * (rate * CALLS_PER_REQUEST) as f64 * CALL.as_secs_f64();
+        let (phase, next_turn) = (Mutex::new(HEALTHY), Mutex::new(Instant::now()));
+        let this = Arc::new(Self { phase, full_capacity, next_turn, now, peak, acted });
         let socket = tokio::net::TcpSocket::new_v4()?;
         socket.bind(([127, 0, 0, 1], 0).into())?;
         let url = format!("http://{}/", socket.local_addr()?);
         let app = axum::Router::new().fallback(Self::answer).with_state(this.clone());
         tokio::spawn(axum::serve(socket.listen(4096)?, app).into_future());
         Ok((this, url))
+    }
+
+    fn capacity(&self) -> f64 {
+        if let Phase::Serves(share) = *self.phase.lock() { share * self.full_capacity } else { 0.0 }
+    }
+
+    /// When a call that comes now is answered.
+    fn take_turn(&self, share: f64) -> Instant {
+        let mut next_turn = self.next_turn.lock();
+        let begins = Instant::now().max(*next_turn);
+        *next_turn = begins + CALL.div_f64(share * self.full_capacity);
+        begins + CALL
     }
 
     async fn answer(State(this): State<Arc<Self>>, call: Bytes) -> StatusCode {
@@ -211,8 +297,8 @@ impl Downstream {
             match phase {
                 Phase::Hangs => sleep(Duration::from_millis(100)).await,
                 Phase::Answers(status) => break status,
-                Phase::Takes(time) => {
-                    sleep(time).await;
+                Phase::Serves(share) => {
+                    sleep_until(this.take_turn(share)).await;
                     *this.acted.lock().entry(Bytes::copy_from_slice(&call)).or_default() += 1;
                     break StatusCode::OK;
                 }
