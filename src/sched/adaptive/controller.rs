@@ -170,7 +170,11 @@ impl Controller {
 
     fn measure(&mut self, call: &Call) {
         if !call.failed {
-            self.pace.add(call);
+            // While the pool drains to a lower limit, its long calls are the ones that end.
+            let is_skewed = call.running > self.limit && !matches!(self.phase, Phase::Cut { .. });
+            if !is_skewed {
+                self.pace.add(call);
+            }
             // A limit that rises call by call meets a hard bound with few calls too many.
             if self.limit < self.target && 2 * call.running >= self.limit {
                 (self.limit, self.steady_since) = (self.limit + 1, None);
@@ -211,7 +215,7 @@ impl Controller {
             Phase::Rest { .. }
             | Phase::Climb { steps: None }
             | Phase::Trial { turn: Turn { is_high: false, .. }, .. }
-                if jump > JUMP && running > 1.5 * self.bounds.min && self.window.answered > 0.0 =>
+                if jump > JUMP && running > 1.5 * self.bounds.min && self.window_is_slow() =>
             {
                 self.cut(self.level, running, now);
             }
@@ -243,6 +247,12 @@ impl Controller {
             }
             _ => {}
         }
+    }
+
+    /// Whether the calls under the limit in force bear out a jump in run time.
+    fn window_is_slow(&self) -> bool {
+        let surely = || self.window.log_time() - 2.0 * self.pace.error(&self.window);
+        self.window.answered > 0.0 && self.usual.is_some_and(|usual| surely() - usual > CHANGE)
     }
 
     /// Whether the window gives the run time under the limit in force, within this standard error.

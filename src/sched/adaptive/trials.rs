@@ -14,15 +14,15 @@ const AIM: f64 = 0.45;
 /// this, and rises more slowly.
 const LOWEST_AIM: f64 = 0.1;
 const AIM_FALL: f64 = 2.0;
-const RISE_DAMPING: f64 = 1.0;
+const RISE_DAMPING: f64 = 0.5;
 /// It aims no lower than this many standard errors, which it could not tell from 0.
-const MEASURABLE: f64 = 0.5;
+const MEASURABLE: f64 = 1.0;
 /// The standard errors by which a window may be quick by luck.
 const LUCK: f64 = 3.0;
 /// Run time this much above the best still counts as the best.
 const SLACK: f64 = 0.1;
 /// What each trial adds to the best run time, so that a lasting change is accepted in the end.
-const FORGETTING: f64 = 0.001;
+const FORGETTING: f64 = 0.0013;
 /// What each trial adds to the level. It favours the smaller of two pools, which evens them out.
 const FAIRNESS: f64 = 0.1;
 /// How much less a noisy trial moves the level.
@@ -42,7 +42,7 @@ const WIDEN_UP: f64 = 1.7;
 const WIDEN_DOWN: f64 = 2.3;
 const NARROW_BY: f64 = 0.6;
 /// It stays above this many standard errors of a trial.
-const NOISY_WIDTH: f64 = 1.1;
+const NOISY_WIDTH: f64 = 0.85;
 /// A trial that moves the level by this share of its width is followed by another at once.
 const RESTLESS: f64 = 0.6;
 /// The most rounds from one trial to the next, while the level stays and while trials bring failures.
