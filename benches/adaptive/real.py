@@ -126,9 +126,12 @@ def running(
         try:
             while not ready():
                 if process.poll() is not None:
-                    raise RuntimeError(Path("log").read_text())
+                    raise RuntimeError(f"{command[0]} did not start")
                 time.sleep(0.05)
             yield
+        except Exception:
+            print(Path("log").read_text()[-2000:])
+            raise
         finally:
             process.terminate()
 

@@ -191,11 +191,12 @@ impl Trials {
     fn adjust(&mut self, moved: f64, width: f64, noise: f64) {
         self.lean += (moved - self.lean) / 2.0;
         let is_travelling = self.lean.abs() > 0.5 && self.lean * moved > 0.0;
-        let width = match is_travelling {
+        let next = match is_travelling {
             true => width * if moved > 0.0 { WIDEN_UP } else { WIDEN_DOWN },
             false => (self.width * NARROW_BY).max(NOISY_WIDTH * noise),
         };
-        self.width = width.clamp(NARROW, WIDE);
+        self.width = next.clamp(NARROW, WIDE);
+        // Where one trial says little, it takes many.
         let is_restless = is_travelling || moved.abs() > RESTLESS || noise > width;
         self.period = if is_restless { 1 } else { (2 * self.period).min(CALM_PERIOD) };
     }
