@@ -8,6 +8,8 @@
 //! capacity, hangs, answers 429 and then 503, and recovers. The service is a child process that dies
 //! at a memory limit. With hotpool, the pool is adaptive and nobody touches it, from the first task
 //! to the end of the backlog: the log's lines are all that whoever is on call would see.
+//!
+//! Given a picture to write, it runs only with hotpool. `DAEMON=path` saves building the daemon.
 
 #[path = "incident/picture.rs"]
 mod picture;
@@ -82,18 +84,19 @@ async fn main() -> Result<()> {
     println!(
         "{rate} requests a second, {CALLS_PER_REQUEST} calls each, {MEMORY_LIMIT_MIB} MiB for the service"
     );
+    if let Some(path) = args.get(1) {
+        let (with, samples) = with_hotpool(rate, &daemon).await?;
+        let picture = draw(rate, &with, &samples);
+        return fs::write(path, picture).with_context(|| format!("cannot write {path}"));
+    }
     println!("\nWithout hotpool");
     let without = without_hotpool(rate).await?;
     println!("\nWith hotpool");
-    let (with, samples) = with_hotpool(rate, &daemon).await?;
+    let (with, _) = with_hotpool(rate, &daemon).await?;
 
     println!("\n{:30}{:>10}{:>10}", "", "without", "with");
     for ((label, without), (_, with)) in without.rows().into_iter().zip(with.rows()) {
         println!("{label:30}{without:>10}{with:>10}");
-    }
-    if let Some(path) = args.get(1) {
-        fs::write(path, draw(rate, &with, &samples))
-            .with_context(|| format!("cannot write {path}"))?;
     }
     ensure!(with.lost() == 0 && with.repeated == 0, "hotpool lost or repeated tasks");
     Ok(())
@@ -366,6 +369,9 @@ fn peak_memory_mib(pid: u32) -> Result<u64> {
 
 /// Builds the daemon in this example's profile, since `cargo run --example` does not.
 async fn build_daemon() -> Result<PathBuf> {
+    if let Some(built) = env::var_os("DAEMON") {
+        return Ok(built.into());
+    }
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--bin", "hotpool"]).current_dir(env!("CARGO_MANIFEST_DIR"));
     cargo.args((!cfg!(debug_assertions)).then_some("--release"));
