@@ -134,9 +134,10 @@ impl Pace {
     }
 
     /// How long calls take to show a change of limit: the typical run time, if each call counts by
-    /// its length.
+    /// its length. It is a second before any has been answered.
     pub fn lag(&self) -> f64 {
-        (self.log_time + (self.tail.1 / self.tail.0).clamp(0.0, LONGEST_LAG)).exp()
+        (self.log_time + (self.tail.1 / self.tail.0.max(f64::EPSILON)).clamp(0.0, LONGEST_LAG))
+            .exp()
     }
 
     /// The fewest calls whose average means anything.
