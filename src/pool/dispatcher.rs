@@ -203,9 +203,9 @@ impl Dispatcher {
         self.turn(|state, effects| state.cancel(ticket, effects))
     }
 
-    pub fn report(self: &Arc<Self>, ticket: Ticket, feedback: Feedback) {
+    pub fn report(self: &Arc<Self>, ticket: Ticket, feedback: Feedback, idle: Duration) {
         if self.generation.load().config.adaptive {
-            self.turn(|state, _| state.sched.report(ticket, feedback));
+            self.turn(|state, _| state.sched.report(ticket, feedback, idle));
         }
     }
 

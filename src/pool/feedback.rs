@@ -30,7 +30,7 @@ impl Pool {
     /// ```
     pub fn report(&self, feedback: Feedback) {
         if let Some(current) = context::current() {
-            self.dispatcher().report(current.ticket, feedback);
+            self.dispatcher().report(current.ticket, feedback, std::time::Duration::ZERO);
         }
     }
 

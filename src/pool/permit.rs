@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use super::dispatcher::Dispatcher;
 use super::error::Error;
@@ -48,7 +49,12 @@ impl Permit {
 
     /// Tells an adaptive pool how the task's call went; see [`Pool::report`].
     pub fn report(&self, feedback: Feedback) {
-        self.submitter.pool().report(self.ticket, feedback);
+        self.report_without(feedback, Duration::ZERO);
+    }
+
+    /// As [`report`](Self::report), for a call that spent `idle` of its time on something else.
+    pub(crate) fn report_without(&self, feedback: Feedback, idle: Duration) {
+        self.submitter.pool().report(self.ticket, feedback, idle);
     }
 
     /// Names the task to [`Pool::state`] and [`Pool::cancel`].

@@ -1,5 +1,7 @@
 //! Tells an adaptive pool's tuner of each attempt, and applies its limit as a cap.
 
+use std::time::Duration;
+
 use super::adaptive::{Ended, Feedback, Tuner};
 use super::entry::{End, Phase, Ticket};
 use super::list::Id;
@@ -35,12 +37,13 @@ impl<T> Sched<T> {
         self.apply_tuned_limit();
     }
 
-    /// Takes a running task's own word on its call. Only the first in an attempt counts.
-    pub fn report(&mut self, ticket: Ticket, feedback: Feedback) {
+    /// Takes a running task's own word on its call. Only the first in an attempt counts. `idle` is
+    /// the part of its run time that was not the downstream's.
+    pub fn report(&mut self, ticket: Ticket, feedback: Feedback, idle: Duration) {
         if self.entry(ticket).is_some_and(|entry| entry.begun)
             && self.tuner.as_mut().is_some_and(|tuner| tuner.reported.insert(ticket.id))
         {
-            self.tune(ticket.id, feedback);
+            self.tune(ticket.id, feedback, idle);
             self.settle();
         }
     }
@@ -60,11 +63,11 @@ impl<T> Sched<T> {
                 Some(End::Failed) => Feedback::Overloaded,
                 _ => Feedback::Unrelated,
             };
-            self.tune(id, feedback);
+            self.tune(id, feedback, Duration::ZERO);
         }
     }
 
-    fn tune(&mut self, id: Id, feedback: Feedback) {
+    fn tune(&mut self, id: Id, feedback: Feedback, idle: Duration) {
         let (entry, running) = (&self.backlog.entries[id], self.calling().max(1));
         let Some(tuner) = &mut self.tuner else { return };
         if !entry.begun || entry.phase != Phase::Running {
@@ -77,10 +80,8 @@ impl<T> Sched<T> {
             && self.limit >= tuner.limit();
         let running = if is_fetching { running.max(tuner.limit()) } else { running };
         let key = entry.key.map(|key| self.backlog.hash_of(key));
-        tuner.observe(
-            &Ended { feedback, key, took: self.now.since(entry.arrived), running },
-            self.now,
-        );
+        let took = self.now.since(entry.arrived).saturating_sub(idle);
+        tuner.observe(&Ended { feedback, key, took, running }, self.now);
         self.apply_tuned_limit();
     }
 

@@ -3,8 +3,8 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use futures_util::FutureExt;
@@ -15,6 +15,7 @@ use tokio::time::Instant;
 use super::clock::{Alarm, CHECK};
 use super::patience::{self, Patience};
 use super::refusal::{Cause, Refusal};
+use super::suspects::{Suspect, Target};
 use super::upstream::Upstream;
 use crate::config::DEFAULT_TIMEOUT;
 use crate::daemon::engine::PoolMember;
@@ -27,9 +28,15 @@ pub struct Admission {
     member: Arc<PoolMember>,
     /// How long the upstream may be silent.
     pub timeout: Duration,
-    /// The hash of the latest path that the upstream served, or 0 before the first.
-    last_served: AtomicU64,
     patience: Mutex<Patience>,
+}
+
+/// Where a request goes, what it asks for, and whose it is.
+#[derive(Clone, Copy)]
+pub struct Asked<'a> {
+    pub upstream: &'a Upstream,
+    pub target: Target,
+    pub key: Option<&'a str>,
 }
 
 /// Picks one of a pool's counters.
@@ -38,7 +45,7 @@ type Counter = fn(&mut Totals) -> &mut u64;
 impl Admission {
     pub fn new(member: Arc<PoolMember>) -> Self {
         let timeout = member.settings.config.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        Self { member, timeout, last_served: AtomicU64::new(0), patience: Mutex::default() }
+        Self { member, timeout, patience: Mutex::default() }
     }
 
     pub fn pool_name(&self) -> &str {
@@ -57,7 +64,8 @@ impl Admission {
     /// Waits for a worker. It gives `None` if `hung_up` ends first.
     pub async fn admit(
         &self,
-        (key, class): (Option<&str>, Option<&str>),
+        Asked { upstream, target, key }: Asked<'_>,
+        class: Option<&str>,
         alarm: &mut Alarm,
         hung_up: impl Future<Output = ()>,
     ) -> Result<Option<Slot<'_>>, Refusal> {
@@ -69,6 +77,9 @@ impl Admission {
             Some(refusal) => refusal,
         };
         // A held pool lets one call through now and then, and only that can end its hold.
+        if upstream.suspects.lock().is_spared(target) {
+            self.member.resources.lasting.breaker.probe_now();
+        }
         if let Ok(permit) = task.try_acquire() {
             self.count(|totals| &mut totals.accepted);
             return Ok(Some(Slot::new(self, permit, None)));
@@ -196,7 +207,14 @@ impl Admission {
             _ => (Cause::Full, |totals| &mut totals.rejected.full),
         };
         self.count(counter);
-        Some(Refusal::new(cause, format!("{}: {error}", self.pool_name())))
+        let name = self.pool_name();
+        Some(Refusal::new(
+            cause,
+            match error {
+                Error::Expired => format!("{name}: the request got no worker in time"),
+                _ => format!("{name}: {error}"),
+            },
+        ))
     }
 }
 
@@ -223,11 +241,10 @@ impl<'a> Slot<'a> {
         Self { admission, permit, began, waited, ending: |totals| &mut totals.cancelled }
     }
 
-    /// Keeps an adaptive pool from taking a slow upload for a slow upstream.
-    pub fn note_upload(&self, client_time: Duration) {
-        if !client_time.is_zero() && 4 * client_time > self.began.elapsed() {
-            self.permit.report(Feedback::Unrelated);
-        }
+    /// Tells an adaptive pool how long the upstream took, which is without the waits for the client.
+    /// It does nothing once the pool has been told of a failure.
+    pub fn note_pace(&self, client_time: Duration) {
+        self.permit.report_without(Feedback::Answered, client_time);
     }
 
     /// Takes in whether the client is there for its reply, which is asked only after a real wait.
@@ -250,43 +267,54 @@ impl<'a> Slot<'a> {
     /// Takes in the head of a reply, which is `trouble` or else shows the upstream at work.
     pub fn answered(
         &mut self,
-        upstream: &Upstream,
-        (key, path): (Option<&str>, u64),
+        Asked { upstream, target, key }: Asked<'_>,
         status: StatusCode,
         trouble: Option<Outcome>,
     ) {
-        let last_served = &self.admission.last_served;
         let Some(outcome) = trouble else {
-            // Most replies change nothing, and reading is cheaper than writing across threads.
-            if last_served.load(Relaxed) != path {
-                last_served.store(path, Relaxed);
-            }
+            upstream.suspects.lock().served(target);
             self.ending = |totals| &mut totals.succeeded;
             self.permit.succeed();
-            return self.settle(upstream, key, path, &Outcome::Succeeded);
+            return self.settle(upstream, key, target.path, &Outcome::Succeeded);
         };
+        // The request asked for what this upstream never does, whatever its health.
+        if status == StatusCode::NOT_IMPLEMENTED {
+            return self.fail();
+        }
         // One broken path is like one task that is tried again and again, and no sign of an outage.
-        let is_other = ![0, path].contains(&last_served.load(Relaxed));
-        let id = if is_other && status.is_server_error() { path } else { fastrand::u64(..) };
+        let suspect = upstream.suspects.lock().failed(target);
+        let is_own = suspect != Suspect::Upstream && status.is_server_error();
+        // Any other 5xx may mean that a heavy path is the first to suffer from overload.
+        if suspect != Suspect::PathAgain || status != StatusCode::INTERNAL_SERVER_ERROR {
+            self.report(&outcome, key);
+        }
         self.fail();
-        self.settle(upstream, key, id, &outcome);
+        self.settle(upstream, key, if is_own { target.path } else { fastrand::u64(..) }, &outcome);
     }
 
     /// Takes in a failure that says something of the upstream's health.
-    pub fn broke(&mut self, upstream: &Upstream, key: Option<&str>, outcome: &Outcome) {
+    pub fn broke(&mut self, Asked { upstream, target, key }: Asked<'_>, outcome: &Outcome) {
+        upstream.suspects.lock().failed(target);
+        self.report(outcome, key);
         self.fail();
         self.settle(upstream, key, fastrand::u64(..), outcome);
+    }
+
+    fn report(&self, outcome: &Outcome, key: Option<&str>) {
+        let PoolMember { pool, resources, .. } = &*self.admission.member;
+        self.permit.report(resources.lasting.breaker.feedback(&pool.config(), key, outcome));
     }
 
     /// Makes it count as failed, whoever is to blame.
     pub fn fail(&mut self) {
         self.ending = |totals| &mut totals.failed;
         self.permit.fail();
+        // Whatever the upstream is to blame for has been reported already.
+        self.permit.report(Feedback::Unrelated);
     }
 
     fn settle(&self, upstream: &Upstream, key: Option<&str>, id: u64, outcome: &Outcome) {
         let PoolMember { pool, resources, .. } = &*self.admission.member;
-        self.permit.report(resources.lasting.breaker.feedback(&pool.config(), key, outcome));
         // A probe costs only a request that would have been refused, so it may come as often as
         // that of a task with retries.
         let sent =
@@ -297,7 +325,7 @@ impl<'a> Slot<'a> {
 
 impl Drop for Slot<'_> {
     fn drop(&mut self) {
-        // Whatever the upstream is to blame for has been reported already.
+        // Only the first report counts, so this is for a request that ended with none.
         self.permit.report(Feedback::Unrelated);
         self.admission.count(self.ending);
     }

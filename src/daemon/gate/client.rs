@@ -3,8 +3,10 @@
 use std::io;
 use std::os::fd::AsFd;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
 use futures_util::FutureExt;
+use rustix::net::sockopt::set_socket_linger;
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, Ready};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -36,11 +38,25 @@ pub struct Client<S> {
     pub output: Output,
     /// Whether it has the first byte of its next reply already.
     is_ahead: bool,
+    resets: bool,
 }
 
 impl<S: Stream> Client<S> {
     pub fn new(stream: S) -> Self {
-        Self { stream, input: Input::default(), output: Output::default(), is_ahead: false }
+        let (input, output) = Default::default();
+        Self { stream, input, output, is_ahead: false, resets: false }
+    }
+
+    /// Chooses whether a close is a reset. Where only the close ends a reply, nothing else can tell
+    /// the client that the reply is not whole.
+    pub fn reset_on_close(&mut self, resets: bool) {
+        if std::mem::replace(&mut self.resets, resets) != resets {
+            let _ = set_socket_linger(&self.stream, resets.then_some(Duration::ZERO));
+        }
+    }
+
+    pub fn resets_on_close(&self) -> bool {
+        self.resets
     }
 
     /// Ends once a client that waits for a reply has gone.

@@ -52,7 +52,7 @@ pub struct Clock {
     /// How long the client has kept the gate waiting, less what it has earned.
     pub client_debt: Duration,
     /// The same, with nothing taken off.
-    pub client_time: Duration,
+    client_time: Duration,
     awaited: Party,
     last_note: Instant,
     last_progress: Instant,
@@ -70,6 +70,14 @@ impl Clock {
             last_note: now,
             last_progress: now,
             last_look: None,
+        }
+    }
+
+    /// How long the client has kept the gate waiting, the present wait included.
+    pub fn client_time(&self, now: impl FnOnce() -> Instant) -> Duration {
+        match self.awaited {
+            Party::Client => self.client_time + (now() - self.last_note),
+            Party::Upstream => self.client_time,
         }
     }
 

@@ -121,17 +121,37 @@ impl<'a, S: Stream> Exchange<'a, S> {
         .await
     }
 
-    /// Goes on until the reply has been read. Its last bytes are left in the client's output.
+    /// Goes on until the reply has been read. Its last bytes may be left in the client's output.
     /// It says whether the upstream's connection can take another request.
     pub async fn body(&mut self) -> Result<bool, Break> {
-        poll_fn(|cx| {
+        let keep_alive = poll_fn(|cx| {
             if let Poll::Ready(keep_alive) = self.poll_body(cx)? {
-                return Poll::Ready(Ok(keep_alive && self.upload == Upload::Sent));
+                return Poll::Ready(Ok(keep_alive));
             }
             self.upload(cx)?;
             self.poll_time(cx).map(Err)
         })
-        .await
+        .await?;
+        if self.upload == Upload::Sent {
+            return Ok(keep_alive);
+        }
+        // An upstream may say yes first and read afterwards, and its client takes that for success.
+        let is_accepted = self.reply.take().is_some_and(|(reply, _)| reply.status.is_success());
+        if is_accepted && !self.request.expects_continue {
+            poll_fn(|cx| self.poll_rest_of_upload(cx)).await;
+        }
+        Ok(false)
+    }
+
+    /// The reply is whole, so nothing that goes wrong now can be told to the client.
+    fn poll_rest_of_upload(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if let Poll::Ready(Err(_)) = self.client.poll_write(&mut self.moved, cx) {
+            self.client.output.reset();
+        }
+        if self.upload(cx).is_err() || matches!(self.upload, Upload::Sent | Upload::Cut) {
+            return Poll::Ready(());
+        }
+        self.poll_time(cx).map(drop)
     }
 
     pub fn client(&self) -> &Client<S> {
@@ -140,7 +160,7 @@ impl<'a, S: Stream> Exchange<'a, S> {
 
     /// How long the gate has waited for the client.
     pub fn client_time(&self) -> Duration {
-        self.clock.client_time
+        self.clock.client_time(Instant::now)
     }
 
     /// Whether the client has kept the upstream waiting for long enough to explain a failure.
@@ -229,6 +249,7 @@ impl<'a, S: Stream> Exchange<'a, S> {
         }
         let is_stream = !matches!(response.framing, Framing::Length(_));
         self.is_half_closed = is_stream && client.has_ended_input();
+        client.reset_on_close(is_stream && request.is_http_1_0);
         let chunks = !request.is_http_1_0 && !response.is_upgrade();
         (*self.request, self.reply) =
             (request, Some((response, Body::new(response.framing, chunks))));

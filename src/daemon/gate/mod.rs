@@ -18,6 +18,7 @@ mod response;
 mod route;
 mod server;
 mod session;
+mod suspects;
 mod upstream;
 
 pub use guard::Exposure;

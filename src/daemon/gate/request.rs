@@ -1,13 +1,15 @@
 //! From the head of a client's request to the head that the upstream gets.
 
 use httparse::{Header, Status};
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::guard::Guard;
-use super::http1::{Body, Field, Framing, Hop, Malformed, Output, elements, field_slots};
+use super::http1::{
+    Body, Field, Framing, Hop, Malformed, Output, elements, field_slots, is_same_name,
+};
 use super::path::may_climb;
 use super::refusal::{Cause, Refusal};
 use super::route::Route;
+use super::suspects::Target;
 use super::upstream::Upstream;
 use crate::daemon::api;
 use crate::daemon::task::MAX_NAME;
@@ -25,8 +27,7 @@ pub struct Request {
     pub offers_upgrade: bool,
     /// Whether it is an OPTIONS whose `Max-Forwards` ends here.
     pub is_for_gate: bool,
-    /// Tells one path from another.
-    pub path_hash: u64,
+    pub target: Target,
 }
 
 impl Request {
@@ -112,7 +113,7 @@ pub fn translate(
         expects_continue: false,
         offers_upgrade: false,
         is_for_gate: false,
-        path_hash: xxh3_64(path.as_bytes()),
+        target: Target::new(method, path),
     };
     let hides_token = !upstream.lent.is_empty() && guard.takes_token();
     for (kind, Header { name, value }) in hop.end_to_end(fields) {
@@ -141,12 +142,6 @@ pub fn translate(
 
 pub fn head_too_large() -> Refusal {
     Refusal::new(Cause::HeadTooLarge, "a request's head may have 64 KiB and 256 fields")
-}
-
-/// CGI and its heirs read `x_api_key` as `x-api-key`.
-fn is_same_name(one: &str, other: &str) -> bool {
-    let plain = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
-    one.len() == other.len() && one.bytes().map(plain).eq(other.bytes().map(plain))
 }
 
 fn read_label(

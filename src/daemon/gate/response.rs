@@ -92,7 +92,8 @@ pub fn translate(
             Field::RetryAfter => response.retry_after = retry_after(value),
             Field::ContentType => {
                 let media_type = value.split(|byte| *byte == b';').next().unwrap_or_default();
-                response.is_event_stream = media_type.eq_ignore_ascii_case(b"text/event-stream");
+                response.is_event_stream =
+                    media_type.trim_ascii().eq_ignore_ascii_case(b"text/event-stream");
             }
             _ => {}
         }

@@ -8,7 +8,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use super::admission::Slot;
+use super::admission::{Asked, Slot};
 use super::client::{Client, Stream};
 use super::clock::{Alarm, Clock, Party};
 use super::exchange::{Break, Exchange, Outgoing};
@@ -18,7 +18,6 @@ use super::refusal::{Cause, Refusal, write_date};
 use super::request::{self, Labels, Request};
 use super::route::Route;
 use super::server::Gate;
-use super::upstream::Upstream;
 use crate::daemon::api::{self, Transport, Turn};
 use crate::daemon::handler::http::trouble;
 use crate::daemon::handler::{Outcome, timed_out_after};
@@ -158,7 +157,7 @@ impl<'a, S: Stream> Session<'a, S> {
             }
             Ok(()) => {}
             Err(Unanswered::Again) => return Some(true),
-            Err(Unanswered::Cut) => return Some(false),
+            Err(Unanswered::Cut) => return (!self.client.resets_on_close()).then_some(false),
             Err(Unanswered::ClientGone) => return None,
             Err(Unanswered::Refused(refusal)) => {
                 request.keep_alive &= self.outgoing.body.has_ended() && !self.gate.is_closing();
@@ -169,8 +168,10 @@ impl<'a, S: Stream> Session<'a, S> {
     }
 
     async fn pass(&mut self, route: &Arc<Route>, request: &mut Request) -> Result<(), Unanswered> {
-        let labels = (self.labels.key(), self.labels.class());
-        let admitted = route.admission.admit(labels, &mut self.alarm, self.client.hung_up()).await;
+        let (key, class) = (self.labels.key(), self.labels.class());
+        let asked = Asked { upstream: &route.upstream, target: request.target, key };
+        let admitted =
+            route.admission.admit(asked, class, &mut self.alarm, self.client.hung_up()).await;
         // A request that has waited through a reload goes where the file now says. If the address
         // has passed to another pool, the request goes there only if its own has turned it away.
         let mut moved = self.gate.successor(route);
@@ -196,8 +197,8 @@ impl<'a, S: Stream> Session<'a, S> {
         slot: &mut Slot<'_>,
     ) -> Result<(), Unanswered> {
         let Self { gate, client, outgoing, labels, alarm, .. } = self;
-        let (upstream, path) = (&*route.upstream, request.path_hash);
-        let target = (upstream, labels.key());
+        let upstream = &*route.upstream;
+        let asked = Asked { upstream, target: request.target, key: labels.key() };
         let (mut kept, mut now) = (upstream.connections.reuse().await, slot.began);
         loop {
             let mut connection = match kept.take() {
@@ -206,7 +207,7 @@ impl<'a, S: Stream> Session<'a, S> {
                     let connecting = upstream.connections.connect(Some(route.admission.timeout));
                     let connected = Box::pin(connecting).await;
                     now = Instant::now();
-                    connected.map_err(|outcome| blame(slot, target, Cause::Unreachable, outcome))?
+                    connected.map_err(|outcome| blame(slot, asked, Cause::Unreachable, outcome))?
                 }
             };
             connection.socket.begin_request();
@@ -226,22 +227,29 @@ impl<'a, S: Stream> Session<'a, S> {
                 {
                     continue;
                 }
-                Err(cause) => return Err(explain(cause, slot, target, blames_upstream)),
+                Err(cause) => return Err(explain(cause, slot, asked, blames_upstream)),
             };
-            slot.note_upload(exchange.client_time());
             slot.note_client(|| exchange.client().seems_gone());
             match trouble(response.status, response.retry_after, upstream.max_hold) {
                 Some(_) if !blames_upstream => slot.fail(),
-                trouble => slot.answered(upstream, (labels.key(), path), response.status, trouble),
+                trouble => slot.answered(asked, response.status, trouble),
             }
-            match exchange.body().await {
+            // These may never end. Any other upstream may send a head first, and do its work after.
+            if response.is_event_stream || response.is_upgrade() {
+                slot.note_pace(exchange.client_time());
+            }
+            let ended = exchange.body().await;
+            if ended.is_ok() {
+                slot.note_pace(exchange.client_time());
+            }
+            match ended {
                 Ok(true) => upstream.connections.keep(connection).await,
                 Ok(false) => {}
                 Err(Break::ClientLeft | Break::ClientSlow) => return Err(Unanswered::ClientGone),
                 Err(cause) => {
                     // A stream that breaks or falls silent says little about new requests.
                     let is_sized = matches!(response.framing, Framing::Length(_));
-                    explain(cause, slot, target, is_sized && blames_upstream);
+                    explain(cause, slot, asked, is_sized && blames_upstream);
                     return Err(Unanswered::Cut);
                 }
             }
@@ -256,6 +264,7 @@ impl<'a, S: Stream> Session<'a, S> {
             loop {
                 let mut moved = 0;
                 if let Poll::Ready(written) = client.poll_write(&mut moved, cx) {
+                    client.reset_on_close(false);
                     return Poll::Ready(written.ok());
                 }
                 let (now, limit) = (Instant::now(), gate.client_timeout);
@@ -270,12 +279,9 @@ impl<'a, S: Stream> Session<'a, S> {
     }
 }
 
-/// Where a request went, and its key.
-type Target<'a> = (&'a Upstream, Option<&'a str>);
-
 /// Counts an exchange that broke off, and gives the answer for a client that has none yet.
-fn explain(cause: Break, slot: &mut Slot<'_>, target: Target<'_>, blames: bool) -> Unanswered {
-    let host = target.0.connections.host();
+fn explain(cause: Break, slot: &mut Slot<'_>, asked: Asked<'_>, blames: bool) -> Unanswered {
+    let host = asked.upstream.connections.host();
     let (cause, outcome) = match cause {
         Break::ClientLeft => return Unanswered::ClientGone,
         Break::BadRequest(malformed) => return malformed.into(),
@@ -292,18 +298,13 @@ fn explain(cause: Break, slot: &mut Slot<'_>, target: Target<'_>, blames: bool) 
         Break::TimedOut(limit) => (Cause::TimedOut, timed_out_after(limit)),
     };
     if blames {
-        return blame(slot, target, cause, outcome).into();
+        return blame(slot, asked, cause, outcome).into();
     }
     slot.fail();
     Refusal::new(cause, outcome.cause().unwrap_or_default()).into()
 }
 
-fn blame(
-    slot: &mut Slot<'_>,
-    (upstream, key): Target<'_>,
-    cause: Cause,
-    outcome: Outcome,
-) -> Refusal {
-    slot.broke(upstream, key, &outcome);
+fn blame(slot: &mut Slot<'_>, asked: Asked<'_>, cause: Cause, outcome: Outcome) -> Refusal {
+    slot.broke(asked, &outcome);
     Refusal::new(cause, outcome.cause().unwrap_or_default())
 }

@@ -6,8 +6,10 @@ use std::time::Duration;
 
 use anyhow::Context as _;
 use hyper::Uri;
+use parking_lot::Mutex;
 
 use super::http1::{Input, Output};
+use super::suspects::Suspects;
 use crate::config::UrlSettings;
 use crate::daemon::handler::Health;
 use crate::daemon::handler::http::{BoxError, Connections, Protocol, Stream};
@@ -16,9 +18,10 @@ pub struct Upstream {
     pub connections: Connections<Link>,
     pub health: Option<Arc<Health>>,
     pub max_hold: Duration,
+    pub suspects: Mutex<Suspects>,
     /// The path that every request is below, with no slash at its end.
     pub base: String,
-    /// The scheme, host and port.
+    /// The scheme, and the host and port by which the upstream is called.
     origin: String,
     /// The port that goes without saying, with its colon.
     default_port: &'static str,
@@ -34,15 +37,15 @@ impl Upstream {
         let connections = Connections::new(&uri, settings.ca_file.as_deref())?;
         let (scheme, default_port) =
             if connections.is_tls() { ("https", ":443") } else { ("http", ":80") };
-        let host = connections.host();
-        let given_host = settings.headers.get("host").map(|host| host.expose());
-        let mut own_fields = format!("Host: {}\r\n", given_host.unwrap_or(host));
+        let host = settings.headers.get("host").map_or(connections.host(), |host| host.expose());
+        let mut own_fields = format!("Host: {host}\r\n");
         for (name, value) in settings.headers.iter().filter(|(name, _)| *name != "host") {
             own_fields += &format!("{name}: {}\r\n", value.expose());
         }
         Ok(Self {
             health: Health::of(pool, settings)?,
             max_hold: settings.max_hold,
+            suspects: Mutex::default(),
             base: uri.path().trim_end_matches('/').into(),
             origin: format!("{scheme}://{}", host.strip_suffix(default_port).unwrap_or(host)),
             default_port,

@@ -139,6 +139,8 @@ impl Gates {
                 tracing::info!(pool = name, "{name}: the gate listens on {address}");
             }
             let route = Arc::new(Route::new(member, &prepared.settings, prepared.upstream.clone()));
+            // Requests may still wait at an address that the gate leaves.
+            before.get(&name).inspect(|old| old.gate.route.store(route.clone()));
             let has_socket = |old: &Open| Arc::ptr_eq(&old.prepared.listener, &prepared.listener);
             let kept = before.extract_if(.., |_, old| has_socket(old)).next();
             let gate = match kept {

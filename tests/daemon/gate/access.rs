@@ -27,10 +27,10 @@ fn a_request_reaches_only_the_upstream_below_its_path() {
         ("http://other.example?b", "/v1/?b"),
         ("//other.example/a", "/v1//other.example/a"),
     ] {
-        let _client = rig.get_with(asked, "X-Original-URL: /admin\r\n");
+        let _client = rig.get_with(asked, "X-Original-URL: /admin\r\nX_Rewrite_URL: /admin\r\n");
         let mut server = rig.upstream.accept();
         let head = server.head();
-        assert_eq!((head.path(), head.all("x-original-url")), (sent, vec![]));
+        assert!(head.path() == sent && !head.0.contains("/admin"), "{head:?}");
         open.push(server);
     }
 }

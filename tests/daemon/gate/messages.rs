@@ -1,6 +1,6 @@
 //! What passes through, and how.
 
-use std::io::Write;
+use std::io::{ErrorKind, Read, Write};
 
 use super::rig::{OK, Rig};
 
@@ -235,4 +235,42 @@ fn a_kept_connection_that_has_gone_bad_is_replaced_and_no_request_is_sent_twice(
     server.abort();
     client.expect_refusal(502, "bad_reply");
     assert!(rig.upstream.try_accept().is_none());
+}
+
+#[test]
+fn an_upload_that_the_upstream_accepts_early_still_arrives_whole() {
+    let rig = Rig::start("workers = 1", "");
+    let mut client = rig.send("PUT / HTTP/1.1\r\nHost: a\r\nContent-Length: 6\r\n\r\none");
+    let mut server = rig.upstream.accept();
+    server.head();
+    server.send(OK);
+    client.expect_ok();
+    client.send("two");
+    assert_eq!(server.rest(), "onetwo");
+}
+
+#[test]
+fn a_client_of_http_1_0_learns_by_a_reset_that_its_reply_broke_off() {
+    let rig = Rig::start("workers = 1", "");
+    let (mut client, mut server) = (rig.send("GET / HTTP/1.0\r\n\r\n"), rig.upstream.accept());
+    server.head();
+    server.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n4\r\npart\r\n");
+    assert_eq!((client.head().status(), client.bytes(4)), (200, "part".into()));
+    drop(server);
+    let end = client.stream().read(&mut [0]).map_err(|error| error.kind());
+    assert_eq!(end, Err(ErrorKind::ConnectionReset));
+
+    let (mut client, mut server) = (rig.send("GET / HTTP/1.0\r\n\r\n"), rig.upstream.accept());
+    server.head();
+    server.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n3\r\nall\r\n0\r\n\r\n");
+    assert_eq!((client.head().status(), client.bytes(3)), (200, "all".into()));
+    assert_eq!(client.stream().read(&mut [0]).unwrap(), 0);
+}
+
+#[test]
+fn a_redirect_to_the_host_that_the_gate_gave_leads_back_through_it() {
+    let rig = Rig::start("workers = 1", "headers.Host = 'api.example'");
+    let (mut client, mut server) = rig.running("/");
+    server.send("HTTP/1.1 302 Found\r\nLocation: http://api.example/a\r\n\r\n");
+    assert_eq!(client.head().all("location"), ["/a"]);
 }

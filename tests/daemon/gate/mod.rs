@@ -1,6 +1,7 @@
 //! The gate. Most tests play both the client and the upstream, byte by byte.
 
 mod access;
+mod adaptive;
 mod clients;
 mod limits;
 mod messages;

@@ -120,3 +120,28 @@ fn a_paused_pool_gives_503_at_once() {
     let mut client = rig.send("HEAD / HTTP/1.1\r\nHost: a\r\nConnection: close\r\n\r\n");
     assert_eq!((client.head().status(), client.rest()), (503, "".into()));
 }
+
+#[test]
+fn a_hold_that_a_broken_route_began_never_turns_away_a_path_that_has_not_failed() {
+    for paths in [["/broken"; 5], ["/a/1", "/a/2", "/a/3", "/a/4", "/a/5"]] {
+        let rig = Rig::start("workers = 4", "");
+        for path in paths {
+            let (mut client, mut server) = rig.running(path);
+            server.send("HTTP/1.1 500 Oops\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
+            assert_eq!(client.head().status(), 500);
+        }
+        rig.daemon.wait_pool("api", |pool| pool["running"] == 0 && !pool["hold"].is_null());
+        let (mut client, mut server) = rig.running("/good");
+        server.send(OK);
+        client.expect_ok();
+        assert!(rig.daemon.pool("api")["hold"].is_null());
+    }
+}
+
+#[test]
+fn a_method_that_the_upstream_lacks_is_no_outage() {
+    let mock = Mock::start(|_, _| StatusCode::NOT_IMPLEMENTED);
+    let daemon = Daemon::start(&config(&mock.url, "workers = 4", ""));
+    let gate = client(&daemon);
+    assert_eq!(Vec::from_iter((0..20).map(|_| gate.get("/").status)), [501; 20]);
+}

@@ -29,13 +29,18 @@ fn a_gate_that_moves_or_leaves_finishes_its_requests() {
 
 #[test]
 fn a_waiting_request_goes_to_the_new_upstream() {
-    let (rig, new) = (Rig::start("workers = 1", ""), Upstream::new());
-    let _running = rig.running("/");
-    let _waiting = rig.send("PUT /a HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\nhi");
-    rig.wait_queued(1);
-    rig.daemon.reconfigure(&config(&format!("{}/v2", new.url), "workers = 2", "")).expect(200);
-    let (head, body) = new.accept().message();
-    assert_eq!((head.path(), body.as_str()), ("/v2/a", "hi"));
+    for listen in ["", "listen = 'moved.sock'"] {
+        let (rig, new) = (Rig::start("workers = 1", ""), Upstream::new());
+        let _running = rig.running("/");
+        let _waiting =
+            rig.send("PUT /a HTTP/1.1\r\nHost: localhost\r\nContent-Length: 2\r\n\r\nhi");
+        rig.wait_queued(1);
+        rig.daemon
+            .reconfigure(&config(&format!("{}/v2", new.url), "workers = 2", listen))
+            .expect(200);
+        let (head, body) = new.accept().message();
+        assert_eq!((head.path(), body.as_str()), ("/v2/a", "hi"));
+    }
 }
 
 #[test]

@@ -53,9 +53,9 @@ impl Field {
             12 if is("content-type") => Self::ContentType,
             12 if is("max-forwards") => Self::MaxForwards,
             13 if is("authorization") => Self::Authorization,
-            13 if is("x-rewrite-url") => Self::PathOverride,
+            13 if is_same_name(name, "x-rewrite-url") => Self::PathOverride,
             14 if is("content-length") => Self::ContentLength,
-            14 if is("x-original-url") => Self::PathOverride,
+            14 if is_same_name(name, "x-original-url") => Self::PathOverride,
             16 if is("content-location") => Self::Location,
             16 if is("proxy-connection") => Self::OtherHopByHop,
             17 if is("transfer-encoding") => Self::TransferEncoding,
@@ -69,6 +69,12 @@ impl Field {
         use Field::{Connection, OtherHopByHop, Te, TransferEncoding, Upgrade};
         matches!(self, Connection | OtherHopByHop | Te | TransferEncoding | Upgrade)
     }
+}
+
+/// CGI and its heirs read `x_api_key` as `x-api-key`.
+pub fn is_same_name(one: &str, other: &str) -> bool {
+    let plain = |byte: u8| if byte == b'_' { b'-' } else { byte.to_ascii_lowercase() };
+    one.len() == other.len() && one.bytes().map(plain).eq(other.bytes().map(plain))
 }
 
 /// The elements of a list such as `close, te`.

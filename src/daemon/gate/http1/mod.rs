@@ -9,4 +9,4 @@ mod fields;
 
 pub use body::{Body, Framing};
 pub use buffer::{Input, Output};
-pub use fields::{Field, Hop, Malformed, elements, field_slots};
+pub use fields::{Field, Hop, Malformed, elements, field_slots, is_same_name};

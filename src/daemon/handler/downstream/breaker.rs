@@ -145,6 +145,16 @@ impl Breaker {
         Some((driver.held(now)?, left))
     }
 
+    /// Makes a hold's next probe due, for a call that is unlike those that failed. A pause that the
+    /// downstream asked for stays.
+    pub fn probe_now(&self) {
+        let mut driver = self.0.lock();
+        if driver.policy.is_probing() {
+            driver.policy.end_pause();
+            driver.limit(Instant::now());
+        }
+    }
+
     /// Why this key is held, if refusals or failures have held it.
     pub fn key_hold_reason(&self, key: &str) -> Option<String> {
         let driver = self.0.lock();

@@ -255,9 +255,14 @@ impl Policy {
         }
     }
 
+    /// Ends a pause that the rules chose.
+    pub fn end_pause(&mut self) {
+        self.resume_at = None;
+    }
+
     /// Takes in that the `health` address has come back, which makes the next probe due.
     pub fn health_returned(&mut self) {
-        self.resume_at = None;
+        self.end_pause();
         // No call has ended for a while only because none was allowed to start.
         if let Some(hold) = &mut self.hold {
             hold.overdue = 0;
