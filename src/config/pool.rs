@@ -133,7 +133,8 @@ impl PoolSettings {
         let (handler, config) = (self.handler.as_ref().map(|h| h.kind.key()), &copy.config);
         let fits = config.check().is_ok()
             && (!self.shared || check_shared(config, true).is_ok())
-            && (handler != Some("process") || config.when_full != WhenFull::CallerRuns);
+            && (handler != Some("process") && self.gate.is_none()
+                || config.when_full != WhenFull::CallerRuns);
         if fits && self.retuned_keys(&copy).is_some() {
             *self = copy;
         }
@@ -237,6 +238,10 @@ pub(super) fn check(
     let kind = handler(&table, written, &pool.config, machine)?;
     pool.handler = Some(HandlerSettings { kind, max_output: bytes(max_output) });
     pool.gate = gate.as_ref().map(|gate| gate::check(gate, &table.url, machine)).transpose()?;
+    if pool.gate.is_some() && pool.config.when_full == WhenFull::CallerRuns {
+        let cause = r#"is "caller-runs", which would let requests past the gate's limit"#;
+        return Err(Fault::new("when_full", cause));
+    }
     if pool.is_only_gate() {
         default_for_gate(&mut pool.config, written, around);
     }

@@ -11,6 +11,7 @@ use futures_util::FutureExt;
 use hyper::StatusCode;
 use parking_lot::Mutex;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
 use super::clock::{Alarm, CHECK};
 use super::patience::{self, Patience};
@@ -29,6 +30,8 @@ pub struct Admission {
     /// How long the upstream may be silent.
     pub timeout: Duration,
     patience: Mutex<Patience>,
+    /// Cancelled once a stop waits for requests no longer.
+    exiting: CancellationToken,
 }
 
 /// Where a request goes, what it asks for, and whose it is.
@@ -43,9 +46,9 @@ pub struct Asked<'a> {
 type Counter = fn(&mut Totals) -> &mut u64;
 
 impl Admission {
-    pub fn new(member: Arc<PoolMember>) -> Self {
+    pub fn new(member: Arc<PoolMember>, exiting: CancellationToken) -> Self {
         let timeout = member.settings.config.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        Self { member, timeout, patience: Mutex::default() }
+        Self { member, timeout, patience: Mutex::default(), exiting }
     }
 
     pub fn pool_name(&self) -> &str {
@@ -92,7 +95,7 @@ impl Admission {
     fn obstacle(&self, config: &Config, key: Option<&str>) -> Option<Refusal> {
         let (name, resources) = (self.pool_name(), &self.member.resources);
         if resources.lasting.is_stopped() {
-            return Some(Refusal::new(Cause::Stopping, "the daemon is stopping"));
+            return Some(stopping());
         }
         // What keeps a handler from starting is for the log and the status, since it names files.
         let (reason, left) = match resources.lasting.breaker.hold() {
@@ -163,6 +166,9 @@ impl Admission {
         let mut next = since + patience::SHORTEST;
         loop {
             poll_fn(|cx| alarm.poll_until(next, cx)).await;
+            if self.exiting.is_cancelled() {
+                return Unserved::Held(stopping());
+            }
             let (config, now) = (self.member.pool.config(), Instant::now());
             if let Some(refusal) = self.obstacle(&config, key) {
                 return Unserved::Held(refusal);
@@ -216,6 +222,10 @@ impl Admission {
             },
         ))
     }
+}
+
+fn stopping() -> Refusal {
+    Refusal::new(Cause::Stopping, "the daemon is stopping")
 }
 
 /// Why a wait ended with no worker.

@@ -27,6 +27,8 @@ pub struct Request {
     pub offers_upgrade: bool,
     /// Whether it is an OPTIONS whose `Max-Forwards` ends here.
     pub is_for_gate: bool,
+    /// Whether its path is `/`.
+    pub is_for_root: bool,
     pub target: Target,
 }
 
@@ -113,6 +115,7 @@ pub fn translate(
         expects_continue: false,
         offers_upgrade: false,
         is_for_gate: false,
+        is_for_root: path.len() <= 1,
         target: Target::new(method, path),
     };
     let hides_token = !upstream.lent.is_empty() && guard.takes_token();

@@ -82,9 +82,13 @@ pub fn translate(
     for (kind, Header { name, value }) in hop.end_to_end(fields) {
         match kind {
             Field::ContentLength if has_no_length => continue,
-            Field::Location => {
+            Field::OwnError => continue,
+            Field::Location | Field::SetCookie => {
                 output.put(&[name.as_bytes(), b": "]);
-                upstream.write_location(value, output);
+                match kind {
+                    Field::Location => upstream.write_location(value, request.is_for_root, output),
+                    _ => upstream.write_cookie(value, output),
+                }
                 output.put(&[b"\r\n"]);
                 continue;
             }

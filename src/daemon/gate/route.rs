@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio_util::sync::CancellationToken;
+
 use super::admission::Admission;
 use super::upstream::Upstream;
 use crate::config::GateSettings;
@@ -15,9 +17,14 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn new(member: Arc<PoolMember>, settings: &GateSettings, upstream: Arc<Upstream>) -> Self {
+    pub fn new(
+        member: Arc<PoolMember>,
+        settings: &GateSettings,
+        upstream: Arc<Upstream>,
+        exiting: CancellationToken,
+    ) -> Self {
         Self {
-            admission: Admission::new(member),
+            admission: Admission::new(member, exiting),
             upstream,
             key_header: settings.key_header.clone(),
             class_header: settings.class_header.clone(),

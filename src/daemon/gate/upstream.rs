@@ -57,15 +57,16 @@ impl Upstream {
 
     /// Writes an address from a reply so that it means the same to the gate's client: one below the
     /// upstream's path leads back through the gate, and any other leads where it did.
-    pub fn write_location(&self, address: &[u8], output: &mut Output) {
+    pub fn write_location(&self, address: &[u8], is_from_root: bool, output: &mut Output) {
         let is_path = address.starts_with(b"/") && !address.starts_with(b"//");
         let path = if is_path { Some(address) } else { self.path_of(address) };
         match path.and_then(|path| path.strip_prefix(self.base.as_bytes())) {
             // A browser would take what follows two slashes for a host.
             Some(rest @ [b'/', b'/' | b'\\' | b'\t', ..]) => output.put(&[b"/.", rest]),
             Some(rest @ [b'/', ..]) => output.put(&[rest]),
-            // The gate's `/` is the upstream's path with a slash after it, and not this.
-            Some(rest @ ([] | [b'?' | b'#', ..])) if self.base.is_empty() => {
+            // The gate's `/` is the upstream's path with a slash after it. An upstream that sends
+            // a client from there to the bare path tells the two apart, and `/` would be a loop.
+            Some(rest @ ([] | [b'?' | b'#', ..])) if self.base.is_empty() || !is_from_root => {
                 output.put(&[b"/", rest]);
             }
             _ if is_path => output.put(&[self.origin.as_bytes(), address]),
@@ -73,11 +74,38 @@ impl Upstream {
         }
     }
 
+    /// Writes a cookie so that it comes back with the same requests as it would without the gate.
+    pub fn write_cookie(&self, cookie: &[u8], output: &mut Output) {
+        let mut parts = cookie.split(|byte| *byte == b';');
+        output.put(&[parts.next().unwrap_or_default()]);
+        for attribute in parts {
+            match self.cookie_path(attribute.trim_ascii()).filter(|_| !self.base.is_empty()) {
+                Some(path) => output.put(&[b"; Path=", path]),
+                None => output.put(&[b";", attribute]),
+            }
+        }
+    }
+
+    /// The gate's name for a `Path` attribute's value, if any request through it can match that.
+    fn cookie_path<'a>(&self, attribute: &'a [u8]) -> Option<&'a [u8]> {
+        let (name, path) = attribute.split_at_checked("path=".len())?;
+        let base = self.base.as_bytes();
+        let above = base.strip_prefix(path.strip_suffix(b"/").unwrap_or(path));
+        match (path.strip_prefix(base), above) {
+            _ if !name.eq_ignore_ascii_case(b"path=") || path.is_empty() => None,
+            (Some(rest @ [b'/', ..]), _) => Some(rest),
+            (_, Some([] | [b'/', ..])) => Some(b"/"),
+            _ => None,
+        }
+    }
+
     /// What follows the upstream's origin, in an address that starts with that.
     fn path_of<'a>(&self, address: &'a [u8]) -> Option<&'a [u8]> {
-        let (origin, rest) = address.split_at_checked(self.origin.len())?;
+        let scheme = if address.starts_with(b"//") { self.origin.find('/')? } else { 0 };
+        let own = &self.origin.as_bytes()[scheme..];
+        let (origin, rest) = address.split_at_checked(own.len())?;
         let rest = rest.strip_prefix(self.default_port.as_bytes()).unwrap_or(rest);
-        origin.eq_ignore_ascii_case(self.origin.as_bytes()).then_some(rest)
+        origin.eq_ignore_ascii_case(own).then_some(rest)
     }
 }
 

@@ -136,8 +136,8 @@ pub fn slow(Slowdown { usual, now }: Slowdown, handler: &str, adaptive: bool) ->
 }
 
 /// What an adaptive pool's own trials say about its size.
-fn by_trials(found: AdaptiveStats, pool: &Pool, may_grow: bool) -> Option<String> {
-    let (limit, served) = (found.limit, rate(pool.recent.ended_per_second));
+fn by_trials(found: AdaptiveStats, pool: &Pool, run: f64, may_grow: bool) -> Option<String> {
+    let (limit, served) = (found.limit, rate(found.limit as f64 / run));
     Some(if found.wants_fewer {
         format!("min_workers keeps the limit at {limit}, where tasks slow each other; lower it")
     } else if found.wants_more && may_grow {
@@ -188,7 +188,7 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
         advice.push(format!("the queued tasks wait for {limit}, so more workers would not help"));
         return advice;
     } else if let Some(found) = findings.adaptive {
-        advice.extend(by_trials(found, pool, may_grow));
+        advice.extend(by_trials(found, pool, run, may_grow));
     } else if futile_grow.is_some() || !may_grow {
         // Little's law would ask for more of what is doing the harm.
     } else if pool.blocked > 0 && running >= workers {
@@ -202,7 +202,8 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
         let (demand, run) = (rate(demand), time(sized_for));
         advice.push(format!("{demand} at {run} need {needed} workers; you have {workers}"));
     }
-    if *queued > 0 {
+    // A gate ends a wait long before its queue would.
+    if *queued > 0 && !is_only_gate(pool) {
         let wait = |tasks: usize| time(tasks as f64 / by_workers.min(by_rate));
         let full = format!("a full queue of {} means a wait of {}", pool.queue, wait(pool.queue));
         let now =

@@ -17,6 +17,9 @@ use crate::daemon::engine::Engine;
 use crate::daemon::gate::{self, Exposure, Gate, Route, Upstream};
 use crate::reload::Refusal;
 
+/// How long waiting requests get to see that the daemon exits, and to say so.
+const DISMISSAL: Duration = Duration::from_secs(1);
+
 #[derive(Default)]
 pub struct Gates {
     /// By pool.
@@ -25,6 +28,7 @@ pub struct Gates {
     passed: Vec<Arc<Listener>>,
     /// The accept loops and the connections, also those of gates that have left the file.
     tasks: TaskTracker,
+    exiting: CancellationToken,
 }
 
 /// A gate that accepts connections. Dropping it lets those finish, and takes no more.
@@ -138,7 +142,8 @@ impl Gates {
             {
                 tracing::info!(pool = name, "{name}: the gate listens on {address}");
             }
-            let route = Arc::new(Route::new(member, &prepared.settings, prepared.upstream.clone()));
+            let (upstream, exiting) = (prepared.upstream.clone(), self.exiting.clone());
+            let route = Arc::new(Route::new(member, &prepared.settings, upstream, exiting));
             // Requests may still wait at an address that the gate leaves.
             before.get(&name).inspect(|old| old.gate.route.store(route.clone()));
             let has_socket = |old: &Open| Arc::ptr_eq(&old.prepared.listener, &prepared.listener);
@@ -189,6 +194,12 @@ impl Gates {
         self.tasks.close();
         let tasks = self.tasks.clone();
         async move { tasks.wait().await }
+    }
+
+    /// Refuses the requests that still wait, so that their clients know that they were never sent.
+    pub async fn dismiss(&self) {
+        self.exiting.cancel();
+        let _ = tokio::time::timeout(DISMISSAL, self.close()).await;
     }
 }
 

@@ -190,6 +190,7 @@ impl Daemon {
             accepting.stop().await;
         }
         drop(listeners);
+        gates.dismiss().await;
         api.connections.closed(LAST_ANSWERS).await;
         super::flood::flush();
         info!("stopped");

@@ -124,6 +124,7 @@ fn a_mistake_in_the_table_is_named() {
         (config(url, "workers = 1", "key_header = 'Authorization'"), "holds secrets"),
         (config(url, "workers = 1", "headers.Upgrade = 'h2c'"), "is set by hotpool"),
         (config(url, &format!("workers = 1\n{LENDS}"), ""), "the gate's own table"),
+        (config(url, "workers = 1\nwhen_full = 'caller-runs'", ""), "past the gate's limit"),
         (config(url, "workers = 1", &second), "is the same as pools.api.gate.listen"),
     ] {
         let checked = Daemon::new(&file).cli(&["check"]);

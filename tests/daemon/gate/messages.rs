@@ -161,13 +161,15 @@ fn a_location_means_the_same_to_the_client_as_it_did_to_the_upstream() {
     for (given, expected) in [
         (format!("{url}/v1/a?b"), "/a?b".to_owned()),
         ("/v1/a".into(), "/a".into()),
+        ("/v1?a".into(), "/?a".into()),
+        (format!("{}/v1/a", &url["http:".len()..]), "/a".into()),
         ("/v1//other.example".into(), "/.//other.example".into()),
         ("/v10".into(), format!("{url}/v10")),
         (format!("{url}0/v1/a"), format!("{url}0/v1/a")),
         ("https://other.example/v1/a".into(), "https://other.example/v1/a".into()),
         ("next".into(), "next".into()),
     ] {
-        let mut client = rig.get("/");
+        let mut client = rig.get("/from");
         let server = server.get_or_insert_with(|| rig.upstream.accept());
         server.head();
         server
@@ -273,4 +275,21 @@ fn a_redirect_to_the_host_that_the_gate_gave_leads_back_through_it() {
     let (mut client, mut server) = rig.running("/");
     server.send("HTTP/1.1 302 Found\r\nLocation: http://api.example/a\r\n\r\n");
     assert_eq!(client.head().all("location"), ["/a"]);
+}
+
+#[test]
+fn cookies_come_back_and_no_reply_loops_or_poses_as_the_gates_own() {
+    let rig = Rig::below("/api/v1", "workers = 1", "");
+    let (mut client, mut server) = (rig.get("/"), rig.upstream.accept());
+    server.head();
+    let cookies = |paths: [&str; 5]| paths.map(|path| format!("path=/api; Path={path}; HttpOnly"));
+    server.send("HTTP/1.1 302 Found\r\nLocation: /api/v1\r\nHotpool-Error: full\r\n");
+    for cookie in cookies(["/api/v1", "/api/v1/a", "/api/", "/", "/api/v10"]) {
+        server.send(format!("Set-Cookie: {cookie}\r\n"));
+    }
+    server.send("\r\n");
+    let head = client.head();
+    assert_eq!(head.all("set-cookie"), cookies(["/", "/a", "/", "/", "/api/v10"]));
+    assert_eq!(head.all("location"), [format!("{}/api/v1", rig.upstream.url)]);
+    assert!(head.all("hotpool-error").is_empty());
 }

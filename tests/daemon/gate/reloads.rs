@@ -118,8 +118,11 @@ fn a_stop_waits_for_a_request_no_longer_than_stop_timeout() {
     let daemon = Daemon::start(&format!("[service]\nstop_timeout = '100ms'\n{pool}"));
     let mut rig = Rig { daemon, upstream };
     let (mut client, _server) = rig.running("/");
+    let mut waiting = rig.get("/");
+    rig.wait_queued(1);
     assert!(rig.daemon.stop().success());
     assert_eq!(client.rest(), "");
+    waiting.expect_refusal(503, "stopping");
 }
 
 #[test]

@@ -371,8 +371,8 @@ impl Driver {
         match (std::mem::replace(&mut self.logged, trouble), trouble) {
             (_, Trouble::Held) => tracing::warn!(
                 pool,
-                "{pool}: held: {}; the backlog is kept, and the pool resumes by itself once that \
-                 is put right",
+                "{pool}: held: {}; the pool keeps any tasks, and resumes by itself once that is \
+                 put right",
                 held.unwrap_or_default()
             ),
             (Trouble::None, Trouble::Limited) => tracing::warn!(
