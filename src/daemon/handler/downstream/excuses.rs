@@ -110,6 +110,23 @@ impl Excuses {
     }
 }
 
+/// Bounds what the excuses of many keys remember together.
+#[derive(Default)]
+pub struct SharedRoom {
+    bad_calls: usize,
+}
+
+impl SharedRoom {
+    /// Call it for each bad call, which may add a task to one of `all`.
+    pub fn make<'a>(&mut self, all: impl Iterator<Item = &'a mut Excuses>) {
+        self.bad_calls += 1;
+        if self.bad_calls > MAX_TASKS {
+            all.for_each(|excuses| *excuses = Excuses::default());
+            self.bad_calls = 0;
+        }
+    }
+}
+
 fn make_room<T>(tasks: &mut HashMap<u64, T>) {
     if tasks.len() >= MAX_TASKS {
         *tasks = HashMap::new();

@@ -7,7 +7,7 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::excuses::Excuses;
+use super::excuses::{Excuses, SharedRoom};
 use super::key_policy::MAX_KEYS;
 use super::policy::{Call, THRESHOLD, probe_gap};
 
@@ -19,6 +19,7 @@ pub struct KeyFailures {
     failing: HashMap<Box<str>, FailingKey>,
     /// The last few keys to fail while they were not held, and when, the latest last.
     latest: VecDeque<(Box<str>, Instant)>,
+    room: SharedRoom,
 }
 
 #[derive(Default)]
@@ -53,6 +54,7 @@ impl KeyFailures {
             // A hold that is forgotten runs out by itself.
             self.failing = HashMap::new();
         }
+        self.room.make(self.failing.values_mut().map(|state| &mut state.excuses));
         let (state, mut ruling) = (self.failing.entry(key.into()).or_default(), Ruling::default());
         let is_blamed = call.repeatable && state.excuses.blame_failure(call.task, now);
         let is_fresh = Some(call.began) >= state.changed_at;

@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
-use super::excuses::Excuses;
+use super::excuses::{Excuses, SharedRoom};
 use super::policy::{Call, THRESHOLD};
 
 /// A key's pause doubles with each round of refusals and halves with each answer, within these.
@@ -20,6 +20,7 @@ pub const MAX_KEYS: usize = 16 * 1024;
 pub struct KeyPolicy {
     refused: HashMap<Box<str>, RefusedKey>,
     newly_refused_in_a_row: usize,
+    room: SharedRoom,
 }
 
 struct RefusedKey {
@@ -56,6 +57,7 @@ impl KeyPolicy {
         if is_news && self.refused.len() >= MAX_KEYS {
             self.refused = HashMap::new();
         }
+        self.room.make(self.refused.values_mut().map(|state| &mut state.excuses));
         self.newly_refused_in_a_row += usize::from(is_news);
         let state = self.refused.entry(key.into()).or_insert_with(|| RefusedKey {
             cause: String::new(),
@@ -171,6 +173,14 @@ mod tests {
             calls.refuse("key", 1).excused
         });
         assert_eq!(excused.count(), 10);
+    }
+
+    #[test]
+    fn the_tasks_that_all_keys_remember_together_are_bounded() {
+        let mut calls = Calls::new();
+        calls.refuse("first", 0);
+        (1..20_000).for_each(|task| _ = calls.refuse(["a", "b"][task as usize % 2], task));
+        assert!(!calls.0.refused["first"].excuses.has_refused());
     }
 
     #[test]
