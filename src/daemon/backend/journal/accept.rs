@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use parking_lot::ReentrantMutexGuard;
+use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::coop::unconstrained;
 use tokio::time::{sleep, timeout};
 
@@ -100,8 +101,17 @@ impl Acceptor {
             (None, Standing::Free | Standing::Busy) => {
                 let (seq, row) = self.number(&local, new, payload);
                 let joined = Some((Joined::new(&local, name, seq), arrival.lead(name, seq)));
-                let write =
-                    AcceptWrite { local, seq, row, reservation, joined, charge, key, reply };
+                let write = AcceptWrite {
+                    local,
+                    seq,
+                    row,
+                    reservation,
+                    joined,
+                    charge,
+                    _paced: None,
+                    key,
+                    reply,
+                };
                 return writer.request(write);
             }
         };
@@ -122,13 +132,13 @@ impl Acceptor {
         local: &Arc<LocalPool>,
         Submission { task: new, reply, deadline }: Submission,
         key: Option<KeyGuard>,
-        (reservation, charge, payload): (Reservation, Charge, Bytes),
+        (reservation, charge, _paced, payload): Reserved,
     ) {
         let ((seq, row), context) = (self.number(local, new, payload), &local.context);
         let (is_caller_run, ticket) = (reservation.is_caller_run(), reservation.ticket());
         let write = |reply| {
             let (local, reservation) = (local.clone(), Some(reservation));
-            AcceptWrite { local, seq, row, reservation, joined: None, charge, key, reply }
+            AcceptWrite { local, seq, row, reservation, joined: None, charge, _paced, key, reply }
         };
         if !is_caller_run {
             return context.writer.request(write(reply));
@@ -176,16 +186,16 @@ async fn admit(local: &LocalPool, task: &NewTask) -> Result<(Pool, Charge)> {
     Ok((pool, local.charge(&task.options, store::backlog_bytes(texts, task.payload.len()))?))
 }
 
+type Reserved = (Reservation, Charge, Option<OwnedSemaphorePermit>, Bytes);
+
 /// Room and a place for the task, and then its payload.
-async fn reserve(
-    local: &LocalPool,
-    submission: &Submission,
-) -> Result<(Reservation, Charge, Bytes)> {
+async fn reserve(local: &LocalPool, submission: &Submission) -> Result<Reserved> {
     let (pool, charge) = admit(local, &submission.task).await?;
+    let paced = local.pace_flood(&pool, &submission.task.options).await;
     let reserved = await_place(local, &pool, submission);
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
     let reservation = reserved.map_err(|why| local.refuse(&submission.task.options, &why))?;
-    Ok((reservation, charge, submission.task.payload.load().await?))
+    Ok((reservation, charge, paced, submission.task.payload.load().await?))
 }
 
 /// What becomes of a submit under a `unique` name. It holds for as long as this is kept.
@@ -331,6 +341,7 @@ struct AcceptWrite {
     reservation: Option<Reservation>,
     joined: Option<(Joined, Lead)>,
     charge: Charge,
+    _paced: Option<OwnedSemaphorePermit>,
     key: Option<KeyGuard>,
     reply: Reply,
 }

@@ -10,7 +10,7 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use indicatif::HumanBytes;
 use parking_lot::{Mutex, ReentrantMutex};
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
 
 use super::arrivals::Arrivals;
 use super::context::JournalContext;
@@ -23,10 +23,13 @@ use super::writer::Write;
 use crate::daemon::backend::interface::{End, Want};
 use crate::daemon::flood;
 use crate::daemon::task::{Options, Result, Task, TaskError, Timestamp, Wait, input_of};
-use crate::{Error, KeyLimit, Limiter, Pool, Ticket};
+use crate::{Error, KeyLimit, Limiter, Pool, Ticket, WhenFull};
 
 /// The most rows, and about the most bytes, read ahead at once.
 const READ_AHEAD: (usize, usize) = (512, 512 << 10);
+
+/// The most tasks of flooding keys that are on their way to the disk at once.
+const FLOOD_WRITES: usize = 32;
 
 /// The name under which the journal holds a pool.
 const OWNER: &str = "journal";
@@ -47,6 +50,7 @@ pub struct LocalPool {
     pub arrivals: Arrivals,
     /// What to do with the next task of a name. It is passed in since it makes jobs, which use this.
     take_turn: fn(&Arc<Self>, Waiting),
+    flood_writes: Arc<Semaphore>,
     /// Held to read ahead, so that workers that miss together cause one read.
     reading: tokio::sync::Mutex<()>,
     /// The owner of the latest hold for the journal's sake, and its reason.
@@ -72,6 +76,7 @@ impl LocalPool {
             deciding,
             arrivals,
             take_turn,
+            flood_writes: Arc::new(Semaphore::new(FLOOD_WRITES)),
             reading,
             holding,
         }
@@ -134,6 +139,19 @@ impl LocalPool {
             self.context.runner.refuse(name, &Error::Full);
             TaskError::Full(why)
         })
+    }
+
+    /// Under `drop-oldest` nothing refuses a flood, and each of its tasks is written twice. So a key
+    /// that is evicting waits for a turn here, which keeps short the commits that all keys wait for.
+    pub async fn pace_flood(&self, pool: &Pool, options: &Options) -> Option<OwnedSemaphorePermit> {
+        let (key, config) = (options.key.as_deref()?, pool.config());
+        if config.when_full != WhenFull::DropOldest || !config.is_fair_to_keys() {
+            return None;
+        }
+        let own = pool.key_stats(key);
+        let evicts = own.queue.is_some_and(|cap| own.queued >= cap)
+            || own.queued > 1 && pool.stats().queued >= config.queue;
+        evicts.then(|| self.flood_writes.clone())?.acquire_owned().await.ok()
     }
 
     /// Lets searches find a task that is about to become live.
