@@ -10,7 +10,7 @@ use super::reply::{self, Answer};
 use super::request::{Name, Request, bad};
 use crate::daemon::backend::{Filter, Page, States};
 use crate::daemon::budget::Payload;
-use crate::daemon::task::{self, TaskId};
+use crate::daemon::task::{self, TaskId, Timestamp};
 use crate::daemon::wire::{
     BatchLine, Count, ListQuery, Problem, SubmitQuery, Task, TaskPage, WaitQuery, page_limit,
 };
@@ -158,9 +158,11 @@ pub async fn list(api: Daemon, request: Request) -> Answer {
     let (pool, scope, limit) =
         (query.pool.clone(), request.caller.scope(), page_limit(query.limit)?);
     let filter = Filter { pool, scope, ..query.filter(States::default())? };
-    let count = match query.count {
-        Some(true) => Some(Count::new(engine.tasks.count(&filter).await?, filter.states)),
-        _ => None,
+    let counted_at = (query.count == Some(true)).then(Timestamp::now);
+    let counted_since = counted_at.and(filter.since);
+    let count = match counted_at {
+        Some(_) => Some(Count::new(engine.tasks.count(&filter).await?, filter.states)),
+        None => None,
     };
     let (Page { tasks, next }, _permit) =
         engine.tasks.list(&filter, query.after.as_deref(), limit).await?;
@@ -169,5 +171,5 @@ pub async fn list(api: Daemon, request: Request) -> Answer {
         let over = stderr.len().saturating_sub(query.max_stderr.unwrap_or(u32::MAX) as usize);
         stderr.drain(..stderr.ceil_char_boundary(over));
     }
-    reply::json(api.spool(), TaskPage { tasks, next, count }).await
+    reply::json(api.spool(), TaskPage { tasks, next, count, counted_at, counted_since }).await
 }

@@ -112,11 +112,19 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
         let failed =
             format!("failed, {}{}", lately(recent.failed_per_second), cause.unwrap_or_default());
         // That command also takes earlier failures, so the latest cause cannot show it to be safe.
-        advice.push(match is_only_gate(pool) {
-            true => format!("requests {failed}"),
-            false => format!(
-                "tasks {failed}; any that timed out or lost its connection may have been acted on, \
+        let unsure = match pool.handler.as_str() {
+            "url" => Some("timed out or lost its connection"),
+            _ => (downstream.timeouts > 0).then_some("timed out"),
+        };
+        advice.push(match unsure {
+            _ if is_only_gate(pool) => format!("requests {failed}"),
+            Some(how) => format!(
+                "tasks {failed}; any that {how} may have been acted on, \
                  so check before `hotpool retry --failed {name}`, which would do it twice"
+            ),
+            None => format!(
+                "tasks {failed}; see why with `hotpool list --state failed` before \
+                 `hotpool retry --failed {name}`"
             ),
         });
     }
@@ -319,12 +327,18 @@ mod tests {
     }
 
     #[test]
-    fn advice_to_retry_warns_that_the_tasks_may_have_been_acted_on() {
-        let recent = Recent { failed_per_second: 1.0, ..Recent::default() };
-        let advice = at_100_ms(&Pool { recent, ..overloaded() }, Config::new(4));
-        assert!(
-            advice[0].contains("retry --failed") && advice[0].contains("may have been acted on")
-        );
+    fn advice_to_retry_warns_only_where_an_outcome_may_be_unknown() {
+        for (handler, timeouts, warns) in
+            [("url", 0, true), ("command", 1, true), ("command", 0, false)]
+        {
+            let recent = Recent { failed_per_second: 1.0, ..Recent::default() };
+            let pool = Pool { handler: handler.into(), recent, ..overloaded() };
+            let downstream = Downstream { timeouts, ..Downstream::default() };
+            let findings = Findings { downstream, ..Findings::default() };
+            let advice = advise(&pool, &Config::new(4), &findings).concat();
+            assert!(advice.contains("retry --failed"), "{advice}");
+            assert_eq!(advice.contains("may have been acted on"), warns, "{advice}");
+        }
     }
 
     #[test]

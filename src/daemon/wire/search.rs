@@ -135,6 +135,12 @@ pub struct TaskPage {
     /// Present if it was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<Count>,
+    /// With a count, the daemon's time as it began. As `until`, it leaves out tasks that came later.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counted_at: Option<Timestamp>,
+    /// With a count, the moment that `since` stood for, if that was given.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub counted_since: Option<Timestamp>,
 }
 
 /// How many tasks match a filter.

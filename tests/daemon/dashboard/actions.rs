@@ -149,3 +149,69 @@ fn cancel_all_takes_what_the_filter_matches_even_in_a_pool_that_has_left_the_fil
     browser.wait_text("#said .green", "30 cancelled");
     assert_eq!(daemon.list("state=queued&label=good").len(), 20);
 }
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn cancel_all_and_retry_all_leave_the_tasks_that_came_after_the_question() {
+    let (daemon, browser, _) = queued(3);
+    browser.click("#cancel-all");
+    let late = daemon.submit("p", "late");
+    assert_eq!(browser.confirm(), "Cancel 3 tasks in p (3 queued)?");
+    browser.wait_text("#said .green", "3 cancelled");
+    assert_eq!(daemon.list("state=queued"), [&*late]);
+
+    browser.go("pool=p&state=cancelled&since=2h");
+    browser.wait_text("#retry-all", "Retry all (3)");
+    browser.click("#retry-all");
+    daemon.cancel(&late);
+    browser.confirm();
+    browser.wait_text("#said .green", "3 retried");
+    assert_eq!(daemon.list("state=cancelled"), [&*late]);
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn a_waiting_retry_says_why_spares_other_pools_yields_to_a_cancel_and_is_not_lost_silently() {
+    let pools = |settings| {
+        file(&format!("[pools.p]\n{settings}\n{FAILING}\n[pools.q]\nworkers = 1\n{FAILING}"))
+    };
+    let daemon = Daemon::start(&pools("workers = 2"));
+    daemon.submit_all(vec![json!({"payload": "a"}); 12]);
+    daemon.get("/v1/pools/p?wait=1m");
+    daemon.submit_with("q", "wait=1m", "a");
+    daemon.reconfigure(&pools("workers = 0\nqueue = 5")).expect(200);
+    let browser = Browser::signed_in(&daemon, "pool=p");
+    // The notes lie over the foot of the screen, so the keyboard is used.
+    let press = |button| {
+        browser.type_in(button, &ENTER.to_string());
+        browser.confirm()
+    };
+    press("#retry-all");
+    browser.wait_text("#said .blue", "5 retried, 7 left; the pool is paused");
+
+    browser.go("pool=q");
+    assert_eq!(press("#retry-all"), "Retry 1 task in q (1 failed)?");
+    browser.wait_text("#said .green", "1 retried");
+
+    browser.go("pool=p&state=queued");
+    assert!(press("#cancel-all").contains("also stops the retry"));
+    browser.wait_text("#said .green", "5 cancelled");
+    browser.wait_text("#said .red", "Stopped with 5 retried, 7 left");
+    assert_eq!(daemon.pool("p")["queued"], 0);
+
+    browser.go("pool=p");
+    press("#retry-all");
+    browser.wait_text("#said .blue", "5 retried, 2 left");
+    browser.call("/refresh", json!({}));
+    browser.wait_text("#said .red", "Abandoned when the page was left, with 5 retried, 2 left");
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn a_double_click_that_began_on_something_else_does_nothing_and_says_so() {
+    let (daemon, browser, ids) = queued(2);
+    browser.click("#total");
+    browser.click_at(browser.aim(&button(&ids[0])), 2);
+    browser.wait_text("#said .red", "Nothing was done");
+    assert_eq!(daemon.pool("p")["totals"]["cancelled"], 0);
+}

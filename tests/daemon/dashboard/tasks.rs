@@ -125,7 +125,7 @@ fn a_refresh_fetches_neither_whole_logs_nor_the_whole_history() {
         )
     };
     browser.wait("$('#charts .series')?.getAttribute('d').split('L').length > 15");
-    assert_eq!(browser.eval(&format!("{}.at(-1) < 50000", sizes("v1/tasks"))), true);
+    assert_eq!(browser.eval(&format!("Math.max(...{}) < 50000", sizes("v1/tasks"))), true);
     assert_eq!(browser.eval(&format!("Math.min(...{}.slice(-3)) < 4000", sizes("/history"))), true);
 }
 
@@ -190,4 +190,59 @@ fn a_shared_pools_tasks_are_found_opened_and_retried_alike() {
     assert_eq!(browser.confirm(), "Retry 1 task in p with label “ours” (1 failed)?");
     browser.wait_text(&row(&id), "succeeded");
     assert_eq!(daemon.list("state=failed").len(), 1);
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn the_note_on_recent_failures_agrees_with_the_list_that_it_opens() {
+    let daemon = Daemon::start(&file(&format!("[pools.p]\nworkers = 1\n{FAILING}")));
+    let ids = ["a", "b", "c"].map(|payload| daemon.submit_with("p", "wait=1m", payload));
+    daemon.cancel(&daemon.submit_with("p", "delay=1h", "unwanted"));
+    let browser = Browser::signed_in(&daemon, "");
+    browser.wait_text("#notes", "3 failed. 3 left to retry.");
+    daemon.write("fixed", "");
+    daemon.cli(&["retry", &ids[0]]).ok();
+    browser.wait_text("#notes", "3 failed. 2 left to retry.");
+    browser.click("#notes a");
+    browser.wait_text("#total", "2 failed, expired or dropped tasks in p from the last 5m");
+    assert_eq!(browser.eval("$('[name=since]').selectedOptions[0].text"), "last 5m");
+    daemon.cli(&["retry", "--pool", "p"]).ok();
+    browser.wait_text("#notes", "3 failed. None is left to retry.");
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn no_earlier_filter_hides_an_open_tasks_label_or_another_pools_failures() {
+    let pools = ["a", "b"].map(|name| format!("[pools.{name}]\nworkers = 1\n{FAILING}\n"));
+    let daemon = Daemon::start(&file(&pools.concat()));
+    let id = daemon.submit_with("a", "delay=1h&label=+odd+", "later");
+    daemon.submit_with("b", "wait=1m", "trouble");
+    let browser = Browser::signed_in(&daemon, &format!("pool=a&state=failed&key=k&task={id}"));
+    browser.click("#facts .tag");
+    browser.wait_text("#total", "1 task in a with label “ odd ”");
+    browser.type_in("[name=state]", "scheduled");
+    browser.wait_text("#total", "1 scheduled task in a with label “ odd ”");
+    browser.click(&tile("b"));
+    browser.wait("$('#total').innerText == '1 failed task in b'");
+
+    browser.go("pool=a&state=bogus");
+    browser.wait_text("#tasks-stale", "bogus");
+    assert_eq!(browser.text("#total"), "");
+}
+
+#[test]
+#[ignore = "needs chromium and chromedriver"]
+fn a_row_on_a_phone_shows_the_cause_and_the_label_and_says_the_state_once() {
+    let daemon = Daemon::start(&file(&format!("[pools.p]\nworkers = 1\n{FAILING}")));
+    daemon.submit_with("p", "wait=1m&label=run-of-monday", "no such customer: 4711");
+    let cancelled = daemon.submit_with("p", "delay=1h", "unwanted");
+    daemon.cancel(&cancelled);
+    let browser = Browser::signed_in(&daemon, "pool=p&state=any");
+    browser.resize(375, 740);
+    browser.wait_text("#tasks", "exited with status 1: no such customer: 4711");
+    assert_eq!(browser.text(&format!("{} .why", row(&cancelled))), "cancelled");
+    let fits = "it.scrollWidth <= it.clientWidth && it.scrollHeight <= it.clientHeight + 1";
+    browser.wait(&format!("$$('#tasks p').every((it) => {fits})"));
+    browser.aim("#tasks");
+    browser.photograph("rows-phone");
 }

@@ -8,7 +8,7 @@ import { showDaemon } from "./daemon.js";
 import { $, show } from "./dom.js";
 import { watchHistory } from "./history.js";
 import { poll } from "./poll.js";
-import { showPool } from "./pool.js";
+import { hasLostTasks, showPool, watchLostTasks } from "./pool.js";
 import { followLink, isSignedIn, mayOperate, session } from "./session.js";
 import { watchTask } from "./task.js";
 import { watchTasks } from "./tasks.js";
@@ -57,6 +57,7 @@ function render() {
   $("board").hidden = !status;
   const pool = pools.find(({ name }) => name === now.pool);
   showTiles(pools, now.pool);
+  keep("lost", pool && hasLostTasks(pool) ? pool.name : "", (ended) => watchLostTasks(now.pool, render, ended));
   showPool(now.pool, pool);
   keep("history", pool ? `${pool.name} ${status?.started_at}` : "", (ended) => {
     const tile = $("pools").querySelector("label:has(:checked)");

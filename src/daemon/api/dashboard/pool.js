@@ -1,14 +1,44 @@
 // The chosen pool: what holds it back, its figures and its keys.
 
+import { json, query } from "./api.js";
 import { $, el, note, show } from "./dom.js";
 import { about, count, many, tally, time } from "./format.js";
+import { poll } from "./poll.js";
 import { isForcedDown, setbacksOf } from "./tiles.js";
-import { narrowed } from "./view.js";
+import { only } from "./view.js";
 
-/** @import { Hold, Key, Machine, Pool } from "./types.js" */
+/** @import { Count, Hold, Key, Machine, Pool } from "./types.js" */
 
 /** @param {Pool | undefined} pool */
 const hasTasks = (pool) => pool?.handler !== "gate";
+
+/** The tasks behind a pool's setbacks, but for those that have been run again. */
+const LOST = { state: "failed,expired,dropped", since: "5m" };
+/** How many of them the chosen pool has, if that is known. @type {Count | undefined} */
+let lost;
+
+/** @param {Pool} pool */
+export const hasLostTasks = (pool) => hasTasks(pool) && pool.setbacks.failed + pool.setbacks.expired + pool.setbacks.dropped > 0;
+
+/** @type {(pool: string, draw: () => void, ended: AbortSignal) => void} */
+export function watchLostTasks(pool, draw, ended) {
+  const path = `tasks?${query({ pool, ...LOST, count: "true", limit: "1", max_stderr: "0" })}`;
+  ended.addEventListener("abort", () => (lost = undefined));
+  // Without an answer the count is left out, so this part needs no warning on the page.
+  void poll(ended, el("p", ""), (signal) => json(path, { signal }).catch(() => undefined), (page) => {
+    lost = page?.count;
+    draw();
+  });
+}
+
+/** @param {Pool} pool */
+function setbackNote(pool) {
+  const setbacks = setbacksOf(pool).join(", ");
+  const say = (/** @type {string} */ more, /** @type {Node | undefined} */ link = undefined) => note("orange", "In the last 5 minutes", `${setbacks}. ${more}`, link);
+  if (!hasLostTasks(pool)) return setbacks && say("");
+  if (lost?.exact && !lost.total) return say("None is left to retry.");
+  return say(lost?.exact ? `${count(lost.total)} left to retry.` : "", el("a", { href: only(LOST) }, "Show"));
+}
 
 /** @param {Hold} hold */
 const left = ({ remaining_seconds }) => (remaining_seconds ? ` for ${time(remaining_seconds)} more` : "");
@@ -32,9 +62,6 @@ function notes(pool) {
   const fate = pool.paused
     ? "It left the file while paused, so its backlog waits. Put it back to run that, or cancel its unfinished tasks below."
     : "It has left the file, and is finishing its backlog.";
-  const setbacks = setbacksOf(pool).join(", ");
-  const { failed, expired, dropped } = pool.setbacks;
-  const ended = el("a", { href: narrowed({ state: "unsuccessful", since: "15m", label: "", key: "" }) }, "Show");
   const undelivered = tally({ waiting: callbacks.undelivered, "given up": callbacks.given_up }).join(", ");
   return [
     hold && note("red", `Held${left(hold)}`, hold.reason),
@@ -42,7 +69,7 @@ function notes(pool) {
     ...(shared?.differences ?? []).map((text) => note("orange", "The machines differ", text)),
     pool.removed && note("orange", "Removed", fate),
     limitNote(pool),
-    setbacks && note("orange", "In the last 5 minutes", `${setbacks}.`, (failed || expired || dropped) > 0 && hasTasks(pool) && ended),
+    setbackNote(pool),
     ...Object.entries(callbacks.failing).map(([callback, why]) => note("orange", `Callback ${callback} is failing`, why)),
     undelivered && note("blue", "Callbacks", undelivered + (callbacks.given_up ? `; see \`hotpool undelivered ${name}\`` : "")),
     pool.gate && note("grey", `Gate on ${pool.gate}`, "Its requests count in the figures, but are not stored or listed."),
@@ -71,7 +98,7 @@ function figures({ recent, totals, ...pool }) {
 function keyRow({ key, running, queued, scheduled, blocked, waits_for, hold }) {
   const load = tally({ running, queued, scheduled, "waiting for room": blocked }).join(", ");
   const why = hold ? `held${left(hold)}: ${hold.reason}` : waits_for && `waits for ${waits_for}`;
-  const name = el("a", { class: "line", href: narrowed({ key, state: "unfinished" }) }, key);
+  const name = el("a", { class: "line", href: only({ key, state: "unfinished" }) }, key);
   return el("li", { "data-key": key }, name, el("span", "quiet", load), why && el("span", hold ? "red" : "quiet", why));
 }
 

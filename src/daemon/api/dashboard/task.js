@@ -5,8 +5,8 @@ import { json, pathOf, Refusal, request } from "./api.js";
 import { $, el, show } from "./dom.js";
 import { cause, clock, many, plain, progress, time } from "./format.js";
 import { poll } from "./poll.js";
-import { searchLink, stateWord } from "./tasks.js";
-import { go, view } from "./view.js";
+import { stateWord } from "./tasks.js";
+import { go, only, view } from "./view.js";
 
 /** @import { Chunk, Task } from "./types.js" */
 
@@ -18,13 +18,17 @@ const dialog = /** @type {HTMLDialogElement} */ ($("task"));
 function facts(task) {
   const { pool, started_at, ended_at, labels = [] } = task;
   const at = (/** @type {string | null=} */ moment) => moment && clock(moment);
+  // The list's filter may not match this task, so these links start afresh.
+  const tag = (/** @type {"label" | "key"} */ name, /** @type {string} */ text) => {
+    return el("a", { class: "tag", href: only({ pool, [name]: text }) }, text);
+  };
   const rows = Object.entries({
     State: stateWord(task),
     Progress: progress(task),
     Pool: pool,
     Attempts: `${task.attempts}`,
-    Labels: labels.length > 0 && el("span", "", ...labels.map((label) => searchLink("label", label, pool))),
-    Key: task.key && searchLink("key", task.key, pool),
+    Labels: labels.length > 0 && el("span", "", ...labels.map((label) => tag("label", label))),
+    Key: task.key && tag("key", task.key),
     Class: task.class,
     Unique: task.unique,
     Callback: task.callback,

@@ -16,6 +16,19 @@ const PAGE = 20;
 let lastPool = "";
 const form = /** @type {HTMLFormElement} */ ($("search"));
 const field = (/** @type {string} */ name) => /** @type {HTMLInputElement} */ (form.elements.namedItem(name));
+const either = new Intl.ListFormat("en-GB", { type: "disjunction" });
+
+/** States with commas between them, in words. @param {string} states */
+const worded = (states) => either.format(states.split(","));
+
+/** Sets a menu. The address may hold a value that it lacks. @type {(name: string, value: string, text: string) => void} */
+function choose(name, value, text) {
+  const menu = field(name);
+  menu.querySelector(".extra")?.remove();
+  menu.value = value;
+  if (menu.value !== value) menu.append(el("option", { class: "extra", value }, text));
+  menu.value = value;
+}
 
 /** @param {Task} task */
 export function stateWord({ state }) {
@@ -23,20 +36,22 @@ export function stateWord({ state }) {
 }
 
 /** @type {(name: "label" | "key", text: string, pool: string) => HTMLElement} */
-export const searchLink = (name, text, pool) => el("a", { class: "tag", href: narrowed({ pool, [name]: text }) }, text);
+const searchLink = (name, text, pool) => el("a", { class: "tag", href: narrowed({ pool, [name]: text }) }, text);
 
 /** Every row has the same height, so that a change in one moves no other. @param {Task} task */
 function row(task) {
-  const { id, pool, input, error, stderr = "", due_at, ended_at, accepted_at } = task;
+  const { id, pool, state, input, error, stderr = "", due_at, ended_at, accepted_at } = task;
   const when = due_at ? `due ${clock(due_at)}` : clock(ended_at ?? accepted_at);
   const lastWords = error && plain(stderr).trim().split("\n").at(-1);
-  const why = progress(task) || [plain(error ?? "").split("\n", 1)[0], lastWords].filter(Boolean).join(": ");
+  // The row says the state already, with which an error may begin.
+  const reason = plain(error ?? "").split("\n", 1)[0].replace(new RegExp(`^${state}\\b:? ?`), "");
+  const why = progress(task) || [reason, lastWords].filter(Boolean).join(": ");
   const tags = (task.labels ?? []).map((label) => searchLink("label", label, pool));
   if (task.key) tags.push(el("span", "", " key: ", searchLink("key", task.key, pool)));
   const lines = [
     el("a", { class: "line input", title: input ?? "", href: link({ task: id }) }, input?.trim() || id),
-    el("p", "line", stateWord(task), why && ` ${why}`),
-    el("p", "line quiet", `${when} · ${id} `, ...tags),
+    el("p", "line why", stateWord(task), why && ` ${why}`),
+    el("p", "line quiet", `${when} `, el("span", "id", `· ${id} `), ...tags),
   ];
   return el("li", { "data-key": id }, el("div", "", ...lines), taskButton(task));
 }
@@ -56,7 +71,7 @@ async function readPage(view, cursors, signal) {
 
 /** @type {(view: View, cursors: string[], page: Page) => string} */
 function total(view, cursors, { count: { total, states, exact }, next }) {
-  const state = stateOf(view) === "any" ? "" : `${stateOf(view)} `;
+  const state = stateOf(view) === "any" ? "" : `${worded(stateOf(view))} `;
   if (!total && exact) return `No ${state}tasks ${describe(view)}.`;
   const kinds = tally(states).length > 1 ? `: ${tally(states).join(", ")}` : "";
   const page = cursors.length || next ? ` · page ${cursors.length + 1}` : "";
@@ -74,8 +89,9 @@ function offerPage(id, cursors) {
 
 /** @type {(view: View, ended: AbortSignal) => void} */
 export function watchTasks(view, ended) {
-  for (const name of /** @type {const} */ (["label", "key", "since"])) field(name).value = view[name];
-  field("state").value = stateOf(view);
+  for (const name of /** @type {const} */ (["label", "key"])) field(name).value = view[name];
+  choose("state", stateOf(view), worded(stateOf(view)));
+  choose("since", view.since, `last ${view.since}`);
   const cursors = view.pages.split(" ").filter(Boolean);
   const offerPages = (/** @type {string | null} */ next) => {
     offerPage("newer", cursors.length > 0 && cursors.slice(0, -1));
@@ -90,20 +106,25 @@ export function watchTasks(view, ended) {
   const { top } = $("list").getBoundingClientRect();
   if (view.pool === lastPool && (top < 0 || top > innerHeight / 2)) $("list").scrollIntoView();
   lastPool = view.pool;
-  void poll(ended, $("tasks-stale"), (signal) => readPage(view, cursors, signal), (page) => {
+  const ask = (/** @type {AbortSignal} */ signal) => readPage(view, cursors, signal).catch((error) => {
+    // The warning says why nothing has loaded.
+    if (!ended.aborted && $("list").ariaBusy) show($("total"), []);
+    throw error;
+  });
+  void poll(ended, $("tasks-stale"), ask, (page) => {
     // The tasks of this page and all after it have left the list.
     if (cursors.length && !page.tasks.length) return go({ pages: "" }, "replaceState");
     $("list").ariaBusy = null;
     const isBehind = showRows($("tasks"), page.tasks.map(row));
     show($("total"), [total(view, cursors, page), isBehind && " · the rows hold still under the pointer"]);
-    offerBulk(view, page.count);
+    offerBulk(view, page);
     offerPages(page.next);
   });
 }
 
 /** @param {Partial<View>} changes */
 function search(changes) {
-  const [label, key, since] = ["label", "key", "since"].map((name) => field(name).value.trim());
+  const [label, key, since] = ["label", "key", "since"].map((name) => field(name).value);
   go({ label, key, since, pages: "", ...changes });
 }
 

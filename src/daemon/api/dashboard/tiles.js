@@ -3,7 +3,7 @@
 import { $, el, show } from "./dom.js";
 import { count, many, tally } from "./format.js";
 import { holdUnderPointer, showRows } from "./steady.js";
-import { go } from "./view.js";
+import { go, NO_FILTER } from "./view.js";
 
 /** @import { Pool } from "./types.js" */
 
@@ -58,7 +58,7 @@ function tile(pool) {
     "label",
     { "data-key": name, title: name },
     el("input", { type: "radio", name: "pool", value: name }),
-    el("span", "spread", el("b", "line", name), el("span", `word ${colour}`, word)),
+    el("span", "spread", el("b", "", name), el("span", `word ${colour}`, word)),
     el("progress", { class: colour, value: `${running}`, max: `${Math.max(1, limit)}`, "aria-hidden": "true" }),
     el("span", "spread quiet", ...load.map((text) => el("span", "line", text))),
     el("span", "line quiet", rest),
@@ -77,4 +77,4 @@ export function showTiles(pools, chosen) {
 }
 
 holdUnderPointer($("pools"));
-$("pools").onchange = ({ target }) => go({ pool: /** @type {HTMLInputElement} */ (target).value, pages: "", task: "" });
+$("pools").onchange = ({ target }) => go({ ...NO_FILTER, pool: /** @type {HTMLInputElement} */ (target).value });

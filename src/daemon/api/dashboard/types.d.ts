@@ -102,5 +102,5 @@ export type Task = {
 };
 
 export type Count = { total: number; states: Record<string, number>; exact: boolean };
-export type Page = { tasks: Task[]; next: string | null; count: Count };
+export type Page = { tasks: Task[]; next: string | null; count: Count; counted_at: string; counted_since?: string };
 export type Chunk = { attempt: number; text: string; skipped: number };

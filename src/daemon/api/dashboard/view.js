@@ -5,6 +5,7 @@ import { query } from "./api.js";
 
 export const UNFINISHED = ["scheduled", "queued", "running"];
 export const UNSUCCESSFUL = ["failed", "cancelled", "dropped", "expired"];
+export const NO_FILTER = { state: "", label: "", key: "", since: "", pages: "", task: "" };
 
 /**
  * `pages` holds the cursor of each page after the first, with spaces between them.
@@ -12,8 +13,7 @@ export const UNSUCCESSFUL = ["failed", "cancelled", "dropped", "expired"];
  * @returns {View}
  */
 export function view() {
-  const empty = { pool: "", state: "", label: "", key: "", since: "", pages: "", task: "" };
-  return { ...empty, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
+  return { pool: "", ...NO_FILTER, ...Object.fromEntries(new URLSearchParams(location.hash.slice(1))) };
 }
 
 /** The address of this view with some changes. @param {Partial<View>} changes */
@@ -21,6 +21,9 @@ export const link = (changes) => `#${query({ ...view(), ...changes })}`;
 
 /** The address of the tasks that match something more. @param {Partial<View>} changes */
 export const narrowed = (changes) => link({ state: stateOf(view()), pages: "", task: "", ...changes });
+
+/** The address of the tasks that match this alone. @param {Partial<View>} filter */
+export const only = (filter) => link({ ...NO_FILTER, ...filter });
 
 /** @type {(changes: Partial<View>, how?: "pushState" | "replaceState") => void} */
 export function go(changes, how = "pushState") {
