@@ -53,7 +53,7 @@ fn open_any_format(path: &Path) -> anyhow::Result<Store> {
             let (draft, ()) =
                 draft.context("cannot upgrade it, which needs room for a second copy")?;
             // This empties and removes the old log, which must not be taken for the new file's.
-            db.execute_batch("PRAGMA journal_mode = DELETE")?;
+            set_mode(&db, "DELETE")?;
             drop(db);
             draft.install(path)?;
             reopen(path)
@@ -90,7 +90,13 @@ fn connect(path: &Path) -> anyhow::Result<Connection> {
 }
 
 fn use_log(db: Connection) -> rusqlite::Result<Connection> {
-    db.execute_batch("PRAGMA journal_mode = WAL").map(|()| db)
+    set_mode(&db, "WAL").map(|()| db)
+}
+
+/// SQLite answers with the new mode before it commits the change. Only `query_one` reads on past
+/// that row, to the error of a full disk.
+fn set_mode(db: &Connection, mode: &str) -> rusqlite::Result<()> {
+    db.query_one(&format!("PRAGMA journal_mode = {mode}"), [], |_| Ok(()))
 }
 
 /// Lets go of the files, and leaves them as they are. Every later use of the store fails.
@@ -115,8 +121,8 @@ pub fn checkpoint(store: &Store) -> rusqlite::Result<()> {
 }
 
 fn create(db: Connection, journal_mode: &str) -> anyhow::Result<Store> {
-    let modes = format!("PRAGMA auto_vacuum = INCREMENTAL; PRAGMA journal_mode = {journal_mode}");
-    db.execute_batch(&modes)?;
+    db.execute_batch("PRAGMA auto_vacuum = INCREMENTAL")?;
+    set_mode(&db, journal_mode)?;
     let header =
         format!("PRAGMA application_id = {APPLICATION_ID}; PRAGMA user_version = {FORMAT}");
     Ok(Store::create(db, &header)?)
