@@ -68,7 +68,7 @@ pub async fn history(api: Daemon, Name(name): Name, request: Request) -> Answer 
     let HistoryQuery { last } = request.query()?;
     api.engine.pool(&name)?;
     let mut history = api.monitor.history(&name);
-    history.points.drain(..history.points.len().saturating_sub(last.unwrap_or(u32::MAX) as usize));
+    history.points.drain(..history.points.len().saturating_sub(last.unwrap_or(usize::MAX)));
     reply::json(api.vital_spool(), history).await
 }
 

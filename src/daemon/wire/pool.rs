@@ -279,7 +279,7 @@ pub struct Latency {
 #[into_params(parameter_in = Query)]
 pub struct HistoryQuery {
     /// Give only so many of the newest points.
-    pub last: Option<u32>,
+    pub last: Option<usize>,
 }
 
 /// A pool's last five minutes, a point a second, oldest first.

@@ -110,7 +110,7 @@ query_with_filter!(ListQuery, "Only tasks in one of these states.", {
     /// Whether to count all the tasks that match, on every page.
     pub count: Option<bool>,
     /// Give only about so many bytes from the end of each task's `stderr`.
-    pub max_stderr: Option<u32>,
+    pub max_stderr: Option<usize>,
 });
 
 query_with_filter!(CancelQuery, "Default: scheduled, queued and running.", {
