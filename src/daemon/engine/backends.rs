@@ -22,8 +22,8 @@ impl Backends {
         let journal = Journal::open(settings, runner.clone()).await?;
         let state_dir = &settings.service.state_dir;
         let nats = settings.nats.clone().map(|nats| Nats::open(nats, state_dir, runner));
-        let hidden =
-            if nats.is_none() { HiddenBacklogs::find(state_dir) } else { Default::default() };
+        let hidden = HiddenBacklogs::find(state_dir, nats.is_some());
+        hidden.reveal(|pool| nats.is_some() && settings.pools.contains_key(pool));
         hidden.notices().iter().for_each(|notice| tracing::error!("{notice}"));
         Ok(Self { journal, nats, hidden })
     }

@@ -122,9 +122,12 @@ impl Engine {
         self.backends.journal.loss()
     }
 
-    /// A sentence for each shared backlog that cannot be seen, since the file has lost `[nats]`.
+    /// A sentence for each shared backlog that cannot be seen, since the file has lost `[nats]` or
+    /// its pool.
     pub fn hidden_backlogs(&self) -> Vec<String> {
-        self.backends.hidden.notices()
+        let Backends { hidden, nats, .. } = &*self.backends;
+        hidden.reveal(|pool| nats.as_ref().is_some_and(|nats| nats.has_pool(pool)));
+        hidden.notices()
     }
 
     /// Why the journal takes no new tasks, while it does not.

@@ -31,7 +31,8 @@ pub struct Status {
     pub journal_error: Option<String>,
     /// Null unless damage to the journal cost unfinished tasks. It says how to clear it.
     pub journal_loss: Option<String>,
-    /// A sentence for each shared backlog that is out of sight, since the file has lost `[nats]`.
+    /// A sentence for each shared backlog that is out of sight, since the file has lost `[nats]` or
+    /// its pool.
     #[serde(default)]
     pub hidden_backlogs: Vec<String>,
     pub config: ConfigStatus,

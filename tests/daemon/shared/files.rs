@@ -54,7 +54,7 @@ fn a_lower_retain_size_deletes_nothing_until_the_last_file_is_lowered() {
 
 #[test]
 #[ignore = "needs nats-server"]
-fn a_file_that_loses_its_nats_table_is_told_of_the_backlog_it_hides() {
+fn a_file_that_loses_its_nats_table_or_a_pool_is_told_of_the_backlog_it_hides() {
     let nats = Nats::start(1);
     let mut daemon = join(&nats, "workers = 0\ncommand = ['cat']");
     batch(&daemon, (0..3).map(|_| json!({ "payload": "x" })));
@@ -66,7 +66,10 @@ fn a_file_that_loses_its_nats_table_is_told_of_the_backlog_it_hides() {
     restart(&mut daemon, &format!("[pools.p]\n{CAT}"));
     daemon.wait_log("p had a backlog of 3 in NATS");
     assert!(daemon.cli(&["status"]).ok().contains("A SHARED BACKLOG IS OUT OF SIGHT"));
-    restart(&mut daemon, &file(&nats, CAT));
+    restart(&mut daemon, &file(&nats, CAT).replace("pools.p", "pools.other"));
+    assert!(daemon.cli(&["status"]).ok().contains("the file has no such pool"));
+    daemon.reconfigure(&file(&nats, CAT)).expect(200);
+    assert_eq!(daemon.status()["hidden_backlogs"], json!([]));
     wait_connected(&daemon);
     drain(&daemon);
     restart(&mut daemon, &format!("[pools.p]\n{CAT}"));

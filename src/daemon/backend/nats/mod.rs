@@ -122,6 +122,11 @@ impl Nats {
         Err(refusal)
     }
 
+    /// Whether the file has named this pool since the daemon started.
+    pub fn has_pool(&self, name: &str) -> bool {
+        self.pools.lock().contains_key(name)
+    }
+
     fn pool(&self, name: &str) -> Result<Arc<NatsPool>> {
         self.pools.lock().get(name).cloned().ok_or_else(|| TaskError::UnknownPool(name.into()))
     }

@@ -64,12 +64,12 @@ impl Remembered {
     }
 }
 
-/// The shared backlogs that a daemon whose file has lost `[nats]` cannot see.
-#[derive(Default)]
-pub struct HiddenBacklogs(Vec<(PathBuf, String)>);
+/// The shared backlogs that a daemon cannot see, since its file has lost `[nats]` or their pool.
+pub struct HiddenBacklogs(Mutex<Vec<(PathBuf, String)>>);
 
 impl HiddenBacklogs {
-    pub fn find(state_dir: &Path) -> Self {
+    pub fn find(state_dir: &Path, has_nats: bool) -> Self {
+        let lack = if has_nats { "no such pool" } else { "no [nats]" };
         let files = fs::read_dir(state_dir.join(FOLDER)).into_iter().flatten().flatten();
         let notice = |file: fs::DirEntry| {
             let pool = file.file_name().into_string().ok().filter(|name| !name.starts_with('.'))?;
@@ -79,19 +79,26 @@ impl HiddenBacklogs {
                 None => "may have a backlog in NATS".into(),
             };
             let notice = format!(
-                "{pool} {had}, and the file has no [nats]; put that back to run it, or delete {} \
-                 to clear this notice",
+                "{pool} {had}, and the file has {lack}; put that back to run it here, or delete \
+                 {} to clear this notice",
                 file.path().display()
             );
             Some((file.path(), notice))
         };
         let mut found = Vec::from_iter(files.filter_map(notice));
         found.sort();
-        Self(found)
+        Self(found.into())
+    }
+
+    /// Drops the notices of the pools that are in sight.
+    pub fn reveal(&self, is_seen: impl Fn(&str) -> bool) {
+        let pool = |path: &'_ Path| path.file_name().unwrap_or_default().display().to_string();
+        self.0.lock().retain(|(path, _)| !is_seen(&pool(path)));
     }
 
     /// A sentence for each, which begins with its pool's name, until the operator deletes its file.
     pub fn notices(&self) -> Vec<String> {
-        self.0.iter().filter(|(path, _)| path.exists()).map(|(_, text)| text.clone()).collect()
+        let all = self.0.lock();
+        all.iter().filter(|(path, _)| path.exists()).map(|(_, text)| text.clone()).collect()
     }
 }
