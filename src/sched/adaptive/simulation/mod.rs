@@ -30,7 +30,11 @@ fn everyday_downstreams_are_run_near_their_best() {
 
 #[test]
 fn pools_with_tasks_of_mixed_sizes_do_not_swamp_their_downstream() {
-    assert_power(&scenario::mixed(), 0.55, 0.5);
+    // In full, since these pools take minutes to find their shares.
+    for scenario in scenario::mixed() {
+        let power = run(&scenario, &adaptive, 1).power;
+        assert!(power >= 0.6, "{}: {power:.2}", scenario.name);
+    }
 }
 
 #[test]
