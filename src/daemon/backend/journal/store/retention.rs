@@ -95,7 +95,7 @@ impl Store {
                             break;
                         }
                         // Only this task keeps a retry from running an older payload of its name.
-                        if let Some((turn, older)) = self.superseded(seq, &row)? {
+                        if let Some((turn, older)) = self.superseded(seq, row.turn, &row.task)? {
                             self.forget_superseded(turn, older)?;
                             rows += 1;
                             continue;

@@ -3,7 +3,6 @@
 use rusqlite::Result;
 
 use super::columns::{self, ENDINGS};
-use super::finished::FinishedRow;
 use super::tables::{Seq, Store};
 use crate::daemon::task::{Ending, Task, Term};
 
@@ -50,12 +49,17 @@ impl Store {
     }
 
     /// The turn and number of a task that could be retried but for this newer one of its name.
-    pub(super) fn superseded(&self, seq: Seq, row: &FinishedRow) -> Result<Option<(i64, Seq)>> {
-        let Some(name) = row.task.options.unique_name().map(Term::stored) else { return Ok(None) };
+    pub(super) fn superseded(
+        &self,
+        seq: Seq,
+        turn: i64,
+        task: &Task,
+    ) -> Result<Option<(i64, Seq)>> {
+        let Some(name) = task.options.unique_name().map(Term::stored) else { return Ok(None) };
         let sql = "SELECT turn, seq FROM terms
             WHERE pool = ? AND term = ? AND ending = ? AND turn < ? AND seq < ? LIMIT 1";
         let older = |how| {
-            let params = (&row.task.pool, &name, columns::ending(how), row.turn, seq);
+            let params = (&task.pool, &name, columns::ending(how), turn, seq);
             self.first(sql, params, |row| Ok((row.get(0)?, row.get(1)?))).transpose()
         };
         ENDINGS.into_iter().filter(|how| *how != Ending::Succeeded).find_map(older).transpose()
