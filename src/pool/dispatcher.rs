@@ -3,7 +3,7 @@
 use std::hash::RandomState;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::ArcSwap;
 use tokio::sync::Notify;
@@ -53,6 +53,13 @@ const AWAITED: u64 = 1;
 #[repr(align(128))]
 struct OwnCacheLines<T>(T);
 
+/// Seconds since 1970, or 0 on tokio's paused time, so that a test runs alike at any time of day.
+fn wall_clock() -> f64 {
+    let (before, now) = (Instant::now(), tokio::time::Instant::now().into_std());
+    let is_real = (before..=Instant::now()).contains(&now);
+    if is_real { SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64() } else { 0.0 }
+}
+
 impl Dispatcher {
     pub fn new(
         name: String,
@@ -63,8 +70,7 @@ impl Dispatcher {
     ) -> Self {
         static POOLS: AtomicU32 = AtomicU32::new(0);
         let id = POOLS.fetch_add(1, Ordering::Relaxed);
-        let epoch = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64();
-        let sched = Sched::new(config.clone(), id).with_epoch(epoch);
+        let sched = Sched::new(config.clone(), id).with_epoch(wall_clock());
         let workers = Workers::new(executor.other_threads());
         let current = Arc::new(Generation { number: 1, config: Arc::new(config), resources });
         let keys = sched.key_hasher();
