@@ -40,6 +40,7 @@ fn a_lower_retain_size_deletes_nothing_until_the_last_file_is_lowered() {
     wait_connected(&large);
     let stray = Daemon::start(&sized("20MiB"));
     says(&large, "retain_size is 20.00 MiB on ");
+    says(&stray, "retain_size is");
     assert!(stray.cli(&["status"]).ok().contains("SETTINGS DIFFER: retain_size is"));
     assert!(large.stop().success());
     says(&stray, "more than any running machine's");
