@@ -39,16 +39,33 @@ def fetch(url, body=None):
         return json.load(answer)
 
 
+# The example's worker, which holds a job after its follow-up until the file `go` exists.
+GATED = """
+import os, time, app
+submit = app.client.submit
+
+def gated(*arguments, **options):
+    submit(*arguments, **options)
+    while not os.path.exists("go"):
+        time.sleep(0.01)
+
+app.client.submit = gated
+app.worker.run()
+"""
+
+
 def test_the_web_app_shows_progress_and_a_result_and_runs_a_follow_up(webapp):
     daemon, url = webapp
-    # The job cannot end while its follow-up waits for room, so its progress can be seen.
-    daemon.cli("set", "jobs.workers", "1", "jobs.queue", "0")
+    (daemon.folder / "gated.py").write_text(GATED)
+    # The follow-up finds neither a free worker nor room in the queue.
+    process = '["python3", "gated.py"]'
+    daemon.cli("set", "jobs.workers", "1", "jobs.queue", "0", "jobs.process", process)
     id = fetch(url, b"a B b\fb a c")["id"]
     last_page = {"fraction": 1, "message": "page 2 of 2"}
     until(
         lambda: fetch(f"{url}/{id}") == {"state": "running", "progress": last_page, "words": None}
     )
-    daemon.cli("set", "jobs.queue", "10")
+    (daemon.folder / "go").touch()
     assert until(lambda: fetch(f"{url}/{id}")["words"]) == {"b": 3, "a": 2, "c": 1}
     assert [daemon.client.wait(task["id"])["state"] for task in daemon.client.list()] == [
         "succeeded"
