@@ -191,7 +191,7 @@ type Reserved = (Reservation, Charge, Option<OwnedSemaphorePermit>, Bytes);
 /// Room and a place for the task, and then its payload.
 async fn reserve(local: &LocalPool, submission: &Submission) -> Result<Reserved> {
     let (pool, charge) = admit(local, &submission.task).await?;
-    let paced = local.pace_flood(&pool, &submission.task.options).await;
+    let paced = local.evicting.turn(&pool, submission.task.options.key.as_deref()).await;
     let reserved = await_place(local, &pool, submission);
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
     let reservation = reserved.map_err(|why| local.refuse(&submission.task.options, &why))?;

@@ -10,11 +10,12 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use indicatif::HumanBytes;
 use parking_lot::{Mutex, ReentrantMutex};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::oneshot;
 
 use super::arrivals::Arrivals;
 use super::context::JournalContext;
 use super::delivery;
+use super::evicting::EvictingWrites;
 use super::live_tasks::{LiveTasks, Place, Watcher};
 use super::names::Waiting;
 use super::quota::{Account, Charge};
@@ -23,13 +24,10 @@ use super::writer::Write;
 use crate::daemon::backend::interface::{End, Want};
 use crate::daemon::flood;
 use crate::daemon::task::{Options, Result, Task, TaskError, Timestamp, Wait, input_of};
-use crate::{Error, KeyLimit, Limiter, Pool, Ticket, WhenFull};
+use crate::{Error, KeyLimit, Limiter, Pool, Ticket};
 
 /// The most rows, and about the most bytes, read ahead at once.
 const READ_AHEAD: (usize, usize) = (512, 512 << 10);
-
-/// The most tasks of flooding keys that are on their way to the disk at once.
-const FLOOD_WRITES: usize = 32;
 
 /// The name under which the journal holds a pool.
 const OWNER: &str = "journal";
@@ -50,7 +48,7 @@ pub struct LocalPool {
     pub arrivals: Arrivals,
     /// What to do with the next task of a name. It is passed in since it makes jobs, which use this.
     take_turn: fn(&Arc<Self>, Waiting),
-    flood_writes: Arc<Semaphore>,
+    pub evicting: EvictingWrites,
     /// Held to read ahead, so that workers that miss together cause one read.
     reading: tokio::sync::Mutex<()>,
     /// The owner of the latest hold for the journal's sake, and its reason.
@@ -76,7 +74,7 @@ impl LocalPool {
             deciding,
             arrivals,
             take_turn,
-            flood_writes: Arc::new(Semaphore::new(FLOOD_WRITES)),
+            evicting: EvictingWrites::default(),
             reading,
             holding,
         }
@@ -139,19 +137,6 @@ impl LocalPool {
             self.context.runner.refuse(name, &Error::Full);
             TaskError::Full(why)
         })
-    }
-
-    /// Under `drop-oldest` nothing refuses a flood, and each of its tasks is written twice. So a key
-    /// that is evicting waits for a turn here, which keeps short the commits that all keys wait for.
-    pub async fn pace_flood(&self, pool: &Pool, options: &Options) -> Option<OwnedSemaphorePermit> {
-        let (key, config) = (options.key.as_deref()?, pool.config());
-        if config.when_full != WhenFull::DropOldest || !config.is_fair_to_keys() {
-            return None;
-        }
-        let own = pool.key_stats(key);
-        let evicts = own.queue.is_some_and(|cap| own.queued >= cap)
-            || own.queued > 1 && pool.stats().queued >= config.queue;
-        evicts.then(|| self.flood_writes.clone())?.acquire_owned().await.ok()
     }
 
     /// Lets searches find a task that is about to become live.

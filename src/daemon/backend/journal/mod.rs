@@ -10,6 +10,7 @@ mod bulk;
 mod context;
 mod control;
 mod delivery;
+mod evicting;
 mod file;
 mod job;
 mod live_tasks;
