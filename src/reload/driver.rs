@@ -30,7 +30,10 @@ pub(super) struct Driver<A> {
 impl<A> Drop for Driver<A> {
     /// Even after a panic in `apply`, nobody is left waiting for an answer.
     fn drop(&mut self) {
-        self.state.stop();
+        if std::thread::panicking() {
+            self.state.update(|status| status.error = Some(self.state.stopped_error()));
+        }
+        self.state.end();
     }
 }
 

@@ -1,6 +1,8 @@
 //! What the loop shares with its handles: their requests, and what it has published.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::task::Wake;
 use std::time::{Duration, SystemTime};
 
@@ -39,6 +41,8 @@ pub(super) struct LoopState {
     /// `None` once the loop has been stopped.
     inbox: Mutex<Option<Requests>>,
     posted: Condvar,
+    /// Only a panic ends the loop without this.
+    was_told_to_stop: AtomicBool,
 }
 
 impl LoopState {
@@ -62,6 +66,7 @@ impl LoopState {
             applying: tokio::sync::Mutex::default(),
             inbox: Mutex::new(Some(Requests { hint: true, ..Requests::default() })),
             posted: Condvar::new(),
+            was_told_to_stop: AtomicBool::new(false),
         }
     }
 
@@ -71,6 +76,11 @@ impl LoopState {
     }
 
     pub fn stop(&self) {
+        self.was_told_to_stop.store(true, SeqCst);
+        self.end();
+    }
+
+    pub fn end(&self) {
         self.inbox.lock().take();
         self.stopped.send_replace(true);
         self.posted.notify_one();
@@ -90,10 +100,11 @@ impl LoopState {
     }
 
     pub fn stopped_error(&self) -> ConfigError {
-        ConfigError::new(
-            &self.origin.given,
-            "is not reloaded any more, since the pools are stopping",
-        )
+        let why = match self.was_told_to_stop.load(SeqCst) {
+            true => "the pools are stopping",
+            false => "a reload panicked, and may be half applied; see the log, and restart",
+        };
+        ConfigError::new(&self.origin.given, format!("is not reloaded any more, since {why}"))
     }
 
     /// Only the loop calls this, so no update is lost.

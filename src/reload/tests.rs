@@ -38,6 +38,7 @@ impl Apply for Applied {
         if workers == 666 {
             return Err(Refusal { pool: Some("p".into()), cause: "unlucky".into() });
         }
+        assert_ne!(workers, 667, "a bug");
         applied.push(workers);
         Ok(vec![PoolChange::new("p", Action::Changed)])
     }
@@ -281,4 +282,14 @@ async fn the_history_is_bounded_and_a_stopped_loop_refuses() {
     assert_eq!(history[49].result.as_ref().unwrap().hash, hash(&text(60)));
     rig.reloader.stop();
     assert!(rig.reloader.reload(Vec::new()).await.unwrap_err().cause.contains("stopping"));
+}
+
+#[tokio::test]
+async fn a_panic_in_a_reload_is_named_in_the_answers_and_the_status() {
+    let rig = Rig::new(Evidence::LeaseAndEvents, plain).await;
+    by_rename(&rig.path, &text(667));
+    for _ in 0..2 {
+        assert!(rig.reloader.reload(Vec::new()).await.unwrap_err().cause.contains("panicked"));
+    }
+    assert!(rig.reloader.status().error.as_ref().unwrap().cause.contains("panicked"));
 }
