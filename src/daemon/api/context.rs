@@ -11,7 +11,7 @@ use crate::daemon::task;
 use crate::daemon::wire::{StateName, Task, Timestamp};
 use crate::reload::Reloader;
 
-pub struct Context {
+pub struct ApiContext {
     pub engine: Engine,
     pub reloader: Reloader,
     pub monitor: Arc<Monitor>,
@@ -21,7 +21,7 @@ pub struct Context {
     pub started_at: Timestamp,
 }
 
-impl Context {
+impl ApiContext {
     /// A task as the API shows it.
     pub fn show(&self, task: task::Task) -> Task {
         let is_running = task.state.name() == StateName::Running;
@@ -43,4 +43,4 @@ impl Context {
 }
 
 /// How a route's function takes the context.
-pub type Daemon = axum::extract::State<Arc<Context>>;
+pub type Daemon = axum::extract::State<Arc<ApiContext>>;

@@ -9,7 +9,7 @@ use hyper::StatusCode;
 use hyper::http::request::Parts;
 
 use super::connection::Client;
-use super::context::Context;
+use super::context::ApiContext;
 use super::reply::Answer;
 use super::request::bad;
 use crate::config::Right;
@@ -71,7 +71,7 @@ impl Subject {
 }
 
 pub struct Guard {
-    pub api: Arc<Context>,
+    pub api: Arc<ApiContext>,
     /// The name of the route's function.
     pub operation: String,
     pub need: Need,

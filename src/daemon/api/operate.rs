@@ -8,7 +8,7 @@ use crate::reload::{Report, Trigger};
 use bytes::Bytes;
 use prometheus_client::encoding::prometheus_text;
 
-use super::context::{Context, Daemon};
+use super::context::{ApiContext, Daemon};
 use super::headers;
 use super::narrow;
 use super::reply::{self, Answer};
@@ -182,7 +182,7 @@ pub async fn health(api: Daemon) -> Answer {
 
 /// A body that may have to wait for a slow reload, and so can have no permit.
 async fn vital_body(
-    api: &Context,
+    api: &ApiContext,
     request: &mut Request,
 ) -> Result<(Vec<u8>, Option<Charge>), Problem> {
     let body = request.other_body(api.vital_spool()).await?;
@@ -193,14 +193,14 @@ async fn vital_body(
     Ok((body.to_vec().await?, charge))
 }
 
-fn still_running(api: &Context) -> Result<(), Problem> {
+fn still_running(api: &ApiContext) -> Result<(), Problem> {
     if api.engine.is_stopping() {
         return Err(Problem::new(Code::Stopping, "the daemon is stopping"));
     }
     Ok(())
 }
 
-fn refused(api: &Context, error: ConfigError) -> Problem {
+fn refused(api: &ApiContext, error: ConfigError) -> Problem {
     let invalid = || Problem::new(Code::InvalidConfig, error.to_string());
     still_running(api).err().unwrap_or_else(invalid)
 }

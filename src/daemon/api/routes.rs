@@ -12,7 +12,7 @@ use hyper::{StatusCode, Uri};
 use utoipa_axum::router::{OpenApiRouter, UtoipaMethodRouter};
 use utoipa_axum::routes;
 
-use super::context::{Context, Daemon};
+use super::context::{ApiContext, Daemon};
 use super::guard::{Guard, Need, Subject};
 use super::reply::{self, Response};
 use super::{
@@ -53,7 +53,7 @@ fn table() -> Vec<Route> {
     ]
 }
 
-type Function = UtoipaMethodRouter<Arc<Context>>;
+type Function = UtoipaMethodRouter<Arc<ApiContext>>;
 
 struct Route {
     function: Function,
@@ -82,7 +82,7 @@ impl Route {
     }
 
     /// Its function behind a guard, with its rights in its spec.
-    fn guarded(self, api: &Arc<Context>) -> Function {
+    fn guarded(self, api: &Arc<ApiContext>) -> Function {
         let subject = match Subject::of_path(self.path()) {
             Subject::Daemon if self.is_narrowed => Subject::Narrowed,
             subject => subject,
@@ -106,7 +106,7 @@ pub fn public_paths() -> BTreeSet<String> {
     routes.map(|route| route.path().to_owned()).chain(files).collect()
 }
 
-pub fn router(context: Context) -> Router {
+pub fn router(context: ApiContext) -> Router {
     let context = Arc::new(context);
     let guarded = table().into_iter().map(|route| route.guarded(&context));
     let all = guarded.fold(OpenApiRouter::default(), OpenApiRouter::routes);

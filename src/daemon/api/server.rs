@@ -22,7 +22,7 @@ use tokio_rustls::TlsAcceptor;
 use tower_service::Service;
 
 use super::connection::{Client, Connections, Transport, Turn};
-use super::context::Context;
+use super::context::ApiContext;
 use super::reply::{Answer, Response};
 use super::socket::Socket;
 use super::{handshake, routes};
@@ -57,7 +57,7 @@ impl Api {
         let connections = Connections::new(service.max_connections, service.client_timeout);
         let (started_at, public_paths) = (Timestamp::now(), routes::public_paths());
         let context =
-            Context { engine, reloader, monitor, access: access.clone(), listen, started_at };
+            ApiContext { engine, reloader, monitor, access: access.clone(), listen, started_at };
         Arc::new(Self { router: routes::router(context), public_paths, access, connections })
     }
 

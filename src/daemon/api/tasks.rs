@@ -4,7 +4,7 @@ use hyper::StatusCode;
 use hyper::header::HeaderValue;
 use tokio::time::Instant;
 
-use super::context::{Context, Daemon};
+use super::context::{ApiContext, Daemon};
 use super::headers;
 use super::reply::{self, Answer};
 use super::request::{Name, Request, bad};
@@ -21,7 +21,7 @@ use crate::daemon::wire::{
 pub struct Octets(#[expect(dead_code, reason = "only its schema is used")] Vec<u8>);
 
 /// 200 for a task that has ended, else 202.
-async fn progress(api: &Context, task: task::Task) -> Answer {
+async fn progress(api: &ApiContext, task: task::Task) -> Answer {
     let status = if task.has_ended() { StatusCode::OK } else { StatusCode::ACCEPTED };
     let mut response = reply::json(api.spool(), api.show(task)).await?;
     *response.status_mut() = status;
