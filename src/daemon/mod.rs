@@ -12,6 +12,8 @@ pub mod handler;
 pub mod live;
 pub mod monitor;
 mod places;
+#[cfg(test)]
+mod seeded;
 pub mod service;
 pub mod stderr;
 pub mod task;

@@ -57,6 +57,12 @@ impl Permit {
         self.submitter.pool().report(self.ticket, feedback, idle);
     }
 
+    /// Takes some time out of what will count as the task's run time.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn discount(&self, time: Duration) {
+        self.submitter.pool().turn(|state, _| state.sched.discount(self.ticket, time));
+    }
+
     /// Names the task to [`Pool::state`] and [`Pool::cancel`].
     pub fn ticket(&self) -> Ticket {
         self.ticket
@@ -144,8 +150,18 @@ impl TaskBuilder<'_> {
 
     /// A worker if the task can start at once, and otherwise [`Error::Full`]. It never gets ahead
     /// of a task whose turn it is, and works on any thread.
-    pub fn try_acquire(mut self) -> Result<Permit, Error> {
-        self.request.patience = Patience::NoQueue;
+    pub fn try_acquire(self) -> Result<Permit, Error> {
+        self.acquire_at_once(Patience::NoQueue)
+    }
+
+    /// The same for a task with no key that the downstream's cap and hold are not meant for.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn try_acquire_past_downstream(self) -> Result<Permit, Error> {
+        self.acquire_at_once(Patience::PastDownstream)
+    }
+
+    fn acquire_at_once(mut self, patience: Patience) -> Result<Permit, Error> {
+        self.request.patience = patience;
         let mut submitter = Submitter::new(self.dispatcher().clone(), None);
         let grant = submitter.at_once(&self.request, Want::Worker)?;
         Ok(Permit::new(submitter, &grant, &self))

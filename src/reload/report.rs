@@ -62,13 +62,24 @@ pub struct PoolChange {
     pub draining: usize,
     /// Whether it was removed while paused, so that its backlog waits for its return.
     pub(super) paused: bool,
+    /// What its figures count.
+    pub(super) noun: &'static str,
 }
 
 impl PoolChange {
     /// An action with no changed settings and no figures.
     pub fn new(pool: &str, action: Action) -> Self {
         let (pool, changes) = (pool.to_owned(), Vec::new());
-        Self { pool, action, changes, generation: None, carried: 0, draining: 0, paused: false }
+        Self {
+            pool,
+            action,
+            changes,
+            generation: None,
+            carried: 0,
+            draining: 0,
+            paused: false,
+            noun: "task",
+        }
     }
 }
 
@@ -110,7 +121,7 @@ impl fmt::Display for PoolChange {
             parts.push(format!("generation {generation}"));
         }
         if self.carried > 0 {
-            let tasks = if self.carried == 1 { "task" } else { "tasks" };
+            let tasks = format!("{}{}", self.noun, if self.carried == 1 { "" } else { "s" });
             let fate = match removed {
                 true if self.paused => "kept until it returns, since it is paused",
                 true => "left to finish",

@@ -118,7 +118,8 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
         for (name, settings) in &new.pools {
             let Some(resources) = prepared.remove(name) else { continue };
             let config = settings.config.clone();
-            let mut change = PoolChange::new(name, Action::Added);
+            let mut change =
+                PoolChange { noun: noun(settings), ..PoolChange::new(name, Action::Added) };
             let pool = match before.get(name) {
                 None => {
                     let builder = Pool::builder(config).name(name.as_str());
@@ -156,6 +157,7 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
                 carried: stats.queued + stats.scheduled,
                 draining: stats.running,
                 paused: old.settings.config.is_paused(),
+                noun: noun(&old.settings),
                 ..PoolChange::new(name, Action::Removed)
             });
             let (pool, settings) = (old.pool.clone(), old.settings.clone());
@@ -170,6 +172,10 @@ impl<R: Send + Sync + 'static> PoolSet<R> {
         self.0.members.store(Arc::new(members));
         report
     }
+}
+
+fn noun(settings: &PoolSettings) -> &'static str {
+    if settings.is_only_gate() { "request" } else { "task" }
 }
 
 async fn forget_when_idle<R>(set: Weak<Roster<R>>, name: String, member: Arc<Member<R>>) {

@@ -34,6 +34,10 @@ pub enum Patience {
     Wait,
     /// Join the queue even if it is full.
     BeyondQueue,
+    /// Take a worker that only the downstream's cap or hold keeps free, or nothing. The task goes
+    /// elsewhere than those that wait, and has no key.
+    #[cfg(feature = "daemon")]
+    PastDownstream,
 }
 
 impl<T> Sched<T> {
@@ -43,6 +47,11 @@ impl<T> Sched<T> {
         let class = self.screen(request)?;
         let id = self.insert(class, request, load, self.now);
         let patience = request.patience;
+        #[cfg(feature = "daemon")]
+        if patience == Patience::PastDownstream {
+            self.start_past_downstream(id);
+            return Ok(self.ticket(id));
+        }
         if let Some(delay) = request.delay {
             self.backlog.totals_of(id).accepted += 1;
             self.schedule(id, self.now + delay);
@@ -87,6 +96,24 @@ impl<T> Sched<T> {
         if self.backlog.entries[id].phase == Phase::Blocked {
             self.overflow(id, patience);
         }
+    }
+
+    /// Starts a new task or refuses it. `workers`, the rate and all other owners bind.
+    #[cfg(feature = "daemon")]
+    #[cold]
+    fn start_past_downstream(&mut self, id: Id) {
+        let now = self.now;
+        if self.running < self.config.workers
+            && self.limits.allow_past_downstream(self.running, now)
+            && self.lease.as_ref().is_none_or(|lease| lease.allows(now))
+            && self.bucket.as_mut().is_none_or(|bucket| bucket.take(now))
+        {
+            self.lease.iter_mut().for_each(|lease| lease.spend(now));
+            self.backlog.totals_of(id).accepted += 1;
+            return self.start(id, Phase::Running);
+        }
+        self.backlog.push(id, Phase::Blocked);
+        self.end_waiting(id, End::Full);
     }
 
     /// Refuses a blocked task, unless it can have a worker now.

@@ -2,6 +2,10 @@
 
 use super::time::Time;
 
+/// The name under which the daemon limits a pool whose downstream is in trouble.
+#[cfg(feature = "daemon")]
+pub const DOWNSTREAM_OWNER: &str = "downstream";
+
 /// Tells apart the owners of one pool's caps and holds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct OwnerId(u64);
@@ -82,6 +86,15 @@ impl Limits {
     pub fn cap_beside(&self, id: OwnerId) -> Option<usize> {
         let others = self.owners.iter().filter(|owner| owner.id != id);
         others.filter_map(|owner| owner.cap).chain(self.paused.then_some(0)).min()
+    }
+
+    /// Whether all owners but the downstream let one more start beside those that are `running`.
+    #[cfg(feature = "daemon")]
+    pub fn allow_past_downstream(&self, running: usize, now: Time) -> bool {
+        let mut others = self.owners.iter().filter(|owner| owner.name != DOWNSTREAM_OWNER);
+        let allows =
+            |it: &Owner| it.cap.is_none_or(|cap| running < cap) && it.held_until <= Some(now);
+        !self.paused && others.all(allows)
     }
 
     /// The end of the latest hold that has yet to pass, and who set it.

@@ -4,7 +4,8 @@
 //! After each call:
 //!
 //! 1. Each accepted task is scheduled, queued or running, or has ended exactly once.
-//! 2. No task has started while `running` was at the limit, except under `caller-runs`.
+//! 2. No task has started while `running` was at the limit, except under `caller-runs`, or past
+//!    a limit that is meant for another downstream (`Patience::PastDownstream`).
 //! 3. No worker is free while a task could start, and no submitter is blocked while there is room.
 //! 4. Tasks of one class, and while keys take turns of one key, start in the order in which they
 //!    were accepted.
@@ -54,6 +55,8 @@ pub use entry::{End, KeyLimit, Phase, Ticket};
 pub use histogram::Histogram;
 #[cfg(feature = "daemon")]
 pub use leasing::{Allowed, Headroom};
+#[cfg(feature = "daemon")]
+pub use limits::DOWNSTREAM_OWNER;
 pub use limits::OwnerId;
 #[cfg(feature = "serde")]
 pub use settings::HoldBy;

@@ -150,6 +150,15 @@ impl<T> Sched<T> {
         (entry.arrived, entry.begun) = (self.now, true);
     }
 
+    /// Takes some time out of what will count as a running task's run time.
+    #[cfg(feature = "daemon")]
+    pub fn discount(&mut self, ticket: Ticket, time: Duration) {
+        let now = self.now;
+        if let Some(entry) = self.entry_mut(ticket) {
+            entry.arrived = now.min(entry.arrived + time);
+        }
+    }
+
     /// Ends a running task and forgets it.
     #[inline]
     pub fn finish(&mut self, ticket: Ticket, end: End) -> T {

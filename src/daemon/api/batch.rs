@@ -248,9 +248,9 @@ fn answers(
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::daemon::seeded::seeded;
     use crate::daemon::wire::encode_bytes;
 
     type Read = Vec<(u64, Result<Vec<u8>, Code>)>;
@@ -312,11 +312,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(5),
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(seeded())]
 
         #[test]
         fn each_line_is_read_alone_however_the_file_is_saved_and_cut(

@@ -56,6 +56,7 @@ pub fn task(json: &[u8]) -> Option<Task> {
     #[rustfmt::skip]
     let task = Task {
         id, pool, options, accepted_at, state, attempts, started_at, error, stderr, crashes, cancelling,
+        output_end: None,
         keep_payload: false, input: None,
     };
     Some(task)

@@ -221,9 +221,9 @@ impl Drop for Spill {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::RngSeed;
 
     use super::*;
+    use crate::daemon::seeded::seeded;
 
     /// Leaves `blocks` of the memory that clients may use.
     fn leave(budget: &'static Budget, blocks: usize) -> Charge {
@@ -245,12 +245,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(ProptestConfig {
-            rng_seed: RngSeed::Fixed(11),
-            cases: 64,
-            failure_persistence: None,
-            ..ProptestConfig::default()
-        })]
+        #![proptest_config(ProptestConfig { cases: 64, ..seeded() })]
 
         #[test]
         fn bytes_come_out_as_they_went_in_however_little_memory_there_is(

@@ -168,7 +168,7 @@ fn row(pool: &Pool) -> [String; 10] {
 
 /// What the table has no column for.
 fn notes(pool: &Pool) -> Vec<String> {
-    let mut notes = Vec::new();
+    let mut notes = Vec::from_iter(pool.gate.iter().map(|address| format!("gate on {address}")));
     if let Some(hold) = &pool.hold {
         let until = hold.remaining_seconds.map(|left| format!(" for {} more", term::seconds(left)));
         notes.push(format!("HELD{}: {}", until.unwrap_or_default(), hold.reason));
@@ -197,7 +197,7 @@ fn notes(pool: &Pool) -> Vec<String> {
     }
     notes.extend(pool.old_generations.iter().map(|old| {
         let (tasks, oldest) =
-            (term::count(old.running as u64, "task"), term::seconds(old.oldest_seconds));
+            (term::count(old.running as u64, pool.noun()), term::seconds(old.oldest_seconds));
         format!(
             "generation {} is draining {tasks}, the oldest running for {oldest}",
             old.generation

@@ -178,8 +178,8 @@ impl Applier {
             let handler = &member.resources.handler;
             handler.retune(&member.settings);
             let old = before.get(name);
-            if old.is_some_and(|old| upstream(old).is_some_and(|it| Some(it) != upstream(member))) {
-                member.resources.lasting.breaker.reset();
+            if old.is_some_and(|old| gate_of(old).is_some_and(|it| Some(it) != gate_of(member))) {
+                member.resources.lasting.gate.breaker.reset();
             }
             if old.is_some_and(|old| Arc::ptr_eq(&old.resources.handler, handler)) {
                 continue;
@@ -189,6 +189,10 @@ impl Applier {
             if let Some(old) = old {
                 old.resources.handler.retire();
                 old.resources.lasting.breaker.reset();
+                // A restart, which gives a gate new connections, lifts its hold as well.
+                if restart.contains(name) {
+                    old.resources.lasting.gate.breaker.reset();
+                }
             }
         }
         *self.stop_timeout.lock() = new.service.stop_timeout;
@@ -200,8 +204,9 @@ impl Applier {
     }
 }
 
-fn upstream(member: &PoolMember) -> Option<&UrlSettings> {
-    member.settings.gate.as_ref().map(|gate| &gate.upstream)
+/// What a gate's breaker depends on: the upstream, and whether it may limit the whole pool.
+fn gate_of(member: &PoolMember) -> Option<(&UrlSettings, bool)> {
+    member.settings.gate.as_ref().map(|gate| (&gate.upstream, member.settings.is_only_gate()))
 }
 
 /// The journal's unfinished tasks, if it has some and `new` leaves the pool with only a gate.

@@ -23,8 +23,8 @@ impl Backends {
         let state_dir = &settings.service.state_dir;
         let nats = settings.nats.clone().map(|nats| Nats::open(nats, state_dir, runner));
         let hidden = HiddenBacklogs::find(state_dir, nats.is_some());
-        hidden.reveal(|pool| nats.is_some() && settings.pools.contains_key(pool));
-        hidden.notices().iter().for_each(|notice| tracing::error!("{notice}"));
+        let notices = hidden.notices(|pool| nats.is_some() && settings.pools.contains_key(pool));
+        notices.iter().for_each(|notice| tracing::error!("{notice}"));
         Ok(Self { journal, nats, hidden })
     }
 

@@ -144,9 +144,13 @@ fn stored(runner: &TaskRunner, task: &Task, output: &[u8]) -> Vec<Chunk> {
     });
     let output = if is_printed { output } else { b"" };
     let skipped = output.len().saturating_sub(TAIL);
+    let (text, skipped) = match &task.output_end {
+        Some(end) => (end.text.clone(), end.skipped),
+        None => (String::from_utf8_lossy(&output[skipped..]).into(), skipped as u64),
+    };
     let chunk = |stream, text, skipped| Chunk { attempt: task.attempts, stream, text, skipped };
     let chunks = [
-        chunk(Stream::Stdout, String::from_utf8_lossy(&output[skipped..]).into(), skipped as u64),
+        chunk(Stream::Stdout, text, skipped),
         chunk(Stream::Stderr, task.stderr.clone().unwrap_or_default(), 0),
     ];
     chunks.into_iter().filter(|chunk| !chunk.text.is_empty()).collect()

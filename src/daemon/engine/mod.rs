@@ -26,7 +26,7 @@ pub use self::intake::Batch;
 use self::intake::Intake;
 pub use self::logs::LogReader;
 pub use self::outcomes::Outcomes;
-pub use self::resources::PoolMember;
+pub use self::resources::{GateState, Lasting, PoolMember};
 use self::runner::TaskRunner;
 use self::tasks::Tasks;
 use self::undelivered::GivenUpDeliveries;
@@ -34,7 +34,8 @@ pub use self::view::PoolView;
 use super::backend::Shutdown;
 use super::budget::Budget;
 use super::handler::Context;
-use super::task::{Progress, TaskError, TaskId};
+use super::live::Progress;
+use super::task::{TaskError, TaskId};
 use crate::config::Settings;
 use crate::reload::{PoolChange, Refusal};
 
@@ -126,8 +127,7 @@ impl Engine {
     /// its pool.
     pub fn hidden_backlogs(&self) -> Vec<String> {
         let Backends { hidden, nats, .. } = &*self.backends;
-        hidden.reveal(|pool| nats.as_ref().is_some_and(|nats| nats.has_pool(pool)));
-        hidden.notices()
+        hidden.notices(|pool| nats.as_ref().is_some_and(|nats| nats.has_pool(pool)))
     }
 
     /// Why the journal takes no new tasks, while it does not.
@@ -171,9 +171,15 @@ impl Engine {
         let escalate = async {
             let mut hurry = pin!(hurry);
             let hurried = tokio::time::timeout(limit, &mut hurry).await.is_ok();
-            let running: usize = self.pools().iter().map(|view| view.stats().running).sum();
-            if running > 0 {
-                tracing::warn!("interrupting {running} running, to run again after the next start");
+            for view in self.pools() {
+                let (pool, running) = (view.pool.name(), view.stats().running);
+                let fate = match (view.handler, &view.gate) {
+                    _ if running == 0 => continue,
+                    ("gate", _) => "whose clients get no whole reply",
+                    (_, Some(_)) => "of which the tasks run again after the next start",
+                    (_, None) => "to run again after the next start",
+                };
+                tracing::warn!(pool, "{pool}: interrupting {running} running, {fate}");
             }
             interrupt.cancel();
             if !hurried {

@@ -3,6 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio_util::task::TaskTracker;
 
 use super::start::HandlerStart;
 use crate::daemon::handler::Breaker;
@@ -21,14 +23,12 @@ pub struct Resources {
 /// What each generation passes on to the next.
 #[derive(Default)]
 pub struct Lasting {
+    /// For the handler's downstream.
     pub breaker: Breaker,
     /// Counts tasks as their backend stores them. The pool's own totals cannot, since it sees a
     /// shared task only for one attempt.
     pub totals: Mutex<Totals>,
-    /// The same for the requests of its gate.
-    pub requests: Mutex<Totals>,
-    /// The address that its gate last had.
-    pub gate: Mutex<Option<String>>,
+    pub gate: GateState,
     stop: OnceLock<Limiter>,
 }
 
@@ -40,5 +40,36 @@ impl Lasting {
 
     pub fn is_stopped(&self) -> bool {
         self.stop.get().is_some()
+    }
+}
+
+/// What a pool's gate keeps from one generation to the next.
+pub struct GateState {
+    /// For the upstream.
+    pub breaker: Breaker,
+    pub requests: Mutex<Totals>,
+    /// The address that it last had.
+    pub address: Mutex<Option<String>>,
+    /// Counts the running requests that wait for their clients, or are endless streams.
+    pub idle: TaskTracker,
+    /// What `breaker` limits if the pool has a handler too, so that it holds back no task.
+    pub line: OnceLock<Pool>,
+    /// Counts the requests that are through the line, and wait to pass tasks that are held back.
+    pub passing: TaskTracker,
+    pub worker_freed: Notify,
+}
+
+impl Default for GateState {
+    fn default() -> Self {
+        let (requests, address, idle, line, passing, worker_freed) = Default::default();
+        Self { breaker: Breaker::for_gate(), requests, address, idle, line, passing, worker_freed }
+    }
+}
+
+impl GateState {
+    /// The requests that are queued, and that wait for room, where the pool does not see them.
+    pub fn waiting_aside(&self) -> (usize, usize) {
+        let line = self.line.get().map(Pool::stats);
+        line.map_or((0, 0), |line| (line.queued + self.passing.len(), line.blocked))
     }
 }

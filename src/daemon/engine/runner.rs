@@ -108,7 +108,7 @@ impl TaskRunner {
         });
         let (error, output_cut) = (reply.outcome.error().map(String::from), reply.output.cut);
         (
-            AttemptReport { verdict, error, stderr, output_cut },
+            AttemptReport { verdict, error, stderr, output_cut, output_end: reply.output_end },
             reply.outcome,
             reply.output.bytes.into(),
         )

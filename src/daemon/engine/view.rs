@@ -25,11 +25,12 @@ pub struct PoolView {
     pub removed: bool,
     /// Why it holds back its starts, if it does.
     pub hold: Option<String>,
+    /// That of its handler or, with none, of its gate.
     pub downstream: Downstream,
     pub shared: Option<SharedBacklog>,
     pub undelivered: Undelivered,
     pub callbacks: CallbackHealth,
-    /// What keeps its worker processes from their work.
+    /// What keeps its worker processes, or a gate beside its handler, from their work.
     pub worker_notes: Vec<String>,
     /// Why worker processes are missing, if they keep failing.
     trouble: Option<String>,
@@ -46,14 +47,23 @@ impl PoolView {
     ) -> Self {
         let Member { pool, settings, resources, removed } = member;
         let stalled = backends.of_pool(settings).hold_reason(pool.name()).map(String::from);
-        let downstream = resources.lasting.breaker.view();
-        let workers = resources.handler.get().map(Handler::workers).unwrap_or_default();
+        let (lasting, is_only_gate) = (&resources.lasting, settings.is_only_gate());
+        let mut workers = resources.handler.get().map(Handler::workers).unwrap_or_default();
+        let mut downstream = lasting.gate.breaker.view();
+        if !is_only_gate {
+            let upstream = std::mem::replace(&mut downstream, lasting.breaker.view());
+            let held = upstream.held.map(|why| format!("is held, and answers 503: {why}"));
+            let trouble = held.or(upstream.limited.map(|why| format!("has a lower limit: {why}")));
+            workers.notes.extend(trouble.map(|trouble| format!("the gate {trouble}")));
+            downstream.timeouts += upstream.timeouts;
+            downstream.last_failure = downstream.last_failure.or(upstream.last_failure);
+        }
         Self {
             pool: pool.clone(),
             handler: handler_of(settings).kind.key(),
-            gate: resources
-                .lasting
+            gate: lasting
                 .gate
+                .address
                 .lock()
                 .clone()
                 .filter(|_| settings.gate.is_some() && !removed),
@@ -90,7 +100,13 @@ impl PoolView {
 
     pub fn key_hold_reason(&self, key: &str) -> String {
         let reason = self.lasting.breaker.key_hold_reason(key);
+        let reason = reason.or_else(|| self.lasting.gate.breaker.key_hold_reason(key));
         reason.unwrap_or_else(|| "the downstream refused it".into())
+    }
+
+    /// The running requests that are not waiting for the upstream to do its work.
+    pub fn idle_requests(&self) -> usize {
+        self.lasting.gate.idle.len()
     }
 
     /// The pool's figures, with the totals of its stored tasks and its gate, and any shared backlog.
@@ -98,8 +114,10 @@ impl PoolView {
         let mut stats = self.pool.stats();
         stats.totals =
             Totals { caller_runs: stats.totals.caller_runs, ..*self.lasting.totals.lock() };
-        stats.totals.add(&self.lasting.requests.lock());
-        stats.queued += self.behind.0;
+        stats.totals.add(&self.lasting.gate.requests.lock());
+        let (queued, blocked) = self.lasting.gate.waiting_aside();
+        stats.queued += self.behind.0 + queued;
+        stats.blocked += blocked;
         stats.scheduled += self.behind.1;
         if let Some(shared) = &self.shared {
             stats.queued += shared.waiting as usize;

@@ -1,4 +1,4 @@
-//! Gets a request one of its pool's workers, and counts what becomes of it.
+//! Gets a request one of its pool's workers, or turns it away.
 
 use std::future::poll_fn;
 use std::pin::pin;
@@ -8,7 +8,6 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use hyper::StatusCode;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
@@ -16,17 +15,17 @@ use tokio_util::sync::CancellationToken;
 use super::clock::{Alarm, CHECK};
 use super::patience::{self, Patience};
 use super::refusal::{Cause, Refusal};
-use super::suspects::{Suspect, Target};
-use super::upstream::Upstream;
+use super::sharing::{Claim, Sharing};
+use super::slot::{Asked, Counter, Slot};
 use crate::config::DEFAULT_TIMEOUT;
-use crate::daemon::engine::PoolMember;
+use crate::daemon::engine::{GateState, PoolMember};
 use crate::daemon::flood;
-use crate::daemon::handler::{Outcome, Sent};
 use crate::sched::HoldBy;
-use crate::{Config, Error, Feedback, Permit, TaskBuilder, Totals};
+use crate::{Config, Error, Permit, Pool};
 
 pub struct Admission {
-    member: Arc<PoolMember>,
+    pub member: Arc<PoolMember>,
+    sharing: Option<Sharing>,
     /// How long the upstream may be silent.
     pub timeout: Duration,
     patience: Mutex<Patience>,
@@ -34,34 +33,33 @@ pub struct Admission {
     exiting: CancellationToken,
 }
 
-/// Where a request goes, what it asks for, and whose it is.
-#[derive(Clone, Copy)]
-pub struct Asked<'a> {
-    pub upstream: &'a Upstream,
-    pub target: Target,
-    pub key: Option<&'a str>,
-}
-
-/// Picks one of a pool's counters.
-type Counter = fn(&mut Totals) -> &mut u64;
-
 impl Admission {
     pub fn new(member: Arc<PoolMember>, exiting: CancellationToken) -> Self {
         let timeout = member.settings.config.timeout.unwrap_or(DEFAULT_TIMEOUT);
-        Self { member, timeout, patience: Mutex::default(), exiting }
+        let sharing = Sharing::new(&member);
+        Self { member, sharing, timeout, patience: Mutex::default(), exiting }
     }
 
     pub fn pool_name(&self) -> &str {
         self.member.pool.name()
     }
 
+    pub fn state(&self) -> &GateState {
+        &self.member.resources.lasting.gate
+    }
+
+    /// The pool that the gate's breaker limits.
+    fn guarded(&self) -> &Pool {
+        self.sharing.as_ref().map_or(&self.member.pool, |sharing| &sharing.line)
+    }
+
     pub fn has_waiters(&self) -> bool {
-        let stats = self.member.pool.stats();
-        stats.queued + stats.blocked > 0
+        let (stats, (queued, blocked)) = (self.member.pool.stats(), self.state().waiting_aside());
+        stats.queued + stats.blocked + queued + blocked > 0
     }
 
     fn count(&self, counter: Counter) {
-        *counter(&mut self.member.resources.lasting.requests.lock()) += 1;
+        *counter(&mut self.state().requests.lock()) += 1;
     }
 
     /// Waits for a worker. It gives `None` if `hung_up` ends first.
@@ -72,58 +70,78 @@ impl Admission {
         alarm: &mut Alarm,
         hung_up: impl Future<Output = ()>,
     ) -> Result<Option<Slot<'_>>, Refusal> {
-        let mut task = self.member.pool.task();
-        task = key.map_or(task, |key| task.named_key(key));
-        task = class.map_or(task, |class| task.class(class));
-        let refusal = match self.obstacle(&self.member.settings.config, key) {
-            None => return self.wait(task, key, alarm, hung_up).await,
-            Some(refusal) => refusal,
+        let (config, claim) = (&self.member.settings.config, Claim { key, class });
+        let refuse = |refusal| {
+            self.count(|totals| &mut totals.rejected.held);
+            refusal
         };
-        // A held pool lets one call through now and then, and only that can end its hold.
-        if upstream.suspects.lock().is_spared(target) {
-            self.member.resources.lasting.breaker.probe_now();
+        if let Some(refusal) = self.standstill(config) {
+            return Err(refuse(refusal));
         }
-        if let Ok(permit) = task.try_acquire() {
-            self.count(|totals| &mut totals.accepted);
-            return Ok(Some(Slot::new(self, permit, None)));
+        let mut probe = None;
+        if let Some(refusal) = self.hold(config, key) {
+            // A held gate lets one call through now and then, and only that can end its hold.
+            if upstream.suspects.lock().is_spared(target) {
+                self.state().breaker.probe_now();
+            }
+            probe = Some(claim.on(self.guarded()).try_acquire().map_err(|_| refuse(refusal))?);
         }
-        self.count(|totals| &mut totals.rejected.held);
-        Err(refusal)
+        self.wait(claim, probe, alarm, hung_up).await
     }
 
-    /// Why it is no use to wait, if so.
-    fn obstacle(&self, config: &Config, key: Option<&str>) -> Option<Refusal> {
-        let (name, resources) = (self.pool_name(), &self.member.resources);
-        if resources.lasting.is_stopped() {
-            return Some(stopping());
-        }
+    /// Why the pool starts nothing, if so.
+    fn standstill(&self, config: &Config) -> Option<Refusal> {
+        let resources = &self.member.resources;
         // What keeps a handler from starting is for the log and the status, since it names files.
-        let (reason, left) = match resources.lasting.breaker.hold() {
-            _ if config.workers == 0 || config.paused => ("it is paused".into(), Duration::ZERO),
-            _ if resources.handler.get().is_none() => ("it has not started".into(), Duration::ZERO),
-            Some(hold) => hold,
-            None => return self.key_hold(key.filter(|_| config.hold_by == HoldBy::Key)?),
+        let reason = match resources.handler.get() {
+            _ if resources.lasting.is_stopped() => return Some(stopping()),
+            _ if config.is_paused() => "it is paused",
+            None => "it has not started",
+            Some(_) => return None,
         };
-        Some(Refusal::held(format!("pool {name} is held: {reason}"), left))
+        Some(self.held(reason, Duration::ZERO))
     }
 
-    fn key_hold(&self, key: &str) -> Option<Refusal> {
-        let reason = self.member.resources.lasting.breaker.key_hold_reason(key)?;
-        let left = self.member.pool.key_stats(key).held_for.filter(|left| !left.is_zero())?;
+    /// Why only a probe may go to the upstream, if so.
+    fn hold(&self, config: &Config, key: Option<&str>) -> Option<Refusal> {
+        let breaker = &self.state().breaker;
+        if let Some((reason, left)) = breaker.hold() {
+            return Some(self.held(&reason, left));
+        }
+        let key = key.filter(|_| config.hold_by == HoldBy::Key)?;
+        let (reason, left) = breaker.key_hold(self.guarded(), key)?;
         Some(Refusal::held(format!("key {key:?} is held: {reason}"), left))
     }
 
+    fn held(&self, reason: &str, left: Duration) -> Refusal {
+        Refusal::held(format!("pool {} is held: {reason}", self.pool_name()), left)
+    }
+
+    /// `probe` is a worker of the [guarded](Self::guarded) pool.
     async fn wait(
         &self,
-        task: TaskBuilder<'_>,
-        key: Option<&str>,
+        claim: Claim<'_>,
+        probe: Option<Permit>,
         alarm: &mut Alarm,
         hung_up: impl Future<Output = ()>,
     ) -> Result<Option<Slot<'_>>, Refusal> {
+        let is_probe = probe.is_some();
         let is_accepted = AtomicBool::new(false);
         let accept = || {
             if !is_accepted.swap(true, Relaxed) {
                 self.count(|totals| &mut totals.accepted);
+            }
+        };
+        let acquire = async {
+            match (&self.sharing, probe) {
+                (Some(sharing), probe) => {
+                    let (turn, permit) = Box::pin(sharing.acquire(claim, probe, accept)).await?;
+                    Ok((Some(turn), permit))
+                }
+                (None, Some(probe)) => Ok((None, probe)),
+                (None, None) => {
+                    Ok((None, claim.on(&self.member.pool).acquire_noting(accept).await?))
+                }
             }
         };
         let mut hung_up = pin!(hung_up);
@@ -133,15 +151,16 @@ impl Admission {
             tokio::select! {
                 biased;
                 () = &mut hung_up => Unserved::HungUp,
-                unserved = self.lose_patience(key, since, alarm) => unserved,
+                unserved = self.lose_patience(claim.key, is_probe, since, alarm) => unserved,
             }
         };
         let error = tokio::select! {
             biased;
-            acquired = task.acquire_noting(accept) => match acquired {
-                Ok(permit) => {
+            acquired = acquire => match acquired {
+                Ok(worker) => {
+                    accept();
                     // The worker may have come just as the client left.
-                    let slot = Slot::new(self, permit, since);
+                    let slot = Slot::new(&self.member, self.guarded(), worker, since);
                     return Ok((since.is_none() || hung_up.now_or_never().is_none()).then_some(slot));
                 }
                 Err(error) => Unserved::Refused(error),
@@ -159,6 +178,7 @@ impl Admission {
     async fn lose_patience(
         &self,
         key: Option<&str>,
+        is_probe: bool,
         since: Instant,
         alarm: &mut Alarm,
     ) -> Unserved {
@@ -170,7 +190,8 @@ impl Admission {
                 return Unserved::Held(stopping());
             }
             let (config, now) = (self.member.pool.config(), Instant::now());
-            if let Some(refusal) = self.obstacle(&config, key) {
+            let hold = || self.hold(&config, key).filter(|_| !is_probe);
+            if let Some(refusal) = self.standstill(&config).or_else(hold) {
                 return Unserved::Held(refusal);
             }
             next = now + CHECK;
@@ -181,7 +202,26 @@ impl Admission {
                     patience.ran_out(now);
                     return Unserved::Refused(Error::Expired);
                 }
+            } else if self.sharing.is_some() && config.queue_timeout <= Some(now - since) {
+                // Such a request may wait in several places, and no pool sees all of that time.
+                return Unserved::Refused(Error::Expired);
             }
+        }
+    }
+
+    /// Takes in whether the client is there for its reply, which is asked only after a real wait.
+    pub fn note_client(&self, waited: Duration, has_left: impl FnOnce() -> bool) {
+        if waited < patience::SHORTEST || self.member.settings.config.queue_timeout.is_some() {
+            return;
+        }
+        let cut = self.patience.lock().replied(waited, has_left(), Instant::now());
+        let pool = self.pool_name();
+        if let Some(limit) = cut.filter(|_| flood::admits(pool, "shortened waits")) {
+            tracing::warn!(
+                pool,
+                "{pool}: clients hang up before their replies, so while the overload lasts a \
+                 request waits no more than {limit:.0?}"
+            );
         }
     }
 
@@ -233,110 +273,4 @@ enum Unserved {
     HungUp,
     Held(Refusal),
     Refused(Error),
-}
-
-/// A request's worker. Dropping it counts the request, as cancelled unless something else is known.
-pub struct Slot<'a> {
-    admission: &'a Admission,
-    permit: Permit,
-    pub began: Instant,
-    waited: Duration,
-    ending: Counter,
-}
-
-impl<'a> Slot<'a> {
-    fn new(admission: &'a Admission, permit: Permit, waiting_since: Option<Instant>) -> Self {
-        let (permit, began) = (permit.set_aside(), Instant::now());
-        let waited = waiting_since.map_or(Duration::ZERO, |since| began - since);
-        Self { admission, permit, began, waited, ending: |totals| &mut totals.cancelled }
-    }
-
-    /// Tells an adaptive pool how long the upstream took, which is without the waits for the client.
-    /// It does nothing once the pool has been told of a failure.
-    pub fn note_pace(&self, client_time: Duration) {
-        self.permit.report_without(Feedback::Answered, client_time);
-    }
-
-    /// Takes in whether the client is there for its reply, which is asked only after a real wait.
-    pub fn note_client(&self, has_left: impl FnOnce() -> bool) {
-        let Admission { member, patience, .. } = self.admission;
-        if self.waited < patience::SHORTEST || member.settings.config.queue_timeout.is_some() {
-            return;
-        }
-        let cut = patience.lock().replied(self.waited, has_left(), Instant::now());
-        let pool = member.pool.name();
-        if let Some(limit) = cut.filter(|_| flood::admits(pool, "shortened waits")) {
-            tracing::warn!(
-                pool,
-                "{pool}: clients hang up before their replies, so while the overload lasts a \
-                 request waits no more than {limit:.0?}"
-            );
-        }
-    }
-
-    /// Takes in the head of a reply, which is `trouble` or else shows the upstream at work.
-    pub fn answered(
-        &mut self,
-        Asked { upstream, target, key }: Asked<'_>,
-        status: StatusCode,
-        trouble: Option<Outcome>,
-    ) {
-        let Some(outcome) = trouble else {
-            upstream.suspects.lock().served(target);
-            self.ending = |totals| &mut totals.succeeded;
-            self.permit.succeed();
-            return self.settle(upstream, key, target.path, &Outcome::Succeeded);
-        };
-        // The request asked for what this upstream never does, whatever its health.
-        if status == StatusCode::NOT_IMPLEMENTED {
-            return self.fail();
-        }
-        // One broken path is like one task that is tried again and again, and no sign of an outage.
-        let suspect = upstream.suspects.lock().failed(target);
-        let is_own = suspect != Suspect::Upstream && status.is_server_error();
-        // Any other 5xx may mean that a heavy path is the first to suffer from overload.
-        if suspect != Suspect::PathAgain || status != StatusCode::INTERNAL_SERVER_ERROR {
-            self.report(&outcome, key);
-        }
-        self.fail();
-        self.settle(upstream, key, if is_own { target.path } else { fastrand::u64(..) }, &outcome);
-    }
-
-    /// Takes in a failure that says something of the upstream's health.
-    pub fn broke(&mut self, Asked { upstream, target, key }: Asked<'_>, outcome: &Outcome) {
-        upstream.suspects.lock().failed(target);
-        self.report(outcome, key);
-        self.fail();
-        self.settle(upstream, key, fastrand::u64(..), outcome);
-    }
-
-    fn report(&self, outcome: &Outcome, key: Option<&str>) {
-        let PoolMember { pool, resources, .. } = &*self.admission.member;
-        self.permit.report(resources.lasting.breaker.feedback(&pool.config(), key, outcome));
-    }
-
-    /// Makes it count as failed, whoever is to blame.
-    pub fn fail(&mut self) {
-        self.ending = |totals| &mut totals.failed;
-        self.permit.fail();
-        // Whatever the upstream is to blame for has been reported already.
-        self.permit.report(Feedback::Unrelated);
-    }
-
-    fn settle(&self, upstream: &Upstream, key: Option<&str>, id: u64, outcome: &Outcome) {
-        let PoolMember { pool, resources, .. } = &*self.admission.member;
-        // A probe costs only a request that would have been refused, so it may come as often as
-        // that of a task with retries.
-        let sent =
-            Sent { id: &id.to_ne_bytes(), key, repeatable: true, health: upstream.health.as_ref() };
-        resources.lasting.breaker.settle(pool, sent, outcome, self.began.into_std());
-    }
-}
-
-impl Drop for Slot<'_> {
-    fn drop(&mut self) {
-        // Only the first report counts, so this is for a request that ended with none.
-        self.permit.report(Feedback::Unrelated);
-        self.admission.count(self.ending);
-    }
 }

@@ -11,6 +11,7 @@ use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, Ready};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::http1::{Input, Output};
+use crate::daemon::handler::http::unacknowledged;
 
 /// tokio takes the end of the input for urgent data, and reports it although bytes before it are
 /// unread. Urgent data itself is never reported, since the socket was not registered for it.
@@ -39,12 +40,14 @@ pub struct Client<S> {
     /// Whether it has the first byte of its next reply already.
     is_ahead: bool,
     resets: bool,
+    /// The bytes that the kernel had yet to deliver, when that was last asked.
+    in_kernel: usize,
 }
 
 impl<S: Stream> Client<S> {
     pub fn new(stream: S) -> Self {
         let (input, output) = Default::default();
-        Self { stream, input, output, is_ahead: false, resets: false }
+        Self { stream, input, output, is_ahead: false, resets: false, in_kernel: 0 }
     }
 
     /// Chooses whether a close is a reset. Where only the close ends a reply, nothing else can tell
@@ -84,6 +87,13 @@ impl<S: Stream> Client<S> {
 
     pub fn has_failed(&self) -> bool {
         self.stream.ready(Interest::ERROR).now_or_never().is_some()
+    }
+
+    /// The bytes that the kernel has delivered since the last call, at least. It takes no more from
+    /// the gate until a third of its buffer is free, which can take a steady reader a minute.
+    pub fn newly_received(&mut self) -> usize {
+        let left = unacknowledged(&self.stream);
+        std::mem::replace(&mut self.in_kernel, left).saturating_sub(left)
     }
 
     /// Writes all of the output, and adds the bytes that went to `moved`.

@@ -51,8 +51,10 @@ pub struct Clock {
     client_limit: Duration,
     /// How long the client has kept the gate waiting, less what it has earned.
     pub client_debt: Duration,
-    /// The same, with nothing taken off.
-    client_time: Duration,
+    /// The time that says nothing of the upstream's speed.
+    idle_time: Duration,
+    /// Whether all time is such from now on, as within an event stream.
+    is_endless: bool,
     awaited: Party,
     last_note: Instant,
     last_progress: Instant,
@@ -65,7 +67,8 @@ impl Clock {
             upstream_limit,
             client_limit,
             client_debt: Duration::ZERO,
-            client_time: Duration::ZERO,
+            idle_time: Duration::ZERO,
+            is_endless: false,
             awaited: Party::Upstream,
             last_note: now,
             last_progress: now,
@@ -73,12 +76,20 @@ impl Clock {
         }
     }
 
-    /// How long the client has kept the gate waiting, the present wait included.
-    pub fn client_time(&self, now: impl FnOnce() -> Instant) -> Duration {
-        match self.awaited {
-            Party::Client => self.client_time + (now() - self.last_note),
-            Party::Upstream => self.client_time,
-        }
+    /// Whether the request is not waiting for the upstream to do its work.
+    pub fn is_idle(&self) -> bool {
+        self.is_endless || self.awaited == Party::Client
+    }
+
+    /// How long it has been [idle](Self::is_idle) in all, the present wait included.
+    pub fn idle_time(&self, now: impl FnOnce() -> Instant) -> Duration {
+        self.idle_time + if self.is_idle() { now() - self.last_note } else { Duration::ZERO }
+    }
+
+    /// Takes in the head of a reply that may never end, and may be silent for `limit`.
+    pub fn begin_endless(&mut self, limit: Duration, now: Instant) {
+        self.note(0, self.awaited, now);
+        (self.is_endless, self.upstream_limit) = (true, self.upstream_limit.max(limit));
     }
 
     /// Takes in the bytes that have `moved` since the last call, and who is awaited now. It gives
@@ -86,8 +97,8 @@ impl Clock {
     pub fn note(&mut self, moved: usize, awaited: Party, now: Instant) -> Option<Instant> {
         if self.awaited == Party::Client {
             self.client_debt += now - self.last_note;
-            self.client_time += now - self.last_note;
         }
+        self.idle_time = self.idle_time(|| now);
         if moved > 0 || awaited != self.awaited {
             let earned = EARNED_BY_BYTE.saturating_mul(moved.try_into().unwrap_or(u32::MAX));
             self.client_debt = self.client_debt.saturating_sub(earned);

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use hyper::StatusCode;
 use tokio::time::Instant;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::client::{Client, Stream};
 use super::clock::{Alarm, CHECK, Clock, Party};
@@ -21,7 +22,7 @@ use super::upstream::Link;
 /// How long an event stream or an upgraded connection may be silent, unless `timeout` is longer.
 const QUIET_STREAM: Duration = Duration::from_secs(3600);
 
-/// How long a stalled upload keeps its worker from requests that wait for one.
+/// How long a client that has stopped sending or reading keeps its worker from those that wait.
 const STALL_IN_THE_WAY: Duration = Duration::from_secs(5);
 
 /// Why an exchange ended before its reply did.
@@ -65,6 +66,8 @@ pub struct Exchange<'a, S> {
     next_check: Instant,
     /// The bytes that have gone to either side since the clock was last told.
     moved: usize,
+    /// Counts it among the gate's idle requests, if it was one at the last check.
+    _idle: Option<TaskTrackerToken>,
 }
 
 /// A request on its way to the upstream.
@@ -105,6 +108,7 @@ impl<'a, S: Stream> Exchange<'a, S> {
             clock: Clock::new(route.admission.timeout, gate.client_timeout, now),
             next_check: now + CHECK,
             moved: 0,
+            _idle: None,
         }
     }
 
@@ -158,9 +162,9 @@ impl<'a, S: Stream> Exchange<'a, S> {
         self.client
     }
 
-    /// How long the gate has waited for the client.
-    pub fn client_time(&self) -> Duration {
-        self.clock.client_time(Instant::now)
+    /// How long the gate has waited for the client, or has passed on an endless reply.
+    pub fn idle_time(&self) -> Duration {
+        self.clock.idle_time(Instant::now)
     }
 
     /// Whether the client has kept the upstream waiting for long enough to explain a failure.
@@ -244,8 +248,8 @@ impl<'a, S: Stream> Exchange<'a, S> {
         if response.is_upgrade() {
             (outgoing.body, self.upload) = (Body::new(Framing::UntilClose, false), Upload::Writing);
         }
-        if response.is_upgrade() || response.is_event_stream {
-            self.clock.upstream_limit = self.clock.upstream_limit.max(QUIET_STREAM);
+        if response.is_endless() {
+            self.clock.begin_endless(QUIET_STREAM, Instant::now());
         }
         let is_stream = !matches!(response.framing, Framing::Length(_));
         self.is_half_closed = is_stream && client.has_ended_input();
@@ -289,6 +293,9 @@ impl<'a, S: Stream> Exchange<'a, S> {
     fn poll_time(&mut self, cx: &mut Context<'_>) -> Poll<Break> {
         loop {
             let (now, awaited) = (Instant::now(), self.awaited());
+            if now >= self.next_check && !self.client.output.is_written() {
+                self.moved += self.client.newly_received();
+            }
             let Some(deadline) = self.clock.note(std::mem::take(&mut self.moved), awaited, now)
             else {
                 return Poll::Ready(match awaited {
@@ -298,6 +305,8 @@ impl<'a, S: Stream> Exchange<'a, S> {
             };
             if now >= self.next_check {
                 self.next_check = now + CHECK;
+                self._idle =
+                    self.clock.is_idle().then(|| self.route.admission.state().idle.token());
                 if let Some(cause) = self.check_client(awaited) {
                     return Poll::Ready(cause);
                 }
@@ -307,14 +316,11 @@ impl<'a, S: Stream> Exchange<'a, S> {
     }
 
     fn check_client(&self, awaited: Party) -> Option<Break> {
+        let is_stalled = awaited == Party::Client && self.clock.client_debt >= STALL_IN_THE_WAY;
         match &self.reply {
-            None => {
-                let is_stalled = self.clock.client_debt >= STALL_IN_THE_WAY;
-                (awaited == Party::Client && is_stalled && self.route.admission.has_waiters())
-                    .then_some(Break::ClientSlow)
-            }
+            _ if is_stalled && self.route.admission.has_waiters() => Some(Break::ClientSlow),
             // The upstream is at work on the rest, so the worker is kept until that comes.
-            Some((Response { framing: Framing::Length(_), .. }, _)) => None,
+            None | Some((Response { framing: Framing::Length(_), .. }, _)) => None,
             // A stream may never end, and closing its connection is how the upstream is told.
             Some(_) => {
                 let has_closed = !self.is_half_closed && self.client.has_ended_input();

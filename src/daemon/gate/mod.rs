@@ -18,6 +18,8 @@ mod response;
 mod route;
 mod server;
 mod session;
+mod sharing;
+mod slot;
 mod suspects;
 mod upstream;
 

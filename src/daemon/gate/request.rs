@@ -86,8 +86,9 @@ pub fn translate(
     let (method, version) = (head.method.unwrap_or_default(), head.version.unwrap_or_default());
     let (fields, upstream) = (&*head.headers, &*route.upstream);
     let hop = Hop::read(fields, version)?;
-    let hosts = fields.iter().filter(|field| field.name.eq_ignore_ascii_case("host")).count();
-    if hosts > 1 || hosts < usize::from(version) {
+    let mut hosts = fields.iter().filter(|field| field.name.eq_ignore_ascii_case("host"));
+    let host = hosts.next().map(|field| field.value);
+    if hosts.next().is_some() || host.is_none() && version > 0 {
         return Err(Malformed("it must have exactly one Host").into());
     }
     // The one would open a way to any host, and the other would echo the gate's `headers`.
@@ -133,6 +134,7 @@ pub fn translate(
                 }
             }
             _ if upstream.lent.iter().any(|lent| is_same_name(lent, name)) => {}
+            Field::Destination => write_destination(value, host, upstream, output)?,
             _ => {
                 request.expects_continue |= kind == Field::Expect;
                 output.field(name, value);
@@ -193,6 +195,36 @@ fn write_request_line<'a>(
     output.put(&line.map(str::as_bytes));
     output.put(&[&upstream.own_fields]);
     Ok(path)
+}
+
+/// A destination names a resource as a request's path does, so it gets the same treatment.
+fn write_destination(
+    address: &[u8],
+    host: Option<&[u8]>,
+    upstream: &Upstream,
+    output: &mut Output,
+) -> Result<(), Malformed> {
+    let at_gate = |scheme: &[u8]| {
+        let own = [scheme, host?].concat();
+        let (origin, path) = address.split_at_checked(own.len())?;
+        (origin.eq_ignore_ascii_case(&own) && path.starts_with(b"/")).then_some(path)
+    };
+    let (origin, base, rest) = match at_gate(b"http://").or_else(|| at_gate(b"https://")) {
+        Some(path) => (&*upstream.origin, &*upstream.base, path),
+        None if address.starts_with(b"/") && !address.starts_with(b"//") => {
+            ("", &*upstream.base, address)
+        }
+        // A bare name stays in the request's folder, and any other address could lead anywhere.
+        None if upstream.base.is_empty() || !address.iter().any(|it| b"/\\:%".contains(it)) => {
+            ("", "", address)
+        }
+        None => return Err(Malformed("its Destination is no path or address of this gate")),
+    };
+    if !upstream.base.is_empty() && may_climb(rest) {
+        return Err(Malformed("its Destination could lead out of the upstream's path"));
+    }
+    output.put(&[b"Destination: ", origin.as_bytes(), base.as_bytes(), rest, b"\r\n"]);
+    Ok(())
 }
 
 /// Ends the head with the fields of the gate's own connection to the upstream.

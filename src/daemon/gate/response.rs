@@ -29,6 +29,11 @@ impl Response {
         self.status == StatusCode::SWITCHING_PROTOCOLS
     }
 
+    /// Whether it may last for as long as its client likes.
+    pub fn is_endless(&self) -> bool {
+        self.is_upgrade() || self.is_event_stream
+    }
+
     /// Whether another head follows.
     pub fn is_interim(&self) -> bool {
         self.status.is_informational() && !self.is_upgrade()

@@ -30,4 +30,8 @@ impl Route {
             class_header: settings.class_header.clone(),
         }
     }
+
+    pub fn member(&self) -> Arc<PoolMember> {
+        self.admission.member.clone()
+    }
 }

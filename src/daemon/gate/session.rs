@@ -8,7 +8,6 @@ use tokio::io::AsyncWriteExt;
 use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
-use super::admission::{Asked, Slot};
 use super::client::{Client, Stream};
 use super::clock::{Alarm, Clock, Party};
 use super::exchange::{Break, Exchange, Outgoing};
@@ -18,6 +17,7 @@ use super::refusal::{Cause, Refusal, write_date};
 use super::request::{self, Labels, Request};
 use super::route::Route;
 use super::server::Gate;
+use super::slot::{Asked, Slot};
 use crate::daemon::api::{self, Transport, Turn};
 use crate::daemon::handler::http::trouble;
 use crate::daemon::handler::{Outcome, timed_out_after};
@@ -218,30 +218,36 @@ impl<'a, S: Stream> Session<'a, S> {
             let blames_upstream = !exchange.was_client_slow();
             let response = match head {
                 Ok(response) => response,
-                // A server may close an idle connection at any time. The request goes to another
-                // only if TCP shows that it never arrived.
-                Err(Break::NoReply)
-                    if connection.reused
+                Err(cause) => {
+                    let idle = { exchange }.idle_time();
+                    // A server may close an idle connection at any time. The request goes to
+                    // another only if TCP shows that it never arrived.
+                    if matches!(cause, Break::NoReply)
+                        && connection.reused
                         && Box::pin(connection.socket.left_unread(false)).await
-                        && outgoing.output.rewind() =>
-                {
-                    continue;
+                        && outgoing.output.rewind()
+                    {
+                        continue;
+                    }
+                    slot.discount(idle);
+                    return Err(explain(cause, slot, asked, blames_upstream));
                 }
-                Err(cause) => return Err(explain(cause, slot, asked, blames_upstream)),
             };
-            slot.note_client(|| exchange.client().seems_gone());
+            route.admission.note_client(slot.waited, || exchange.client().seems_gone());
             match trouble(response.status, response.retry_after, upstream.max_hold) {
                 Some(_) if !blames_upstream => slot.fail(),
                 trouble => slot.answered(asked, response.status, trouble),
             }
-            // These may never end. Any other upstream may send a head first, and do its work after.
-            if response.is_event_stream || response.is_upgrade() {
-                slot.note_pace(exchange.client_time());
+            // Any other upstream may send a head first, and do its work after.
+            if response.is_endless() {
+                slot.note_pace(exchange.idle_time());
             }
             let ended = exchange.body().await;
+            let idle = { exchange }.idle_time();
             if ended.is_ok() {
-                slot.note_pace(exchange.client_time());
+                slot.note_pace(idle);
             }
+            slot.discount(idle);
             match ended {
                 Ok(true) => upstream.connections.keep(connection).await,
                 Ok(false) => {}

@@ -22,7 +22,7 @@ pub struct Upstream {
     /// The path that every request is below, with no slash at its end.
     pub base: String,
     /// The scheme, and the host and port by which the upstream is called.
-    origin: String,
+    pub origin: String,
     /// The port that goes without saying, with its colon.
     default_port: &'static str,
     /// The lines of `Host` and of the gate's `headers`.

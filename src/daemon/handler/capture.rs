@@ -1,12 +1,14 @@
 //! Output kept within a limit, and the pipes that it comes from.
 
+use std::collections::VecDeque;
 use std::io;
 use std::os::fd::OwnedFd;
 
 use tokio::io::AsyncReadExt;
 use tokio::net::unix::pipe::Receiver;
 
-use crate::daemon::live::{Stream, Writer};
+use crate::daemon::live::{Stream, TAIL, Writer};
+use crate::daemon::task::OutputEnd;
 
 /// The bytes kept of a task's stderr.
 pub const MAX_STDERR: usize = 64 * 1024;
@@ -69,19 +71,23 @@ pub fn read_pending(pipe: &Receiver, bytes: &mut Vec<u8>) {
     }
 }
 
-/// Reads a command's pipe for as long as anyone writes to it. It keeps the start of stdout or the
-/// end of stderr, and passes all of it to the task's live log.
+/// Reads a command's pipe for as long as anyone writes to it. It keeps the start and the end of
+/// stdout, or the end of stderr, and passes all of it to the task's live log.
 pub struct Tap<'a> {
     pipe: Option<Receiver>,
     stream: Stream,
     kept: Captured,
+    /// The last bytes of stdout, once that has passed the limit, and how many it has had in all.
+    end: VecDeque<u8>,
+    length: u64,
     limit: usize,
     log: &'a Writer,
 }
 
 impl<'a> Tap<'a> {
     pub fn new(pipe: Receiver, stream: Stream, limit: usize, log: &'a Writer) -> Self {
-        Self { pipe: Some(pipe), stream, kept: Captured::default(), limit, log }
+        let (kept, end, length) = Default::default();
+        Self { pipe: Some(pipe), stream, kept, end, length, limit, log }
     }
 
     /// Never returns: the end of a pipe says nothing about the end of a task.
@@ -98,22 +104,35 @@ impl<'a> Tap<'a> {
     }
 
     /// Takes what has been written so far, without waiting for whoever still holds the pipe.
-    pub fn finish(mut self) -> Captured {
+    pub fn finish(mut self) -> (Captured, Option<Box<OutputEnd>>) {
         if let Some(pipe) = &self.pipe {
             let known = self.kept.bytes.len();
             read_pending(pipe, &mut self.kept.bytes);
             self.take_in(known);
         }
         self.kept.bytes.shrink_to_fit();
-        self.kept
+        let end = (!self.end.is_empty()).then(|| {
+            let skipped = self.length - self.end.len() as u64;
+            let text = String::from_utf8_lossy(self.end.make_contiguous()).into();
+            Box::new(OutputEnd { skipped, text })
+        });
+        (self.kept, end)
     }
 
     /// Deals with what has been read after the first `known` bytes.
     fn take_in(&mut self, known: usize) {
         self.log.write(self.stream, &self.kept.bytes[known..]);
-        match self.stream {
-            Stream::Stdout => self.kept.keep_first(self.limit),
-            Stream::Stderr => self.kept.keep_last(self.limit),
+        if self.stream == Stream::Stderr {
+            return self.kept.keep_last(self.limit);
         }
+        let Captured { bytes, cut } = &self.kept;
+        self.length += (bytes.len() - known) as u64;
+        if bytes.len() > self.limit {
+            let new = &bytes[bytes.len().saturating_sub(TAIL).max(if *cut { known } else { 0 })..];
+            self.end.drain(..(self.end.len() + new.len()).saturating_sub(TAIL));
+            self.end.reserve_exact(TAIL - self.end.len());
+            self.end.extend(new);
+        }
+        self.kept.keep_first(self.limit);
     }
 }

@@ -85,9 +85,9 @@ impl Command {
             never = stdout.pump() => match never {},
             never = stderr.pump() => match never {},
         };
-        let (output, stderr) = (stdout.finish(), stderr.finish());
+        let ((output, output_end), (stderr, _)) = (stdout.finish(), stderr.finish());
         let outcome = ended.map_or_else(|stop| stop, |status| self.judge(status, &stderr.bytes));
-        Reply { output, stderr, ..outcome.into() }
+        Reply { output, output_end, stderr, ..outcome.into() }
     }
 
     fn judge(&self, status: ExitStatus, stderr: &[u8]) -> Outcome {

@@ -7,7 +7,7 @@ use bytes::Bytes;
 use rustix::io::Errno;
 
 use super::capture::Captured;
-use crate::daemon::task::Options;
+use crate::daemon::task::{Options, OutputEnd};
 use crate::sched::HoldBy;
 use crate::{Config, Feedback};
 
@@ -28,6 +28,8 @@ pub struct Reply {
     pub outcome: Outcome,
     /// The first `max_output` bytes.
     pub output: Captured,
+    /// The last 64 KiB of a command's output, if that was longer.
+    pub output_end: Option<Box<OutputEnd>>,
     /// The last 64 KiB.
     pub stderr: Captured,
     /// When the attempt began.
@@ -138,6 +140,6 @@ impl Outcome {
 impl From<Outcome> for Reply {
     fn from(outcome: Outcome) -> Self {
         let (output, stderr) = Default::default();
-        Self { outcome, output, stderr, began: Instant::now() }
+        Self { outcome, output, output_end: None, stderr, began: Instant::now() }
     }
 }

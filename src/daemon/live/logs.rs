@@ -242,9 +242,9 @@ fn unfinished_character(bytes: &[u8]) -> usize {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
+    use crate::daemon::seeded::seeded;
 
     fn read(watch: &Watch, cursor: &mut Option<Cursor>) -> Vec<Chunk> {
         let look = || watch.look(*cursor).inspect(|piece| *cursor = Some(piece.next));
@@ -252,11 +252,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(seeded())]
 
         #[test]
         fn a_reader_gets_the_text_whole_however_writes_and_looks_fall(

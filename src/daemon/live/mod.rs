@@ -6,7 +6,7 @@ mod progress;
 
 pub use logs::{Chunk, Cursor, Logs, Piece, Stream, TAIL, Watch, Writer};
 pub use parents::{Parent, Parents};
-pub use progress::Reports;
+pub use progress::{Progress, Reports};
 
 #[derive(Default)]
 pub struct Live {

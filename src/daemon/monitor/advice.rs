@@ -1,5 +1,6 @@
 //! What to do about a pool: first about any trouble, and only then about its size.
 
+use super::sample::Resize;
 use super::slowdown::Slowdown;
 use super::trend::Pace;
 use crate::daemon::handler::Downstream;
@@ -23,6 +24,7 @@ pub struct Findings {
     pub freeze: Option<f64>,
     /// The paces before and after a grow that did not help.
     pub futile_grow: Option<(Pace, Pace)>,
+    pub resize: Option<Resize>,
     pub downstream: Downstream,
     pub adaptive: Option<AdaptiveStats>,
 }
@@ -62,7 +64,8 @@ pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> 
         && pool.limited_by.as_ref().is_none_or(|by| by.owner == ADAPTIVE_OWNER)
         && recent.timed_out_per_second == 0.0
         && recent.failed_per_second <= recent.ended_per_second / 2.0;
-    advice.extend(sizing(pool, config, findings, may_grow));
+    let sizing = sizing(pool, config, findings, may_grow).into_iter();
+    advice.extend(sizing.map(|line| line.replace("task", pool.noun())));
     advice
 }
 
@@ -75,7 +78,11 @@ fn paused(pool: &Pool, config: &Config) -> Vec<String> {
         // Neither can be changed until the pool is in the file again.
         _ if pool.removed => None,
         0 => Some("workers is 0, so the pool is paused".into()),
-        _ => Some(format!("paused, so no task starts until `hotpool resume {}`", pool.name)),
+        _ => Some(format!(
+            "paused, so no {} starts until `hotpool resume {}`",
+            pool.noun(),
+            pool.name
+        )),
     };
     let expiry = config.queue_timeout.map(|most| {
         format!("queue_timeout still counts: tasks expire after {}", time(most.as_secs_f64()))
@@ -90,7 +97,7 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
     if downstream.held.is_some() {
         let meanwhile = match (is_only_gate(pool), &pool.gate) {
             (true, _) => "the gate answers 503",
-            (false, Some(_)) => "the backlog is kept, and the gate answers 503",
+            (false, Some(_)) => "the backlog is kept, and the gate goes on",
             (false, None) => "the backlog is kept",
         };
         advice.push(format!("{meanwhile}; put right what holds the pool, and it resumes"));
@@ -116,14 +123,15 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
             "url" => Some("timed out or lost its connection"),
             _ => (downstream.timeouts > 0).then_some("timed out"),
         };
+        let tasks = if pool.gate.is_some() { "tasks or requests" } else { "tasks" };
         advice.push(match unsure {
             _ if is_only_gate(pool) => format!("requests {failed}"),
             Some(how) => format!(
-                "tasks {failed}; any that {how} may have been acted on, \
+                "{tasks} {failed}; any that {how} may have been acted on, \
                  so check before `hotpool retry --failed {name}`, which would do it twice"
             ),
             None => format!(
-                "tasks {failed}; see why with `hotpool list --state failed` before \
+                "{tasks} {failed}; see why with `hotpool list --state failed` before \
                  `hotpool retry --failed {name}`"
             ),
         });
@@ -176,6 +184,10 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
     }));
     let pressed = *queued > 0 || pool.blocked > 0 || recent.rejected_per_second > 0.0;
     // Just after a change, the recent mean still holds the quicker tasks from before it.
+    let run = match findings.resize {
+        Some(Resize::Measured(since)) => Some(since.as_secs_f64()),
+        _ => run,
+    };
     let run = slowdown.map(|slow| slow.now).or(futile_grow.map(|(_, now)| now.run())).or(run);
     // A hold explains the backlog, and skews the times.
     let Some(run) = run.filter(|_| pressed && pool.hold.is_none()) else { return advice };
@@ -190,6 +202,9 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
         Some("hold") => Some("their key's hold"),
         limit => limit.or(config.per_key.map(|_| "per_key")),
     };
+    // A client that paces itself, as `submit --lines` does, shows only in a queue that stays full.
+    let is_paced = pool.when_full == "block" && *queued >= pool.queue;
+    let is_holding_submitters = pool.blocked > 0 || is_paced && recent.rejected_per_second == 0.0;
     if by_rate < by_workers {
         advice.push(format!("rate allows {}, so more workers would not help", rate(by_rate)));
     } else if let Some(limit) = key_limit.filter(|_| *running < pool.limit && *queued > 0) {
@@ -199,7 +214,7 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
         advice.extend(by_trials(found, pool, run, may_grow));
     } else if futile_grow.is_some() || !may_grow {
         // Little's law would ask for more of what is doing the harm.
-    } else if pool.blocked > 0 && running >= workers {
+    } else if is_holding_submitters && running >= workers {
         // Blocked submitters send only as fast as tasks end, so the demand cannot be seen.
         advice.push(format!(
             "at {} a task, {workers} workers serve {}, and submitters are waiting for more",
@@ -210,8 +225,10 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
         let (demand, run) = (rate(demand), time(sized_for));
         advice.push(format!("{demand} at {run} need {needed} workers; you have {workers}"));
     }
+    // More workers may slow each other, so the old run time would promise too much.
+    let is_known = findings.resize != Some(Resize::Unmeasured) || by_rate < by_workers;
     // A gate ends a wait long before its queue would.
-    if *queued > 0 && !is_only_gate(pool) {
+    if *queued > 0 && is_known && !is_only_gate(pool) {
         let wait = |tasks: usize| time(tasks as f64 / by_workers.min(by_rate));
         let full = format!("a full queue of {} means a wait of {}", pool.queue, wait(pool.queue));
         let now =
@@ -281,6 +298,17 @@ mod tests {
                 "a full queue of 400 means a wait of 10 s"
             ]
         );
+    }
+
+    #[test]
+    fn a_forecast_after_a_resize_waits_for_the_run_time_at_the_new_size() {
+        let after = |resize| {
+            let findings = Findings { run: Some(0.1), resize: Some(resize), ..Findings::default() };
+            advise(&overloaded(), &Config::new(4), &findings).concat()
+        };
+        assert!(!after(Resize::Unmeasured).contains("a wait of"));
+        let slower = std::time::Duration::from_millis(400);
+        assert!(after(Resize::Measured(slower)).contains("a wait of 40 s"));
     }
 
     #[test]

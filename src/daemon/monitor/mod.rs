@@ -135,13 +135,19 @@ impl Track {
         }
     }
 
-    fn log_refusals(&mut self, pool: &str, now: &Sample) {
+    fn log_refusals(&mut self, view: &PoolView, now: &Sample) {
         let ((logged, before), total) = (self.logged_refusals, now.stats.totals.rejected.total());
         if total > before && logged.is_none_or(|logged| now.at - logged >= LOG_INTERVAL) {
             let (more, queued) = (total - before, now.stats.queued);
+            let pool = view.pool.name();
+            let (refused, tasks) = match (view.handler, &view.gate) {
+                ("gate", _) => ("requests", ""),
+                (_, Some(_)) => ("submits or requests", ""),
+                (_, None) => ("submits", " tasks"),
+            };
             tracing::warn!(
                 pool,
-                "{pool}: submits refused: {more}, with {queued} tasks queued; `hotpool status` \
+                "{pool}: {refused} refused: {more}, with {queued}{tasks} queued; `hotpool status` \
                  says what to change"
             );
             self.logged_refusals = (Some(now.at), total);
@@ -150,7 +156,8 @@ impl Track {
 }
 
 fn sample_of(view: &PoolView) -> Sample {
-    Sample { at: Instant::now(), stats: view.stats(), timeouts: view.downstream.timeouts }
+    let (timeouts, idle) = (view.downstream.timeouts, view.idle_requests());
+    Sample { at: Instant::now(), stats: view.stats(), timeouts, idle }
 }
 
 impl Monitor {
@@ -186,7 +193,7 @@ impl Monitor {
         if let Some(track) = self.0.lock().get_mut(view.pool.name()) {
             track.log_slowdown(view, &now);
             track.log_limit(view.pool.name(), &now);
-            track.log_refusals(view.pool.name(), &now);
+            track.log_refusals(view, &now);
             track.add(now);
         }
     }
@@ -207,6 +214,7 @@ impl Monitor {
                 usual_run: track.baseline.usual(),
                 slowdown: track.baseline.slowdown(&track.samples, &now),
                 futile_grow: track.trend.futile_grow(),
+                resize: now.resize_within(&track.samples),
                 ..Findings::default()
             };
             (now.since(&track.samples[0]), findings)

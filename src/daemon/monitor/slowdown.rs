@@ -59,7 +59,7 @@ impl Baseline {
     /// How long attempts have been running with none ending.
     pub fn stuck_for(&self, last: &Sample, now: &Sample) -> Duration {
         let none_ended = now.stats.run.count() == last.stats.run.count();
-        match none_ended && last.stats.running.min(now.stats.running) > 0 {
+        match none_ended && last.at_work().min(now.at_work()) > 0 {
             true if now.freeze_since(last).is_some() => self.stuck_for,
             true => self.stuck_for + (now.at - last.at),
             false => Duration::ZERO,
@@ -112,9 +112,9 @@ impl Baseline {
 
         // Attempts that have not ended are in no mean, but workers that stay busy while few end
         // show how long they take at least.
-        let (mut busy, mut at_least) = (now.stats.running, self.stuck_for(last, now).as_secs_f64());
+        let (mut busy, mut at_least) = (now.at_work(), self.stuck_for(last, now).as_secs_f64());
         for sample in earlier.iter().rev() {
-            busy = busy.min(sample.stats.running);
+            busy = busy.min(sample.at_work());
             if busy == 0 {
                 break;
             }
@@ -145,7 +145,8 @@ mod tests {
     impl Watched {
         /// A pool that has run a 200 ms task on each worker each second, in step with the samples.
         fn healthy(running: usize) -> Self {
-            let first = Sample { at: Instant::now(), stats: Stats::default(), timeouts: 0 };
+            let first =
+                Sample { at: Instant::now(), stats: Stats::default(), timeouts: 0, idle: 0 };
             let mut pool = Self { baseline: Baseline::default(), samples: vec![first] };
             for _ in 0..60 {
                 assert_eq!(pool.after(1, running, &vec![200; running]), None);
@@ -158,7 +159,8 @@ mod tests {
             let last = self.samples.last().unwrap();
             let mut stats = Stats { running, ..last.stats.clone() };
             ended.iter().for_each(|millis| stats.run.record(millis * 1_000_000));
-            let now = Sample { at: last.at + Duration::from_secs(seconds), stats, timeouts: 0 };
+            let now =
+                Sample { at: last.at + Duration::from_secs(seconds), stats, timeouts: 0, idle: 0 };
             let earlier = &self.samples[self.samples.len().saturating_sub(10)..];
             let slowdown = self.baseline.slowdown(earlier, &now);
             self.baseline.observe(earlier, &now);

@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::TaskTracker;
 
+use super::handover::Handover;
 use super::listen::Listeners;
 use super::listener::{Accepted, Listener};
 use crate::config::{GateSettings, Listen, ServiceSettings, Settings, UrlSettings};
@@ -29,6 +30,7 @@ pub struct Gates {
     /// The accept loops and the connections, also those of gates that have left the file.
     tasks: TaskTracker,
     exiting: CancellationToken,
+    handover: Handover,
 }
 
 /// A gate that accepts connections. Dropping it lets those finish, and takes no more.
@@ -134,10 +136,16 @@ impl Gates {
             return;
         }
         let mut before = std::mem::take(&mut *open);
+        let left = before.iter().filter(|(name, _)| !plan.contains_key(*name));
+        let came = plan.keys().filter(|name| !before.contains_key(*name));
+        self.handover.note(
+            left.map(|(_, old)| old.gate.route.load().member()).collect(),
+            came.filter_map(|name| engine.member(name)).collect(),
+        );
         for (name, prepared) in plan {
             let Some(member) = engine.member(&name) else { continue };
             let address = prepared.listener.to_string();
-            if member.resources.lasting.gate.lock().replace(address.clone())
+            if member.resources.lasting.gate.address.lock().replace(address.clone())
                 != Some(address.clone())
             {
                 tracing::info!(pool = name, "{name}: the gate listens on {address}");

@@ -1,10 +1,12 @@
 //! The daemon's life as a process: start-up, signals, the service manager and the stop.
 
 mod gates;
+mod handover;
 mod listen;
 mod listener;
 mod logging;
 pub mod release;
+pub mod signals;
 pub mod socket;
 mod systemd;
 
@@ -24,6 +26,7 @@ use tracing::info;
 use self::gates::Gates;
 use self::listen::{Accepting, Listeners};
 use self::listener::PORT_PATIENCE;
+use self::signals::StopSignals;
 use self::systemd::Systemd;
 use super::access::{Access, owner_secret};
 use super::api::Api;
@@ -48,24 +51,12 @@ pub fn serve(config: &Path, json_logs: bool) -> anyhow::Result<()> {
     let result = runtime.block_on(async {
         // Before anything slow: unhandled, a SIGHUP would end the process.
         let hangup = signal(SignalKind::hangup())?;
-        let stop = StopSignals(signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+        let stop = StopSignals::new()?;
         run(config, json_logs, hangup, stop).await
     });
     runtime.shutdown_background();
     super::stderr::flush();
     result
-}
-
-/// SIGTERM and Ctrl-C.
-struct StopSignals(Signal, Signal);
-
-impl StopSignals {
-    async fn next(&mut self) {
-        tokio::select! {
-            _ = self.0.recv() => {}
-            _ = self.1.recv() => {}
-        }
-    }
 }
 
 async fn run(
@@ -179,7 +170,7 @@ impl Daemon {
 
         let mut stopped = pin!(engine.stop(async {
             signals.next().await;
-            info!("a second signal: interrupting the running tasks");
+            info!("a second signal: interrupting what still runs");
         }));
         if tokio::time::timeout(HANDOVER, &mut stopped).await.is_err() {
             accepting.get_or_insert_with(|| listeners.accept(&api));

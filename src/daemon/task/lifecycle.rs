@@ -9,7 +9,7 @@
 use std::time::Duration;
 
 use super::id::TaskId;
-use super::model::{Ending, Task, TaskState};
+use super::model::{Ending, OutputEnd, Task, TaskState};
 use super::options::Options;
 use super::time::{Timestamp, Wait};
 use crate::{Config, Error, Verdict};
@@ -35,6 +35,7 @@ pub struct AttemptReport {
     pub error: Option<String>,
     pub stderr: Option<String>,
     pub output_cut: bool,
+    pub output_end: Option<Box<OutputEnd>>,
 }
 
 impl Task {
@@ -49,6 +50,7 @@ impl Task {
             started_at: None,
             error: None,
             stderr: None,
+            output_end: None,
             crashes: 0,
             cancelling: false,
             keep_payload: false,
@@ -100,7 +102,7 @@ impl Task {
         jitter: f64,
         now: Timestamp,
     ) -> Verdict {
-        let AttemptReport { verdict, error, stderr, output_cut } = report;
+        let AttemptReport { verdict, error, stderr, output_cut, output_end } = report;
         let TaskState::Running { since, .. } = self.state else { return Verdict::Requeue };
         if verdict == Verdict::Requeue && !self.cancelling {
             self.error = error.or(self.error.take());
@@ -125,6 +127,7 @@ impl Task {
             None => (Ending::Failed, Verdict::Failed),
         };
         self.state = TaskState::Ended { how, at: now, output_cut };
+        self.output_end = output_end;
         verdict
     }
 
@@ -210,7 +213,8 @@ mod tests {
     fn attempt(task: &mut Task, verdict: Verdict, from: i64, to: i64) -> Verdict {
         task.start(at(from));
         let error = (verdict != Verdict::Succeeded).then(|| "broken".into());
-        let report = AttemptReport { verdict, error, stderr: None, output_cut: false };
+        let report =
+            AttemptReport { verdict, error, stderr: None, output_cut: false, output_end: None };
         task.after_attempt(report, &Config::new(1).retries(1), 0.5, at(to))
     }
 

@@ -29,6 +29,9 @@ pub struct Task {
     /// What the last attempt wrote to stderr.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub stderr: Option<String>,
+    /// How a command's output ended, if the task has ended and `max_output` has cut that off.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub output_end: Option<Box<OutputEnd>>,
     /// Times in a row that a daemon died while it ran.
     pub crashes: u32,
     /// Whether somebody has asked to cancel it.
@@ -40,6 +43,14 @@ pub struct Task {
     /// The start of its payload, if that is kept. A backend adds it to the tasks that it shows.
     #[serde(skip)]
     pub input: Option<String>,
+}
+
+/// The last that a command printed, for its log.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct OutputEnd {
+    /// The bytes that came before it.
+    pub skipped: u64,
+    pub text: String,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -128,7 +139,8 @@ impl Task {
     /// The bytes of its stored texts.
     pub fn size(&self) -> usize {
         let texts = [&self.error, &self.stderr].into_iter().flatten().map(String::len);
-        self.pool.len() + self.options.size() + texts.sum::<usize>()
+        let end = self.output_end.as_ref().map_or(0, |end| end.text.len());
+        self.pool.len() + self.options.size() + end + texts.sum::<usize>()
     }
 }
 

@@ -75,6 +75,11 @@ pub struct Pool {
 }
 
 impl Pool {
+    /// What its figures count.
+    pub fn noun(&self) -> &'static str {
+        if self.handler == "gate" { "request" } else { "task" }
+    }
+
     /// Accepted tasks that have not ended.
     pub fn unfinished(&self) -> u64 {
         let here = (self.running + self.queued + self.scheduled + self.caller_running) as u64;
@@ -103,6 +108,9 @@ pub struct Room {
     pub queued: usize,
     /// Tasks that are delayed or backing off.
     pub scheduled: usize,
+    /// Submitters that wait for room.
+    #[serde(default)]
+    pub blocked: usize,
     /// Tasks that have left the pool since the daemon started, other than by eviction.
     pub ended: u64,
     /// `block`, `reject`, `drop-oldest` or `caller-runs`.
@@ -125,6 +133,7 @@ impl Room {
             queue,
             queued: pool.shared.map_or(pool.queued, |shared| shared.backlog as usize),
             scheduled,
+            blocked: pool.blocked,
             ended: totals.succeeded + totals.failed + totals.cancelled + totals.expired,
             when_full,
             max_payload,

@@ -6,7 +6,8 @@ use utoipa::openapi::{ObjectBuilder, RefOr, Schema, Type};
 use utoipa::{IntoParams, PartialSchema, ToSchema};
 
 use super::time::Span;
-use crate::daemon::task::{self, Options, Progress, StateName, TaskState, Timestamp};
+use crate::daemon::live::Progress;
+use crate::daemon::task::{self, Options, StateName, TaskState, Timestamp};
 
 impl PartialSchema for StateName {
     fn schema() -> RefOr<Schema> {

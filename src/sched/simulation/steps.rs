@@ -251,7 +251,7 @@ impl World {
                     Patience::BeyondQueue => {
                         assert!(phase.is_some_and(|phase| phase != Phase::Blocked))
                     }
-                    Patience::AsConfigured | Patience::Wait => {}
+                    _ => {}
                 }
             }
             Err(end) => {

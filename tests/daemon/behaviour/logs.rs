@@ -13,6 +13,7 @@ on_both_backends! {
     a_reader_that_stalls_slows_no_task_and_learns_what_it_missed,
     escapes_and_binary_data_stay_text,
     following_outlasts_a_restart,
+    the_log_of_a_command_that_passed_max_output_ends_as_the_command_did,
 }
 
 const GATE: &str = "gate() { until [ -e $1 ]; do [ -e pool.toml ] || exit 1; sleep 0.02; done; }";
@@ -194,4 +195,18 @@ fn a_stderr_that_was_cut_says_so_where_its_start_was() {
     assert!(log.starts_with("[earlier stderr was cut]\n") && log.ends_with("\n30000\n"));
     let list = daemon.cli(&["list"]).ok();
     assert!(list.trim_end().ends_with("status 3: 30000"), "{list}");
+}
+
+fn the_log_of_a_command_that_passed_max_output_ends_as_the_command_did(backend: Backend) {
+    let mut daemon = start(backend, "workers = 1\nmax_output = 10", "command", "seq $(cat)");
+    for last in [20, 300_000] {
+        let id = daemon.submit("p", last.to_string());
+        daemon.wait(&id);
+        daemon.restart();
+        let all = String::from_iter((1..=last).map(|number| format!("{number}\n")));
+        let (skipped, ran) = (all.len().saturating_sub(64 << 10), daemon.cli(&["logs", &id]));
+        assert_eq!(ran.stderr.contains(&format!("{skipped} bytes skipped")), skipped > 0);
+        assert!(ran.ok() == all[skipped..]);
+        assert_eq!(daemon.output(&id), all[..10]);
+    }
 }

@@ -2,9 +2,10 @@
 
 use std::io::Write;
 use std::net::Shutdown;
+use std::time::Instant;
 
-use super::rig::{OK, Rig, Upstream, config};
-use crate::harness::{Daemon, GATED};
+use super::rig::{OK, Peer, Rig, Upstream, config};
+use crate::harness::{Daemon, GATED, wait_until};
 use crate::shared::nats::Nats;
 
 #[test]
@@ -118,8 +119,8 @@ fn the_wait_is_shortened_once_replies_find_their_clients_gone() {
     let waiting = Vec::from_iter((0..8).map(get));
     rig.wait_queued(8);
     // A wait counts once it has lasted 50 ms.
-    let queued = std::time::Instant::now();
-    crate::harness::wait_until("a real wait", || queued.elapsed().as_millis() > 60);
+    let queued = Instant::now();
+    wait_until("a real wait", || queued.elapsed().as_millis() > 60);
     for (_, server) in &mut first {
         server.head();
         server.send(OK);
@@ -200,6 +201,67 @@ fn silent_connections_give_way_when_there_are_too_many() {
     let daemon =
         Daemon::start(&format!("[service]\nmax_connections = 4\nclient_timeout = '1h'\n{pool}"));
     let (address, rig) = (super::rig::address(&daemon), Rig { daemon, upstream });
-    let _silent = Vec::from_iter((0..300).map(|_| super::rig::Peer::connect(address)));
+    let _silent = Vec::from_iter((0..300).map(|_| Peer::connect(address)));
     rig.running("/");
+}
+
+/// Sends an endless reply until the gate closes the connection.
+fn flood(mut server: Peer) {
+    server.send("HTTP/1.1 200 OK\r\nContent-Length: 1000000000000\r\n\r\n");
+    std::thread::spawn(move || while server.stream().write_all(&[0; 65536]).is_ok() {});
+}
+
+#[test]
+fn a_client_that_stops_reading_gives_way_to_a_request_that_waits_and_a_slow_one_does_not() {
+    let rig = Rig::start("workers = 2\nqueue_timeout = '30s'", "");
+    let ((_deaf, first), (mut slow, second)) = (rig.running("/"), rig.running("/"));
+    [first, second].into_iter().for_each(flood);
+    let (mut next, mut last) = (rig.get("/"), rig.get("/"));
+    slow.head();
+    // 150 KB a second, at which the gate's socket takes nothing new for longer than 5 s.
+    let (began, mut read) = (Instant::now(), 0);
+    let mut read_until = |what, done: &mut dyn FnMut() -> bool| {
+        wait_until(what, || {
+            read += slow.bytes(150 * began.elapsed().as_millis() as usize - read).len();
+            done()
+        });
+    };
+    let mut servers = Vec::new();
+    read_until("a worker", &mut || {
+        servers.extend(rig.upstream.try_accept());
+        !servers.is_empty() || rig.daemon.pool("api")["totals"]["expired"] != 0
+    });
+    let freed = Instant::now();
+    read_until("another look at the slow client", &mut || freed.elapsed().as_secs() >= 2);
+    assert!(servers.len() == 1 && rig.upstream.try_accept().is_none());
+    for _ in 0..2 {
+        servers[0].head();
+        servers[0].send(OK);
+    }
+    [&mut next, &mut last].into_iter().for_each(|client| drop(client.expect_ok()));
+}
+
+#[test]
+fn neither_a_stalled_client_nor_an_open_stream_counts_as_a_slow_upstream() {
+    let rig = Rig::start("workers = 4", "");
+    let (mut client, mut server) = rig.running("/");
+    for _ in 0..40 {
+        server.send(OK);
+        client.expect_ok();
+        client.send("GET / HTTP/1.1\r\nHost: a\r\n\r\n");
+        server.head();
+    }
+    server.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\n");
+    let (deaf, flooding) = rig.running("/");
+    flood(flooding);
+    let seconds = || {
+        let history = rig.daemon.get("/v1/pools/api/history").json();
+        history["points"].as_array().unwrap().len()
+    };
+    let first = seconds();
+    wait_until("some samples", || seconds() >= first + 4);
+    assert_eq!(rig.daemon.pool("api")["advice"], serde_json::json!([]));
+    drop((client, deaf));
+    let pool = rig.daemon.wait_pool("api", |pool| pool["running"] == 0);
+    assert!(pool["recent"]["run"]["p99_seconds"].as_f64().unwrap() < 2.5, "{pool}");
 }

@@ -293,3 +293,21 @@ fn cookies_come_back_and_no_reply_loops_or_poses_as_the_gates_own() {
     assert_eq!(head.all("location"), [format!("{}/api/v1", rig.upstream.url)]);
     assert!(head.all("hotpool-error").is_empty());
 }
+
+#[test]
+fn a_destination_stays_below_the_upstreams_path() {
+    let rig = Rig::below("/dav", "workers = 4", "");
+    let send = |to: &str| {
+        rig.send(&format!("MOVE /a HTTP/1.1\r\nHost: gate:81\r\nDestination: {to}\r\n\r\n"))
+    };
+    let whole = format!("{}/dav/b%20c", rig.upstream.url);
+    for (to, passed) in [("/b?c", "/dav/b?c"), ("HTTP://Gate:81/b%20c", &whole), ("b", "b")] {
+        let (_client, mut server) = (send(to), rig.upstream.accept());
+        assert_eq!(server.head().all("destination"), [passed]);
+        server.send("HTTP/1.1 204 Moved\r\nConnection: close\r\n\r\n");
+    }
+    let outside = format!("{}/other", rig.upstream.url);
+    for to in ["/../b", "http://gate:81/%2e%2e/b", "../b", "..", "//gate:81/../b", &outside] {
+        send(to).expect_refusal(400, "bad_request");
+    }
+}

@@ -7,4 +7,5 @@ mod limits;
 mod messages;
 mod outages;
 mod reloads;
-mod rig;
+pub mod rig;
+mod sharing;

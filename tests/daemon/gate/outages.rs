@@ -145,3 +145,18 @@ fn a_method_that_the_upstream_lacks_is_no_outage() {
     let gate = client(&daemon);
     assert_eq!(Vec::from_iter((0..20).map(|_| gate.get("/").status)), [501; 20]);
 }
+
+#[test]
+fn while_a_keys_probe_runs_its_clients_are_told_to_come_back_soon() {
+    let rig = Rig::start("workers = 4\nhold_by = 'key'", "key_header = 'x-tenant'");
+    let get = || rig.get_with("/", "x-tenant: a\r\n");
+    for _ in 0..5 {
+        let (mut client, mut server) = (get(), rig.upstream.accept());
+        server.head();
+        server.send("HTTP/1.1 500 Oops\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
+        client.head();
+    }
+    rig.daemon.wait_pool("api", |pool| pool["held_keys"][0]["hold"]["remaining_seconds"] == 0.0);
+    let _probe = (get(), rig.upstream.accept());
+    assert_eq!(get().expect_refusal(503, "held").all("retry-after"), ["1"]);
+}

@@ -146,3 +146,49 @@ fn a_socket_from_systemd_keeps_requests_across_a_restart_and_never_serves_the_ap
         assert!(daemon.stop().success());
     }
 }
+
+#[test]
+fn a_renamed_pool_takes_only_the_workers_that_the_old_one_has_left() {
+    let rig = Rig::start("workers = 2", "");
+    let (mut first, second) = (rig.running("/1"), rig.running("/2"));
+    let renamed = config(&rig.upstream.url, "workers = 2", "").replace("pools.api", "pools.new");
+    rig.daemon.reconfigure(&renamed).expect(200);
+    let address = rig.daemon.pool("new")["gate"].as_str().unwrap().parse().unwrap();
+    let _clients = [(); 2].map(|()| {
+        let mut client = Peer::connect(address);
+        client.send("GET / HTTP/1.1\r\nHost: a\r\n\r\n");
+        client
+    });
+    let pool = rig.daemon.wait_pool("new", |pool| pool["totals"]["accepted"] == 2);
+    assert_eq!(pool["running"], 0);
+    first.1.send(OK);
+    let pool = rig.daemon.wait_pool("new", |pool| pool["running"] != 0);
+    assert_eq!(pool["running"], 1);
+    drop(second);
+    rig.daemon.wait_pool("new", |pool| pool["running"] == 2 && pool["limited_by"].is_null());
+}
+
+#[test]
+fn the_log_and_the_status_of_a_gate_speak_of_requests() {
+    let upstream = Upstream::new();
+    let file = |queue| {
+        let pool = config(&upstream.url, &format!("workers = 1\nqueue = {queue}"), "");
+        format!("[service]\nstop_timeout = '100ms'\n{pool}")
+    };
+    let (daemon, longer) = (Daemon::start(&file(1)), file(2));
+    let mut rig = Rig { daemon, upstream };
+    let ((_first, mut server), _waiting) = (rig.running("/"), rig.get("/"));
+    rig.wait_queued(1);
+    rig.get("/").expect_refusal(429, "full");
+    rig.daemon.wait_log("refused: 1");
+    rig.daemon.reconfigure(&longer).expect(200);
+    server.send(OK);
+    server.head();
+    server.send("HTTP/1.1 503 Away\r\nRetry-After: 100\r\nContent-Length: 9\r\n\r\n");
+    rig.daemon.wait_log("held");
+    let status = rig.daemon.cli(&["status"]).ok();
+    assert!(status.contains(&format!("gate on {}", address(&rig.daemon))), "{status}");
+    rig.daemon.stop();
+    let said = status + &rig.daemon.log();
+    assert!(["task", "submit", "run again"].iter().all(|word| !said.contains(word)), "{said}");
+}

@@ -96,7 +96,7 @@ impl Record {
         self.encode(self.task.has_ended() && self.task.needs_payload(), most)
     }
 
-    /// To fit in `most` bytes it cuts the output, and then the stderr and error.
+    /// To fit in `most` bytes it cuts the output, and then the log's texts and the error.
     fn encode(&mut self, with_payload: bool, most: usize) -> Bytes {
         // For the headers.
         let most = most.saturating_sub(256);
@@ -106,15 +106,15 @@ impl Record {
             let mut body = Vec::with_capacity(384 + self.output.len() + payload.len());
             serde_json::to_writer(&mut body, self).expect("a record is plain data");
             let over = (body.len() + 1 + self.output.len() + payload.len()).saturating_sub(most);
-            let Task { state, error, stderr, .. } = &mut self.task;
+            let Task { state, error, stderr, output_end, .. } = &mut self.task;
             let long = error.as_ref().and_then(|error| error.char_indices().nth(SHORT_ERROR));
             if over > 0 && !self.output.is_empty() {
                 self.output.truncate(self.output.len().saturating_sub(over));
                 if let TaskState::Ended { output_cut, .. } = state {
                     *output_cut = true;
                 }
-            } else if over > 0 && (stderr.is_some() || long.is_some()) {
-                *stderr = None;
+            } else if over > 0 && (stderr.is_some() || output_end.is_some() || long.is_some()) {
+                (*stderr, *output_end) = (None, None);
                 if let Some(((at, _), error)) = long.zip(error.as_mut()) {
                     error.truncate(at);
                 }

@@ -65,7 +65,7 @@ impl Remembered {
 }
 
 /// The shared backlogs that a daemon cannot see, since its file has lost `[nats]` or their pool.
-pub struct HiddenBacklogs(Mutex<Vec<(PathBuf, String)>>);
+pub struct HiddenBacklogs(Vec<(PathBuf, String)>);
 
 impl HiddenBacklogs {
     pub fn find(state_dir: &Path, has_nats: bool) -> Self {
@@ -87,18 +87,15 @@ impl HiddenBacklogs {
         };
         let mut found = Vec::from_iter(files.filter_map(notice));
         found.sort();
-        Self(found.into())
+        Self(found)
     }
 
-    /// Drops the notices of the pools that are in sight.
-    pub fn reveal(&self, is_seen: impl Fn(&str) -> bool) {
-        let pool = |path: &'_ Path| path.file_name().unwrap_or_default().display().to_string();
-        self.0.lock().retain(|(path, _)| !is_seen(&pool(path)));
-    }
-
-    /// A sentence for each, which begins with its pool's name, until the operator deletes its file.
-    pub fn notices(&self) -> Vec<String> {
-        let all = self.0.lock();
-        all.iter().filter(|(path, _)| path.exists()).map(|(_, text)| text.clone()).collect()
+    /// A sentence for each that is not in sight, which begins with its pool's name, until the
+    /// operator deletes its file.
+    pub fn notices(&self, is_seen: impl Fn(&str) -> bool) -> Vec<String> {
+        let is_hidden = |path: &Path| {
+            !is_seen(&path.file_name().unwrap_or_default().to_string_lossy()) && path.exists()
+        };
+        self.0.iter().filter(|(path, _)| is_hidden(path)).map(|(_, text)| text.clone()).collect()
     }
 }

@@ -23,6 +23,8 @@ pub enum Field {
     ContentLength,
     ContentType,
     Date,
+    /// Where WebDAV's COPY and MOVE put a resource.
+    Destination,
     Expect,
     Host,
     Location,
@@ -53,6 +55,7 @@ impl Field {
             10 if is("connection") => Self::Connection,
             10 if is("keep-alive") => Self::OtherHopByHop,
             10 if is("set-cookie") => Self::SetCookie,
+            11 if is("destination") => Self::Destination,
             11 if is("retry-after") => Self::RetryAfter,
             12 if is("content-type") => Self::ContentType,
             12 if is("max-forwards") => Self::MaxForwards,

@@ -9,11 +9,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::key_failures::KeyFailures;
 use super::key_policy::KeyPolicy;
-use super::policy::{Call, Limits, PROBE_PATIENCE, Policy, Signal};
+use super::policy::{Call, Limits, MAX_FREE_GAP, PROBE_PATIENCE, Policy, Signal};
 use crate::daemon::flood;
 use crate::daemon::handler::outcome::Outcome;
 use crate::daemon::handler::url::Health;
-use crate::sched::HoldBy;
+use crate::sched::{DOWNSTREAM_OWNER, HoldBy};
 use crate::{Config, Feedback, Limiter, Pool, Verdict};
 
 /// The shortest time between two warnings about trouble that comes and goes.
@@ -22,7 +22,7 @@ const LOG_INTERVAL: Duration = Duration::from_secs(10);
 /// The time between two ticks of the policy, and two checks of a `health` address that fails.
 const PERIOD: Duration = Duration::from_secs(1);
 
-/// One pool's view of its downstream. It outlives generations.
+/// A pool's view of its handler's downstream, or of its gate's. It outlives generations.
 #[derive(Default)]
 pub struct Breaker(Arc<Mutex<Driver>>);
 
@@ -53,7 +53,12 @@ pub struct Downstream {
 
 impl Breaker {
     /// The name under which a breaker limits its pool.
-    pub const OWNER: &str = "downstream";
+    pub const OWNER: &str = DOWNSTREAM_OWNER;
+
+    /// One whose calls are a gate's requests.
+    pub fn for_gate() -> Self {
+        Self(Arc::new(Mutex::new(Driver { is_for_gate: true, ..Driver::default() })))
+    }
 
     /// Gives the verdict on an attempt of a task, and limits or releases the pool to match.
     pub fn settle(&self, pool: &Pool, sent: Sent, outcome: &Outcome, began: Instant) -> Verdict {
@@ -82,7 +87,7 @@ impl Breaker {
             Signal::Answered if !driver.policy.is_probing() => (0, 0),
             _ => {
                 let stats = pool.stats();
-                (stats.running, stats.queued + stats.scheduled)
+                (stats.running.saturating_sub(driver.left_out), stats.queued + stats.scheduled)
             }
         };
         let call = Call {
@@ -145,6 +150,20 @@ impl Breaker {
         Some((driver.held(now)?, left))
     }
 
+    /// Whether it has a cap or a hold on its pool.
+    pub fn is_limiting(&self) -> bool {
+        self.0.lock().limiter.is_some()
+    }
+
+    /// Adds to the pool's running calls that go to another downstream, and so are outside its cap.
+    pub fn leave_out(&self, more: isize) {
+        let mut driver = self.0.lock();
+        driver.left_out = driver.left_out.saturating_add_signed(more);
+        if let Some(((limiter, _), cap)) = driver.limiter.as_ref().zip(driver.applied.cap) {
+            limiter.cap(Some(cap + driver.left_out));
+        }
+    }
+
     /// Makes a hold's next probe due, for a call that is unlike those that failed. A pause that the
     /// downstream asked for stays.
     pub fn probe_now(&self) {
@@ -159,6 +178,15 @@ impl Breaker {
     pub fn key_hold_reason(&self, key: &str) -> Option<String> {
         let driver = self.0.lock();
         driver.keys.cause(key, Instant::now()).or(driver.failures.cause(key)).map(String::from)
+    }
+
+    /// Why this key is held, if it is, and how long until it may start a call.
+    pub fn key_hold(&self, pool: &Pool, key: &str) -> Option<(String, Duration)> {
+        let reason = self.key_hold_reason(key)?;
+        let left = pool.key_stats(key).held_for.filter(|left| !left.is_zero())?;
+        // A longer hold that nobody asked for is the patience with a probe, which may end at once.
+        let asked = self.0.lock().keys.hold_left(key, Instant::now());
+        Some((reason, if left <= MAX_FREE_GAP { left } else { asked }))
     }
 
     /// Counts a timeout that says nothing of the downstream.
@@ -187,13 +215,17 @@ impl Breaker {
     pub fn reset(&self) {
         let mut driver = self.0.lock();
         driver.key_holds.iter().for_each(Limiter::lift_key_holds);
-        let (timeouts, logged) = (driver.timeouts, driver.logged);
-        *driver = Driver { timeouts, logged, reset_at: Some(Instant::now()), ..Driver::default() };
+        let Driver { is_for_gate, left_out, timeouts, logged, .. } = *driver;
+        let reset_at = Some(Instant::now());
+        *driver = Driver { is_for_gate, left_out, timeouts, logged, reset_at, ..Driver::default() };
     }
 }
 
 #[derive(Default)]
 struct Driver {
+    is_for_gate: bool,
+    /// See [`Breaker::leave_out`].
+    left_out: usize,
     policy: Policy,
     keys: KeyPolicy,
     failures: KeyFailures,
@@ -346,7 +378,7 @@ impl Driver {
             limiter.hold(limits.paused_until.map_or(Duration::ZERO, |until| until - now));
         }
         if limits.cap != self.applied.cap {
-            limiter.cap(limits.cap);
+            limiter.cap(limits.cap.map(|cap| cap + self.left_out));
         }
         self.applied = limits;
     }
@@ -368,23 +400,26 @@ impl Driver {
             (self.warned_at, self.has_logged_hold) = (Some(now), trouble == Trouble::Held);
         }
         let (cause, cap) = (&self.cause, self.applied.cap.unwrap_or_default());
+        let (who, meanwhile) = match self.is_for_gate {
+            true => (format!("{pool}: gate"), "it answers 503"),
+            false => (format!("{pool}:"), "the pool keeps any tasks"),
+        };
         match (std::mem::replace(&mut self.logged, trouble), trouble) {
             (_, Trouble::Held) => tracing::warn!(
                 pool,
-                "{pool}: held: {}; the pool keeps any tasks, and resumes by itself once that is \
-                 put right",
+                "{who} held: {}; {meanwhile}, and resumes by itself once that is put right",
                 held.unwrap_or_default()
             ),
             (Trouble::None, Trouble::Limited) => tracing::warn!(
                 pool,
-                "{pool}: limit lowered to {cap}: {cause}; it rises again as calls succeed, so do \
+                "{who} limit lowered to {cap}: {cause}; it rises again as calls succeed, so do \
                  not grow"
             ),
             (_, Trouble::Limited) => {
-                tracing::info!(pool, "{pool}: no longer held; the limit rises as calls succeed");
+                tracing::info!(pool, "{who} no longer held; the limit rises as calls succeed");
             }
-            (Trouble::Held, Trouble::None) => tracing::info!(pool, "{pool}: no longer held"),
-            (_, Trouble::None) => tracing::info!(pool, "{pool}: recovered; all workers may run"),
+            (Trouble::Held, Trouble::None) => tracing::info!(pool, "{who} no longer held"),
+            (_, Trouble::None) => tracing::info!(pool, "{who} recovered; all workers may run"),
         }
     }
 }

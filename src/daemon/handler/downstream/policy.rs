@@ -1,6 +1,6 @@
 //! The rules for a downstream in trouble. They do no I/O, and are told the time.
 //!
-//! docs/handlers.md states the same rules under the same numbers.
+//! docs/outages.md states the same rules under the same numbers.
 //!
 //! 1. A call that was not taken costs its task nothing. The limit drops to the calls that are still
 //!    running; with none, the pool pauses.
@@ -40,7 +40,7 @@ const CAUTION: Duration = Duration::from_secs(1);
 /// costs a task, and these make 66 in the first hour.
 const PROBE_GAPS: [u64; 8] = [250, 1000, 2000, 4000, 8000, 16_000, 32_000, 59_000];
 /// The longest gap where a probe costs no task.
-const MAX_FREE_GAP: Duration = Duration::from_secs(5);
+pub const MAX_FREE_GAP: Duration = Duration::from_secs(5);
 /// How long a probe runs before another starts beside it. With no `timeout`, one may never end.
 pub const PROBE_PATIENCE: Duration = Duration::from_secs(60);
 

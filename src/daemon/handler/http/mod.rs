@@ -8,5 +8,6 @@ mod trust;
 
 pub use connection::{BoxError, Connections, Protocol, Stream};
 pub use endpoint::{Endpoint, Response};
+pub use socket::unacknowledged;
 pub use status::{describe, retry_after, trouble};
 pub use trust::tls;

@@ -1,7 +1,7 @@
 //! A TCP connection that can tell, once it has broken, whether the peer read what was last sent.
 
 use std::io::{self, ErrorKind, IoSlice};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -91,18 +91,24 @@ impl Traffic {
 
     /// The connection's first error, and the bytes that the peer has not acknowledged.
     fn inspect(&mut self) -> (Option<ErrorKind>, usize) {
-        let mut unacknowledged: libc::c_int = 0;
-        // SAFETY: The descriptor is open, and this request writes one int. On a socket, TIOCOUTQ
-        // is SIOCOUTQ.
-        #[expect(unsafe_code)]
-        unsafe {
-            libc::ioctl(self.stream.as_raw_fd(), libc::TIOCOUTQ, &mut unacknowledged)
-        };
+        let unacknowledged = unacknowledged(&self.stream);
         if let Ok(Some(error)) = self.stream.take_error() {
             self.note(&error);
         }
-        (self.error, unacknowledged as usize)
+        (self.error, unacknowledged)
     }
+}
+
+/// The bytes written to a socket that have yet to reach its peer.
+pub fn unacknowledged(socket: &impl AsFd) -> usize {
+    let mut bytes: libc::c_int = 0;
+    // SAFETY: The descriptor is open, and this request writes one int. On a socket, TIOCOUTQ is
+    // SIOCOUTQ.
+    #[expect(unsafe_code)]
+    unsafe {
+        libc::ioctl(socket.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes)
+    };
+    bytes as usize
 }
 
 impl AsyncRead for Socket {

@@ -19,7 +19,7 @@ use super::lines::Line;
 use crate::config::parse_duration;
 use crate::daemon::handler::capture::Captured;
 use crate::daemon::handler::outcome::{Outcome, Reply};
-use crate::daemon::task::Progress;
+use crate::daemon::live::Progress;
 
 /// The characters kept of a worker's error.
 const MAX_ERROR: usize = 4096;
@@ -290,9 +290,9 @@ fn text(value: &RawValue) -> Option<String> {
 mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
+    use crate::daemon::seeded::seeded;
 
     /// The first message in some lines from a worker that holds the tasks t1 and t2.
     fn read(text: impl AsRef<[u8]>) -> Option<Said> {
@@ -376,11 +376,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(Config {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(seeded())]
 
         #[test]
         fn a_damaged_reply_never_panics_or_passes_the_cap(

@@ -63,16 +63,12 @@ fn append(message: &impl Serialize, lines: &mut Vec<u8>) {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use proptest::test_runner::{Config, RngSeed};
 
     use super::*;
+    use crate::daemon::seeded::seeded;
 
     proptest! {
-        #![proptest_config(Config {
-            rng_seed: RngSeed::Fixed(1),
-            failure_persistence: None,
-            ..Config::default()
-        })]
+        #![proptest_config(seeded())]
 
         #[test]
         fn any_payload_reaches_the_worker_whole_on_one_line(

@@ -3,7 +3,7 @@
 use rusqlite::types::{Assign, FromSql, FromSqlError, FromSqlResult, ToSql, ValueRef};
 use rusqlite::{Result, Row};
 
-use crate::daemon::task::{Ending, Options, Task, TaskId, TaskState, Timestamp, Wait};
+use crate::daemon::task::{Ending, Options, OutputEnd, Task, TaskId, TaskState, Timestamp, Wait};
 
 /// In the order of their numbers in the journal.
 pub const ENDINGS: [Ending; 5] =
@@ -37,8 +37,11 @@ pub fn of_task<'a>(seq: i64, task: &'a Task, options: &'a Option<String>) -> [Va
 }
 
 pub fn options_json(options: &Options) -> Option<String> {
-    let json = || serde_json::to_string(options).expect("options are plain data");
-    (*options != Options::default()).then(json)
+    (*options != Options::default()).then(|| json(options))
+}
+
+pub fn json(value: &impl serde::Serialize) -> String {
+    serde_json::to_string(value).expect("the model is plain data")
 }
 
 /// Reads the columns `since, due`, of which the first has this index.
@@ -85,6 +88,12 @@ impl FromSql for Options {
     fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
         let json = value.as_str_or_null()?;
         json.map_or(Ok(Self::default()), serde_json::from_str).map_err(FromSqlError::other)
+    }
+}
+
+impl FromSql for Box<OutputEnd> {
+    fn column_result(value: ValueRef<'_>) -> FromSqlResult<Self> {
+        serde_json::from_str(value.as_str()?).map_err(FromSqlError::other)
     }
 }
 

@@ -71,10 +71,12 @@ impl Store {
         self.tally.last_turn = self.tally.last_turn.max(turn);
         self.tally.bytes[usize::from(task.can_be_retried())] += size(task, payload, output) as i64;
         let end = [columns::ending(how), int(turn), time(at), int(age), int(output_cut)];
+        let output_end = task.output_end.as_deref().map(columns::json);
         self.add_terms(seq, turn, task)?;
         let options = columns::options_json(&task.options);
         let task = columns::of_task(seq, task, &options);
-        let checked = [&task[..], &end, &output.columns(), &payload.columns()];
+        let output_end = [columns::text(&output_end)];
+        let checked = [&task[..], &end, &output_end, &output.columns(), &payload.columns()];
         self.put(&FINISHED, &checked, &[output.inline(), payload.inline()])
     }
 
@@ -115,11 +117,14 @@ impl Store {
         let state =
             TaskState::Ended { how: row.get(8)?, at: row.get(10)?, output_cut: row.get(12)? };
         Ok(FinishedRow {
-            task: columns::task(row, self.id(row.get(0)?), state)?,
+            task: Task {
+                output_end: row.get(13)?,
+                ..columns::task(row, self.id(row.get(0)?), state)?
+            },
             turn: row.get(9)?,
             age: row.get(11)?,
-            output: Body::read(row, 13, 18)?,
-            payload: Body::read(row, 15, 19)?,
+            output: Body::read(row, 14, 19)?,
+            payload: Body::read(row, 16, 20)?,
         })
     }
 

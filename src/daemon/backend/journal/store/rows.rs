@@ -10,7 +10,7 @@ use crate::daemon::flood;
 
 pub static META: LazyLock<Table> = LazyLock::new(|| Table::new("meta", 10, 0));
 pub static LIVE: LazyLock<Table> = LazyLock::new(|| Table::new("live", 14, 1));
-pub static FINISHED: LazyLock<Table> = LazyLock::new(|| Table::new("finished", 17, 2));
+pub static FINISHED: LazyLock<Table> = LazyLock::new(|| Table::new("finished", 18, 2));
 pub static KEYS: LazyLock<Table> = LazyLock::new(|| Table::new("keys", 5, 0));
 pub static DELIVERIES: LazyLock<Table> = LazyLock::new(|| Table::new("deliveries", 14, 1));
 

@@ -57,6 +57,7 @@ CREATE TABLE finished (
     ended            INTEGER,
     age              INTEGER,
     output_cut       INTEGER,
+    output_end       TEXT,     -- JSON: the last that a command printed, if its output was cut
     output_size      INTEGER,
     output_checksum  INTEGER,
     payload_size     INTEGER,
