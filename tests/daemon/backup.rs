@@ -1,6 +1,7 @@
 //! A backup of the journal, taken while the daemon serves.
 
 use std::io::{Read, Write};
+use std::process::Stdio;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
@@ -8,7 +9,8 @@ use parking_lot::Mutex;
 use serde_json::json;
 
 use crate::behaviour::backend::{CAT, pool};
-use crate::harness::{Daemon, wait_until};
+use crate::gate::rig::Upstream;
+use crate::harness::{Daemon, Signal, signal, wait_until};
 
 /// Small and large ones are stored differently.
 fn payload(n: usize) -> String {
@@ -99,4 +101,24 @@ fn a_backup_never_takes_the_place_of_the_journal() {
     assert_eq!(daemon.cli(&["backup", ".hotpool/journal.db"]).code, Some(2));
     assert_eq!(daemon.cli(&["backup", ".hotpool"]).code, Some(2));
     assert!(daemon.cli(&["backup", "-"]).ok().starts_with("SQLite format 3"));
+}
+
+#[test]
+fn an_interrupted_backup_leaves_no_file() {
+    let (daemon, stalling) = (Daemon::start(&pool("workers = 0", CAT)), Upstream::new());
+    let status = daemon.status().to_string();
+    std::fs::create_dir(daemon.path("copies")).unwrap();
+    let files = || daemon.path("copies").read_dir().unwrap().count();
+    for which in [Signal::TERM, Signal::INT] {
+        let mut backup = daemon.command(&["backup", "copies/a.db", "--url", &stalling.url]);
+        let mut backup = backup.env("HOTPOOL_TOKEN", "any").stderr(Stdio::null()).spawn().unwrap();
+        let mut first = stalling.accept();
+        first.head();
+        let head = format!("HTTP/1.1 200 OK\r\nContent-Length: {}\r\n", status.len());
+        first.send(format!("{head}Connection: close\r\n\r\n{status}"));
+        let mut second = stalling.accept();
+        assert_eq!((second.head().path(), files()), ("/v1/backup", 1));
+        signal(&backup, which);
+        assert_eq!((backup.wait().unwrap().code(), files()), (Some(130), 0));
+    }
 }

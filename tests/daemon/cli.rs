@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::Stdio;
 
-use crate::harness::{Daemon, GATED, Ran, run};
+use crate::harness::{Daemon, GATED, Ran, run, wait_until};
 
 const ECHO: &str = "[pools.p]\nworkers = 2\ncommand = ['cat']\n";
 /// Fails with its payload on stderr, until a file `fixed` exists.
@@ -203,13 +203,13 @@ fn a_refused_set_leaves_the_file_as_it_was() {
     for (key, value, error) in [
         ("p.workers", "-1", "expected 0 or more"),
         ("p.wrokers", "1", "the nearest is `workers`"),
-        ("q.workers", "1", "the pools are p"),
         ("service.log_format", "json", "needs a restart"),
         ("p.process", "['sh', '-c', 'echo broken >&2']", "broken"),
     ] {
         assert_fails(&daemon.cli(&["set", key, value]), 78, error);
         assert_eq!(daemon.read("pool.toml"), file);
     }
+    assert_fails(&daemon.cli(&["set", "q.workers", "1"]), 65, "the pools are p");
     assert!(daemon.status()["config"]["error"].is_null());
 }
 
@@ -248,4 +248,63 @@ fn check_leads_to_a_callback_secret_that_the_official_libraries_take() {
     }
     folder.write("s", "whsec_aHVudGVyMg==");
     assert_eq!(folder.cli(&["check"]).stderr, "");
+}
+
+#[test]
+fn wait_follows_a_pool_that_has_left_the_file_until_its_backlog_ends() {
+    let file = |name, workers| format!("[pools.{name}]\nworkers = {workers}\ncommand = ['cat']");
+    let mut daemon = Daemon::start(&file("p", 0));
+    daemon.submit("p", "");
+    daemon.reconfigure(&file("other", 1)).expect(200);
+    daemon.restart();
+    let late = daemon.cli(&["wait", "--pool", "p", "--timeout", "2s"]);
+    assert!(late.code == Some(124) && late.stderr.contains("not in the file"), "{late:?}");
+    assert_eq!(daemon.cli(&["wait", "--pool", "typo"]).code, Some(65));
+
+    let mut wait = daemon.command(&["wait", "--pool", "p"]);
+    let notices = fs::File::create(daemon.path("notices")).unwrap();
+    let mut wait = wait.stderr(notices).spawn().unwrap();
+    wait_until("its notice", || !daemon.read("notices").is_empty());
+    daemon.reconfigure(&file("p", 1)).expect(200);
+    assert!(wait.wait().unwrap().success());
+}
+
+#[test]
+fn retry_names_a_failure_by_its_input_and_waits_no_longer_than_its_timeout() {
+    let daemon = Daemon::start("[pools.p]\nworkers = 1\ncommand = ['false']");
+    let id = daemon.submit("p", "photo.png");
+    daemon.wait(&id);
+    let failed = daemon.cli(&["retry", "--failed", "p", "--wait"]);
+    assert!(failed.stderr.contains(&format!("photo.png: task {id} failed")), "{failed:?}");
+    daemon.cli(&["pause", "p"]).ok();
+    for tasks in [&["--pool", "p", "--state", "failed,cancelled"][..], &[&id]] {
+        let late = daemon.cli(&[&["retry", "--wait", "--timeout", "1s"], tasks].concat());
+        assert_eq!(late.code, Some(124), "{late:?}");
+        daemon.cli(&["cancel", &id]).ok();
+    }
+}
+
+#[test]
+fn a_state_alone_is_told_what_it_lacks() {
+    let daemon = Daemon::new("");
+    for verb in ["cancel", "retry", "wait"] {
+        let ran = daemon.cli(&[verb, "--state", "queued"]);
+        assert!(ran.code == Some(2) && ran.stderr.contains("--pool, --label or --key"), "{ran:?}");
+    }
+}
+
+#[test]
+fn a_list_fits_its_terminal_and_still_gives_inputs_and_causes() {
+    let command = "command = ['sh', '-c', 'echo improper image header $(seq 99) >&2; exit 1']";
+    let daemon = Daemon::start(&format!("[pools.thumbnails]\nworkers = 1\n{command}"));
+    let input = format!("/photos/{}/0212.png", "写真".repeat(30));
+    let id = daemon.submit_with("thumbnails", "label=run-1f0c9a7be3d2&wait=60s", input);
+    for width in [60, 80, 120, 200] {
+        let mut list = daemon.command(&["list"]);
+        list.env("COLUMNS", width.to_string());
+        let list = run(list, "").ok();
+        assert!(list.lines().all(|line| console::measure_text_width(line) <= width), "{list}");
+        assert!([&id, "0212.png", "improper image header"].iter().all(|it| list.contains(it)));
+        assert_eq!(list.contains("run-1f0c9a7be3d2"), width >= 80, "{list}");
+    }
 }

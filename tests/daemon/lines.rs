@@ -134,7 +134,8 @@ fn ctrl_c_counts_the_lines_that_ended_behind_an_unfinished_one() {
 #[test]
 fn it_rides_out_a_crash_and_with_a_key_submits_no_line_twice() {
     let mut daemon = Daemon::start(&format!("[pools.p]\nworkers = 2\nqueue = 4\n{GATED}"));
-    let args = [LINES, &["--idempotency-key", "run"]].concat();
+    // With a limit of its own a line waits in the daemon, so the crash cuts a request short.
+    let args = [LINES, &["--idempotency-key", "run", "--submit-timeout", "1m"]].concat();
     let mut child = spawn(&daemon, &args, &numbers(30));
     drop(child.stdin.take());
     daemon.wait_pool("p", |pool| pool["blocked"] == 1);
@@ -180,4 +181,19 @@ fn no_output_is_lost_to_retention_behind_a_slow_reader() {
     daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 40);
     let ran = child.wait_with_output().unwrap();
     assert!(ran.status.success() && unpadded(str::from_utf8(&ran.stdout).unwrap()) == numbers(40));
+}
+
+#[test]
+fn a_run_that_waits_for_room_leaves_no_refusal_behind() {
+    let pool = "[pools.p]\nworkers = 1\nqueue = 2\nsubmit_timeout = '20ms'";
+    let daemon = Daemon::start(&format!("{pool}\n{GATED}"));
+    daemon.write("input", "a\nb\nc\nd\ne\n");
+    let mut submit = daemon.command(&["submit", "p", "--lines", "--wait"]);
+    submit.stdin(File::open(daemon.path("input")).unwrap());
+    let mut submit = submit.stderr(Stdio::null()).spawn().unwrap();
+    daemon.wait_pool("p", |pool| pool["queued"] == 2);
+    daemon.get("/v1/pools/p?wait=300ms");
+    signal(&submit, Signal::INT);
+    assert_eq!(submit.wait().unwrap().code(), Some(130));
+    assert_eq!(daemon.pool("p")["totals"]["rejected"], 0);
 }

@@ -12,6 +12,7 @@ use super::client::Client;
 use super::exit::Exit;
 use super::options::GlobalOptions;
 use super::term;
+use crate::daemon::service::signals::StopSignals;
 
 /// Copy the journal while the daemon serves
 ///
@@ -52,12 +53,13 @@ pub async fn run(Args { file }: Args, options: &GlobalOptions) -> Result<()> {
     if file.file_name().is_some_and(|name| dir.join(name).with_extension("db-wal").exists()) {
         return Err(Exit::Usage.because(format!("{name} belongs to a journal that is in use")));
     }
+    let mut signals = StopSignals::new()?;
     // Only its owner can read it, as with the journal.
     let mut draft =
         tempfile::NamedTempFile::new_in(&dir).with_context(|| format!("cannot write {name}"))?;
     let bytes = tokio::select! {
         copied = copy(&client, &mut draft) => copied?,
-        _ = tokio::signal::ctrl_c() => return Err(Exit::Interrupted.because("interrupted")),
+        () = signals.next() => return Err(Exit::Interrupted.because("interrupted")),
     };
     let install = || {
         draft.as_file().sync_all()?;

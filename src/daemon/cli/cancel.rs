@@ -24,7 +24,7 @@ const AT_ONCE: usize = 32;
   hotpool cancel --pool mail --key alice --state scheduled")]
 pub struct Args {
     /// Tasks to cancel
-    #[arg(value_name = "ID", required_unless_present_any = ["pool", "label", "key"])]
+    #[arg(value_name = "ID", required_unless_present_any = ["pool", "filter"])]
     #[arg(conflicts_with_all = ["pool", "filter"])]
     ids: Vec<String>,
     /// Cancel every unfinished task of this pool, or those that match
@@ -35,6 +35,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
+    args.filter.check_scope(args.pool.is_some())?;
     let client = Client::find(options).await?;
     let cancel = async |id: &str| {
         let path = format!("/v1/tasks/{}?wait=20s", segment(id));

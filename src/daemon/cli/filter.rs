@@ -40,6 +40,14 @@ impl FilterFlags {
         query(self).is_empty()
     }
 
+    /// Fails if the tasks are chosen only by state or time, which would reach every pool.
+    pub fn check_scope(&self, has_pool: bool) -> Result<()> {
+        if has_pool || self.is_empty() || !self.only_terms().is_empty() {
+            return Ok(());
+        }
+        Err(Exit::Usage.because("--state, --since and --until also need --pool, --label or --key"))
+    }
+
     pub fn in_states(&self, states: States) -> Self {
         Self { state: states.iter().collect(), ..self.clone() }
     }

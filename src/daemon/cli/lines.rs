@@ -393,19 +393,20 @@ struct Pace {
     at: Instant,
     /// Tasks that had left the pool by then.
     ended: u64,
-    per_second: f64,
+    /// Their rate over the last stretch of time, and over the one before.
+    per_second: [f64; 2],
     pause: Duration,
 }
 
 impl Pace {
     fn new(pool: &Room) -> Self {
-        Self { at: Instant::now(), ended: pool.ended, per_second: 0.0, pause: Duration::ZERO }
+        Self { at: Instant::now(), ended: pool.ended, per_second: [0.0; 2], pause: Duration::ZERO }
     }
 
     fn room(&mut self, pool: &Room) -> usize {
         if self.at.elapsed() >= BATCH_TIME {
             let gone = pool.ended.saturating_sub(self.ended);
-            self.per_second = gone as f64 / self.at.elapsed().as_secs_f64();
+            self.per_second = [gone as f64 / self.at.elapsed().as_secs_f64(), self.per_second[0]];
             (self.at, self.ended) = (Instant::now(), pool.ended);
         }
         // An idle worker is no sure place, since `rate` or `per_key` may keep a line from it. So it
@@ -415,7 +416,10 @@ impl Pace {
         let free = pool.queue.saturating_sub(pool.queued) + idle;
         // Lines beyond the free places wait their turn under "block". Under any other policy they
         // would be refused, evict earlier lines or pass the limit, so they stay here.
-        let waiting = 1 + (self.per_second * BATCH_TIME.as_secs_f64()) as usize;
+        // A wait that runs out counts as a refusal, so lines wait only where tasks keep ending,
+        // or where others who wait would take every place.
+        let steady = self.per_second[0].min(self.per_second[1]) * BATCH_TIME.as_secs_f64();
+        let waiting = steady as usize + usize::from(pool.blocked > 0);
         (free + if pool.when_full == "block" { waiting } else { 0 }).min(MAX_BATCH)
     }
 

@@ -9,6 +9,8 @@ use super::term;
 use crate::daemon::task::STDERR_CUT;
 use crate::daemon::wire::{Count, Task};
 
+const HEADING: [&str; 8] = ["ID", "POOL", "STATE", "ATTEMPTS", "AGE", "LABELS", "INPUT", "ERROR"];
+
 /// List tasks, newest first
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -50,8 +52,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         (is_cut, left) = (tasks.len() > left, left.saturating_sub(tasks.len()));
     }
     if !options.json {
-        let heading = ["ID", "POOL", "STATE", "ATTEMPTS", "AGE", "LABELS", "INPUT", "ERROR"];
-        term::say(&term::table(heading, &rows))?;
+        term::say(&fitted(rows, term::width().unwrap_or(usize::MAX)))?;
     }
     if is_cut {
         let Count { total, exact, .. } = args.filter.quick_count(&client, pool.as_deref()).await?;
@@ -75,20 +76,43 @@ fn row(task: &Task) -> [String; 8] {
         task.attempts.to_string(),
         term::age(task.accepted_at),
         cut(&task.labels.join(","), 60),
-        without_middle(&term::line(task.input.as_deref().unwrap_or_default().trim_end())),
+        term::input(task.input.as_deref().unwrap_or_default(), term::INPUT_WIDTH),
         cut(&cause(task), 160),
     ]
 }
 
-/// Paths differ at their end, and most other inputs at their start.
-fn without_middle(text: &str) -> String {
-    const START: usize = 20;
-    const END: usize = 39;
-    let chars = Vec::from_iter(text.chars());
-    if chars.len() <= START + 1 + END {
-        return text.into();
+/// The table within a width. If it is too wide, each error gets a line of its own, the columns that
+/// say least are left out until the inputs have some room, and the inputs are cut to that.
+fn fitted(rows: Vec<[String; 8]>, width: usize) -> String {
+    const LEAST_INPUT: usize = 24;
+    let whole = term::table(HEADING, &rows);
+    if whole.lines().all(|line| console::measure_text_width(line) <= width) {
+        return whole;
     }
-    chars[..START].iter().chain(&['…']).chain(&chars[chars.len() - END..]).collect()
+    let mut rows =
+        Vec::from_iter([HEADING.map(String::from)].into_iter().chain(rows).map(Vec::from));
+    let errors = Vec::from_iter(rows.iter_mut().filter_map(Vec::pop));
+    let mut spare = ["ATTEMPTS", "AGE", "POOL", "LABELS"].into_iter();
+    let room = loop {
+        let input = rows[0].len() - 1;
+        let before = (0..input).map(|column| term::column_width(&rows, column) + term::GAP.len());
+        let room = width.saturating_sub(before.sum());
+        let is_enough = room >= LEAST_INPUT.min(term::column_width(&rows, input));
+        let Some(name) = spare.next().filter(|_| !is_enough) else { break room };
+        let column = rows[0].iter().position(|it| it == name).expect("it is in the heading");
+        rows.iter_mut().for_each(|row| drop(row.remove(column)));
+    };
+    for input in rows.iter_mut().filter_map(|row| row.last_mut()) {
+        *input = term::input(input, room);
+    }
+    let mut lines = Vec::new();
+    for (number, (line, error)) in term::aligned(&rows).into_iter().zip(errors).enumerate() {
+        lines.push(line);
+        if number > 0 && !error.is_empty() {
+            lines.push(console::truncate_str(&format!("  {error}"), width, "…").into());
+        }
+    }
+    lines.join("\n")
 }
 
 /// An exit code alone does not say why. Some programs give the cause on their first line of stderr,

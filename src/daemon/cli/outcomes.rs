@@ -242,6 +242,9 @@ impl Printer {
             }
             Some(_) => (|tally| &mut tally.succeeded, None),
         };
+        let input = outcome.task.as_ref().and_then(|task| task.input.as_deref());
+        let input = input.filter(|input| self.many && remark.is_some() && !input.trim().is_empty());
+        let input = input.map(|input| term::input(input, term::INPUT_WIDTH));
         let mut bytes = match self.json {
             true => term::json_text(&Row { line, outcome: &outcome }).into_bytes(),
             false => decode_bytes(outcome.output, outcome.output_base64)?,
@@ -254,8 +257,9 @@ impl Printer {
         self.tally.set(tally);
         let printout = Printout { output_length: bytes.len() };
         if let Some(remark) = remark.filter(|_| !self.json) {
-            let line = line.map(|line| format!("line {line}: ")).unwrap_or_default();
-            bytes.extend(format!("{line}task {} {remark}", term::line(&outcome.id)).bytes());
+            let source = line.map(|line| format!("line {line}")).or(input);
+            let source = source.map(|source| source + ": ").unwrap_or_default();
+            bytes.extend(format!("{source}task {} {remark}", term::line(&outcome.id)).bytes());
         }
         Ok((printout, bytes))
     }

@@ -29,7 +29,10 @@ pub async fn run(args: Args, paused: bool, options: &GlobalOptions) -> Result<()
     set::change(&Vec::from_iter(keys.iter().map(|key| (&**key, Some(&*value)))), options).await?;
     for pool in args.pools.iter().filter_map(known).filter(|_| !options.json) {
         let caveats = [
-            (paused && pool.running > 0, "its running tasks go on to their end"),
+            (
+                paused && pool.running > 0,
+                &*format!("its running {}s go on to their end", pool.noun()),
+            ),
             (paused && pool.shared.is_some(), "it is shared, and the other machines go on"),
             (!paused && pool.workers == 0, "workers is 0, so it still starts nothing"),
         ];

@@ -8,7 +8,6 @@ use anyhow::Result;
 use futures_util::TryFutureExt;
 use futures_util::future::join;
 use indicatif::{ProgressBar, ProgressStyle};
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::mpsc;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
@@ -20,7 +19,8 @@ use super::options::GlobalOptions;
 use super::outcomes::{Awaited, Printer};
 use super::{cancel, term, wait};
 use crate::daemon::backend::States;
-use crate::daemon::wire::{Retried, StateName, Task};
+use crate::daemon::service::signals::StopSignals;
+use crate::daemon::wire::{Retried, Span, StateName, Task};
 
 /// Without `--wait`, it gives up on a pool that has had no room for this long.
 const NO_ROOM: Duration = Duration::from_secs(5);
@@ -38,7 +38,7 @@ const LAST_ANSWERS: Duration = Duration::from_secs(3);
   hotpool retry --pool mail --state expired,dropped --since 2h")]
 pub struct Args {
     /// Tasks to retry
-    #[arg(value_name = "ID", required_unless_present_any = ["failed", "pool", "label", "key"])]
+    #[arg(value_name = "ID", required_unless_present_any = ["failed", "pool", "filter"])]
     #[arg(conflicts_with_all = ["failed", "pool", "filter"])]
     ids: Vec<String>,
     /// Retry this pool's failed tasks or, with --state, its cancelled, dropped or expired ones
@@ -50,14 +50,18 @@ pub struct Args {
     /// Wait for room and for the tasks, print their outputs, and fail unless all succeed
     #[arg(short, long)]
     wait: bool,
+    /// Give up waiting after this long, such as 30s; the tasks that were queued go on
+    #[arg(long, value_name = "DURATION", requires = "wait")]
+    timeout: Option<Span>,
     #[command(flatten)]
     filter: FilterFlags,
 }
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
-    let client = Client::find(options).await?;
+    args.filter.check_scope(args.pool.is_some() || args.failed.is_some())?;
+    let (began, client) = (Instant::now(), Client::find(options).await?);
     if !args.ids.is_empty() {
-        return by_id(&client, &args, options).await;
+        return wait::within(args.timeout, began, by_id(&client, &args, options)).await;
     }
     let named = args.pool.clone().or(args.failed.clone());
     let pools = filter::pools(&client, named.clone(), false).await?;
@@ -72,7 +76,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         done: RefCell::default(),
         has_lost_answer: Cell::new(false),
     };
-    let result = run.until_interrupted(&pools).await;
+    let result = run.until_interrupted(&pools, began).await;
     run.printer.progress.finish_and_clear();
     let (done, tally) = (run.done.take(), run.printer.tally.get());
     let at_least = if run.has_lost_answer.get() { "at least " } else { "" };
@@ -89,7 +93,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     }
     let same_tasks = args.filter.only_terms();
     if let Err(error) = result {
-        if done.retried == 0 && Exit::of(&error) != Exit::Interrupted {
+        if done.retried == 0 && !matches!(Exit::of(&error), Exit::Interrupted | Exit::TimedOut) {
             return Err(error);
         }
         let (left, wait) = (done.remaining, same_tasks.command("wait", named.as_deref()));
@@ -125,7 +129,8 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
             return Err(Exit::TryLater.because(format!("{unknown}, and were not waited for")));
         }
         term::warn(&format!("{unknown}; waiting for all that match, without their outputs"));
-        wait::until_none_left(&client, named.as_deref(), &same_tasks, false).await?;
+        let rest = wait::until_none_left(&client, named.as_deref(), &same_tasks, false);
+        wait::within(args.timeout, began, rest).await?;
     }
     if done.remaining > 0 {
         let (rest, advice) = (done.remaining, "repeat this later, or with --wait");
@@ -181,9 +186,12 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    async fn until_interrupted(&self, pools: &[String]) -> Result<()> {
-        let mut interrupt = signal(SignalKind::interrupt())?;
-        let mut terminate = signal(SignalKind::terminate())?;
+    async fn until_interrupted(&self, pools: &[String], began: Instant) -> Result<()> {
+        let mut signals = StopSignals::new()?;
+        let signalled = async {
+            signals.next().await;
+            Err(Exit::Interrupted.because("interrupted"))
+        };
         let (sender, receiver) = mpsc::unbounded_channel();
         let stop = CancellationToken::new();
         let retry = async {
@@ -196,18 +204,17 @@ impl Run<'_> {
         let follow = self.printer.follow(self.client, receiver);
         let follow = follow.inspect_err(|_| stop.cancel());
         let mut both = pin!(join(retry, follow));
-        tokio::select! {
+        let given_up = tokio::select! {
             (retried, followed) = &mut both => return followed.and(retried),
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
+            given_up = wait::within(self.args.timeout, began, signalled) => given_up,
+        };
         // The request under way is heard out, so that its tasks are counted.
         stop.cancel();
         self.printer.last_call.cancel();
         if timeout(LAST_ANSWERS, both).await.is_err() {
             self.has_lost_answer.set(true);
         }
-        Err(Exit::Interrupted.because("interrupted"))
+        given_up
     }
 
     /// Asks for a little work at a time, so that there is progress to show.

@@ -201,8 +201,19 @@ fn edit(text: &str, edits: &[(&str, Option<&str>)], path: &Path) -> Result<Strin
         if pools.contains(&names[0]) || !["pools", "service", "nats"].contains(&names[0]) {
             names.insert(0, "pools");
         }
-        if names[0] == "pools" && !(names.len() > 2 && pools.contains(&names[1])) {
-            return Err(refuse(&format!("is not POOL.KEY; the pools are {}", pools.join(", "))));
+        match names[..] {
+            ["pools", pool, _, ..] if pools.contains(&pool) => {}
+            ["pools", pool, _, ..] => {
+                let why = format!("there is no pool {pool}; the pools are {}", pools.join(", "));
+                return Err(Exit::Refused.because(why));
+            }
+            ["pools", ..] => {
+                return Err(refuse(&format!(
+                    "is not POOL.KEY; the pools are {}",
+                    pools.join(", ")
+                )));
+            }
+            _ => {}
         }
         let last = names.pop().unwrap_or_default();
         let mut table: &mut dyn TableLike = document.as_table_mut();

@@ -8,6 +8,12 @@ use serde::Serialize;
 
 use crate::daemon::wire::Timestamp;
 
+/// What stands between two columns.
+pub const GAP: &str = "  ";
+
+/// The most columns that a task's input takes in a line of text.
+pub const INPUT_WIDTH: usize = 60;
+
 /// Whether a terminal would act on the character, or reorder the text around it.
 fn is_active(c: char) -> bool {
     c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
@@ -76,20 +82,44 @@ pub fn output(bytes: &[u8]) -> io::Result<()> {
     stdout.flush()
 }
 
+/// The width that output must keep to, if it goes to a terminal or `COLUMNS` is set.
+pub fn width() -> Option<usize> {
+    let given = std::env::var("COLUMNS").ok().and_then(|text| text.parse().ok());
+    given.or_else(|| Some(console::Term::stdout().size_checked()?.1.into())).filter(|it| *it > 0)
+}
+
 /// Columns under a heading. Cells have been made safe.
 pub fn table<const N: usize>(heading: [&str; N], rows: &[[String; N]]) -> String {
     let heading = heading.map(String::from);
-    let all = || std::iter::once(&heading).chain(rows);
-    let widths: [_; N] = std::array::from_fn(|column| {
-        all().map(|row| console::measure_text_width(&row[column])).max().unwrap_or(0)
-    });
-    let lines = all().map(|row| {
-        let pad = |(cell, width): (&String, usize)| {
-            console::pad_str(cell, width, console::Alignment::Left, None).into_owned()
-        };
-        row.iter().zip(widths).map(pad).collect::<Vec<_>>().join("  ").trim_end().to_owned()
-    });
-    lines.collect::<Vec<_>>().join("\n")
+    aligned(&Vec::from_iter(std::iter::once(&heading).chain(rows))).join("\n")
+}
+
+/// A line for each row, with its cells in columns.
+pub fn aligned(rows: &[impl AsRef<[String]>]) -> Vec<String> {
+    let columns = 0..rows.first().map_or(0, |row| row.as_ref().len());
+    let widths = Vec::from_iter(columns.map(|column| column_width(rows, column)));
+    let pad = |(cell, width): (&String, &usize)| {
+        console::pad_str(cell, *width, console::Alignment::Left, None).into_owned()
+    };
+    let cells = rows.iter().map(|row| Vec::from_iter(row.as_ref().iter().zip(&widths).map(pad)));
+    cells.map(|cells| cells.join(GAP).trim_end().to_owned()).collect()
+}
+
+pub fn column_width(rows: &[impl AsRef<[String]>], column: usize) -> usize {
+    rows.iter().map(|row| console::measure_text_width(&row.as_ref()[column])).max().unwrap_or(0)
+}
+
+/// A task's input on one line, within a width. Paths differ at their end, and most other inputs at
+/// their start, so it is the middle that goes.
+pub fn input(text: &str, width: usize) -> String {
+    let text = line(text.trim_end());
+    if console::measure_text_width(&text) <= width {
+        return text;
+    }
+    let backwards = String::from_iter(text.chars().rev());
+    let end = console::truncate_str(&backwards, width.saturating_sub(width / 3 + 1), "");
+    let start = console::truncate_str(&text, width / 3, "");
+    format!("{start}…{}", String::from_iter(end.chars().rev()))
 }
 
 /// A length of time, to about two figures.

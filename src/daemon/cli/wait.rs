@@ -1,6 +1,6 @@
 //! `hotpool wait`
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
@@ -24,7 +24,7 @@ const PAUSE: Duration = Duration::from_millis(50);
   hotpool wait --label run-1f0c9a7be3d2")]
 pub struct Args {
     /// Tasks to wait for; the command fails unless all succeed
-    #[arg(value_name = "ID", required_unless_present_any = ["pool", "label", "key"])]
+    #[arg(value_name = "ID", required_unless_present_any = ["pool", "filter"])]
     #[arg(conflicts_with_all = ["pool", "filter"])]
     ids: Vec<String>,
     /// Wait until this pool has no unfinished task, or none that matches; the command fails if any does not succeed
@@ -38,6 +38,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
+    args.filter.check_scope(args.pool.is_some())?;
     let client = Client::find(options).await?;
     let wait = async {
         match &args.pool {
@@ -48,35 +49,73 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
             None => Printer::wait_for(&client, &args.ids, options.json).await,
         }
     };
-    let Some(limit) = args.timeout else { return wait.await };
+    within(args.timeout, Instant::now(), wait).await
+}
+
+/// Gives up on `work` once a `--timeout` that began at `since` has passed.
+pub async fn within(
+    limit: Option<Span>,
+    since: Instant,
+    work: impl Future<Output = Result<()>>,
+) -> Result<()> {
+    let Some(limit) = limit else { return work.await };
     let late = |_| Err(Exit::TimedOut.because(format!("still unfinished after {limit}")));
-    tokio::time::timeout(limit.0, wait).await.unwrap_or_else(late)
+    tokio::time::timeout(limit.0.saturating_sub(since.elapsed()), work).await.unwrap_or_else(late)
+}
+
+/// A pool at one moment.
+struct Look {
+    /// The daemon forgets a pool that has left the file, as it empties or at a restart.
+    pool: Result<Pool>,
+    /// Whether it has been forgotten with a backlog.
+    is_orphaned: bool,
+    /// When the daemon started.
+    daemon: Timestamp,
+}
+
+async fn look(client: &Client, name: &str, query: &str) -> Result<Look> {
+    let pool = match client.get(&format!("/v1/pools/{}{query}", segment(name))).await {
+        Err(error) if Exit::of(&error) != Exit::Refused => return Err(error),
+        pool => pool,
+    };
+    let status = client.status().await?;
+    let is_orphaned = status.orphaned.iter().any(|orphaned| orphaned.pool == name);
+    // It may have returned between the two requests.
+    let pool = pool.or_else(|error| status.pools.get(name).cloned().ok_or(error));
+    Ok(Look { pool, is_orphaned, daemon: status.started_at })
 }
 
 async fn until_empty(client: &Client, name: &str, json: bool) -> Result<()> {
-    let (path, since) = (format!("/v1/pools/{}", segment(name)), Timestamp::now());
-    let before: Pool = client.get(&path).await?;
-    let first_daemon = client.status().await?.started_at;
-    let (path, mut reconnect) = (format!("{path}?wait=20s"), Reconnect::default());
-    let (pool, daemon) = loop {
-        let look =
-            async { Ok((client.get::<Pool>(&path).await?, client.status().await?.started_at)) };
-        match reconnect.ride(look.await).await? {
-            Some((pool, daemon)) if pool.unfinished() == 0 => break (pool, daemon),
+    let (since, before) = (Timestamp::now(), look(client, name, "").await?);
+    if before.is_orphaned {
+        term::warn(&format!("{name} is not in the file, so its tasks wait for it to return"));
+    } else if before.pool.is_err() {
+        return before.pool.map(drop);
+    }
+    let mut reconnect = Reconnect::default();
+    let is_empty = |look: &Look| {
+        !look.is_orphaned && !look.pool.as_ref().is_ok_and(|pool| pool.unfinished() > 0)
+    };
+    let after = loop {
+        match reconnect.ride(look(client, name, "?wait=20s").await).await? {
+            Some(look) if is_empty(&look) => break look,
             _ => tokio::time::sleep(PAUSE).await,
         }
     };
     if json {
-        term::json(&pool)?;
+        term::json(&after.pool.as_ref().ok())?;
     }
     // Totals count what one daemon saw since its start, and a list what is still retained.
-    let mut count = unsuccessful(&pool);
-    if daemon == first_daemon {
-        count = count.saturating_sub(unsuccessful(&before));
-    }
-    if daemon != first_daemon || pool.shared.is_some() {
+    let earlier = before.pool.as_ref().ok().filter(|_| after.daemon == before.daemon);
+    let mut count = after.pool.as_ref().map_or(0, unsuccessful);
+    count = count.saturating_sub(earlier.map_or(0, unsuccessful));
+    if earlier.is_none() || !after.pool.is_ok_and(|pool| pool.shared.is_none()) {
         let since = FilterFlags { since: Some(Moment(since)), ..FilterFlags::default() };
-        count = count.max(since.in_states(States::UNSUCCESSFUL).count(client, Some(name)).await?);
+        match since.in_states(States::UNSUCCESSFUL).count(client, Some(name)).await {
+            // Nothing at all is left of a forgotten pool.
+            Err(error) if Exit::of(&error) == Exit::Refused => {}
+            listed => count = count.max(listed?),
+        }
     }
     if count == 0 {
         return Ok(());

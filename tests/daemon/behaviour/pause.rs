@@ -31,7 +31,8 @@ fn a_paused_pool_accepts_and_starts_nothing_even_after_a_restart(backend: Backen
     daemon.cli(&["resume", "p"]).ok();
     assert_eq!(daemon.wait(&waiting)["attempts"], 1);
     assert_eq!(daemon.pool("p")["limit"], 3);
-    assert!(daemon.cli(&["pause", "q"]).stderr.contains("the pools are p"));
+    let unknown = daemon.cli(&["resume", "q"]);
+    assert!(unknown.code == Some(65) && unknown.stderr.contains("the pools are p"), "{unknown:?}");
 }
 
 fn a_pause_keeps_the_worker_processes(backend: Backend) {
