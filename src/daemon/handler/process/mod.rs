@@ -1,5 +1,6 @@
 //! The `process` handler: long-lived workers that take one JSON line for each task.
 
+mod call;
 mod handle;
 mod lines;
 mod manager;

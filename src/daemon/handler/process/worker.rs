@@ -12,7 +12,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll, Waker};
-use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::io::{AsyncReadExt, AsyncWrite};
@@ -22,44 +21,42 @@ use tokio::sync::Notify;
 use super::lines::Lines;
 use super::output::{Log, Stderr, TaskLog};
 use super::receive::{Expected, Reader, Said, max_line};
-use super::send;
 use super::spec::Spec;
 use crate::daemon::flood;
-use crate::daemon::handler::capture::{MAX_STDERR, read_pending, reserve_read};
+use crate::daemon::handler::capture::{read_pending, reserve_read};
 use crate::daemon::handler::child::{describe, memory};
-use crate::daemon::handler::outcome::{Outcome, Reply, Request};
-use crate::daemon::handler::timer::{timed_out, within};
+use crate::daemon::handler::outcome::{Outcome, Reply};
 
 /// The buffers that an idle worker may keep.
 const IDLE_BUFFER: usize = 16 * 1024;
-/// How often a stopped task looks whether the rest of its batch is still wanted.
-const BATCH_LOOK: Duration = Duration::from_millis(100);
 
 pub struct Worker {
     pub stderr: Stderr,
-    spec: Arc<Spec>,
-    log: Log,
+    pub(super) spec: Arc<Spec>,
+    pub(super) log: Log,
     /// Whether it may be given more tasks. `changed` is told when that ends.
     is_fit: AtomicBool,
     changed: Arc<Notify>,
-    state: Mutex<State>,
+    pub(super) state: Mutex<State>,
 }
 
-struct State {
+pub(super) struct State {
     stdin: Option<Sender>,
     /// Lines for the worker, of which the first `sent` bytes have gone.
-    outgoing: Vec<u8>,
-    sent: usize,
+    pub(super) outgoing: Vec<u8>,
+    pub(super) sent: usize,
+    /// Whether lines are kept back for more to join them. A task that is about to run ends that.
+    pub(super) is_gathering: bool,
     /// All the bytes that have ever gone.
-    written: u64,
+    pub(super) written: u64,
     stdout: Option<Receiver>,
     lines: Lines,
     reader: Reader,
     is_ready: bool,
     has_answered: bool,
-    calls: BTreeMap<Arc<str>, Call>,
-    supervisor: Waker,
-    end: Option<End>,
+    pub(super) calls: BTreeMap<Arc<str>, Call>,
+    pub(super) supervisor: Waker,
+    pub(super) end: Option<End>,
     /// Why the daemon ended it in the middle of its tasks.
     cause: Option<String>,
     /// The `max_memory` that it was last seen to be past.
@@ -78,19 +75,19 @@ pub enum End {
 }
 
 /// A task that the worker holds.
-struct Call {
+pub(super) struct Call {
     /// Where its line starts among all that the worker is sent.
-    offset: u64,
-    waker: Option<Waker>,
-    reply: Option<Reply>,
-    log: TaskLog,
-    has_progress: bool,
+    pub(super) offset: u64,
+    pub(super) waker: Option<Waker>,
+    pub(super) reply: Option<Reply>,
+    pub(super) log: TaskLog,
+    pub(super) has_progress: bool,
     /// Names the batch that it runs in, by the `offset` of that batch's first task.
-    batch: Option<u64>,
+    pub(super) batch: Option<u64>,
     /// The worker has been asked to drop it.
-    is_stopped: bool,
+    pub(super) is_stopped: bool,
     /// Only the end of the process will stop it.
-    is_stuck: bool,
+    pub(super) is_stuck: bool,
 }
 
 impl Call {
@@ -111,6 +108,7 @@ impl Worker {
             stdin: Some(stdin),
             outgoing: Vec::new(),
             sent: 0,
+            is_gathering: false,
             written: 0,
             stdout: Some(stdout),
             lines: Lines::new(max_line(0)),
@@ -134,59 +132,6 @@ impl Worker {
 
     pub fn is_ending(&self) -> bool {
         self.state.lock().end.is_some()
-    }
-
-    /// Runs one task. One that is stopped or times out returns once the worker has dropped it, or
-    /// its group is gone. The outcome is `Unstarted` if the worker ended before it read the task.
-    pub async fn serve(
-        &self,
-        request: &Request<'_>,
-        stop: Pin<&mut impl Future<Output = ()>>,
-    ) -> Reply {
-        let Some(call) = self.begin(request) else { return Outcome::Unstarted.into() };
-        let stopped = tokio::select! {
-            biased;
-            reply = call.reply() => return self.complete(reply),
-            () = stop => Outcome::Stopped,
-            outcome = timed_out(request.timeout) => outcome,
-        };
-        let Reply { stderr, .. } = Box::pin(call.stop()).await;
-        self.complete(Reply { stderr, ..stopped.into() })
-    }
-
-    fn begin<'a>(&'a self, request: &Request<'a>) -> Option<CallGuard<'a>> {
-        let mut state = self.state.lock();
-        // A shared task whose lease has lapsed can come back while it is still running here.
-        if state.end.is_some() || state.calls.contains_key(request.id) {
-            return None;
-        }
-        if state.calls.is_empty() {
-            self.stderr.clear();
-        }
-        let offset = state.written + (state.outgoing.len() - state.sent) as u64;
-        send::task(request, &mut state.outgoing);
-        let (waker, reply, batch, has_progress, is_stopped, is_stuck) = Default::default();
-        let log = TaskLog::new(request.attempt);
-        let call = Call { offset, waker, reply, log, has_progress, batch, is_stopped, is_stuck };
-        state.calls.insert(request.id.into(), call);
-        Some(CallGuard { worker: self, id: request.id })
-    }
-
-    /// Adds the last words of a process with many tasks to each that failed with it.
-    fn complete(&self, mut reply: Reply) -> Reply {
-        if reply.outcome != Outcome::Succeeded && self.spec.per_process > 1 && self.is_ending() {
-            let tail = self.stderr.tail();
-            reply.stderr.bytes.extend(tail.bytes);
-            reply.stderr.cut |= tail.cut;
-        }
-        reply.stderr.keep_last(MAX_STDERR);
-        // Quick tasks that leak would otherwise get far past the limit between two samples.
-        if let Some(limit) = self.spec.tuning.load().max_memory
-            && memory::leader_exceeds(self.log.pid, limit)
-        {
-            self.outgrow(limit);
-        }
-        reply
     }
 
     /// Notes that it is past `max_memory`, and retires it unless it has had no task yet: its
@@ -215,7 +160,7 @@ impl Worker {
         }
     }
 
-    fn make_unfit(&self) -> bool {
+    pub(super) fn make_unfit(&self) -> bool {
         let was_fit = self.is_fit.swap(false, Relaxed);
         self.changed.notify_one();
         was_fit
@@ -243,7 +188,7 @@ impl Worker {
         }
     }
 
-    fn end_if_only_stuck(&self, state: &mut State) {
+    pub(super) fn end_if_only_stuck(&self, state: &mut State) {
         let mut open = state.calls.values().filter(|call| call.reply.is_none()).peekable();
         if open.peek().is_some() && open.all(|call| call.is_stuck) {
             self.begin_end(state, End::Forced);
@@ -273,7 +218,7 @@ impl Worker {
     }
 
     /// Adds to the log of the task that the worker holds, if it only ever holds one.
-    fn print(&self, calls: &mut BTreeMap<Arc<str>, Call>, text: &[u8]) {
+    pub(super) fn print(&self, calls: &mut BTreeMap<Arc<str>, Call>, text: &[u8]) {
         if let Some((id, call)) = calls.iter_mut().next().filter(|_| self.spec.per_process == 1) {
             call.log.write(&self.spec.context.live.logs, id, text);
         }
@@ -318,10 +263,13 @@ impl Worker {
 
     /// Writes and reads all that the pipes allow, and has them wake `waker` for more. Doing both
     /// keeps a chatty worker and a large payload from waiting for each other.
-    fn exchange(&self, state: &mut State, waker: &Waker) {
+    pub(super) fn exchange(&self, state: &mut State, waker: &Waker) {
         let cx = &mut Context::from_waker(waker);
         let mut is_broken = false;
-        while let Some(stdin) = state.stdin.as_mut().filter(|_| !state.outgoing.is_empty()) {
+        while !state.is_gathering
+            && !state.outgoing.is_empty()
+            && let Some(stdin) = &mut state.stdin
+        {
             match Pin::new(stdin).poll_write(cx, &state.outgoing[state.sent..]) {
                 Poll::Pending => break,
                 Poll::Ready(Ok(count)) => {
@@ -409,97 +357,5 @@ impl Worker {
                 self.begin_end(state, End::Forced);
             }
         }
-    }
-}
-
-/// A task's hold on its call. Dropping it before the reply has come ends the worker.
-struct CallGuard<'a> {
-    worker: &'a Worker,
-    id: &'a str,
-}
-
-impl CallGuard<'_> {
-    async fn reply(&self) -> Reply {
-        poll_fn(|cx| {
-            let mut state = self.worker.state.lock();
-            self.worker.exchange(&mut state, cx.waker());
-            let call = state.calls.get_mut(self.id).expect("a call lasts until its reply is taken");
-            let Some(reply) = call.reply.take() else {
-                call.waker = Some(cx.waker().clone());
-                return Poll::Pending;
-            };
-            if self.worker.spec.per_process == 1 {
-                // What it wrote just before its reply would otherwise go to its next task.
-                self.worker.stderr.catch_up(|text| self.worker.print(&mut state.calls, text));
-            }
-            let call = state.calls.remove(self.id).expect("it has just been seen");
-            if call.has_progress {
-                self.worker.spec.context.live.progress.clear(self.id);
-            }
-            Poll::Ready(Reply { stderr: call.log.finish(), ..reply })
-        })
-        .await
-    }
-
-    /// Returns once the worker has dropped the task, or is gone.
-    async fn stop(&self) -> Reply {
-        let Worker { spec, state, .. } = self.worker;
-        if spec.per_process > 1 {
-            let dropped = spec.context.hurried.run_until_cancelled(self.ask_to_drop());
-            if let Some(Some(reply)) = dropped.await {
-                return reply;
-            }
-            self.worker.retire("did not drop a task within kill_grace");
-        }
-        self.give_up(&mut state.lock());
-        self.reply().await
-    }
-
-    /// The reply, unless it takes more than `kill_grace` from when the worker could give it.
-    async fn ask_to_drop(&self) -> Option<Reply> {
-        {
-            let mut state = self.worker.state.lock();
-            send::cancel(self.id, &mut state.outgoing);
-            state.calls.get_mut(self.id)?.is_stopped = true;
-        }
-        loop {
-            let was_bound = self.is_bound();
-            let grace = self.worker.spec.tuning.load().kill_grace;
-            let reply = within(if was_bound { BATCH_LOOK } else { grace }, self.reply()).await;
-            // Word of its batch may have come only during the wait.
-            if reply.is_some() || !was_bound && !self.is_bound() {
-                return reply;
-            }
-        }
-    }
-
-    /// Whether it runs in a batch with a task that is still wanted.
-    fn is_bound(&self) -> bool {
-        let calls = &self.worker.state.lock().calls;
-        let batch = calls.get(self.id).and_then(|call| call.batch);
-        let is_wanted = |call: &Call| !call.is_stopped && !call.is_stuck && call.reply.is_none();
-        batch.is_some() && calls.values().any(|call| call.batch == batch && is_wanted(call))
-    }
-
-    fn give_up(&self, state: &mut State) {
-        if let Some(call) = state.calls.get_mut(self.id) {
-            call.is_stuck = true;
-            if std::mem::take(&mut call.has_progress) {
-                self.worker.spec.context.live.progress.clear(self.id);
-            }
-            self.worker.make_unfit();
-        }
-        self.worker.end_if_only_stuck(state);
-    }
-}
-
-impl Drop for CallGuard<'_> {
-    fn drop(&mut self) {
-        let mut state = self.worker.state.lock();
-        if !state.calls.is_empty() {
-            self.give_up(&mut state);
-        }
-        let supervisor = state.supervisor.clone();
-        self.worker.exchange(&mut state, &supervisor);
     }
 }
