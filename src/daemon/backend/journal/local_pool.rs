@@ -233,7 +233,7 @@ impl LocalPool {
         }
     }
 
-    /// Cancels a task. Call it only on the journal's thread, where parked tasks are adopted.
+    /// Cancels a task. Call it only in a read or a `synced`, so that no parked task is being adopted.
     pub fn cancel(self: &Arc<Self>, seq: Seq) {
         let mut live = self.live.lock();
         match (live.place(seq), self.pool()) {
@@ -250,7 +250,7 @@ impl LocalPool {
         }
     }
 
-    /// Starts waiting for the end of a live task. Call it only on the journal's thread.
+    /// Starts waiting for the end of a live task. Call it only in a read or a `synced`.
     pub fn watch(self: &Arc<Self>, seq: Seq, want: Want) -> End {
         let (reply, end) = oneshot::channel();
         self.live
@@ -394,6 +394,10 @@ impl Write for EndWrite {
             let output = if watcher.wants_output { output.clone() } else { Some(Bytes::new()) };
             let _ = watcher.reply.send(Box::new((task.clone(), output)));
         }
+    }
+
+    fn is_self_contained(&self) -> bool {
+        true
     }
 
     fn bytes(&self) -> usize {

@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use rusqlite::types::ValueRef;
-use rusqlite::{Connection, Error, ErrorCode, Result, Row, ffi, params_from_iter};
+use rusqlite::{Connection, Error, ErrorCode, Result, Row, ffi};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use crate::daemon::flood;
@@ -19,6 +19,7 @@ pub struct Table {
     /// The number of columns before `checksum`.
     checked: usize,
     insert: String,
+    replace: String,
     pub select: String,
     pub delete: String,
 }
@@ -40,7 +41,8 @@ impl Table {
     fn new(name: &str, checked: usize, bodies: usize) -> Self {
         Self {
             checked,
-            insert: insert_sql("REPLACE", name, checked + 1 + bodies),
+            insert: insert_sql("IGNORE", name, checked + 1 + bodies),
+            replace: insert_sql("REPLACE", name, checked + 1 + bodies),
             select: format!("SELECT * FROM {name} WHERE rowid = ?"),
             delete: format!("DELETE FROM {name} WHERE rowid = ?"),
         }
@@ -53,11 +55,26 @@ impl Table {
         checked: &[&[ValueRef]],
         bodies: &[ValueRef],
     ) -> Result<usize> {
-        let checked = || checked.iter().copied().flatten().copied();
-        let sum = ValueRef::Integer(checksum(checked()));
-        let values = || checked().chain([sum]).chain(bodies.iter().copied());
-        db.prepare_cached(&self.insert)?.execute(params_from_iter(values()))?;
-        Ok(values().map(|value| bytes_of(value).map_or(4, <[u8]>::len)).sum())
+        let sum = [ValueRef::Integer(checksum(checked.iter().copied().flatten().copied()))];
+        let run = |sql| {
+            let mut statement = db.prepare_cached(sql)?;
+            let (mut column, mut size) = (0, 0);
+            for values in checked.iter().chain(&[&sum[..], bodies]) {
+                for value in *values {
+                    (column, size) = (column + 1, size + bytes_of(*value).map_or(4, <[u8]>::len));
+                    // A statement comes from the cache with every parameter null.
+                    if !matches!(value, ValueRef::Null) {
+                        statement.raw_bind_parameter(column, value)?;
+                    }
+                }
+            }
+            statement.raw_execute().map(|rows| (rows > 0, size))
+        };
+        // To be able to undo a `REPLACE`, SQLite first copies each page that it changes.
+        match run(&self.insert)? {
+            (true, size) => Ok(size),
+            (false, _) => run(&self.replace).map(|(_, size)| size),
+        }
     }
 
     /// Reads a row with all its columns, if it is sound.

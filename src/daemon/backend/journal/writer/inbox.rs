@@ -8,6 +8,7 @@ use std::time::Instant;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 use tokio::sync::oneshot;
 
+use super::company::Company;
 use crate::daemon::backend::journal::file::JournalFile;
 use crate::daemon::backend::journal::store::{Result, Retention, Store};
 use crate::daemon::task::TaskError;
@@ -22,8 +23,14 @@ pub trait Write: Send {
     /// Makes the change. It may be called again if the commit fails.
     fn apply(&mut self, store: &mut Store) -> Result<()>;
 
-    /// Runs on the journal's thread once the change is on disk, before any later read.
+    /// Runs once the change is on disk, in the order of the writes, and before any later read.
     fn synced(self: Box<Self>) {}
+
+    /// Whether [`apply`](Self::apply) may run beside the `synced` of earlier writes, since it looks
+    /// at nothing that those change.
+    fn is_self_contained(&self) -> bool {
+        false
+    }
 
     /// Runs in its place for a request that could not be written.
     fn refused(self: Box<Self>, _why: TaskError) {}
@@ -71,8 +78,9 @@ pub struct State {
     background: VecDeque<Queued>,
     arrivals: u64,
     pub reads: Vec<Read>,
-    /// Whether somebody waits for the writes to be on disk.
-    pub urgent: bool,
+    /// Whether the writes are to be committed at once.
+    pub at_once: bool,
+    pub company: Company,
     thread: Thread,
     pub retention: Retention,
     /// Why nothing can be written, while it cannot.
@@ -126,7 +134,8 @@ impl Inbox {
             background: VecDeque::new(),
             arrivals: 0,
             reads: Vec::new(),
-            urgent: false,
+            at_once: false,
+            company: Company::new(),
             thread: Thread::Busy,
             retention,
             unwritable: None,
@@ -150,8 +159,8 @@ impl Inbox {
         self.bytes.fetch_add(bytes, Relaxed);
         state.lane(kind).push_back(queued);
         state.arrivals += 1;
-        state.urgent |= urgent;
-        self.rouse(state, urgent);
+        let is_sooner = urgent && state.company.arrive();
+        self.rouse(state, is_sooner);
     }
 
     pub fn rouse(&self, mut state: MutexGuard<State>, urgent: bool) {
@@ -171,10 +180,12 @@ impl Inbox {
         let mut state = self.state.lock();
         loop {
             let now = Instant::now();
+            let awaited = state.company.due(now).filter(|_| state.unwritable.is_none());
+            let next_commit = awaited.map_or(next_commit, |due| due.min(next_commit));
             let due = now >= next_commit;
             let commit = match state.unwritable {
                 Some(_) => due,
-                None => state.unwritten() > 0 && (due || state.urgent),
+                None => state.unwritten() > 0 && (due || state.at_once),
             };
             if commit || state.closed || !state.reads.is_empty() || now >= next_upkeep {
                 state.thread = Thread::Busy;
@@ -190,8 +201,9 @@ impl Inbox {
         }
     }
 
-    /// Takes about `most` bytes of writes, and then as many of those in the background.
-    pub fn take(&self, most: usize, group: &mut Vec<Queued>) {
+    /// Takes about `most` bytes of writes, and then as many of those in the background. Gives the
+    /// number that somebody waits for.
+    pub fn take(&self, most: usize, group: &mut Vec<Queued>) -> usize {
         let (mut state, mut bytes) = (self.state.lock(), 0);
         while let Some(queued) = state.writes.pop_front_if(|_| bytes < most) {
             bytes += queued.bytes;
@@ -202,7 +214,8 @@ impl Inbox {
         let background = std::iter::from_fn(|| state.background.pop_front_if(is_due));
         group.extend(background.take(group.len().max(BACKGROUND_WRITES)));
         // What did not fit in the group follows it at once.
-        state.urgent = state.unwritten() > 0;
+        state.at_once = state.unwritten() > 0;
+        state.company.leave()
     }
 
     /// Returns writes that were taken and not made.
@@ -210,7 +223,7 @@ impl Inbox {
         let mut state = self.state.lock();
         for queued in writes.rev() {
             state.lane(queued.kind).push_front(queued);
-            state.urgent = true;
+            state.at_once = true;
         }
     }
 

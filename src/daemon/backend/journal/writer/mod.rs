@@ -3,10 +3,11 @@
 //! The thread owns the only connection, and runs reads between commits. So a read sees only what is
 //! synced, and sees memory as [`Write::synced`] left it.
 
+mod company;
 mod inbox;
+mod synced;
 mod thread;
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
@@ -32,10 +33,7 @@ impl Writer {
         let (writer, runtime) = (Self(inbox.clone()), tokio::runtime::Handle::current());
         std::thread::Builder::new().name("journal".into()).spawn(move || {
             let _runtime = runtime.enter();
-            // Without this thread every request would hang, whereas a restart recovers everything.
-            if catch_unwind(AssertUnwindSafe(|| thread::serve(inbox, file))).is_err() {
-                std::process::abort();
-            }
+            synced::or_abort(|| thread::serve(inbox, file));
         })?;
         Ok(writer)
     }
@@ -114,7 +112,7 @@ impl Writer {
 
     /// Has the next read commit what lingers before it runs.
     pub fn fresh(&self) -> &Self {
-        self.0.state.lock().urgent = true;
+        self.0.state.lock().at_once = true;
         self
     }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use rusqlite::ErrorCode::DiskFull;
 
 use super::inbox::{Inbox, Kind, Queued};
+use super::synced::Synced;
 use crate::daemon::backend::journal::file::JournalFile;
 use crate::daemon::backend::journal::store::{Portion, Result, Retention, Store};
 
@@ -27,6 +28,7 @@ pub fn serve(inbox: Arc<Inbox>, mut file: JournalFile) {
     let mut thread = JournalThread {
         inbox: &inbox,
         group: Vec::new(),
+        synced: Synced::default(),
         next_prune: now,
         next_review: now,
         committed: 0,
@@ -48,6 +50,9 @@ pub fn serve(inbox: Arc<Inbox>, mut file: JournalFile) {
             // From the end of the sync, so that on a slow disk too a lone client pays for one.
             next_commit = Instant::now() + if worked { LINGER } else { RETRY };
         }
+        if !reads.is_empty() {
+            thread.synced.finish();
+        }
         reads.into_iter().for_each(|read| read(&mut file));
         if !closed {
             let was_failing = inbox.is_failing();
@@ -56,7 +61,10 @@ pub fn serve(inbox: Arc<Inbox>, mut file: JournalFile) {
             if !was_failing && inbox.is_failing() {
                 next_commit = Instant::now() + RETRY;
             }
-        } else if inbox.is_failing() || inbox.state.lock().unwritten() == 0 {
+            continue;
+        }
+        thread.synced.finish();
+        if inbox.is_failing() || inbox.state.lock().unwritten() == 0 {
             break;
         }
     }
@@ -72,6 +80,7 @@ struct JournalThread<'a> {
     inbox: &'a Inbox,
     /// The writes of the commit under way.
     group: Vec<Queued>,
+    synced: Synced,
     next_prune: Instant,
     next_review: Instant,
     /// The writes since the last prune.
@@ -139,10 +148,10 @@ impl JournalThread<'_> {
     fn commit_group(&mut self, file: &mut JournalFile) -> Result<()> {
         let mut tries = 0;
         loop {
-            self.inbox.take(file.space.commit_bytes(), &mut self.group);
+            let awaited = self.inbox.take(file.space.commit_bytes(), &mut self.group);
             let bytes = self.group.iter().map(|queued| queued.bytes).sum();
             let has_requests = self.group.iter().any(|queued| queued.kind == Kind::Request);
-            let result = self.try_group(file, bytes);
+            let result = self.try_group(file, bytes, awaited);
             self.inbox.put_back(self.group.drain(..));
             match result {
                 Ok(true) => return Ok(()),
@@ -169,20 +178,25 @@ impl JournalThread<'_> {
     }
 
     /// Leaves in the group what it has not written. False if there is no room for its new tasks.
-    fn try_group(&mut self, file: &mut JournalFile, bytes: usize) -> Result<bool> {
+    fn try_group(&mut self, file: &mut JournalFile, bytes: usize, awaited: usize) -> Result<bool> {
         if !file.space.make_room(&mut file.store, bytes)?
             && self.group.iter().any(Queued::is_new_task)
         {
             return Ok(false);
         }
+        if !self.group.iter().all(|queued| queued.write.is_self_contained()) {
+            self.synced.finish();
+        }
         let most = file.space.commit_bytes();
-        let applied = file.store.commit(|store| apply(&mut self.group, store, most))?;
+        let write = |store: &mut Store| Ok((apply(&mut self.group, store, most)?, Instant::now()));
+        let ((applied, written_at), now) = (file.store.commit(write)?, Instant::now());
+        self.inbox.state.lock().company.expect(awaited, now - written_at, now);
         self.unreviewed_bytes += file.store.written();
         (self.committed, self.was_busy) = (self.committed + applied.len(), true);
         let mut done = applied.into_iter();
         let done = Vec::from_iter(self.group.extract_if(.., |_| done.next() == Some(true)));
         self.inbox.bytes.fetch_sub(done.iter().map(|queued| queued.bytes).sum(), Relaxed);
-        done.into_iter().for_each(|queued| queued.write.synced());
+        self.synced.hand_over(done.into_iter().map(|queued| queued.write));
         Ok(true)
     }
 
