@@ -1,7 +1,6 @@
 // The client's calls.
 
 import { Buffer } from "node:buffer";
-import { randomUUID } from "node:crypto";
 
 import { choose } from "./address.js";
 import {
@@ -17,7 +16,7 @@ import {
 import { actionQuery, searchQuery } from "./filter.js";
 import { checkOptions } from "./options.js";
 import { MAX_REQUESTS, Retries, Session } from "./session.js";
-import { batchLine, blameBase64, submitRequest } from "./submit.js";
+import { batchLine, blameBase64, newKey, submitRequest } from "./submit.js";
 import { UNFINISHED } from "./types.js";
 import { fromField, toDuration, toMilliseconds } from "./values.js";
 
@@ -69,7 +68,7 @@ export class Client {
    */
   async submit(pool, payload = null, options = {}) {
     checkOptions(options);
-    const key = options.idempotencyKey || randomUUID();
+    const key = options.idempotencyKey || newKey();
     const request = submitRequest(pool, payload, options, key);
     try {
       return JSON.parse(await this.#post(pool, request, options)).id;
@@ -100,7 +99,7 @@ export class Client {
   async submitMany(pool, payloads, given = {}) {
     checkOptions(given);
     const { each, ...options } = given;
-    const key = options.idempotencyKey || randomUUID();
+    const key = options.idempotencyKey || newKey();
     // A payload that cannot be encoded is found before any is sent.
     const tasks = many(payloads).map((payload, index) => {
       const own = each?.(payload) ?? {};

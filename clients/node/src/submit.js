@@ -1,6 +1,7 @@
 // Submits, as the API takes them.
 
 import { Buffer } from "node:buffer";
+import { randomUUID } from "node:crypto";
 
 import { NOT_A_CALL, asBytes, isCall, toCall, toData, toDuration, toField } from "./values.js";
 
@@ -9,6 +10,13 @@ import { NOT_A_CALL, asBytes, isCall, toCall, toData, toDuration, toField } from
 
 const DURATIONS = ["delay", "timeout", "submit_timeout"];
 const HEADERS = ["content_type", "traceparent", "tracestate"];
+
+/** An idempotency key that no other submit has. By this form, the daemon stores the keys of one
+ * moment together, which is several times faster. @returns {string} */
+export function newKey() {
+  const seconds = ((Date.now() / 1000) >>> 0).toString(16).padStart(8, "0");
+  return `hotpool-${seconds}-${randomUUID().replaceAll("-", "")}`;
+}
 
 /** @param {unknown} payload @param {Options} options
  * @returns {{ body: string | Buffer, fields: Record<string, any> }} */

@@ -29,6 +29,7 @@ use super::token::Token;
 use crate::daemon::handler::http::tls;
 use crate::daemon::live::Parent;
 use crate::daemon::service::socket::SocketPath;
+use crate::daemon::task::Timestamp;
 use crate::daemon::wire::{Problem, Room, RoomQuery, Status};
 
 /// The longest wait for an answer that the daemon gives at once.
@@ -88,7 +89,9 @@ pub fn new_idempotency_key() -> String {
     let mut bytes = [0; 16];
     let filled = ring::rand::SecureRandom::fill(&ring::rand::SystemRandom::new(), &mut bytes);
     filled.expect("the system has random numbers");
-    format!("cli-{:032x}", u128::from_le_bytes(bytes))
+    // By this form, the daemon stores the keys of one moment together.
+    let seconds = (Timestamp::now().millis() / 1000) as u32;
+    format!("hotpool-{seconds:08x}-{:032x}", u128::from_le_bytes(bytes))
 }
 
 impl Client {

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from time import time
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -24,8 +25,11 @@ _HEADERS = ("content_type", "traceparent", "tracestate")
 
 
 def new_key() -> str:
-    """An idempotency key that no other submit has, even in a forked process."""
-    return os.urandom(16).hex()
+    """An idempotency key that no other submit has, even in a forked process.
+
+    By this form, the daemon stores the keys of one moment together, which is several times faster.
+    """
+    return f"hotpool-{int(time()) & 0xFFFFFFFF:08x}-{os.urandom(16).hex()}"
 
 
 def blame_base64(error: HotpoolError) -> None:

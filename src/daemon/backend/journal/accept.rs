@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::{BoxFuture, FutureExt, OptionFuture};
 use parking_lot::ReentrantMutexGuard;
 use tokio::sync::OwnedSemaphorePermit;
 use tokio::task::coop::unconstrained;
@@ -21,7 +22,9 @@ use super::quota::Charge;
 use super::store::{self, Known, LiveRow, Seq, Store, Stored};
 use super::unique::{self, Joined, Merge, MergeWrite, Standing};
 use super::writer::{Write, unwritable};
-use crate::daemon::backend::interface::{Accepted, Detail, NewTask, Reply, Submission, Want};
+use crate::daemon::backend::interface::{
+    Accepted, Deadline, Detail, NewTask, Reply, Submission, Want,
+};
 use crate::daemon::backend::keys_in_use::{KeyGuard, KeysInUse, Run};
 use crate::daemon::task::{Result, Task, TaskError, TaskId, TaskState, Term, Timestamp, Wait};
 use crate::{Error, Pool, Reservation, Ticket};
@@ -51,8 +54,12 @@ impl Acceptor {
         let keys =
             Vec::from_iter(run.iter().filter_map(|(_, key)| Some(key.as_ref()?.idempotency)));
         let mut known = Ok(Vec::new().into_iter());
-        if !keys.is_empty() {
-            let read = move |store: &Store| keys.iter().map(|key| store.known(key)).collect();
+        if !keys.iter().all(|key| local.context.recent_keys.is_surely_new(key)) {
+            let context = local.context.clone();
+            let read = move |store: &Store| {
+                context.recent_keys.follow(store, &keys[keys.len() - 1])?;
+                keys.iter().map(|key| store.known(key)).collect()
+            };
             known = local.context.writer.read(read).await.map(Vec::into_iter);
         }
         for (submission, key) in run {
@@ -68,7 +75,9 @@ impl Acceptor {
                     Box::pin(self.accept_unique(local, submission, key, &name, arrival)).await;
                 }
                 Ok(Some(Stored::Missing) | None) => match reserve(local, &submission).await {
-                    Ok(reserved) => self.store(local, submission, key, reserved).await,
+                    Ok(reserved) => {
+                        OptionFuture::from(self.store(local, submission, key, reserved)).await;
+                    }
                     Err(error) => submission.reply.send(Err(error)),
                 },
             }
@@ -127,39 +136,36 @@ impl Acceptor {
         (seq, Box::new(LiveRow { task, payload }))
     }
 
-    async fn store(
+    /// Gives what a submitter under `caller-runs` has yet to wait for.
+    fn store(
         &self,
         local: &Arc<LocalPool>,
         Submission { task: new, reply, deadline }: Submission,
         key: Option<KeyGuard>,
         (reservation, charge, _paced, payload): Reserved,
-    ) {
-        let ((seq, row), context) = (self.number(local, new, payload), &local.context);
-        let (is_caller_run, ticket) = (reservation.is_caller_run(), reservation.ticket());
-        let write = |reply| {
-            let (local, reservation) = (local.clone(), Some(reservation));
-            AcceptWrite { local, seq, row, reservation, joined: None, charge, _paced, key, reply }
+    ) -> Option<BoxFuture<'static, ()>> {
+        let (seq, row) = self.number(local, new, payload);
+        let (reply, caller) = if reservation.is_caller_run() {
+            let (own, stored) = Reply::new(Detail::TaskAndEnd, None);
+            let caller = Caller(local.clone(), reservation.ticket());
+            (own, Some(caller.answer_at_end(stored, reply, deadline).boxed()))
+        } else {
+            (reply, None)
         };
-        if !is_caller_run {
-            return context.writer.request(write(reply));
-        }
-        // Under `caller-runs` the submitter gets no answer, and sends no more, until the task ends.
-        let _waiting = Caller(local.clone(), ticket);
-        let (caller, (reply, stored)) = (reply, Reply::new(Detail::TaskAndEnd, None));
-        context.writer.request(write(reply));
-        let mut answer = stored.await;
-        // A task that outlasts the wait keeps its `end`, so that it is looked up as it then stands.
-        if let Ok(Accepted::Task(found)) = &mut answer
-            && let Some(end) = &mut found.end
-            && let Some(Some(ended)) =
-                deadline.bound(context.runner.shutdown().unless_stopped(end)).await
-        {
-            found.end = None;
-            if let Some((task, _)) = ended {
-                found.task = task;
-            }
-        }
-        caller.send(answer);
+        let (writer, local, reservation) =
+            (&local.context.writer, local.clone(), Some(reservation));
+        writer.request(AcceptWrite {
+            local,
+            seq,
+            row,
+            reservation,
+            joined: None,
+            charge,
+            _paced,
+            key,
+            reply,
+        });
+        caller
     }
 }
 
@@ -192,7 +198,7 @@ type Reserved = (Reservation, Charge, Option<OwnedSemaphorePermit>, Bytes);
 async fn reserve(local: &LocalPool, submission: &Submission) -> Result<Reserved> {
     let (pool, charge) = admit(local, &submission.task).await?;
     let paced = local.evicting.turn(&pool, submission.task.options.key.as_deref()).await;
-    let reserved = await_place(local, &pool, submission);
+    let reserved = pin!(await_place(local, &pool, submission));
     let reserved = submission.deadline.bound(reserved).await.unwrap_or(Err(Error::SubmitTimeout));
     let reservation = reserved.map_err(|why| local.refuse(&submission.task.options, &why))?;
     Ok((reservation, charge, paced, submission.task.payload.load().await?))
@@ -271,7 +277,7 @@ async fn await_place(
         }
     };
     // A turn that tokio gives to other tasks must not pass for a wait.
-    timeout(own, unconstrained(persist)).await.unwrap_or(Err(Error::SubmitTimeout))
+    Box::pin(timeout(own, unconstrained(persist))).await.unwrap_or(Err(Error::SubmitTimeout))
 }
 
 async fn find_place(
@@ -313,6 +319,29 @@ fn has_unattended(local: &LocalPool, pool: &Pool) -> bool {
 /// Notes a task that runs outside the limit once its caller has stopped waiting for it.
 struct Caller(Arc<LocalPool>, Ticket);
 
+impl Caller {
+    /// Under `caller-runs` the submitter gets no answer, and sends no more, until the task ends.
+    async fn answer_at_end(
+        self,
+        stored: impl Future<Output = Result<Accepted>>,
+        reply: Reply,
+        deadline: Deadline,
+    ) {
+        let (mut answer, shutdown) = (stored.await, self.0.context.runner.shutdown());
+        // A task that outlasts the wait keeps its `end`, so that it is looked up as it then stands.
+        if let Ok(Accepted::Task(found)) = &mut answer
+            && let Some(end) = &mut found.end
+            && let Some(Some(ended)) = deadline.bound(shutdown.unless_stopped(end)).await
+        {
+            found.end = None;
+            if let Some((task, _)) = ended {
+                found.task = task;
+            }
+        }
+        reply.send(answer);
+    }
+}
+
 impl Drop for Caller {
     fn drop(&mut self) {
         self.0.unattended.lock().push(self.1);
@@ -350,7 +379,7 @@ impl Write for AcceptWrite {
     fn apply(&mut self, store: &mut Store) -> store::Result<()> {
         let LiveRow { task, payload } = &*self.row;
         if let Some(key) = &self.key {
-            store.add_key(&key.idempotency, self.seq)?;
+            self.local.context.recent_keys.add(store, &key.idempotency, self.seq)?;
         }
         store.add_live(self.seq, task, payload)
     }
@@ -379,6 +408,10 @@ impl Write for AcceptWrite {
 
     fn refused(self: Box<Self>, why: TaskError) {
         self.reply.send(Err(why));
+    }
+
+    fn is_self_contained(&self) -> bool {
+        true
     }
 
     fn bytes(&self) -> usize {

@@ -7,6 +7,7 @@ use parking_lot::Mutex;
 
 use super::outcome_memory::{CallbackMemory, OutcomeMemory};
 use super::quota::Quota;
+use super::recent_keys::RecentKeys;
 use super::running::RunningFile;
 use super::store::Seq;
 use super::writer::Writer;
@@ -28,6 +29,7 @@ pub struct JournalContext {
     /// The memory for rows of waiting tasks.
     pub cache: Arc<Quota>,
     pub outcome_memory: OutcomeMemory,
+    pub recent_keys: RecentKeys,
 }
 
 #[derive(Default)]

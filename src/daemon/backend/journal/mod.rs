@@ -21,6 +21,7 @@ mod outcome_memory;
 mod pools;
 mod query;
 mod quota;
+mod recent_keys;
 mod running;
 mod store;
 mod unique;
@@ -80,6 +81,7 @@ impl Journal {
             backlog: Quota::new(8),
             cache: Quota::new(2),
             outcome_memory: Default::default(),
+            recent_keys: Default::default(),
         }));
         let journal = Self { pools, acceptor: Acceptor::new(recovered_up_to), loss };
         journal.set_limits(settings);

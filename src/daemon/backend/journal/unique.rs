@@ -149,7 +149,9 @@ impl Write for MergeWrite {
         match (&self.written, &mut self.merge, &self.key) {
             // A submit that it has overtaken may be in this very commit.
             (Err(_), Merge::Newer { lead, .. }, _) => *lead = None,
-            (Ok(_), _, Some(key)) => store.add_key(&key.idempotency, self.seq)?,
+            (Ok(_), _, Some(key)) => {
+                self.local.context.recent_keys.add(store, &key.idempotency, self.seq)?
+            }
             _ => {}
         }
         Ok(())

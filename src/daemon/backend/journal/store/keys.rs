@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use rusqlite::Result;
 use rusqlite::types::ValueRef::Blob;
+use rusqlite::{Result, Row};
 
 use super::columns::int;
 use super::rows::{KEYS, Stored, report_damage};
@@ -38,6 +38,15 @@ impl Store {
             ));
         }
         Ok(found.unwrap_or(Stored::Missing))
+    }
+
+    /// Whether any key begins with this second.
+    pub fn has_key_of(&self, second: u32) -> Result<bool> {
+        let (sql, start) =
+            ("SELECT key FROM keys WHERE key >= ? ORDER BY key LIMIT 1", second.to_be_bytes());
+        let is_of_it =
+            |row: &Row| Ok(row.get_ref(0)?.as_blob().is_ok_and(|key| key.starts_with(&start)));
+        Ok(self.first(sql, [start], is_of_it)? == Some(true))
     }
 
     /// Gives a key that is not known to a new task.

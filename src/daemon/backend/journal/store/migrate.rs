@@ -55,7 +55,7 @@ pub fn from_format_1(old: &Connection, new: &mut Store) -> Result<()> {
 
     each(old, "SELECT key, digest, seq, at FROM keys ORDER BY n", |row| {
         let (key, digest, seq, at) = row.try_into()?;
-        new.put_key(&Idempotency { key, digest }, seq, now.min(at))
+        new.put_key(&Idempotency { key, digest, has_time: false }, seq, now.min(at))
     })?;
 
     let sql = "SELECT turn, pool, name, attempts, length(body), since, since + delay, seq, body
