@@ -114,7 +114,8 @@ impl Guard {
         let scope = (self.subject == Subject::Task).then(|| caller.scope());
         if let Some(scope) = scope.filter(|scope| *scope != Scope::default()) {
             let id = TaskId(parameter(head, "id").await?);
-            if !scope.has(&self.api.engine.tasks.show(&id, None).await?) {
+            // Boxed, to keep the future of every other request small.
+            if !scope.has(&Box::pin(self.api.engine.tasks.show(&id, None)).await?) {
                 return Err(TaskError::UnknownTask(id.to_string()).into());
             }
         }

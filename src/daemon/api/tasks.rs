@@ -1,7 +1,7 @@
 //! The routes about single tasks.
 
 use hyper::StatusCode;
-use hyper::header::HeaderValue;
+use hyper::header::{CONTENT_TYPE, HeaderValue};
 use tokio::time::Instant;
 
 use super::context::{ApiContext, Daemon};
@@ -64,8 +64,8 @@ pub async fn submit(api: Daemon, Name(pool): Name, mut request: Request) -> Answ
     let deadline = query.wait.map(|wait| Instant::now() + wait.0);
     let options = BatchLine {
         idempotency_key: headers::idempotency_key(&request.head.headers)?,
-        content_type: headers::first(&request.head.headers, "content-type")?,
-        traceparent: headers::first(&request.head.headers, "traceparent")?,
+        content_type: headers::first(&request.head.headers, &CONTENT_TYPE)?,
+        traceparent: headers::first(&request.head.headers, &headers::TRACEPARENT)?,
         tracestate: headers::tracestate(&request.head.headers),
         ..query.into()
     };

@@ -31,7 +31,7 @@ impl KeysInUse {
     /// Takes submissions from the front, up to the first whose key is in use. Only the first of a
     /// run waits for its key, so nobody waits for one while holding another.
     pub async fn next_run(self: &Arc<Self>, pool: &str, all: &mut VecDeque<Submission>) -> Run {
-        let mut run = Vec::new();
+        let mut run = Vec::with_capacity(all.len());
         while let Some(submission) = all.pop_front() {
             let key = submission.idempotency(pool).await;
             let key = match key.map(|key| key.map(|key| self.try_take(key).ok_or(key))) {

@@ -151,6 +151,13 @@ impl Blocks {
         self.full.len() * BLOCK + self.last.len()
     }
 
+    fn grow_and_write(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        while !bytes.is_empty() {
+            bytes = &bytes[self.write(bytes)?..];
+        }
+        Ok(())
+    }
+
     fn truncate(&mut self, len: usize) {
         while self.full.len() * BLOCK >= len
             && let Some(block) = self.full.pop_back()
@@ -169,7 +176,6 @@ impl Blocks {
 }
 
 impl Write for Blocks {
-    #[inline]
     fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
         if self.last.len() == BLOCK {
             if !self.charge.try_grow(BLOCK, self.priority) {
@@ -185,6 +191,16 @@ impl Write for Blocks {
         }
         self.last.extend_from_slice(&bytes[..fits]);
         Ok(fits)
+    }
+
+    /// JSON comes a few bytes at a time, which nearly always fit.
+    #[inline]
+    fn write_all(&mut self, bytes: &[u8]) -> io::Result<()> {
+        if bytes.len() > self.last.capacity() - self.last.len() {
+            return self.grow_and_write(bytes);
+        }
+        self.last.extend_from_slice(bytes);
+        Ok(())
     }
 
     fn flush(&mut self) -> io::Result<()> {

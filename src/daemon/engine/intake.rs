@@ -48,13 +48,15 @@ impl Intake {
         self.accept(pool, vec![Submission { task, reply, deadline: Deadline(deadline) }]).await;
         let accepted = answer.await?;
         let wait = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+        // What is seldom needed is boxed, to keep the usual submit's future small.
         match accepted {
+            Accepted::Task(found) if found.end.is_none() => Ok(found.task),
             Accepted::Task(found) => {
-                Ok(self.tasks.await_end(*found, wait.unwrap_or_default()).await)
+                Ok(Box::pin(self.tasks.await_end(*found, wait.unwrap_or_default())).await)
             }
             Accepted::Id(first) => {
                 drop(waiter);
-                self.tasks.show(&first, wait).await.map_err(|error| match error {
+                Box::pin(self.tasks.show(&first, wait)).await.map_err(|error| match error {
                     TaskError::UnknownTask(id) => TaskError::WrongState(format!(
                         "this key made task {id}, which ended and is no longer kept"
                     )),

@@ -18,7 +18,7 @@ pub struct SharedId<'a> {
 
 impl TaskId {
     pub fn local(prefix: &str, seq: i64) -> Self {
-        Self(format!("{prefix}-{seq}"))
+        Self([prefix, "-", &seq.to_string()].concat())
     }
 
     /// Its number, if it belongs to the journal with this prefix.

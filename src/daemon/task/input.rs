@@ -7,6 +7,11 @@ pub const INPUT_BYTES: usize = 4 * INPUT_CHARS;
 
 /// Bytes that are not UTF-8 show as U+FFFD.
 pub fn input_of(payload: &[u8]) -> String {
+    // In ASCII, which most payloads are, a byte is a character.
+    let start = &payload[..payload.len().min(INPUT_CHARS)];
+    if let Some(text) = str::from_utf8(start).ok().filter(|text| text.is_ascii()) {
+        return text.into();
+    }
     let text = String::from_utf8_lossy(&payload[..payload.len().min(INPUT_BYTES)]);
     let end = text.char_indices().nth(INPUT_CHARS).map_or(text.len(), |(at, _)| at);
     text[..end].into()

@@ -52,10 +52,11 @@ pub struct Options {
 }
 
 impl Options {
-    /// Each text that is given, with its name and the most bytes that it may have.
-    fn texts(&self) -> impl Iterator<Item = (&'static str, &String, usize)> {
+    /// Each text but the labels, with its name and the most bytes that it may have.
+    #[inline]
+    fn named_texts(&self) -> [(&'static str, &Option<String>, usize); 8] {
         let Self { class, key, callback, content_type, traceparent, tracestate, .. } = self;
-        let all = [
+        [
             ("class", class, MAX_NAME),
             ("key", key, MAX_NAME),
             ("unique name", &self.unique, MAX_NAME),
@@ -64,10 +65,7 @@ impl Options {
             ("content type", content_type, MAX_NAME),
             ("traceparent", traceparent, MAX_NAME),
             ("tracestate", tracestate, MAX_TRACESTATE),
-        ];
-        let given =
-            all.into_iter().filter_map(|(name, text, limit)| Some((name, text.as_ref()?, limit)));
-        given.chain(self.labels.iter().map(|label| ("label", label, MAX_NAME)))
+        ]
     }
 
     /// All that the task can be found by.
@@ -81,7 +79,13 @@ impl Options {
 
     /// The bytes of its texts.
     pub fn size(&self) -> usize {
-        self.texts().map(|(_, text, _)| text.len()).sum()
+        let named = self.named_texts();
+        named
+            .iter()
+            .filter_map(|(_, text, _)| text.as_ref())
+            .chain(&self.labels)
+            .map(String::len)
+            .sum()
     }
 
     pub fn unique_name(&self) -> Option<Term<'_>> {
@@ -131,7 +135,10 @@ impl Options {
         if self.unique.as_deref() == Some("") {
             return Err(TaskError::Invalid("the unique name is empty".into()));
         }
-        self.texts().try_for_each(|(name, text, limit)| check_size(name, text.len(), limit))
+        for (name, text, limit) in self.named_texts() {
+            check_size(name, text.as_ref().map_or(0, String::len), limit)?;
+        }
+        self.labels.iter().try_for_each(|label| check_size("label", label.len(), MAX_NAME))
     }
 }
 
