@@ -16,6 +16,7 @@ export class Channel {
   #output;
   /** @type {net.Socket | undefined} */
   #pipe;
+  #unsent = "";
 
   constructor() {
     // A child that imports the same module must keep its streams.
@@ -28,12 +29,14 @@ export class Channel {
     this.#output = fs.openSync("/proc/self/fd/1", "w");
     replace(0, "/dev/null", "r");
     replace(1, "/proc/self/fd/2", "w");
+    process.on("exit", () => this.send(""));
   }
 
   /** Writes at once, so that progress is seen even from a function that never yields.
    * @param {string} lines */
   send(lines) {
-    const bytes = Buffer.from(lines);
+    const bytes = Buffer.from(this.#unsent + lines);
+    this.#unsent = "";
     try {
       for (let sent = 0; sent < bytes.length;) sent += fs.writeSync(this.#output, bytes, sent);
     } catch (/** @type {any} */ error) {
@@ -41,6 +44,13 @@ export class Channel {
       if (error.code === "EPIPE") process.exit(1);
       throw error;
     }
+  }
+
+  /** Writes once the promises that have settled are dealt with, so that their replies share a write.
+   * @param {string} lines */
+  sendSoon(lines) {
+    if (!this.#unsent) queueMicrotask(() => this.send(""));
+    this.#unsent += lines;
   }
 
   /** Passes on each line until the input ends. `readline` would also split at U+2028.

@@ -8,7 +8,7 @@ import { NOT_A_CALL, fromCall, fromField } from "./values.js";
 
 /** @import { Channel } from "./channel.js" */
 
-/** @typedef {{ task: RunningTask, input: unknown, controller: AbortController }} Call */
+/** @typedef {{ task: RunningTask, input: unknown }} Call */
 
 /**
  * @typedef {object} Handler
@@ -58,8 +58,7 @@ export class Dispatcher {
 
   /** @param {Record<string, any>} line */
   #take(line) {
-    const controller = new AbortController();
-    const task = new RunningTask(line, controller, (lines) => this.#channel.send(lines));
+    const task = new RunningTask(line, (lines) => this.#channel.send(lines));
     const payload = fromField("payload", line);
     // A worker with only a default function takes every payload as it is.
     const isData =
@@ -67,7 +66,7 @@ export class Dispatcher {
     const { name = null, input = payload } = (!isData && fromCall(payload)) || {};
     const handler = this.#handlers.get(name);
     if (!handler) return this.#channel.send(reply(task, this.#unknown(name)));
-    const call = { task, input, controller };
+    const call = { task, input };
     this.#calls.set(task.id, call);
     if (!handler.batch) return this.#start(handler, [call]);
     const { size, wait } = handler.batch;
@@ -96,7 +95,7 @@ export class Dispatcher {
   #cancel(id) {
     const call = this.#calls.get(id);
     if (!call) return;
-    call.controller.abort();
+    RunningTask.cancel(call.task);
     for (const { calls } of this.#gathered.values()) {
       if (calls.delete(call)) this.#answer([call], [], false);
     }
@@ -128,7 +127,8 @@ export class Dispatcher {
   #answer(calls, results, raw) {
     for (const { task } of calls) this.#calls.delete(task.id);
     if (this.#terminated) return;
-    this.#channel.send(calls.map(({ task }, index) => reply(task, results[index], raw)).join(""));
+    const replies = calls.map(({ task }, index) => reply(task, results[index], raw));
+    this.#channel.sendSoon(replies.join(""));
   }
 }
 

@@ -14,13 +14,12 @@ const MAX_PAUSE = 86_400_000;
 /** What a function gets after its input. */
 export class RunningTask {
   #send;
-  #controller;
+  #controller = new AbortController();
+  #isCancelled = false;
 
-  /** @param {Record<string, any>} line @param {AbortController} controller
-   * @param {(lines: string) => void} send */
-  constructor(line, controller, send) {
+  /** @param {Record<string, any>} line @param {(lines: string) => void} send */
+  constructor(line, send) {
     this.#send = send;
-    this.#controller = controller;
     /** The same for every attempt. @type {string} */
     this.id = line.id;
     /** From 1. @type {number} */
@@ -39,6 +38,18 @@ export class RunningTask {
    * @returns {AbortSignal} */
   get signal() {
     return this.#controller.signal;
+  }
+
+  /** Whether it was cancelled. Unlike `signal`, this makes no object, which would take longer than
+   * the rest of a quick task. @internal @param {RunningTask} task @returns {boolean} */
+  static isCancelled(task) {
+    return task.#isCancelled;
+  }
+
+  /** @internal @param {RunningTask} task */
+  static cancel(task) {
+    task.#isCancelled = true;
+    task.#controller.abort();
   }
 
   /** Shows how far the task is, from 0 to 1. @param {number} fraction @param {string} [message] */
@@ -92,9 +103,10 @@ export function reply(task, result, raw = false) {
 }
 
 /** @param {RunningTask} task @param {unknown} result @param {boolean} raw @returns {string} */
-function replyOrThrow({ id, signal }, result, raw) {
+function replyOrThrow(task, result, raw) {
+  const { id } = task;
   // A function that saw the cancel may have returned with half of its work done.
-  if (signal.aborted) return toLine({ id, error: "cancelled" });
+  if (RunningTask.isCancelled(task)) return toLine({ id, error: "cancelled" });
   if (isError(result)) return failure(id, result);
   try {
     const output = raw ? toData(result) : (asBytes(result) ?? toJson(result));
