@@ -2,6 +2,7 @@
 //! `docs/benchmarks.md` lists what to install.
 
 mod crowd;
+mod features;
 mod flood;
 #[path = "../../tests/daemon/shared/nats.rs"]
 mod nats;
@@ -27,6 +28,8 @@ const WORKERS: usize = 4;
 /// Calls to the downstream at once, as many as the proxy's clients make.
 const URL_WORKERS: usize = 64;
 const BATCH: usize = 1000;
+/// The tasks that each worker holds at once, where they are pipelined.
+const PER_PROCESS: usize = 32;
 
 async fn singly(connections: usize, tasks: usize) -> f64 {
     let daemon = Daemon::start(WORKERS, process_handler()).await;
@@ -36,6 +39,15 @@ async fn singly(connections: usize, tasks: usize) -> f64 {
 async fn batches(tasks: usize) -> f64 {
     let daemon = Daemon::start(WORKERS, process_handler()).await;
     daemon.lives(tasks, daemon.submit_batches(tasks)).await
+}
+
+async fn pipelined(in_batches: bool, tasks: usize) -> f64 {
+    let handler = format!("{}\nper_process = {PER_PROCESS}", process_handler());
+    let daemon = Daemon::start(WORKERS * PER_PROCESS, handler).await;
+    match in_batches {
+        true => daemon.lives(tasks, daemon.submit_batches(tasks)).await,
+        false => daemon.lives(tasks, daemon.submit_singly(64, tasks)).await,
+    }
 }
 
 async fn lines(tasks: usize) -> f64 {
@@ -117,6 +129,8 @@ fn main() {
             vec![no_disk(), entrant("BullMQ synced, in bulk", || bullmq(1, BATCH, 8000))],
         ),
     );
+    row("pipelined, 64 connections", contenders(|| pipelined(false, 32_000), vec![no_disk()]));
+    row("pipelined, in batches", contenders(|| pipelined(true, 64_000), vec![no_disk()]));
     row(
         "1 connection, a task a request",
         contenders(
@@ -148,6 +162,7 @@ fn main() {
             ],
         ),
     );
+    features::report(&bench);
     row(
         "shared, sleeping tasks, 3 daemons",
         contenders(|| shared::sleeping(3), vec![entrant("1 daemon", || shared::sleeping(1))]),

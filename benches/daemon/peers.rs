@@ -8,13 +8,13 @@ use futures_util::future::{join_all, select_all};
 use tempfile::TempDir;
 
 use crate::WORKERS;
-use crate::rig::{Connection, PAYLOAD, Server, feed, hammer, per_second, request, scratch};
+use crate::rig::{Connection, PAYLOAD, Server, feed, hammer, per_second, request, scratch, server};
 
 /// Put, reserved and deleted.
 pub async fn beanstalkd(synced: bool, connections: usize, tasks: usize) -> f64 {
     let folder = scratch();
     let socket = folder.path().join("s");
-    let mut command = Command::new("beanstalkd");
+    let mut command = server("beanstalkd");
     // It complains of each consumer that hangs up at the end.
     command.stderr(std::process::Stdio::null());
     command.arg("-l").arg(format!("unix:{}", socket.display()));
@@ -71,7 +71,7 @@ pub async fn bullmq(adders: usize, bulk: usize, tasks: usize) -> f64 {
     }
     let folder = scratch();
     let socket = folder.path().join("s");
-    let mut redis = Command::new("redis-server");
+    let mut redis = server("redis-server");
     redis.args([
         "--port",
         "0",

@@ -1,5 +1,6 @@
 //! Servers in a scratch folder, and the least client that can talk to them.
 
+use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -21,6 +22,22 @@ pub fn scratch() -> TempDir {
         .rand_bytes(4)
         .tempdir_in(env!("CARGO_TARGET_TMPDIR"))
         .unwrap()
+}
+
+tokio::task_local! {
+    /// Within its scope, each sync of a [`server`] takes 5 ms longer, as on a cloud's disk.
+    pub static SLOW_DISK: ();
+}
+
+/// The command that starts a program which stores tasks.
+pub fn server(program: impl AsRef<OsStr>) -> Command {
+    if SLOW_DISK.try_get().is_err() {
+        return Command::new(program);
+    }
+    let mut strace = Command::new("strace");
+    strace.args(["-D", "-f", "--seccomp-bpf", "-o", "/dev/null", "-e", "trace=fsync,fdatasync"]);
+    strace.args(["-e", "inject=fsync,fdatasync:delay_exit=5000"]).arg(program);
+    strace
 }
 
 /// A process that listens on a Unix socket. Dropping it stops it.

@@ -1,14 +1,14 @@
 //! The daemon under test, with default settings but for its one pool's handler and size.
 
 use std::ffi::OsString;
-use std::io::{BufRead, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use serde_json::Value;
 use tempfile::TempDir;
 
-use crate::rig::{Connection, PAYLOAD, Server, feed, hammer, per_second, request, scratch};
+use crate::rig::{Connection, PAYLOAD, Server, feed, hammer, per_second, request, scratch, server};
 use crate::support::{Entrant, entrant};
 
 /// The `process` worker that does nothing. It is this benchmark's own executable.
@@ -17,12 +17,20 @@ pub fn serve_as_worker() {
     struct Task<'a> {
         id: &'a str,
     }
-    let mut output = std::io::stdout().lock();
-    writeln!(output, r#"{{"ready":true}}"#).unwrap();
-    for line in std::io::stdin().lock().lines() {
-        let line = line.unwrap();
+    let (mut input, mut output) =
+        (BufReader::with_capacity(1 << 16, std::io::stdin()), std::io::stdout());
+    let (mut line, mut replies) = (String::new(), String::from("{\"ready\":true}\n"));
+    loop {
+        // The tasks that have come together are answered together.
+        if input.buffer().is_empty() {
+            output.write_all(std::mem::take(&mut replies).as_bytes()).unwrap();
+        }
+        line.clear();
+        if input.read_line(&mut line).unwrap() == 0 {
+            return;
+        }
         let Task { id } = serde_json::from_str(&line).unwrap();
-        output.write_all(format!("{{\"id\":\"{id}\",\"output\":\"\"}}\n").as_bytes()).unwrap();
+        replies += &format!("{{\"id\":\"{id}\",\"output\":\"\"}}\n");
     }
 }
 
@@ -64,9 +72,9 @@ impl Daemon {
         daemon
     }
 
-    fn command(&self) -> Command {
+    pub fn command(&self) -> Command {
         let binary = BINARY.try_get().unwrap_or_else(|_| env!("CARGO_BIN_EXE_hotpool").into());
-        let mut command = Command::new(binary);
+        let mut command = server(binary);
         command.current_dir(&self.folder);
         command
     }

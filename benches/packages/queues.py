@@ -38,11 +38,11 @@ def in_python(
     """Calls `send`, which submits `size` jobs, for a while. The time ends when all have run."""
 
     def run(seconds: float) -> float:
-        began, before, sent = time.monotonic(), os.path.getsize("done"), 0
+        began, before, sent = time.monotonic(), os.path.getsize("marks/done"), 0
         while time.monotonic() < began + seconds:
             send()
             sent += size
-        until(lambda: os.path.getsize("done") == before + sent, "the jobs")
+        until(lambda: os.path.getsize("marks/done") == before + sent, "the jobs")
         end()
         return sent / (time.monotonic() - began)
 
