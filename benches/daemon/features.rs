@@ -3,6 +3,7 @@
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use futures_util::future::join_all;
 
@@ -30,7 +31,16 @@ async fn with_option(option: fn(usize) -> (String, String), tasks: usize) -> f64
             connection.http(&request.replacen("host:", &(headers + "host:"), 1)).await;
         }
     };
-    daemon.lives(tasks, async { drop(join_all((0..CONNECTIONS).map(client)).await) }).await
+    let callbacks = async || daemon.call("GET", "/v1/pools/p").await["callbacks"].take();
+    let rate = per_second(tasks, async {
+        daemon.lives(tasks, async { drop(join_all((0..CONNECTIONS).map(client)).await) }).await;
+        while callbacks().await["undelivered"] != 0 {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+    });
+    let rate = rate.await;
+    assert_eq!(callbacks().await["given_up"], 0);
+    rate
 }
 
 /// Megabytes a second, from one connection.

@@ -20,7 +20,7 @@ mod support;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use peers::{Nginx, beanstalkd, bullmq};
+use peers::{Depth, Nginx, beanstalkd, beanstalkd_pipelined, bullmq};
 use subject::{COMMAND_HANDLER, Daemon, contenders, process_handler};
 use support::{Bench, entrant, heading};
 
@@ -129,8 +129,16 @@ fn main() {
             vec![no_disk(), entrant("BullMQ synced, in bulk", || bullmq(1, BATCH, 8000))],
         ),
     );
-    row("pipelined, 64 connections", contenders(|| pipelined(false, 32_000), vec![no_disk()]));
-    row("pipelined, in batches", contenders(|| pipelined(true, 64_000), vec![no_disk()]));
+    // With many more puts at once, the answers would fill the socket before they are read.
+    for (name, connections, puts) in
+        [("pipelined, 64 connections", 64, 1), ("pipelined, in batches", 1, 100)]
+    {
+        let depth = Depth { puts, reserves: PER_PROCESS };
+        let peer = entrant("the same, pipelined", move || {
+            beanstalkd_pipelined(false, connections, depth, 64_000)
+        });
+        row(name, contenders(move || pipelined(puts > 1, 64_000), vec![no_disk(), peer]));
+    }
     row(
         "1 connection, a task a request",
         contenders(

@@ -4,55 +4,75 @@ use std::path::Path;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use futures_util::future::{join_all, select_all};
+use futures_util::future::join_all;
 use tempfile::TempDir;
 
 use crate::WORKERS;
 use crate::rig::{Connection, PAYLOAD, Server, feed, hammer, per_second, request, scratch, server};
 
-/// Put, reserved and deleted.
+/// The commands that a client of beanstalkd sends before it reads their answers.
+#[derive(Clone, Copy)]
+pub struct Depth {
+    pub puts: usize,
+    pub reserves: usize,
+}
+
 pub async fn beanstalkd(synced: bool, connections: usize, tasks: usize) -> f64 {
+    beanstalkd_pipelined(synced, connections, Depth { puts: 1, reserves: 1 }, tasks).await
+}
+
+/// Put, reserved and deleted.
+pub async fn beanstalkd_pipelined(
+    synced: bool,
+    connections: usize,
+    depth: Depth,
+    tasks: usize,
+) -> f64 {
     let folder = scratch();
     let socket = folder.path().join("s");
     let mut command = server("beanstalkd");
-    // It complains of each consumer that hangs up at the end.
-    command.stderr(std::process::Stdio::null());
     command.arg("-l").arg(format!("unix:{}", socket.display()));
     if synced {
         command.arg("-f0").arg("-b").arg(folder.path());
     }
     let server = Server::start(&mut command, socket).await;
     let put = format!("put 0 0 60 {}\r\n{PAYLOAD}\r\n", PAYLOAD.len());
+    let puts = put.repeat(depth.puts);
     let producer = |_| async {
         let mut connection = Connection::open(&server.socket).await;
-        for _ in 0..tasks / connections {
-            connection.send(&put).await;
-            assert!(connection.line().await.starts_with("INSERTED"));
+        for _ in 0..tasks / connections / depth.puts {
+            connection.send(&puts).await;
+            for _ in 0..depth.puts {
+                assert!(connection.line().await.starts_with("INSERTED"));
+            }
         }
     };
-    let deleted = AtomicUsize::new(0);
-    let consumer = |_| {
-        Box::pin(async {
-            let mut connection = Connection::open(&server.socket).await;
-            connection.send("reserve\r\n").await;
-            loop {
-                let next = format!(
-                    "delete {}\r\nreserve\r\n",
-                    connection.line().await.split(' ').nth(1).unwrap()
-                );
-                assert_eq!(connection.line().await, PAYLOAD);
-                connection.send(&next).await;
+    let unclaimed = AtomicUsize::new(tasks / depth.reserves);
+    let consumer = |_| async {
+        let (mut connection, mut next, mut deletes) =
+            (Connection::open(&server.socket).await, String::new(), 0);
+        loop {
+            let goes_on =
+                unclaimed.fetch_update(Relaxed, Relaxed, |left| left.checked_sub(1)).is_ok();
+            let reserves = if goes_on { depth.reserves } else { 0 };
+            connection.send(&(std::mem::take(&mut next) + &"reserve\r\n".repeat(reserves))).await;
+            for _ in 0..std::mem::replace(&mut deletes, reserves) {
                 assert_eq!(connection.line().await, "DELETED");
-                if deleted.fetch_add(1, Relaxed) + 1 == tasks {
-                    return;
-                }
             }
-        })
+            for _ in 0..reserves {
+                next +=
+                    &format!("delete {}\r\n", connection.line().await.split(' ').nth(1).unwrap());
+                assert_eq!(connection.line().await, PAYLOAD);
+            }
+            if !goes_on {
+                return;
+            }
+        }
     };
     per_second(tasks, async {
         tokio::join!(
             join_all((0..connections).map(producer)),
-            select_all((0..WORKERS).map(consumer))
+            join_all((0..WORKERS).map(consumer))
         );
     })
     .await
