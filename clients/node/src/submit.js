@@ -15,7 +15,7 @@ const HEADERS = ["content_type", "traceparent", "tracestate"];
  * moment together, which is several times faster. @returns {string} */
 export function newKey() {
   const seconds = ((Date.now() / 1000) >>> 0).toString(16).padStart(8, "0");
-  return `hotpool-${seconds}-${randomUUID().replaceAll("-", "")}`;
+  return `hotpool~${seconds}~${randomUUID().replaceAll("-", "")}`;
 }
 
 /** @param {unknown} payload @param {Options} options

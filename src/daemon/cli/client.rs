@@ -91,7 +91,7 @@ pub fn new_idempotency_key() -> String {
     filled.expect("the system has random numbers");
     // By this form, the daemon stores the keys of one moment together.
     let seconds = (Timestamp::now().millis() / 1000) as u32;
-    format!("hotpool-{seconds:08x}-{:032x}", u128::from_le_bytes(bytes))
+    format!("hotpool~{seconds:08x}~{:032x}", u128::from_le_bytes(bytes))
 }
 
 impl Client {

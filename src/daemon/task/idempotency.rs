@@ -57,9 +57,10 @@ fn line_of_run(key: &str) -> Option<(&str, u32)> {
     Some((run, digits.parse().ok().filter(|_| is_own)?))
 }
 
-/// The time in a key that the CLI or a package has made: `hotpool-TIME-RANDOM`, with 8 and 32 hex digits.
+/// The time in a key that the CLI or a package has made: `hotpool~TIME~RANDOM`, with 8 and 32 hex
+/// digits. Format 1 has a plain hash of every key, so the form must be one that no user had chosen.
 fn time_of(key: &str) -> Option<u32> {
-    let (time, random) = key.strip_prefix("hotpool-")?.split_once('-')?;
+    let (time, random) = key.strip_prefix("hotpool~")?.split_once('~')?;
     let is_own = (time.len(), random.trim_end_matches(':').len()) == (8, 32);
     u32::from_str_radix(time, 16).ok().filter(|_| is_own)
 }
@@ -69,8 +70,16 @@ mod tests {
     use super::*;
 
     #[test]
+    fn a_key_that_a_user_has_made_keeps_the_hash_that_format_1_gave_it() {
+        for key in ["a:1".into(), format!("hotpool-20270104-{:032x}:1", 7)] {
+            let plain: [u8; 32] = Sha256::digest(format!("p/{key}")).into();
+            assert_eq!(Idempotency::new("p", None, &key, b"").key, plain);
+        }
+    }
+
+    #[test]
     fn the_keys_of_a_run_lie_in_order_and_no_two_keys_meet() {
-        let made_at = |seconds: u32| format!("hotpool-{seconds:08x}-{:032x}", 7);
+        let made_at = |seconds: u32| format!("hotpool~{seconds:08x}~{:032x}", 7);
         assert!((0..300).map(|n| Idempotency::new("p", None, &made_at(n), b"").key).is_sorted());
         let run = made_at(1);
         let hash = |pool, end: &str| Idempotency::new(pool, None, &format!("{run}{end}"), b"").key;

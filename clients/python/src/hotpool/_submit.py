@@ -29,7 +29,7 @@ def new_key() -> str:
 
     By this form, the daemon stores the keys of one moment together, which is several times faster.
     """
-    return f"hotpool-{int(time()) & 0xFFFFFFFF:08x}-{os.urandom(16).hex()}"
+    return f"hotpool~{int(time()) & 0xFFFFFFFF:08x}~{os.urandom(16).hex()}"
 
 
 def blame_base64(error: HotpoolError) -> None:

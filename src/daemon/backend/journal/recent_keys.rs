@@ -71,7 +71,7 @@ mod tests {
             let second = step / 100 + if random.u8(..40) == 0 { random.u32(..9) } else { 4 };
             recent = if random.u32(..500) == 0 { RecentKeys::default() } else { recent };
             let line = if random.bool() { format!(":{}", random.u8(1..4)) } else { String::new() };
-            let text = format!("hotpool-{second:08x}-{:032x}{line}", random.u8(..60));
+            let text = format!("hotpool~{second:08x}~{:032x}{line}", random.u8(..60));
             let key = Idempotency::new("p", None, &text, b"");
             if recent.is_surely_new(&key) {
                 assert!(!stored.contains(&text), "{text}");

@@ -1,7 +1,7 @@
 //! The conversation with one worker process.
 //!
-//! Whoever polls a worker does all of its pending I/O, and is the one that its pipes wake next. A
-//! task thus reads its own reply, with no hop through another tokio task. One that leaves passes the
+//! Whoever polls a worker does its pending I/O, and is the one that its pipes wake next. A task
+//! thus reads its own reply, with no hop through another tokio task. One that leaves passes the
 //! pipes back to the supervisor, so that an idle worker is heard too.
 
 use std::collections::BTreeMap;

@@ -87,7 +87,7 @@ CREATE TABLE outputs (turn INTEGER PRIMARY KEY, bytes BLOB);
 -- Idempotency keys, oldest first. They outlive tasks that retention deletes early.
 CREATE TABLE keys (
     n        INTEGER PRIMARY KEY,
-    key      BLOB UNIQUE,  -- SHA-256 of the pool and the key
+    key      BLOB UNIQUE,  -- SHA-256 of the pool and the key, in part overwritten (task/idempotency.rs)
     digest   BLOB,         -- SHA-256 of the payload
     seq      INTEGER,
     age      INTEGER,
