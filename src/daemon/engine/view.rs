@@ -54,9 +54,11 @@ impl PoolView {
             let upstream = std::mem::replace(&mut downstream, lasting.breaker.view());
             let held = upstream.held.map(|why| format!("is held, and answers 503: {why}"));
             let trouble = held.or(upstream.limited.map(|why| format!("has a lower limit: {why}")));
-            workers.notes.extend(trouble.map(|trouble| format!("the gate {trouble}")));
+            if trouble.is_some() || downstream.last_failure.is_none() {
+                downstream.last_failure = upstream.last_failure;
+            }
             downstream.timeouts += upstream.timeouts;
-            downstream.last_failure = downstream.last_failure.or(upstream.last_failure);
+            workers.notes.extend(trouble.map(|trouble| format!("the gate {trouble}")));
         }
         Self {
             pool: pool.clone(),

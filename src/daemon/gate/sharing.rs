@@ -29,6 +29,10 @@ impl<'a> Claim<'a> {
         let task = self.key.map_or(pool.task(), |key| pool.task().named_key(key));
         self.class.map_or(task, |class| task.class(class))
     }
+
+    fn is_held_in(self, pool: &Pool) -> bool {
+        self.key.is_some_and(|key| pool.key_stats(key).held_for.is_some())
+    }
 }
 
 /// A running request's place in the line. It must be dropped before the request's worker, or a
@@ -76,45 +80,56 @@ impl Sharing {
         mut turn: Option<Permit>,
         accepted: impl Fn(),
     ) -> Result<(Turn, Permit), Error> {
-        let PoolMember { pool, resources, .. } = &*self.member;
-        let Lasting { breaker, gate, .. } = &*resources.lasting;
+        let lasting = &self.member.resources.lasting;
         loop {
-            let is_key_held = claim.key.is_some_and(|key| pool.key_stats(key).held_for.is_some());
-            let is_trouble = is_key_held || breaker.is_limiting() || gate.breaker.is_limiting();
-            if turn.is_none() && (is_trouble || self.has_key_rates) {
+            if turn.is_none() && self.needs_turn_first(claim) {
                 turn = Some(claim.on(&self.line).acquire_noting(&accepted).await?);
             }
-            let worker = if breaker.is_limiting() {
+            let worker = if lasting.breaker.is_limiting() {
                 accepted();
                 self.pass_tasks(claim).await
             } else {
-                self.queue(Claim { key: claim.key.filter(|_| !is_key_held), ..claim }, &accepted)
-                    .await
+                self.queue(claim, &mut turn, &accepted).await
             };
             let Some(worker) = worker.transpose()? else { continue };
-            if let Some(_permit) = turn.or_else(|| claim.on(&self.line).try_acquire().ok()) {
-                breaker.leave_out(1);
-                return Ok((Turn { _permit, lasting: resources.lasting.clone() }, worker));
+            if let Some(_permit) = turn.take().or_else(|| claim.on(&self.line).try_acquire().ok()) {
+                lasting.breaker.leave_out(1);
+                return Ok((Turn { _permit, lasting: lasting.clone() }, worker));
             }
             // Those who have the turns may be waiting for this worker.
             drop(worker);
-            turn = Some(claim.on(&self.line).acquire().await?);
+            sleep(LOOK).await;
         }
     }
 
+    fn needs_turn_first(&self, claim: Claim<'_>) -> bool {
+        let Lasting { breaker, gate, .. } = &*self.member.resources.lasting;
+        self.has_key_rates
+            || breaker.is_limiting()
+            || gate.breaker.is_limiting()
+            || claim.is_held_in(&self.member.pool)
+            || claim.is_held_in(&self.line)
+    }
+
     /// Waits among the tasks. It gives `None` once the handler's breaker holds those back.
-    async fn queue(&self, claim: Claim<'_>, accepted: impl Fn()) -> Option<Result<Permit, Error>> {
+    async fn queue(
+        &self,
+        claim: Claim<'_>,
+        turn: &mut Option<Permit>,
+        accepted: impl Fn(),
+    ) -> Option<Result<Permit, Error>> {
         let PoolMember { pool, resources, .. } = &*self.member;
+        let queued = Claim { key: claim.key.filter(|_| !claim.is_held_in(pool)), ..claim };
         let held_back = async {
-            while !resources.lasting.breaker.is_limiting()
-                && claim.key.is_none_or(|key| pool.key_stats(key).held_for.is_none())
-            {
+            while !resources.lasting.breaker.is_limiting() && !queued.is_held_in(pool) {
+                // Otherwise those in the line would go through the queue only a few at a time.
+                turn.take_if(|_| !self.needs_turn_first(claim));
                 sleep(LOOK).await;
             }
         };
         tokio::select! {
             biased;
-            worker = claim.on(pool).acquire_noting(accepted) => Some(worker),
+            worker = queued.on(pool).acquire_noting(accepted) => Some(worker),
             () = held_back => None,
         }
     }

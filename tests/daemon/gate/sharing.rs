@@ -94,3 +94,23 @@ fn a_held_gate_gets_its_probe_through_a_backlog_of_tasks() {
     probe.expect_ok();
     wait_until("the hold to end", || !rig.daemon.cli(&["status"]).ok().contains("is held"));
 }
+
+#[test]
+fn requests_return_to_the_pools_queue_together_once_the_handler_is_well() {
+    let refusing = refusing();
+    let rig = Rig::start(&format!("workers = 1\nurl = '{}'", refusing.url), "");
+    rig.daemon.submit("api", "a");
+    rig.daemon.wait_pool("api", |pool| !pool["hold"].is_null());
+    let ((_first, mut server), _waiting) = (rig.running("/"), [rig.get("/"), rig.get("/")]);
+    rig.wait_queued(3);
+    let well = config(&rig.upstream.url, &format!("workers = 1\n{GATED}"), "");
+    rig.daemon.reconfigure(&well).expect(200);
+    server.send(OK);
+    rig.daemon.wait_started(1);
+    rig.daemon.submit("api", "never ends");
+    rig.daemon.write("gate.a", "");
+    for _ in 0..2 {
+        server.head();
+        server.send(OK);
+    }
+}
