@@ -1,9 +1,10 @@
 //! What a busy pool does to the rest of its runtime. Each shape gives a delay in seconds.
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::task::Poll;
+use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use hotpool::Pool;
@@ -35,8 +36,9 @@ pub fn run() {
             ("a 10 ms sleep, beside tasks of 0.5 ms", pair!(late_timer(500 * MICROSECOND))),
             ("a 10 ms sleep, beside tasks of 2 µs", pair!(late_timer(2 * MICROSECOND))),
             ("the last of 500 first polls", pair!(last_first_poll())),
-            ("a reply, before tasks of 5 ms", pair!(reply(0))),
-            ("the same, after 1,000 instant tasks", pair!(reply(1000))),
+            ("a reply, before tasks of 5 ms", pair!(reply(0, false))),
+            ("the same, after 1,000 instant tasks", pair!(reply(1000, false))),
+            ("the same, all of one future type", pair!(reply(1000, true))),
         ] {
             let Some(results) = bench.interleave(&format!("neighbour: {name}"), entrants) else {
                 continue;
@@ -102,19 +104,39 @@ async fn last_first_poll<C: Contender>() -> f64 {
     took.as_secs_f64()
 }
 
+/// One type of future for any code.
+struct Opaque(Pin<Box<dyn Future<Output = ()> + Send>>);
+
+impl Future for Opaque {
+    type Output = ();
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
+        self.0.as_mut().poll(cx)
+    }
+}
+
 /// From a task's reply to its receiver, when the pool's one worker has long tasks to do next.
-async fn reply<C: Contender>(instant_tasks: usize) -> f64 {
+async fn reply<C: Contender>(instant_tasks: usize, one_type: bool) -> f64 {
     let mut pool = C::new(Size { workers: 1, queue: 2000 });
+    macro_rules! submit {
+        ($task:expr) => {
+            if one_type {
+                pool.submit(Opaque(Box::pin($task))).await
+            } else {
+                pool.submit($task).await
+            }
+        };
+    }
     let (reply, replied) = oneshot::channel::<Instant>();
     let receiver = tokio::spawn(async { replied.await.unwrap().elapsed() });
     // The backlog builds up behind this.
     pool.submit(tokio::time::sleep(Duration::from_millis(3))).await;
     for _ in 0..instant_tasks {
-        pool.submit(async {}).await;
+        submit!(async {});
     }
-    pool.submit(async { reply.send(Instant::now()).unwrap() }).await;
+    submit!(async { reply.send(Instant::now()).unwrap() });
     for _ in 0..8 {
-        pool.submit(async { burn(5000 * MICROSECOND) }).await;
+        submit!(async { burn(5000 * MICROSECOND) });
     }
     pool.drain().await;
     receiver.await.unwrap().as_secs_f64()

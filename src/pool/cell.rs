@@ -10,8 +10,7 @@ pub struct TaskCell<C, T>(Mutex<(Option<C>, Outcome<T>)>);
 
 enum Outcome<T> {
     Awaited(Option<Waker>),
-    Ready(Result<T, Failure>),
-    Taken,
+    Ended(Option<Result<T, Failure>>),
 }
 
 impl<C, T> TaskCell<C, T> {
@@ -25,13 +24,18 @@ impl<C, T> TaskCell<C, T> {
         self.0.lock().0.take()
     }
 
+    #[inline]
+    pub fn into_code(self) -> Option<C> {
+        self.0.into_inner().0
+    }
+
     /// Stores the result and wakes the handle. The first result stands.
     #[inline]
     pub fn fill(&self, result: Result<T, Failure>) {
         let mut contents = self.0.lock();
         let Outcome::Awaited(waker) = &mut contents.1 else { return };
         let waker = waker.take();
-        contents.1 = Outcome::Ready(result);
+        contents.1 = Outcome::Ended(Some(result));
         drop(contents);
         waker.into_iter().for_each(Waker::wake);
     }
@@ -40,9 +44,8 @@ impl<C, T> TaskCell<C, T> {
 /// The handle's side of a [`TaskCell`], whatever its code.
 pub trait ResultSource<T>: Send + Sync {
     fn is_finished(&self) -> bool;
-    fn poll_finished(&self, waker: &Waker) -> Poll<()>;
-    /// The result, once. `None` if there is none yet.
-    fn take(&self) -> Option<Result<T, Failure>>;
+    /// Once there is a result, moves it to `result`, if that is given. It can do so only once.
+    fn poll(&self, waker: &Waker, result: Option<&mut Option<Result<T, Failure>>>) -> Poll<()>;
 }
 
 impl<C: Send, T: Send> ResultSource<T> for TaskCell<C, T> {
@@ -50,26 +53,23 @@ impl<C: Send, T: Send> ResultSource<T> for TaskCell<C, T> {
         !matches!(self.0.lock().1, Outcome::Awaited(_))
     }
 
-    fn poll_finished(&self, waker: &Waker) -> Poll<()> {
+    fn poll(&self, waker: &Waker, result: Option<&mut Option<Result<T, Failure>>>) -> Poll<()> {
         let mut contents = self.0.lock();
-        let Outcome::Awaited(known) = &mut contents.1 else { return Poll::Ready(()) };
-        if !known.as_ref().is_some_and(|known| known.will_wake(waker)) {
-            let old = known.replace(waker.clone());
-            // A waker's destructor may use this very task.
-            drop(contents);
-            drop(old);
+        match (&mut contents.1, result) {
+            (Outcome::Awaited(known), _) => {
+                if !known.as_ref().is_some_and(|known| known.will_wake(waker)) {
+                    let old = known.replace(waker.clone());
+                    // A waker's destructor may use this very task.
+                    drop(contents);
+                    drop(old);
+                }
+                return Poll::Pending;
+            }
+            (Outcome::Ended(ended), Some(result)) => {
+                *result = Some(ended.take().expect("a Task was polled after it gave its result"));
+            }
+            (Outcome::Ended(_), None) => {}
         }
-        Poll::Pending
-    }
-
-    fn take(&self) -> Option<Result<T, Failure>> {
-        let mut contents = self.0.lock();
-        if let Outcome::Awaited(_) = contents.1 {
-            return None;
-        }
-        match std::mem::replace(&mut contents.1, Outcome::Taken) {
-            Outcome::Ready(result) => Some(result),
-            _ => panic!("a Task was polled after it gave its result"),
-        }
+        Poll::Ready(())
     }
 }

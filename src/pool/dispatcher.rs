@@ -1,11 +1,13 @@
 //! Turns of a pool's lock, and the acting on what each decided once the lock is released.
 
+use std::collections::BTreeMap;
 use std::hash::RandomState;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use arc_swap::ArcSwap;
+use parking_lot::RwLock;
 use tokio::sync::Notify;
 
 use super::callbacks::Callbacks;
@@ -47,6 +49,16 @@ pub struct Dispatcher {
     has_other_threads: bool,
 }
 
+/// Every pool, by its id. Few handles ever need their pool, and a reference in each would make all
+/// threads write to one count for every task.
+static POOLS: RwLock<BTreeMap<u32, Weak<Dispatcher>>> = RwLock::new(BTreeMap::new());
+
+impl Drop for Dispatcher {
+    fn drop(&mut self) {
+        POOLS.write().remove(&self.id);
+    }
+}
+
 /// Somebody waits for the last outcomes to be delivered.
 const AWAITED: u64 = 1;
 
@@ -67,14 +79,14 @@ impl Dispatcher {
         resources: Resources,
         executor: Executor,
         spawners: Spawners,
-    ) -> Self {
-        static POOLS: AtomicU32 = AtomicU32::new(0);
-        let id = POOLS.fetch_add(1, Ordering::Relaxed);
+    ) -> Arc<Self> {
+        static NEXT_ID: AtomicU32 = AtomicU32::new(0);
+        let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let sched = Sched::new(config.clone(), id).with_epoch(wall_clock());
         let workers = Workers::new(executor.other_threads());
         let current = Arc::new(Generation { number: 1, config: Arc::new(config), resources });
         let keys = sched.key_hasher();
-        Self {
+        let pool = Arc::new(Self {
             generation: ArcSwap::new(current.clone()),
             state: OwnCacheLines(Mutex::new(DispatchState::new(sched, workers, current))),
             undelivered: OwnCacheLines(AtomicU64::new(0)),
@@ -89,7 +101,15 @@ impl Dispatcher {
             swapped: Arc::default(),
             callbacks: Callbacks::default(),
             spawners,
-        }
+        });
+        POOLS.write().insert(id, Arc::downgrade(&pool));
+        pool
+    }
+
+    /// The pool that gave out this ticket. It lives for as long as the task is unfinished.
+    #[cold]
+    pub fn of(ticket: Ticket) -> Option<Arc<Self>> {
+        POOLS.read().get(&ticket.pool)?.upgrade()
     }
 
     /// Takes a turn of the lock, then does whatever followed from it.
@@ -102,7 +122,7 @@ impl Dispatcher {
     }
 
     /// The same, for a caller that has read the clock already.
-    #[inline]
+    #[inline(always)]
     pub fn turn_at<R>(
         self: &Arc<Self>,
         now: Time,
@@ -114,8 +134,8 @@ impl Dispatcher {
         let result = change(&mut state, &mut effects);
         self.conclude(&mut state, &mut effects);
         drop(state);
-        if effects.waker.is_some() || effects.workers_to_spawn > 0 || !effects.rare.is_empty() {
-            self.act(effects);
+        if !effects.is_empty() {
+            self.act(&mut effects);
         }
         result
     }
@@ -132,12 +152,12 @@ impl Dispatcher {
     }
 
     #[inline(never)]
-    fn act(self: &Arc<Self>, effects: Effects) {
-        if let Some(waker) = effects.waker {
+    fn act(self: &Arc<Self>, effects: &mut Effects) {
+        for waker in effects.wakers.iter_mut().map_while(Option::take) {
             contain(|| waker.wake());
         }
-        for effect in effects.rare {
-            contain(|| self.apply(effect));
+        if !effects.rare.is_empty() {
+            effects.rare.drain(..).for_each(|effect| _ = contain(|| self.apply(effect)));
         }
         for _ in 0..effects.workers_to_spawn {
             (self.spawners.worker)(self);
@@ -148,6 +168,7 @@ impl Dispatcher {
         }
     }
 
+    #[inline(never)]
     fn apply(self: &Arc<Self>, effect: Effect) {
         match effect {
             Effect::Wake(waker) => waker.wake(),

@@ -1,5 +1,5 @@
 //! What a turn of the pool's lock leaves to be done after it. No user code runs during a turn, and
-//! that includes wakers and destructors.
+//! that includes waking and dropping wakers. As under tokio's own locks, they are only cloned.
 
 use std::sync::Arc;
 use std::task::Waker;
@@ -13,8 +13,8 @@ use super::work::Work;
 
 #[derive(Default)]
 pub struct Effects {
-    /// The usual single wake, kept apart so that it allocates nothing.
-    pub waker: Option<Waker>,
+    /// The usual one or two wakes, kept apart so that they allocate nothing.
+    pub wakers: [Option<Waker>; 2],
     pub workers_to_spawn: u32,
     /// Tasks that ended in this turn, and keep the pool from being idle until their outcomes are
     /// delivered.
@@ -36,10 +36,15 @@ pub enum Effect {
 impl Effects {
     #[inline]
     pub fn wake(&mut self, waker: Waker) {
-        match self.waker {
-            None => self.waker = Some(waker),
-            Some(_) => self.push(Effect::Wake(waker)),
+        match &mut self.wakers {
+            [free @ None, _] | [_, free @ None] => *free = Some(waker),
+            _ => self.push(Effect::Wake(waker)),
         }
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.wakers[0].is_none() && self.workers_to_spawn == 0 && self.rare.is_empty()
     }
 
     #[inline]

@@ -43,8 +43,8 @@ pub enum State {
 }
 
 impl Pool {
-    pub(super) fn from_dispatcher(dispatcher: Dispatcher) -> Self {
-        Self(Arc::new(Owner(Arc::new(dispatcher))))
+    pub(super) fn from_dispatcher(dispatcher: Arc<Dispatcher>) -> Self {
+        Self(Arc::new(Owner(dispatcher)))
     }
 
     #[inline]

@@ -3,6 +3,10 @@
 //! From the bottom up: `cell` and `work` hold a task's code and result; `state` is the scheduler
 //! and all else under the pool's lock, and `dispatcher` takes turns of that lock; `worker` runs
 //! submitted tasks and `submitter` stands for those that their caller keeps; the rest is the API.
+//!
+//! Copying small structs through the stack is dear, since a load stalls behind
+//! narrower stores to the same bytes. Hence `inline(always)` and results written in place, on the
+//! path of a plain task.
 
 mod blocking;
 mod builder;
@@ -34,6 +38,7 @@ mod state;
 mod stuck;
 mod submit;
 mod submitter;
+mod submitting;
 mod task;
 mod timer;
 mod watch;

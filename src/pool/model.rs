@@ -9,7 +9,7 @@ use shuttle::rand::Rng;
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
 
-use crate::{Config, Error, Pool, WhenFull};
+use crate::{Attempt, Config, Error, Job, Pool, Verdict, WhenFull};
 
 fn check(scenario: fn()) {
     let mut config = shuttle::Config::new();
@@ -172,6 +172,61 @@ fn no_task_starts_above_a_shrunken_limit_by_any_way_in() {
         drop(holder);
         assert_eq!(outcomes(submitters), vec![Ok(()); 4]);
         assert!(tasks.into_iter().all(|task| block_on(task).is_ok()));
+    });
+}
+
+#[test]
+fn tasks_of_two_kinds_each_run_once_whenever_their_handles_are_dropped() {
+    check(|| {
+        let (pool, meter) = (pool(Config::new(2)), Arc::<Meter>::default());
+        let tasks = Vec::from_iter((0..8).map(|number| {
+            let task = metered(meter.clone());
+            match number % 3 {
+                0 => pool.try_submit(Box::pin(task)).unwrap(),
+                _ => pool.try_submit(task).unwrap(),
+            }
+        }));
+        for (number, task) in tasks.into_iter().enumerate() {
+            thread::yield_now();
+            assert!(number % 2 == 0 || block_on(task).is_ok());
+        }
+        assert_eq!(block_on(pool.shutdown()).totals.succeeded, 8);
+        assert!(meter.started.load(SeqCst) == 8 && meter.peak.load(SeqCst) <= 2);
+    });
+}
+
+/// Goes back to the queue after every attempt.
+struct Restless(Arc<Meter>, shuttle::sync::mpsc::Sender<Result<(), Error>>);
+
+impl Job for Restless {
+    async fn attempt(&mut self, _: &Attempt) -> Verdict {
+        metered(self.0.clone()).await;
+        if self.0.started.load(SeqCst) < 8 { Verdict::Requeue } else { Verdict::Succeeded }
+    }
+
+    fn ended(self, outcome: Result<(), Error>) {
+        self.1.send(outcome).unwrap();
+    }
+}
+
+#[test]
+fn a_job_that_goes_again_against_a_cancel_ends_once_and_leaks_no_worker() {
+    check(|| {
+        let (pool, meter) = (pool(Config::new(1)), Arc::<Meter>::default());
+        let (ended, outcomes) = shuttle::sync::mpsc::channel();
+        let tickets = [(); 2].map(|()| {
+            let place = pool.task().try_reserve().unwrap();
+            let ticket = place.ticket();
+            place.submit_job(Restless(meter.clone(), ended.clone()));
+            ticket
+        });
+        drop(ended);
+        pool.cancel(tickets[0]);
+        let cancelled = outcomes.iter().map(|outcome| u64::from(outcome.is_err()));
+        let cancelled = Vec::from_iter(cancelled);
+        let totals = block_on(pool.shutdown()).totals;
+        assert_eq!((cancelled.len(), totals.ended(), meter.peak.load(SeqCst)), (2, 2, 1));
+        assert_eq!(cancelled.iter().sum::<u64>(), totals.cancelled);
     });
 }
 

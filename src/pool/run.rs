@@ -12,7 +12,7 @@ use super::handle::Pool;
 use super::options::TaskBuilder;
 use super::panic::{Failure, contain, end_of};
 use super::stuck::poll_own;
-use super::submitter::{Submitter, Want};
+use super::submitter::Submitter;
 use super::watch::Watch;
 use crate::sched::Patience;
 
@@ -40,15 +40,12 @@ impl<'a, F: Future> Run<'a, F> {
         let this = self.project();
         let pool = this.options.dispatcher();
         let mut future = this.future.as_pin_mut().expect("a run was polled after its end");
-        let watch = match this.watch {
-            Some(watch) => watch,
-            None => {
-                let grant =
-                    ready!(this.submitter.poll(cx, &this.options.request, &mut Want::Worker))?;
-                pool.free_woken();
-                this.watch.insert(grant.watch(this.options.timeout, cx.waker()))
-            }
-        };
+        if this.watch.is_none() {
+            let TaskBuilder { request, timeout, .. } = &*this.options;
+            let started = ready!(this.submitter.poll_start(cx, request, *timeout, this.watch));
+            started.map_err(|end| Error::from_end(end, request.class))?;
+        }
+        let watch = this.watch.as_mut().expect("it has started");
         let polled = watch.poll(pool, cx, |cx| future.as_mut().poll(cx));
         if polled.is_pending() {
             this.submitter.note_pending(cx.waker());

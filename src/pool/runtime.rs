@@ -77,6 +77,10 @@ mod imp {
             Self(shuttle::sync::Mutex::new(value))
         }
 
+        pub fn into_inner(self) -> T {
+            self.0.into_inner().expect("no model panics under a lock")
+        }
+
         pub fn lock(&self) -> shuttle::sync::MutexGuard<'_, T> {
             self.0.lock().expect("no model panics under a lock")
         }

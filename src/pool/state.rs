@@ -71,13 +71,21 @@ impl DispatchState {
     }
 
     /// Passes on each change of phase to whoever has the task.
-    #[inline]
+    #[inline(always)]
     pub fn dispatch(&mut self, effects: &mut Effects) {
+        if self.sched.has_changes() {
+            self.pass_all_on(effects);
+        }
+    }
+
+    #[inline(never)]
+    fn pass_all_on(&mut self, effects: &mut Effects) {
         while let Some(ticket) = self.sched.next_change() {
             self.pass_on(ticket, effects);
         }
     }
 
+    #[inline(always)]
     fn pass_on(&mut self, ticket: Ticket, effects: &mut Effects) {
         let Some(entry) = self.sched.entry_mut(ticket) else { return };
         match (entry.phase(), &mut entry.load) {
@@ -113,7 +121,7 @@ impl DispatchState {
     }
 
     /// Gives the pool the code of an accepted task. Earlier changes must have been dispatched.
-    #[inline]
+    #[inline(always)]
     pub fn hand_over(&mut self, ticket: Ticket, work: Work, effects: &mut Effects) {
         let entry = self.sched.entry_mut(ticket).expect("its submitter has not released it");
         let before = std::mem::replace(&mut entry.load, Holder::Pool(work));
@@ -155,6 +163,7 @@ impl DispatchState {
 
     /// Ends a task that has started but has met no worker. In the middle of `ready` its ticket stays,
     /// stale. From either end it is taken, so that the worker called for it serves its successor.
+    #[cold]
     fn cancel_ready(&mut self, ticket: Ticket, effects: &mut Effects) {
         if self.ready.front() == Some(&ticket) {
             self.ready.pop_front();
@@ -227,7 +236,7 @@ impl DispatchState {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn keep_going(&mut self, effects: &mut Effects) {
         self.workers.call_for(self.ready.len(), effects);
         if let Some(deadline) = self.sched.deadline() {
@@ -236,6 +245,7 @@ impl DispatchState {
     }
 
     /// Sees to it that neither a parked worker nor the timer keeps a finished pool alive.
+    #[inline(never)]
     fn wind_down(&mut self, effects: &mut Effects) {
         if self.runtime_gone {
             return self.cancel_all_waiting(effects);

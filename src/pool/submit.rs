@@ -5,7 +5,7 @@ use std::sync::Arc;
 use tracing::Span;
 
 use super::blocking::Blocking;
-use super::cell::{ResultSource, TaskCell};
+use super::cell::TaskCell;
 use super::context;
 use super::error::{Error, Refused};
 use super::handle::Pool;
@@ -13,6 +13,7 @@ use super::job;
 use super::options::TaskBuilder;
 use super::retrying::Retrying;
 use super::submitter::{Submitter, Want};
+use super::submitting::Submit;
 use super::task::Task;
 use super::work::{Work, future_cell};
 use crate::sched::{Patience, Ticket};
@@ -56,12 +57,14 @@ impl TaskBuilder<'_> {
     /// Waits for room only, and leaves the task to run by itself, in the caller's tracing span.
     /// Under `caller-runs` a full pool makes this wait for the task's end.
     #[inline]
-    pub async fn submit<F>(self, future: F) -> Result<Task<F::Output>, Error>
+    pub fn submit<F>(self, future: F) -> impl Future<Output = Result<Task<F::Output>, Error>> + Send
     where
         F: Future<Output: Send> + Send + 'static,
     {
-        let cell = future_cell(future, self.timeout);
-        self.submit_work(Work::Future(cell.clone()), cell).await
+        Submit::new(self, |timeout| {
+            let cell = future_cell(future, timeout);
+            (Work::Future(cell.clone()), cell)
+        })
     }
 
     /// Like [`submit`](Self::submit), but never waits and never runs the task itself, so it works
@@ -103,7 +106,7 @@ impl TaskBuilder<'_> {
     ) -> Result<Task<T>, Error> {
         let cell = Arc::new(TaskCell::new(()));
         let job = Blocking::new(closure, cell.clone());
-        self.submit_work(Work::Job(job::boxed(job, self.timeout)), cell).await
+        Submit::new(self, |timeout| (Work::Job(job::boxed(job, timeout)), cell)).await
     }
 
     /// Submits a task that is tried again after an `Err` or a timeout, up to `retries` times, and
@@ -139,7 +142,7 @@ impl TaskBuilder<'_> {
             last: None,
             cell: cell.clone(),
         };
-        self.submit_work(Work::Job(job::boxed(job, self.timeout)), cell).await
+        Submit::new(self, |timeout| (Work::Job(job::boxed(job, timeout)), cell)).await
     }
 
     /// Like [`submit`](Self::submit), but gives the outcome to `callback`, which a refused task
@@ -163,20 +166,5 @@ impl TaskBuilder<'_> {
             drop(unfinished);
         });
         Ok(ticket)
-    }
-
-    #[inline]
-    async fn submit_work<T>(
-        &self,
-        work: Work,
-        result: Arc<dyn ResultSource<T>>,
-    ) -> Result<Task<T>, Error> {
-        let (mut submitter, mut work) = (Submitter::new(self.dispatcher(), None), Some(work));
-        let grant = submitter.wait(&self.request, Want::HandOver(&mut work)).await?;
-        let task = Task::new(result, grant.start.ticket, self);
-        let Some(work) = work else { return Ok(task) };
-        // Under `caller-runs` the task gets a worker outside the limit, and its caller waits.
-        submitter.hand_over(work);
-        Ok(task.finished().await)
     }
 }

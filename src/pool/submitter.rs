@@ -73,96 +73,141 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
         request: &Request<'_>,
         mut want: Want<'_>,
     ) -> Result<Grant, Error> {
-        poll_fn(|cx| poll_own(self.pool().id, cx, |cx| self.poll(cx, request, &mut want))).await
+        let (pool, mut grant) = (self.pool().id, None);
+        let mut poll =
+            |cx: &mut Context<'_>| self.poll(cx, request, &mut want, |given| grant = Some(given));
+        let waited = poll_fn(|cx| poll_own(pool, cx, &mut poll)).await;
+        waited.map(|()| grant.expect("granted")).map_err(|end| Error::from_end(end, request.class))
+    }
+
+    /// Waits to be accepted, and then hands over the code, unless the task runs under `caller-runs`.
+    #[inline(never)]
+    pub fn poll_hand_over(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: &Request,
+        work: &mut Option<Work>,
+        ticket: &mut Option<Ticket>,
+    ) -> Poll<Result<(), End>> {
+        poll_own(self.pool().id, cx, |cx| {
+            self.poll(cx, request, &mut Want::HandOver(work), |grant| {
+                *ticket = Some(grant.start.ticket)
+            })
+        })
+    }
+
+    /// Waits for a worker, and then fills `watch` for the task, which the caller polls itself.
+    #[inline(never)]
+    pub fn poll_start(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: &Request,
+        own_timeout: Option<Duration>,
+        watch: &mut Option<Watch>,
+    ) -> Poll<Result<(), End>> {
+        let waker = cx.waker();
+        let granted = |grant: Grant| *watch = Some(grant.watch(own_timeout, waker));
+        ready!(self.poll(cx, request, &mut Want::Worker, granted))?;
+        self.pool().free_woken();
+        Poll::Ready(Ok(()))
     }
 
     /// Submits at the first call, and looks again at later ones. It spends the tokio task's
     /// cooperative budget, or a loop of submits that never wait would starve the rest of its thread.
-    #[inline]
-    pub fn poll(
+    #[inline(always)]
+    fn poll(
         &mut self,
         cx: &mut Context<'_>,
         request: &Request,
         want: &mut Want<'_>,
-    ) -> Poll<Result<Grant, Error>> {
+        granted: impl FnOnce(Grant),
+    ) -> Poll<Result<(), End>> {
         if self.ticket.is_none() {
             ready!(coop::poll_proceed(cx)).made_progress();
         } else {
             context::replace_woke(false);
         }
-        self.step(cx.waker(), request, want)
+        self.step(cx.waker(), request, want, granted)
     }
 
     /// Submits a request whose patience rules out any wait for what it wants.
     pub fn at_once(&mut self, request: &Request, mut want: Want<'_>) -> Result<Grant, Error> {
-        match self.step(Waker::noop(), request, &mut want) {
-            Poll::Ready(grant) => grant,
-            Poll::Pending => unreachable!("a submitter with no patience is never kept waiting"),
-        }
+        let mut grant = None;
+        let polled = self.step(Waker::noop(), request, &mut want, |given| grant = Some(given));
+        _ = polled.map_err(|end| Error::from_end(end, request.class))?;
+        Ok(grant.expect("a submitter with no patience is never kept waiting"))
     }
 
-    #[inline]
+    /// The grant goes to `granted`, under the lock. Returned, it would be copied several times.
+    #[inline(always)]
     fn step(
         &mut self,
         waker: &Waker,
         request: &Request,
         want: &mut Want<'_>,
-    ) -> Poll<Result<Grant, Error>> {
+        granted: impl FnOnce(Grant),
+    ) -> Poll<Result<(), End>> {
         let pool = self.pool.borrow();
-        // Wakers are cloned before the turn and dropped after it, since both can run user code.
-        let mut parent = context::parent_in(pool.id).map(|parent| (parent, waker.clone()));
-        let mut waker = Some(waker.clone());
+        let parent = context::parent_in(pool.id);
         // Looking at a task again decides nothing that depends on the time, unless it begins.
         let timed = self.ticket.is_none() || matches!(want, Want::Worker) || parent.is_some();
         let now = if timed { pool.executor.now() } else { Time::default() };
-        let polled = pool.turn_at(now, |state, effects| {
-            let ticket = match self.ticket {
-                Some(ticket) => ticket,
-                None => *self.ticket.insert(state.sched.submit(request, Holder::Submitter(None))?),
-            };
-            state.dispatch(effects);
-            if std::mem::take(&mut self.nested) {
-                state.stop_waiting_for(ticket, effects);
-            }
-            let start = Start { ticket, at: state.sched.now(), signals: pool.signals() };
-            let entry = state.sched.entry_mut(ticket).expect("only its submitter releases it");
-            let (phase, generation) = (entry.phase(), entry.generation());
-            let grant = Grant { start, caller_runs: phase == Phase::CallerRunning, timeout: None };
-            let wants_worker = matches!(want, Want::Worker);
-            if let Phase::Ended(end) = phase {
-                self.ticket = None;
-                state.sched.release(ticket);
-                return Poll::Ready(Err(end));
-            }
-            if !wants_worker && phase != Phase::Blocked {
-                if let Want::HandOver(work) = want
-                    && let Some(work) = work.take_if(|_| !grant.caller_runs)
-                {
-                    self.ticket = None;
-                    state.hand_over(ticket, work, effects);
+        pool.turn_at(
+            now,
+            #[inline(always)]
+            |state, effects| {
+                // It is put back below, if the submitter still has anything to give back.
+                let ticket = match self.ticket.take() {
+                    Some(ticket) => ticket,
+                    None => state.sched.submit(request, Holder::Submitter(None))?,
+                };
+                state.dispatch(effects);
+                if std::mem::take(&mut self.nested) {
+                    state.stop_waiting_for(ticket, effects);
                 }
-                return Poll::Ready(Ok(grant));
-            }
-            let Holder::Submitter(known) = &mut entry.load else {
-                // It was cancelled between its start and this poll.
-                self.ticket = None;
-                state.sched.finish(ticket, End::Cancelled);
-                return Poll::Ready(Err(End::Cancelled));
-            };
-            std::mem::swap(known, &mut waker);
-            if entry.is_running() {
-                state.sched.begin(ticket);
-                let timeout = state.generation(generation).config.timeout;
-                return Poll::Ready(Ok(Grant { timeout, ..grant }));
-            }
-            if let Some(parent) = parent.take() {
-                self.nested = true;
-                let until = if wants_worker { Until::Ended } else { Until::Accepted };
-                state.wait_for(parent, ticket, until, effects);
-            }
-            Poll::Pending
-        });
-        polled.map_err(|end| Error::from_end(end, request.class))
+                let start = Start { ticket, at: state.sched.now(), signals: pool.signals() };
+                let entry = state.sched.entry_mut(ticket).expect("only its submitter releases it");
+                let (phase, generation) = (entry.phase(), entry.generation());
+                let grant =
+                    Grant { start, caller_runs: phase == Phase::CallerRunning, timeout: None };
+                let wants_worker = matches!(want, Want::Worker);
+                if let Phase::Ended(end) = phase {
+                    state.sched.release(ticket);
+                    return Poll::Ready(Err(end));
+                }
+                if !wants_worker && phase != Phase::Blocked {
+                    match want {
+                        Want::HandOver(work) if !grant.caller_runs => {
+                            state.hand_over(ticket, work.take().expect("the task's code"), effects);
+                        }
+                        _ => self.ticket = Some(ticket),
+                    }
+                    granted(grant);
+                    return Poll::Ready(Ok(()));
+                }
+                let Holder::Submitter(known) = &mut entry.load else {
+                    // It was cancelled between its start and this poll.
+                    state.sched.finish(ticket, End::Cancelled);
+                    return Poll::Ready(Err(End::Cancelled));
+                };
+                self.ticket = Some(ticket);
+                if !known.as_ref().is_some_and(|known| known.will_wake(waker)) {
+                    effects.discard(known.replace(waker.clone()));
+                }
+                if entry.is_running() {
+                    state.sched.begin(ticket);
+                    let timeout = state.generation(generation).config.timeout;
+                    granted(Grant { timeout, ..grant });
+                    return Poll::Ready(Ok(()));
+                }
+                if let Some(parent) = parent {
+                    self.nested = true;
+                    let until = if wants_worker { Until::Ended } else { Until::Accepted };
+                    state.wait_for((parent, waker.clone()), ticket, until, effects);
+                }
+                Poll::Pending
+            },
+        )
     }
 
     /// Notes that the task is polled in place and is pending, so that any task around it waits too.
@@ -185,7 +230,13 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
     /// Gives back the task's place or worker, in whatever phase it is.
     #[inline]
     pub fn release(&mut self) {
-        let Some(ticket) = self.ticket.take() else { return };
+        if let Some(ticket) = self.ticket.take() {
+            self.give_back(ticket);
+        }
+    }
+
+    #[inline(never)]
+    fn give_back(&mut self, ticket: Ticket) {
         let holder = self.pool().turn(|state, effects| {
             let entry = state.sched.entry(ticket).expect("only its submitter releases it");
             let holder = match entry.phase() {

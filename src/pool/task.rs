@@ -1,9 +1,8 @@
 //! The handle to a submitted task.
 
-use std::future::poll_fn;
 use std::pin::Pin;
-use std::sync::{Arc, Weak};
-use std::task::{Context, Poll, ready};
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker, ready};
 
 use tokio::task::coop;
 
@@ -12,6 +11,7 @@ use super::context;
 use super::dispatcher::Dispatcher;
 use super::error::Error;
 use super::options::TaskBuilder;
+use super::panic::Failure;
 use super::stuck::poll_own;
 use crate::sched::{Ticket, Until};
 
@@ -20,8 +20,6 @@ use crate::sched::{Ticket, Until};
 /// Dropping it detaches the task, which still runs. Closing the pool, or a swap, does not affect it.
 pub struct Task<T> {
     result: Arc<dyn ResultSource<T>>,
-    /// The pool lives for as long as the task is unfinished.
-    pool: Weak<Dispatcher>,
     ticket: Ticket,
     /// A task of the same pool has awaited it.
     nested: bool,
@@ -36,8 +34,8 @@ impl<T> Task<T> {
         ticket: Ticket,
         options: &TaskBuilder,
     ) -> Self {
-        let (pool, resume_panic) = (Arc::downgrade(options.dispatcher()), options.resume_panic);
-        Self { result, pool, ticket, nested: false, cancel_on_drop: false, resume_panic }
+        let resume_panic = options.resume_panic;
+        Self { result, ticket, nested: false, cancel_on_drop: false, resume_panic }
     }
 
     /// Makes dropping this handle [`cancel`](Self::cancel) the task rather than detach it.
@@ -47,22 +45,20 @@ impl<T> Task<T> {
         self
     }
 
-    /// Waits for the task's end, and leaves its result in the handle. Dropping this cancels the
-    /// task, as dropping a submit withdraws it.
-    pub(super) async fn finished(self) -> Self {
-        let mut task = self.cancel_on_drop();
-        poll_fn(|cx| task.poll_finished(cx)).await;
-        task
-    }
-
-    fn poll_finished(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+    /// Waits for the task's end. Its result goes to `result`, or else stays in the handle.
+    #[inline]
+    pub(super) fn poll_finished(
+        &mut self,
+        cx: &mut Context<'_>,
+        result: Option<&mut Option<Result<T, Failure>>>,
+    ) -> Poll<()> {
         poll_own(self.ticket.pool, cx, |cx| {
             let budget = ready!(coop::poll_proceed(cx));
-            let polled = self.result.poll_finished(cx.waker());
+            let polled = self.result.poll(cx.waker(), result);
             if polled.is_ready() {
                 budget.made_progress();
             } else if let Some(parent) = context::parent_in(self.ticket.pool)
-                && let Some(pool) = self.pool.upgrade()
+                && let Some(pool) = Dispatcher::of(self.ticket)
             {
                 let parent = (parent, cx.waker().clone());
                 self.nested = true;
@@ -79,17 +75,15 @@ impl<T> Task<T> {
     /// The task of the same pool that awaited this one, if any, no longer does.
     #[inline]
     fn leave_parent(&mut self) {
-        if std::mem::take(&mut self.nested)
-            && let Some(pool) = self.pool.upgrade()
-        {
-            pool.turn(|state, effects| state.stop_waiting_for(self.ticket, effects));
+        if std::mem::take(&mut self.nested) {
+            stop_waiting_for(self.ticket);
         }
     }
 
     /// A task whose pool is gone has ended, with or without a result.
-    fn take(&self) -> Result<T, Error> {
-        let result = self.result.take().ok_or(Error::Cancelled)?;
-        result.map_err(|failure| failure.into_error(self.resume_panic))
+    #[inline]
+    fn outcome(&self, result: Option<Result<T, Failure>>) -> Result<T, Error> {
+        result.ok_or(Error::Cancelled)?.map_err(|failure| failure.into_error(self.resume_panic))
     }
 
     /// Ends the task with [`Error::Cancelled`], and says whether it was still unfinished.
@@ -98,7 +92,7 @@ impl<T> Task<T> {
     /// and gives its value after all if it finishes first. A running closure cannot be stopped:
     /// its handle ends now, but it keeps its worker until it returns.
     pub fn cancel(&self) -> bool {
-        self.pool.upgrade().is_some_and(|pool| pool.cancel(self.ticket))
+        Dispatcher::of(self.ticket).is_some_and(|pool| pool.cancel(self.ticket))
     }
 
     /// Whether awaiting the task would return at once.
@@ -118,18 +112,29 @@ impl<T> Task<T> {
     ///
     /// If called from async code.
     pub fn wait(self) -> Result<T, Error> {
-        match self.pool.upgrade() {
-            Some(pool) => context::blocked(|| pool.executor.handle().block_on(self)),
-            None => self.take(),
+        if let Some(pool) = Dispatcher::of(self.ticket) {
+            return context::blocked(|| pool.executor.handle().block_on(self));
         }
+        let mut result = None;
+        _ = self.result.poll(Waker::noop(), Some(&mut result));
+        self.outcome(result)
+    }
+}
+
+#[cold]
+fn stop_waiting_for(ticket: Ticket) {
+    if let Some(pool) = Dispatcher::of(ticket) {
+        pool.turn(|state, effects| state.stop_waiting_for(ticket, effects));
     }
 }
 
 impl<T> Future for Task<T> {
     type Output = Result<T, Error>;
 
+    #[inline]
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        self.poll_finished(cx).map(|()| self.take())
+        let mut result = None;
+        self.poll_finished(cx, Some(&mut result)).map(|()| self.outcome(result))
     }
 }
 

@@ -1,6 +1,6 @@
 //! A task's code, with its type erased, while the pool has it.
 
-use std::any::Any;
+use std::any::{Any, TypeId};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -17,7 +17,18 @@ pub enum Work {
     Job(BoxedJob),
 }
 
+/// Tells one piece of code from another. All jobs count as one.
+pub type Kind = Option<TypeId>;
+
 impl Work {
+    #[inline]
+    pub fn kind(&self) -> Kind {
+        match self {
+            Work::Future(future) => Some((&**future as &dyn Any).type_id()),
+            Work::Job(_) => None,
+        }
+    }
+
     /// Ends a task that no worker has.
     pub fn fail(self, failure: Failure) {
         contain(|| match self {
@@ -49,7 +60,7 @@ pub fn future_cell<F: Future>(future: F, timeout: Option<Duration>) -> Arc<Futur
     Arc::new(TaskCell::new(Submitted { future, extras }))
 }
 
-pub trait WaitingFuture: Send + Sync {
+pub trait WaitingFuture: Any + Send + Sync {
     /// Moves the future into a worker's runner, and returns its own `timeout`.
     fn load(self: Arc<Self>, runner: &mut Option<Box<dyn Runner>>) -> Option<Duration>;
     fn fail(&self, failure: Failure);
@@ -57,16 +68,21 @@ pub trait WaitingFuture: Send + Sync {
 
 impl<F: Future<Output: Send> + Send + 'static> WaitingFuture for FutureCell<F> {
     fn load(self: Arc<Self>, runner: &mut Option<Box<dyn Runner>>) -> Option<Duration> {
-        if !runner.as_deref().is_some_and(|runner| (runner as &dyn Any).is::<TypedRunner<F>>()) {
-            let future = Box::pin(None::<F>);
-            *runner = Some(Box::new(TypedRunner { future, extras: None, value: None, cell: None }));
-        }
         let runner =
-            runner.as_deref_mut().and_then(|runner| (runner as &mut dyn Any).downcast_mut());
-        let runner: &mut TypedRunner<F> = runner.expect("a runner of this type");
-        let Submitted { future, extras } = self.take_code().expect("loaded once");
+            match runner.as_deref_mut().and_then(|old| (old as &mut dyn Any).downcast_mut()) {
+                Some(runner) => runner,
+                None => TypedRunner::<F>::replace(runner),
+            };
+        // A detached task's cell is freed now, and without its lock.
+        let unwrapped =
+            if Arc::strong_count(&self) == 1 { Arc::try_unwrap(self) } else { Err(self) };
+        let code = match unwrapped {
+            Ok(cell) => cell.into_code(),
+            Err(cell) => runner.cell.insert(cell).take_code(),
+        };
+        let Submitted { future, extras } = code.expect("loaded once");
         runner.future.set(Some(future));
-        (runner.extras, runner.cell) = (extras, Some(self));
+        runner.extras = extras;
         runner.extras.as_ref()?.timeout
     }
 
@@ -95,6 +111,15 @@ struct TypedRunner<F: Future> {
     cell: Option<Arc<FutureCell<F>>>,
 }
 
+impl<F: Future<Output: Send> + Send + 'static> TypedRunner<F> {
+    #[cold]
+    fn replace(runner: &mut Option<Box<dyn Runner>>) -> &mut Self {
+        let new = Self { future: Box::pin(None), extras: None, value: None, cell: None };
+        let runner: &mut dyn Any = &mut **runner.insert(Box::new(new));
+        runner.downcast_mut().expect("a runner of this type")
+    }
+}
+
 impl<F: Future<Output: Send> + Send + 'static> Runner for TypedRunner<F> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         let _entered = self.extras.as_ref().map(|extras| extras.span.enter());
@@ -109,8 +134,8 @@ impl<F: Future<Output: Send> + Send + 'static> Runner for TypedRunner<F> {
             let _entered = extras.as_ref().map(|extras| extras.span.enter());
             self.future.set(None);
         });
-        if let Some(cell) = self.cell.take_if(|cell| Arc::strong_count(cell) == 1) {
-            contain(|| drop((self.value.take(), cell)));
+        if self.cell.as_ref().is_none_or(|cell| Arc::strong_count(cell) == 1) {
+            contain(|| drop((self.value.take(), self.cell.take())));
         }
         self.cell.is_some()
     }

@@ -1,11 +1,12 @@
 //! Workers: tokio tasks that run submitted tasks one after another, and park when there are none.
 //!
 //! A worker gives the runtime a turn between tasks, so that each task is scheduled as a spawned one
-//! would be. Only under a backlog of brief tasks does it run several in one poll, for a [`SLICE`].
+//! would be. Only under a backlog of brief tasks of one [`Kind`] does it run several in one poll, for
+//! a [`SLICE`].
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use tokio::task::coop;
@@ -14,12 +15,11 @@ use super::context::{self, Current, Mode};
 use super::dispatcher::Dispatcher;
 use super::effects::Effects;
 use super::error::Error;
-use super::generation::Generation;
 use super::job::{Attempt, BoxedJob, Stop, Verdict};
 use super::panic::{Failure, contain, end_of};
 use super::state::{DispatchState, Holder};
 use super::watch::{Start, Watch};
-use super::work::{Runner, WaitingFuture, Work};
+use super::work::{Kind, Runner, Work};
 use super::workers::WorkerId;
 use crate::sched::{End, Ticket, Time};
 
@@ -35,9 +35,13 @@ const TIMED_FIRST_POLLS: u32 = 8;
 pub fn spawn(pool: &Arc<Dispatcher>) {
     let worker = Worker {
         pool: pool.clone(),
+        id: None,
         runner: None,
+        watch: None,
         job: None,
         ticket: None,
+        kind: None,
+        away: true,
         slice: Slice::default(),
         retired: false,
     };
@@ -46,10 +50,18 @@ pub fn spawn(pool: &Arc<Dispatcher>) {
 
 struct Worker {
     pool: Arc<Dispatcher>,
+    /// Given at its first turn of the lock.
+    id: Option<WorkerId>,
     runner: Option<Box<dyn Runner>>,
+    /// Present while `runner` has a future to poll.
+    watch: Option<Watch>,
     job: Option<BoxedJob>,
     /// The task that is in `job`, or else in `runner`.
     ticket: Option<Ticket>,
+    /// The code of the last task that it took.
+    kind: Kind,
+    /// It has had no task since tokio last polled it.
+    away: bool,
     slice: Slice,
     retired: bool,
 }
@@ -100,94 +112,140 @@ impl Slice {
     }
 }
 
-/// What becomes of a task after an attempt.
-enum Ending {
-    /// With `deliver`, somebody is there to be told.
-    Done {
-        outcome: Result<(), Failure>,
-        deliver: bool,
-    },
-    Again {
-        backoff: Option<Duration>,
-    },
-}
-
 /// What a worker does after a turn of the lock.
+#[derive(Clone, Copy, PartialEq)]
 enum Step {
-    Future(Arc<dyn WaitingFuture>, Start, Option<Duration>),
-    Job(BoxedJob, Start, u32, Arc<Generation>),
+    Run,
     Yield,
     Park,
     Retire,
 }
 
+/// What an attempt at the worker's job needs.
+type JobStart = (Start, Attempt);
+
 impl Worker {
     async fn run(mut self) {
-        let waker = poll_fn(|cx| Poll::Ready(cx.waker().clone())).await;
-        let id = self.pool.turn_at(Time::default(), |state, _| state.workers.join(waker));
-        let mut ending = None;
+        let mut outcome = Ok(());
+        let mut next = None;
         loop {
-            match self.exchange(id, ending.take()) {
-                Step::Future(future, start, timeout) => {
-                    self.ticket = Some(start.ticket);
-                    let timeout = future.load(&mut self.runner).or(timeout);
-                    let mut watch = Watch::new(start, timeout, None);
-                    ending = Some(poll_fn(|cx| self.poll_future(&mut watch, cx)).await);
-                }
-                Step::Job(job, start, number, generation) => {
-                    (self.ticket, self.job) = (Some(start.ticket), Some(job));
-                    ending = Some(self.run_job(start, number, generation).await);
-                }
-                Step::Yield => suspend(true).await,
-                Step::Park => {
-                    self.runner.take_if(|runner| runner.is_large());
-                    suspend(false).await;
-                }
-                Step::Retire => break,
-            }
+            poll_fn(|cx| self.poll(cx, std::mem::replace(&mut outcome, Ok(())), &mut next)).await;
+            let Some((start, attempt)) = next.take() else { break };
+            outcome = self.run_job(start, attempt).await;
         }
         self.retired = true;
     }
 
-    /// Hands back the last task and takes the next, in one turn of the lock. With no `ending`,
-    /// tokio has just polled the worker anew.
-    #[inline]
-    fn exchange(&mut self, id: WorkerId, mut ending: Option<Ending>) -> Step {
-        let Self { pool, slice, job, .. } = self;
-        let now = pool.executor.now();
-        let finished = self.ticket.take();
-        let brief = slice.end_task(now);
-        let (step, counted) = pool.turn_at(now, |state, effects| {
-            let may_start = if let Some((ticket, ending)) = finished.zip(ending.as_mut()) {
-                state.hand_back(ticket, ending, job);
-                state.dispatch(effects);
-                state.workers.note_poll(brief);
-                state.workers.polls_are_brief()
-                    && state.ready.len() + state.sched.waiting() >= BACKLOG
-                    && slice.has_room(now)
-            } else if state.workers.arrive(id) {
-                slice.tasks = 0;
-                true
-            } else {
-                return (Step::Park, false);
-            };
-            let step = state.next_step(id, may_start, pool.signals(), effects);
-            // With a next task in hand, this worker keeps the pool from being idle anyway.
-            let counted = matches!(ending, Some(Ending::Done { deliver: true, .. }))
-                && !matches!(step, Step::Future(..) | Step::Job(..));
-            effects.outcomes += u32::from(counted);
-            (step, counted)
-        });
-        if let Step::Future(..) | Step::Job(..) = step {
-            slice.start_task(now);
+    /// Runs futures until it has taken a job, or is to retire. `outcome` is that of the job in hand.
+    #[inline(never)]
+    fn poll(
+        &mut self,
+        cx: &mut Context<'_>,
+        mut outcome: Result<(), Failure>,
+        next_job: &mut Option<JobStart>,
+    ) -> Poll<()> {
+        loop {
+            let mut deliver = self.job.is_some();
+            if let Some((watch, runner)) = self.watch.as_mut().zip(self.runner.as_mut()) {
+                let poll = |cx: &mut Context<'_>| watch.poll(&self.pool, cx, |cx| runner.poll(cx));
+                let Poll::Ready(ended) = with_own_budget(cx, poll) else {
+                    self.slice.suspend(&self.pool);
+                    return Poll::Pending;
+                };
+                // It keeps its worker until it has really stopped.
+                (outcome, deliver, self.watch) = (ended, runner.stop(), None);
+            }
+            let outcome = std::mem::replace(&mut outcome, Ok(()));
+            match self.exchange(cx.waker(), outcome, deliver, next_job) {
+                Step::Run if next_job.is_none() => continue,
+                Step::Run | Step::Retire => return Poll::Ready(()),
+                // Unlike after `yield_now`, another thread can take it from the run queue.
+                Step::Yield => cx.waker().wake_by_ref(),
+                Step::Park => drop(self.runner.take_if(|runner| runner.is_large())),
+            }
+            self.away = true;
+            return Poll::Pending;
         }
+    }
+
+    /// Hands back the last task, if there is one, and takes the next, in one turn of the lock. With
+    /// `deliver`, somebody is there to be told the last one's outcome.
+    #[inline(always)]
+    fn exchange(
+        &mut self,
+        waker: &Waker,
+        outcome: Result<(), Failure>,
+        deliver: bool,
+        next_job: &mut Option<JobStart>,
+    ) -> Step {
+        let Self { pool, slice, id, ticket, kind, away, .. } = self;
+        let now = pool.executor.now();
+        let (brief, end) = (slice.end_task(now), end_of(&outcome));
+        let (mut future, mut job) = (None, None);
+        let step = pool.turn_at(
+            now,
+            #[inline(always)]
+            |state, effects| {
+                let id = *id.get_or_insert_with(|| state.workers.join(waker.clone()));
+                let may_take = if std::mem::take(away) {
+                    if !state.workers.arrive(id) {
+                        return Step::Park;
+                    }
+                    slice.tasks = 0;
+                    MayTake::Any
+                } else {
+                    if let Some(ticket) = ticket.take() {
+                        state.sched.finish(ticket, end);
+                        state.dispatch(effects);
+                    }
+                    state.workers.note_poll(brief);
+                    let goes_on = state.workers.polls_are_brief()
+                        && state.ready.len() + state.sched.waiting() >= BACKLOG
+                        && slice.has_room(now);
+                    if goes_on { MayTake::SameKind } else { MayTake::Nothing }
+                };
+                let next = match state.next_for(id, may_take, kind, effects) {
+                    Ok(next) => next,
+                    Err(step) => {
+                        // With a next task in hand, this worker would keep the pool from being idle.
+                        effects.outcomes += u32::from(deliver);
+                        return step;
+                    }
+                };
+                *ticket = Some(next);
+                let start = Start { ticket: next, at: state.sched.now(), signals: pool.signals() };
+                let entry = state.sched.entry_mut(next).expect("a ready task");
+                let (number, generation) = (entry.attempt(), entry.generation());
+                let holder = std::mem::replace(&mut entry.load, Holder::Worker(id));
+                state.sched.begin(next);
+                let generation = state.generation(generation);
+                match holder {
+                    Holder::Pool(Work::Future(code)) => {
+                        future = Some((code, start, generation.config.timeout))
+                    }
+                    Holder::Pool(Work::Job(code)) => {
+                        job = Some(code);
+                        *next_job = Some((start, Attempt::new(number, generation.clone(), next)));
+                    }
+                    _ => unreachable!("the pool has its code"),
+                }
+                Step::Run
+            },
+        );
         // Whatever this thread woke runs when the worker's poll ends, which is soon.
         context::replace_woke(false);
-        if let Some(Ending::Done { outcome, deliver: true }) = ending {
+        if deliver {
             self.deliver(outcome);
         }
-        if counted {
+        if step == Step::Run {
+            self.slice.start_task(now);
+            self.job = job;
+        } else if deliver {
             self.pool.delivered();
+        }
+        if let Some((future, start, timeout)) = future {
+            let timeout = future.load(&mut self.runner).or(timeout);
+            self.watch = Some(Watch::new(start, timeout, None));
         }
         step
     }
@@ -200,51 +258,42 @@ impl Worker {
         }
     }
 
-    #[inline]
-    fn poll_future(&mut self, watch: &mut Watch, cx: &mut Context<'_>) -> Poll<Ending> {
-        let runner = self.runner.as_mut().expect("a loaded runner");
-        let poll = |cx: &mut Context<'_>| watch.poll(&self.pool, cx, |cx| runner.poll(cx));
-        let Poll::Ready(outcome) = with_own_budget(cx, poll) else {
-            self.slice.suspend(&self.pool);
-            return Poll::Pending;
-        };
-        // It keeps its worker until it has really stopped.
-        Poll::Ready(Ending::Done { outcome, deliver: runner.stop() })
-    }
-
-    async fn run_job(&mut self, start: Start, number: u32, generation: Arc<Generation>) -> Ending {
+    /// Makes one attempt, and returns the task's outcome. If it is to go again instead, the worker
+    /// no longer has it.
+    async fn run_job(&mut self, start: Start, attempt: Attempt) -> Result<(), Failure> {
         let Self { pool, slice, job, .. } = self;
         let job = job.as_mut().expect("a job in hand");
-        let done = |outcome| Ending::Done { outcome, deliver: true };
-        let timeout = contain(|| job.timeout(generation.config.timeout)).flatten();
-        let attempt = Attempt::new(number, generation, start.ticket);
-        let verdict = match make_attempt(
-            pool,
-            slice,
-            job,
-            &attempt,
-            Watch::new(start, timeout, None),
-        )
-        .await
-        {
-            Ok(verdict) => verdict,
-            Err(failure) => return done(Err(failure)),
-        };
-        let config = pool.generation.load().config.clone();
+        let timeout = contain(|| job.timeout(attempt.config().timeout)).flatten();
+        let verdict =
+            make_attempt(pool, slice, job, &attempt, Watch::new(start, timeout, None)).await?;
+        let number = attempt.number();
         let (attempts, backoff) = match (verdict, attempt.stop_reason()) {
-            (Verdict::Succeeded, _) => return done(Ok(())),
-            (_, Some(Stop::Cancelled)) => return done(Err(Error::Cancelled.into())),
+            (Verdict::Succeeded, _) => return Ok(()),
+            (_, Some(Stop::Cancelled)) => return Err(Error::Cancelled.into()),
             (Verdict::Requeue, _) => (number - 1, None),
             (Verdict::RetryAfter(delay), _) => (number, Some(delay)),
             (Verdict::Retry, _)
-                if let Some(delay) = config.retry_delay(number, fastrand::f64()) =>
+                if let Some(delay) =
+                    pool.generation.load().config.retry_delay(number, fastrand::f64()) =>
             {
                 (number, Some(delay))
             }
-            (_, stop) => return done(Err(stop.map_or(Error::Failed, Error::from).into())),
+            (_, stop) => return Err(stop.map_or(Error::Failed, Error::from).into()),
         };
         contain(|| job.retrying(attempts, backoff.unwrap_or_default()));
-        Ending::Again { backoff }
+        // It holds its generation, which must be able to drain in the turn.
+        drop(attempt);
+        pool.turn(|state, _| {
+            let holder = &mut state.sched.entry_mut(start.ticket).expect("a running task").load;
+            // One that was cancelled meanwhile ends after all.
+            let job = self
+                .job
+                .take_if(|_| matches!(holder, Holder::Worker(_)))
+                .ok_or(Error::Cancelled)?;
+            (*holder, self.ticket) = (Holder::Pool(Work::Job(job)), None);
+            state.sched.retry(start.ticket, backoff);
+            Ok(())
+        })
     }
 }
 
@@ -266,34 +315,36 @@ impl Drop for Worker {
     }
 }
 
-impl DispatchState {
-    /// Frees the task's worker. One that was to go again ends after all if it was cancelled meanwhile.
-    #[inline]
-    fn hand_back(&mut self, ticket: Ticket, ending: &mut Ending, job: &mut Option<BoxedJob>) {
-        match *ending {
-            Ending::Done { ref outcome, .. } => drop(self.sched.finish(ticket, end_of(outcome))),
-            Ending::Again { backoff } => {
-                let holder = &mut self.sched.entry_mut(ticket).expect("a running task").load;
-                if let Some(job) = job.take_if(|_| matches!(holder, Holder::Worker(_))) {
-                    *holder = Holder::Pool(Work::Job(job));
-                    self.sched.retry(ticket, backoff);
-                } else {
-                    self.sched.finish(ticket, End::Cancelled);
-                    *ending = Ending::Done { outcome: Err(Error::Cancelled.into()), deliver: true };
-                }
-            }
-        }
-    }
+/// Which task a worker may start without giving the runtime a turn first.
+#[derive(Clone, Copy, PartialEq)]
+enum MayTake {
+    Any,
+    /// That its last tasks were brief says nothing of other code.
+    SameKind,
+    Nothing,
+}
 
-    #[inline]
-    fn next_step(
+impl DispatchState {
+    /// The ready task that this worker takes, whose code becomes its `kind`, or what else it does.
+    #[inline(always)]
+    fn next_for(
         &mut self,
         id: WorkerId,
-        may_start: bool,
-        signals: u64,
+        may_take: MayTake,
+        kind: &mut Kind,
         effects: &mut Effects,
-    ) -> Step {
-        while !self.runtime_gone && !self.ready.is_empty() {
+    ) -> Result<Ticket, Step> {
+        while !self.runtime_gone
+            && let Some(&ticket) = self.ready.front()
+        {
+            let Some(Holder::Pool(work)) = self.sched.entry(ticket).map(|entry| &entry.load) else {
+                // It was cancelled, or taken already.
+                self.ready.pop_front();
+                continue;
+            };
+            let next_kind = work.kind();
+            let may_start =
+                may_take == MayTake::Any || (may_take == MayTake::SameKind && next_kind == *kind);
             // The task that this worker takes may keep it long, so another must be sure to come
             // for the rest. This one will, and the one that it calls runs first.
             let uncovered = self.ready.len() > 1 && self.workers.may_all_be_stranded();
@@ -302,37 +353,18 @@ impl DispatchState {
             }
             if uncovered || !may_start {
                 self.workers.step_aside(id);
-                return Step::Yield;
+                return Err(Step::Yield);
             }
-            if let Some(step) = self.take_ready(id, signals) {
-                return step;
-            }
+            self.ready.pop_front();
+            self.workers.task_taken();
+            *kind = next_kind;
+            return Ok(ticket);
         }
         if !self.sched.is_shut_down() && self.workers.park(id) {
-            return Step::Park;
+            return Err(Step::Park);
         }
         effects.discard(Some(self.workers.leave(id)));
-        Step::Retire
-    }
-
-    /// Takes the first ready task, unless it was cancelled or taken already.
-    #[inline]
-    fn take_ready(&mut self, id: WorkerId, signals: u64) -> Option<Step> {
-        let ticket = self.ready.pop_front()?;
-        let entry =
-            self.sched.entry_mut(ticket).filter(|entry| matches!(entry.load, Holder::Pool(_)))?;
-        let Holder::Pool(work) = std::mem::replace(&mut entry.load, Holder::Worker(id)) else {
-            unreachable!("the pool has its code")
-        };
-        let (number, generation) = (entry.attempt(), entry.generation());
-        self.sched.begin(ticket);
-        self.workers.task_taken();
-        let start = Start { ticket, at: self.sched.now(), signals };
-        let generation = self.generation(generation);
-        Some(match work {
-            Work::Future(future) => Step::Future(future, start, generation.config.timeout),
-            Work::Job(job) => Step::Job(job, start, number, generation.clone()),
-        })
+        Err(Step::Retire)
     }
 }
 
@@ -349,21 +381,6 @@ fn with_own_budget<T>(
         restore.made_progress();
     }
     polled
-}
-
-/// Ends this poll. With `wake` the worker goes to the back of the run queue, where, unlike after
-/// `yield_now`, another thread can take it.
-fn suspend(wake: bool) -> impl Future<Output = ()> {
-    let mut suspended = false;
-    poll_fn(move |cx| {
-        if std::mem::replace(&mut suspended, true) {
-            return Poll::Ready(());
-        }
-        if wake {
-            cx.waker().wake_by_ref();
-        }
-        Poll::Pending
-    })
 }
 
 async fn make_attempt(

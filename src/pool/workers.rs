@@ -12,7 +12,7 @@ use slab::Slab;
 use super::effects::Effects;
 
 /// The most workers that stay parked, since waking one costs far less than spawning one.
-const MOST_PARKED: usize = 256;
+const MOST_PARKED: usize = 4096;
 /// Brief polls in a row after which the pool's tasks count as brief.
 const BRIEF_RUN: u32 = 64;
 

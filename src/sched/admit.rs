@@ -42,15 +42,22 @@ pub enum Patience {
 
 impl<T> Sched<T> {
     /// Takes a task, blocks it or refuses it. The caller reads the new task's phase itself.
-    #[inline]
+    #[inline(always)]
     pub fn submit(&mut self, request: &Request, load: T) -> Result<Ticket, End> {
         let class = self.screen(request)?;
         let id = self.insert(class, request, load, self.now);
+        let ticket = Ticket { pool: self.pool, id, version: self.version };
+        self.place(id, request);
+        Ok(ticket)
+    }
+
+    #[inline]
+    fn place(&mut self, id: Id, request: &Request) {
         let patience = request.patience;
         #[cfg(feature = "daemon")]
         if patience == Patience::PastDownstream {
             self.start_past_downstream(id);
-            return Ok(self.ticket(id));
+            return;
         }
         if let Some(delay) = request.delay {
             self.backlog.totals_of(id).accepted += 1;
@@ -83,10 +90,10 @@ impl<T> Sched<T> {
         } else {
             self.contend(id, patience);
         }
-        Ok(self.ticket(id))
     }
 
     /// Lets a new task compete with the blocked submitters for a worker or a place.
+    #[inline(never)]
     fn contend(&mut self, id: Id, patience: Patience) {
         self.backlog.push(id, Phase::Blocked);
         if patience == Patience::NoQueue {
@@ -202,7 +209,7 @@ impl<T> Sched<T> {
         key.scheduled as usize + beyond >= self.config.max_scheduled - self.scheduled.len() - excess
     }
 
-    #[inline]
+    #[inline(always)]
     fn insert(&mut self, class: u16, request: &Request, load: T, arrived: Time) -> Id {
         self.version = self.version.wrapping_add(1);
         self.backlog.classes[usize::from(class)].tasks += 1;

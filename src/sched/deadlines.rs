@@ -10,7 +10,7 @@ use super::time::Time;
 
 impl<T> Sched<T> {
     /// When [`tick`](Self::tick) must next be called.
-    #[inline]
+    #[inline(always)]
     pub fn deadline(&self) -> Option<Time> {
         let timeless = self.config.queue_timeout.is_none()
             && self.config.submit_timeout.is_none()
@@ -24,6 +24,7 @@ impl<T> Sched<T> {
         if timeless { None } else { self.earliest_deadline() }
     }
 
+    #[inline(never)]
     fn earliest_deadline(&self) -> Option<Time> {
         let deadlines = [
             self.held_until,

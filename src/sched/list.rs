@@ -24,46 +24,78 @@ impl Id {
 const KEEP: usize = 1 << 16;
 
 /// A slab whose keys take four bytes, even in an `Option`.
-pub struct Table<T>(slab::Slab<T>);
+///
+/// The `slab` crate moves a whole value through the stack to insert or remove it, which is dear for
+/// one as large as a task's entry.
+#[repr(C)]
+pub struct Table<T> {
+    len: u32,
+    free: Option<Id>,
+    slots: Vec<Slot<T>>,
+}
+
+enum Slot<T> {
+    Taken(T),
+    Free { next: Option<Id> },
+}
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self(slab::Slab::new())
+        Self { len: 0, free: None, slots: Vec::new() }
     }
 }
 
 impl<T> Table<T> {
-    #[inline]
+    #[inline(always)]
     pub fn insert(&mut self, value: T) -> Id {
-        Id::new(self.0.insert(value))
+        let id = self.free.unwrap_or_else(|| self.grow());
+        let slot = &mut self.slots[id.index()];
+        let Slot::Free { next } = *slot else { unreachable!("only free slots are listed") };
+        (*slot, self.free, self.len) = (Slot::Taken(value), next, self.len + 1);
+        id
     }
 
-    #[inline]
+    #[cold]
+    fn grow(&mut self) -> Id {
+        self.slots.push(Slot::Free { next: None });
+        Id::new(self.slots.len() - 1)
+    }
+
+    #[inline(always)]
     pub fn remove(&mut self, id: Id) -> T {
-        let value = self.0.remove(id.index());
-        if self.0.is_empty() && self.0.capacity() > KEEP {
-            *self = Self::default();
+        let free = Slot::Free { next: self.free };
+        let Slot::Taken(value) = std::mem::replace(&mut self.slots[id.index()], free) else {
+            panic!("a live id")
+        };
+        (self.free, self.len) = (Some(id), self.len - 1);
+        if self.len == 0 && self.slots.capacity() > KEEP {
+            self.give_back_memory();
         }
         value
     }
 
+    #[cold]
+    fn give_back_memory(&mut self) {
+        *self = Self::default();
+    }
+
     #[inline]
     pub fn get(&self, id: Id) -> Option<&T> {
-        self.0.get(id.index())
+        if let Slot::Taken(value) = self.slots.get(id.index())? { Some(value) } else { None }
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
-        self.0.get_mut(id.index())
+        if let Slot::Taken(value) = self.slots.get_mut(id.index())? { Some(value) } else { None }
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.len()
+        self.len as usize
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
-        self.0.iter().map(|(index, value)| (Id::new(index), value))
+        (0..self.slots.len()).map(Id::new).filter_map(|id| Some((id, self.get(id)?)))
     }
 }
 
@@ -86,6 +118,7 @@ impl<T> IndexMut<Id> for Table<T> {
 /// A value's neighbours in one list.
 #[derive(Clone, Copy, Default)]
 pub struct Links {
+    /// It means nothing in the head of a list.
     prev: Option<Id>,
     next: Option<Id>,
 }
@@ -128,6 +161,11 @@ impl<const N: usize> List<N> {
     #[inline]
     pub fn remove(&mut self, table: &mut Table<impl Linked<N>>, id: Id) {
         let Links { prev, next } = *table[id].links();
+        if self.head == Some(id) {
+            // The new head's `prev` is left stale, so that another task's memory stays untouched.
+            (self.head, self.tail) = (next, next.and(self.tail));
+            return;
+        }
         self.set_next(table, prev, next);
         self.set_prev(table, next, prev);
     }

@@ -160,13 +160,16 @@ impl<T> Sched<T> {
     }
 
     /// Ends a running task and forgets it.
-    #[inline]
+    #[inline(always)]
     pub fn finish(&mut self, ticket: Ticket, end: End) -> T {
-        self.stop_running(ticket.id, Some(end));
-        self.end(ticket.id, end, true);
-        let load = self.release(ticket);
+        self.end_running(ticket.id, end);
+        self.release(ticket)
+    }
+
+    fn end_running(&mut self, id: Id, end: End) {
+        self.stop_running(id, Some(end));
+        self.end(id, end, true);
         self.settle();
-        load
     }
 
     /// Sends a running task back to wait: for `backoff` if the attempt counts as one, else only
@@ -187,7 +190,7 @@ impl<T> Sched<T> {
     }
 
     /// `end` is how the attempt went, unless its task is put back.
-    #[inline]
+    #[inline(always)]
     fn stop_running(&mut self, id: Id, end: Option<End>) {
         if self.tuner.is_some() {
             self.tune_by_end(id, end);

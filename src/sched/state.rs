@@ -111,7 +111,7 @@ impl<T> Sched<T> {
     }
 
     /// The one way out, for a task that is in no list any more (rule 1).
-    #[inline]
+    #[inline(always)]
     pub(super) fn end(&mut self, id: Id, end: End, accepted: bool) {
         let entry = &mut self.backlog.entries[id];
         entry.phase = Phase::Ended(end);
@@ -147,6 +147,11 @@ impl<T> Sched<T> {
     }
 
     #[inline]
+    pub fn has_changes(&self) -> bool {
+        !self.changes.is_empty()
+    }
+
+    #[inline]
     pub fn entry(&self, ticket: Ticket) -> Option<&Entry<T>> {
         let entry = self.backlog.entries.get(ticket.id);
         entry.filter(|entry| entry.version == ticket.version && ticket.pool == self.pool)
@@ -159,7 +164,7 @@ impl<T> Sched<T> {
     }
 
     /// Forgets a task that has ended.
-    #[inline]
+    #[inline(always)]
     pub fn release(&mut self, ticket: Ticket) -> T {
         self.backlog.entries.remove(ticket.id).load
     }
