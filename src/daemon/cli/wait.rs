@@ -11,7 +11,7 @@ use super::options::GlobalOptions;
 use super::outcomes::Printer;
 use super::term;
 use crate::daemon::backend::States;
-use crate::daemon::wire::{Moment, Pool, Span, Task, Timestamp};
+use crate::daemon::wire::{Code, Moment, Pool, Problem, Span, Task, Timestamp};
 
 /// Between two looks, since a daemon that is stopping answers at once.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -73,9 +73,13 @@ struct Look {
     daemon: Timestamp,
 }
 
+fn is_unknown_pool(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<Problem>().is_some_and(|problem| problem.code == Code::UnknownPool)
+}
+
 async fn look(client: &Client, name: &str, query: &str) -> Result<Look> {
     let pool = match client.get(&format!("/v1/pools/{}{query}", segment(name))).await {
-        Err(error) if Exit::of(&error) != Exit::Refused => return Err(error),
+        Err(error) if !is_unknown_pool(&error) => return Err(error),
         pool => pool,
     };
     let status = client.status().await?;
@@ -113,7 +117,7 @@ async fn until_empty(client: &Client, name: &str, json: bool) -> Result<()> {
         let since = FilterFlags { since: Some(Moment(since)), ..FilterFlags::default() };
         match since.in_states(States::UNSUCCESSFUL).count(client, Some(name)).await {
             // Nothing at all is left of a forgotten pool.
-            Err(error) if Exit::of(&error) == Exit::Refused => {}
+            Err(error) if is_unknown_pool(&error) => {}
             listed => count = count.max(listed?),
         }
     }
