@@ -185,6 +185,16 @@ fn main() {
         let peers = vec![bare("bare async-nats", false), bare("storing outcomes", true)];
         row(name, contenders(move || shared::no_op(clients, batched, tasks), peers));
     }
+    for keys in [1, 100] {
+        let round = move || shared::keyed(keys, 1000);
+        bench.row(&format!("shared, per_key = 1, keys: {keys}"), whole, contenders(round, vec![]));
+    }
+    for daemons in [1, 3, 10] {
+        let (round, percent) =
+            (move || shared::total_in_use(daemons), |it| format!("{:.1}%", 1e2 * it));
+        let name = format!("shared, total_workers in use, daemons: {daemons}");
+        bench.row(&name, percent, contenders(round, vec![]));
+    }
     resizes(&bench, "url", url);
     resizes(&bench, "command", command);
     let cancel = || search::cancel_seconds(200_000).map(f64::recip);

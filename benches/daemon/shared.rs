@@ -1,5 +1,6 @@
 //! Shared pools: three daemons beside one, and one beside a bare client of the same server.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::jetstream::{self, consumer::pull, message::PublishMessage, stream};
@@ -7,7 +8,7 @@ use futures_util::StreamExt;
 use futures_util::future::{join_all, try_join_all};
 
 use crate::nats::Nats;
-use crate::rig::{PAYLOAD, per_second};
+use crate::rig::{PAYLOAD, hammer, per_second, request};
 use crate::subject::{Daemon, process_handler};
 
 /// Publishes that the bare client has in flight, as many as the daemon has of a batch.
@@ -34,6 +35,37 @@ pub async fn sleeping(daemons: usize) -> f64 {
     .await
 }
 
+/// The part of `total_workers` that a downstream sees in use for 4 s, under a backlog of calls of
+/// 200 ms. Each daemon could use the whole total.
+pub async fn total_in_use(daemons: usize) -> f64 {
+    const TOTAL: usize = 20;
+    // Each call under way holds a copy.
+    let calls = Arc::new(());
+    let own = Arc::downgrade(&calls);
+    let answer = async move || {
+        let _call = own.upgrade();
+        tokio::time::sleep(Duration::from_millis(200)).await;
+    };
+    let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("http://{}/", listener.local_addr().unwrap());
+    let serve = axum::serve(listener, axum::Router::new().fallback(answer)).into_future();
+    let serving = tokio::spawn(serve);
+    let (nats, pool) = (Nats::start(1), format!("total_workers = {TOTAL}\nurl = '{url}'"));
+    let daemons = join_all((0..daemons).map(|_| join(&nats, TOTAL, &pool))).await;
+    daemons[0].submit_batches(crate::BATCH).await;
+    let mut ticks = tokio::time::interval(Duration::from_millis(3));
+    let mut samples = Vec::new();
+    while samples.len() < 4000 / 3 {
+        ticks.tick().await;
+        // It counts from the first call on, so the time that the shares take to settle counts too.
+        let running = Arc::strong_count(&calls) - 1;
+        assert!(running <= TOTAL);
+        samples.extend((running > 0 || !samples.is_empty()).then_some(running));
+    }
+    serving.abort();
+    samples.iter().sum::<usize>() as f64 / (samples.len() * TOTAL) as f64
+}
+
 /// Tasks a second that do nothing, on one daemon.
 pub async fn no_op(clients: usize, batched: bool, tasks: usize) -> f64 {
     let nats = Nats::start(1);
@@ -43,6 +75,15 @@ pub async fn no_op(clients: usize, batched: bool, tasks: usize) -> f64 {
     } else {
         daemon.lives(tasks, daemon.submit_singly(clients, tasks)).await
     }
+}
+
+/// Tasks a second that do nothing, each with one of so many keys under `per_key = 1`.
+pub async fn keyed(keys: usize, tasks: usize) -> f64 {
+    let nats = Nats::start(1);
+    let daemon = join(&nats, 64, &format!("per_key = 1\n{}", process_handler())).await;
+    let line = |n| format!("{{\"payload\":\"{PAYLOAD}\",\"key\":\"{}\"}}\n", n % keys);
+    let batch = request("POST", "/v1/pools/p/batch", &String::from_iter((0..tasks).map(line)));
+    daemon.lives(tasks, hammer(daemon.socket(), 1, batch, 1)).await
 }
 
 /// Messages a second through a work queue on disk: published, pulled and acknowledged. With

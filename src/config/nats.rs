@@ -142,11 +142,14 @@ pub(crate) fn common_keys(
     let keys = shown! {
         pool => total_workers, total_rate, max_payload;
         pool.config => queue, schedule, classes, retries, backoff, timeout, queue_timeout;
+        pool.config => per_key, queue_per_key, rate_per_key, burst_per_key, fair_keys, hold_by;
         service => retain;
         nats => ack_wait, replicas;
     };
+    let named = xxhash_rust::xxh3::xxh3_64(format!("{:?}", pool.config.keys).as_bytes()) as u16;
     let others = [
         ("retain_size", indicatif::HumanBytes(service.retain_size).to_string()),
+        ("keys", format!("{} named, with checksum {named:04x}", pool.config.keys.len())),
         ("the handler", pool.handler.as_ref().map(|handler| handler.kind.key()).show()),
     ];
     keys.into_iter().chain(others).map(|(key, value)| (key.into(), value)).collect()

@@ -14,7 +14,6 @@ use super::program::{self, CommandKeys, ProcessKeys, ProcessSettings, Program, P
 use super::scheduling::{self, SchedulingKeys};
 use super::url::{self, UrlKeys, UrlSettings};
 use super::values::{Count, RateValue, Size};
-use crate::sched::HoldBy;
 use crate::{Config, Rate, WhenFull};
 
 const DEFAULT_MAX_BYTES: usize = 1 << 20;
@@ -113,6 +112,22 @@ pub struct PoolSettings {
 }
 
 impl PoolSettings {
+    /// A pool with only scheduling keys.
+    pub(crate) fn bare(config: Config) -> Self {
+        Self {
+            config,
+            handler: None,
+            callbacks: BTreeMap::new(),
+            gate: None,
+            shared: false,
+            total_workers: None,
+            total_rate: None,
+            max_payload: DEFAULT_MAX_BYTES,
+            keep_payload: false,
+            missing: None,
+        }
+    }
+
     /// Whether it has a gate and no handler, and so takes no tasks.
     pub(crate) fn is_only_gate(&self) -> bool {
         self.handler.as_ref().is_some_and(|handler| handler.kind == HandlerKind::OnlyGate)
@@ -200,18 +215,7 @@ pub(super) fn check(
     machine: &Machine,
 ) -> Result<PoolSettings, Fault> {
     let table = PoolTable::read(written)?;
-    let mut pool = PoolSettings {
-        config: scheduling::check(&table.scheduling)?,
-        handler: None,
-        callbacks: BTreeMap::new(),
-        gate: None,
-        shared: false,
-        total_workers: None,
-        total_rate: None,
-        max_payload: DEFAULT_MAX_BYTES,
-        keep_payload: false,
-        missing: None,
-    };
+    let mut pool = PoolSettings::bare(scheduling::check(&table.scheduling)?);
     if machine.mode == Mode::Library {
         return Ok(pool);
     }
@@ -349,30 +353,19 @@ fn refuse_keys_of_others(written: &toml::Table, handler: &str) -> Result<(), Fau
 fn check_shared(config: &Config, has_nats: bool) -> Result<(), Fault> {
     let (key, cause) = if !has_nats {
         ("shared", "needs a [nats] table with a url")
-    } else if config.per_key.is_some() {
-        ("per_key", "cannot hold in a shared pool: two machines could run one key at once")
-    } else if config.queue_per_key.is_some() {
-        ("queue_per_key", "cannot hold in a shared pool: its backlog is not counted by key")
-    } else if config.rate_per_key.is_some() {
-        (
-            "rate_per_key",
-            "cannot hold in a shared pool: each machine would spend a key's whole rate",
-        )
-    } else if !config.keys.is_empty() {
-        ("keys", "cannot hold in a shared pool: no machine sees all of a key's tasks")
-    } else if config.fair_keys {
-        (
-            "fair_keys",
-            "cannot hold in a shared pool: its backlog is handed out in order, not by key",
-        )
-    } else if config.hold_by == HoldBy::Key {
-        ("hold_by", r#"is "key", but a shared backlog cannot pass over one key's tasks"#)
     } else if config.when_full == WhenFull::DropOldest {
         ("when_full", r#"is "drop-oldest", but a shared backlog never discards accepted work"#)
     } else if config.when_full == WhenFull::CallerRuns {
         ("when_full", r#"is "caller-runs", but a shared task must be stored before it runs"#)
     } else if config.queue == 0 {
         ("queue", "is 0, but every task of a shared pool passes through its backlog")
+    } else if config.queue_per_key == Some(0) {
+        ("queue_per_key", "is 0, but every task of a shared pool passes through its backlog")
+    } else if config.keys.values().any(|own| own.queue_per_key == Some(0)) {
+        (
+            "keys",
+            "has a queue_per_key of 0, but every task of a shared pool passes through its backlog",
+        )
     } else {
         return Ok(());
     };

@@ -1,110 +1,10 @@
-//! Tasks with a `unique` name: repeats merge, no two run together, and the last payload runs last.
-
-use std::collections::{BTreeMap, BTreeSet};
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+//! `unique` names, where only the journal has the rule. The rest are in `behaviour/unique.rs`.
 
 use serde_json::json;
 
-use crate::behaviour::backend::{BROKEN, Backend, TASKS, gated, pool};
-use crate::harness::{Daemon, wait_for, wait_until};
-
-#[test]
-fn a_repeat_gives_its_payload_to_the_waiting_task_which_keeps_its_place_and_due_time() {
-    let mut daemon = Daemon::start(&gated("workers = 0\nqueue = 2\nwhen_full = 'reject'"));
-    let later = daemon.submit_with("p", "unique=later&delay=1h", "old");
-    let due = daemon.task(&later)["due_at"].clone();
-    let first = daemon.submit_with("p", "unique=a&label=x", "x".repeat(10_000));
-    let other = daemon.submit("p", "other");
-    daemon.post(&format!("{TASKS}?unique=b"), "").expect(429);
-    daemon.post(&format!("{TASKS}?unique="), "").expect(422);
-    assert_eq!(
-        daemon.cli(&["submit", "p", "new", "--unique", "a", "--label", "y"]).ok().trim(),
-        first
-    );
-    assert_eq!(daemon.submit_with("p", "unique=later", "new"), later);
-    assert_eq!(daemon.list("label=y"), [&*first]);
-    daemon.kill();
-    daemon.serve();
-    assert_eq!(
-        (&daemon.task(&later)["due_at"], &daemon.task(&later)["input"]),
-        (&due, &json!("new"))
-    );
-    assert_eq!(daemon.submit_with("p", "unique=a", "newest"), first);
-    daemon.write("gate", "");
-    daemon.reconfigure(&gated("workers = 1")).expect(200);
-    daemon.wait(&other);
-    assert_eq!(daemon.wait_started(2), ["newest", "other"]);
-}
-
-#[test]
-fn one_more_task_waits_behind_a_running_one_even_with_workers_idle() {
-    let mut daemon = Daemon::start(&gated("workers = 4"));
-    let running = daemon.submit_with("p", "unique=a", "1");
-    daemon.wait_started(1);
-    let ids = daemon.submit_all(["2", "3"].map(|n| json!({ "payload": n, "unique": "a" })));
-    assert!(ids[0] == ids[1] && ids[0] != running);
-    // A task that came later has started, so the one behind has had its chance.
-    daemon.submit("p", "later");
-    assert_eq!(daemon.wait_started(2), ["1", "later"]);
-    daemon.cancel(&ids[0]).expect(200);
-    let behind = daemon.submit_with("p", "unique=a", "4");
-    assert_ne!(behind, ids[0]);
-    daemon.retry(&ids[0]).expect(409);
-
-    daemon.kill();
-    daemon.write("started", "");
-    daemon.serve();
-    assert_eq!(BTreeSet::from_iter(daemon.wait_started(2)), ["1".into(), "later".into()].into());
-    assert_eq!(daemon.task(&behind)["state"], "queued");
-    daemon.cancel(&running);
-    assert_eq!(daemon.wait_started(3)[2], "4");
-    assert_eq!(daemon.task(&running)["state"], "cancelled");
-}
-
-#[test]
-fn a_task_that_backs_off_takes_a_newer_payload() {
-    let daemon = Daemon::start(&pool(
-        "workers = 1\nretries = 1\nbackoff = { min = '1h', max = '1h' }",
-        BROKEN,
-    ));
-    let id = daemon.submit_with("p", "unique=a", "old");
-    daemon.wait_state(&id, "scheduled");
-    assert_eq!(daemon.submit_with("p", "unique=a", "new"), id);
-    let task = daemon.task(&id);
-    assert_eq!([&task["state"], &task["input"]], ["scheduled", "new"]);
-}
-
-#[test]
-fn a_submit_that_is_sent_again_does_not_bring_back_its_payload() {
-    let daemon = Daemon::start(&gated("workers = 0"));
-    let submit = |key: &str| {
-        let line = json!({ "payload": key, "unique": "a", "idempotency_key": key });
-        daemon.submit_all([line]).remove(0)
-    };
-    let ids = ["1", "2", "3", "2", "1"].map(submit);
-    assert!(ids.iter().all(|id| *id == ids[0]));
-    assert_eq!(daemon.task(&ids[0])["input"], "3");
-}
-
-#[test]
-fn a_retry_never_runs_an_older_payload_after_a_newer_one() {
-    let daemon = Daemon::start(&pool("workers = 2", BROKEN));
-    let fail = |name: &str, payload: &str| {
-        let id = daemon.submit_with("p", &format!("unique={name}"), payload);
-        assert_eq!(daemon.wait(&id)["state"], "failed");
-        id
-    };
-    let ids = [fail("a", "1"), fail("a", "2"), fail("b", "1"), fail("c", "1")];
-    daemon.write("fixed", "");
-    daemon.wait(&daemon.submit_with("p", "unique=b", "2"));
-    daemon.submit_with("p", "unique=c&delay=1h", "2");
-    daemon.reconfigure(&pool("workers = 0", BROKEN)).expect(200);
-    let done = daemon.post("/v1/pools/p/retry", "").expect(200).json();
-    assert_eq!(done, json!({ "retried": 1, "remaining": 0, "skipped": 3 }));
-    assert_eq!(daemon.list("state=queued"), [&*ids[1]]);
-    assert_eq!(daemon.submit_with("p", "unique=a", "3"), ids[1]);
-}
+use crate::behaviour::backend::{gated, pool};
+use crate::behaviour::unique::ONE_PLACE;
+use crate::harness::{Daemon, wait_until};
 
 #[test]
 fn a_failure_cannot_be_retried_once_the_success_that_replaced_it_is_deleted() {
@@ -121,28 +21,6 @@ fn a_failure_cannot_be_retried_once_the_success_that_replaced_it_is_deleted() {
     });
     daemon.retry(&old).expect(404);
     daemon.retry(&other).expect(202);
-}
-
-const ONE_PLACE: &str = "workers = 0\nqueue = 1\nsubmit_timeout = '1h'";
-
-#[test]
-fn submits_that_wait_for_room_merge_in_order_of_arrival() {
-    let daemon = &Daemon::start(&gated(ONE_PLACE));
-    let other = daemon.submit("p", "");
-    let ids = std::thread::scope(|scope| {
-        let submits = [0, 1, 2, 3, 4, 5, 6, 7].map(|n| {
-            let query = format!("unique=a&label={n}");
-            let submit = scope.spawn(move || daemon.submit_with("p", &query, n.to_string()));
-            daemon.wait_pool("p", |pool| pool["blocked"] == n + 1);
-            submit
-        });
-        daemon.cancel(&other).expect(200);
-        submits.map(|submit| submit.join().unwrap())
-    });
-    let task = daemon.task(&ids[0]);
-    assert_eq!(BTreeSet::from(ids).len(), 1);
-    assert_eq!(task["input"], "7");
-    assert_eq!(task["labels"].as_array().unwrap().len(), 8);
 }
 
 #[test]
@@ -178,33 +56,6 @@ fn an_overtaken_submit_does_not_run_after_the_newer_one_has_ended() {
 }
 
 #[test]
-fn a_merge_that_would_lose_a_key_or_a_callback_is_refused() {
-    // No task ends, so neither is ever called.
-    let receiver = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
-    let url = format!("http://{}/", receiver.local_addr().unwrap());
-    let callback =
-        |name| format!("[pools.p.callbacks.{name}]\nurl = '{url}'\nsecret.file = 'secret'\n");
-    let daemon = Backend::Journal.start(&(gated("workers = 0") + &callback("x") + &callback("y")));
-    let id = daemon.submit_with("p", "unique=a&key=alice&callback=x", "first");
-    for (query, cause) in [("key=bob", "key"), ("", "key"), ("key=alice&callback=y", "callback")] {
-        let refusal = daemon.post(&format!("{TASKS}?unique=a&{query}"), "lost").expect(409).text();
-        assert!(refusal.contains(&format!("another {cause}")), "{refusal}");
-    }
-    assert_eq!(daemon.task(&id)["input"], "first");
-    assert_eq!(daemon.submit_with("p", "unique=a&key=alice", "second"), id);
-}
-
-#[test]
-fn the_newest_labels_find_a_merged_task() {
-    let daemon = Daemon::start(&gated("workers = 0"));
-    let ids = Vec::from_iter(
-        (0..10).map(|n| daemon.submit_with("p", &format!("unique=a&label={n}"), "")),
-    );
-    assert_eq!(daemon.list("label=9"), [&*ids[0]]);
-    assert_eq!(daemon.post("/v1/pools/p/cancel?label=0", "").expect(200).json()["cancelled"], 0);
-}
-
-#[test]
 fn a_task_behind_a_running_one_is_counted_and_runs_in_a_pool_that_is_removed() {
     let daemon = Daemon::start(&gated("workers = 4"));
     for (name, started) in [("a", 1), ("b", 2)] {
@@ -220,65 +71,4 @@ fn a_task_behind_a_running_one_is_counted_and_runs_in_a_pool_that_is_removed() {
     daemon.write("gate", "");
     assert_eq!(daemon.wait(&behind)["state"], "succeeded");
     daemon.wait_log("the removed pool has finished its backlog");
-}
-
-#[test]
-#[ignore = "needs nats-server"]
-fn a_shared_pool_refuses_a_unique_name() {
-    let daemon = Backend::Nats.start(&gated("workers = 0"));
-    assert!(daemon.post(&format!("{TASKS}?unique=a"), "").expect(422).text().contains("shared"));
-    assert_eq!(daemon.list(""), [""; 0]);
-}
-
-/// Twenty senders each send fifty payloads to each of ten names.
-#[test]
-fn ten_thousand_submits_and_a_kill_lose_no_last_payload_and_run_no_name_twice_at_once() {
-    const NAMES: usize = 10;
-    // The kernel holds the lock for as long as the task's processes live, through a kill too.
-    let script = r#"read name n; exec 9>> "lock.$name"; flock -n 9 || echo "$name" >> overlaps; echo "$n" >> "ran.$name"; sleep 0.005"#;
-    let mut daemon =
-        Daemon::start(&pool("workers = 16", &format!("command = ['sh', '-c', '{script}']")));
-    let (client, acknowledged) = ((*daemon).clone(), AtomicUsize::new(0));
-    let send = |lines: Vec<(usize, String)>| {
-        let line = |(name, n): &(usize, String)| {
-            let payload = format!("{name} {n}\n");
-            json!({ "payload": payload, "unique": name.to_string(), "idempotency_key": payload })
-                .to_string()
-                + "\n"
-        };
-        let body = String::from_iter(lines.iter().map(line));
-        wait_for("a batch to be taken", || {
-            let answers = client.try_request("POST", "/v1/pools/p/batch", &[], &body).ok()?.lines();
-            (answers.iter().filter(|answer| answer["id"].is_string()).count() == lines.len())
-                .then_some(())
-        });
-        acknowledged.fetch_add(lines.len(), Relaxed);
-    };
-    std::thread::scope(|scope| {
-        for sender in 0..20 {
-            let send = &send;
-            scope.spawn(move || {
-                for round in 0..50 {
-                    send(Vec::from_iter(
-                        (0..NAMES).map(|name| (name, format!("{sender}.{round}"))),
-                    ));
-                }
-            });
-        }
-        wait_until("half to be acknowledged", || acknowledged.load(Relaxed) >= 5000);
-        daemon.kill();
-        daemon.serve();
-    });
-    daemon.cli(&["wait", "--pool", "p"]).ok();
-    assert_eq!(daemon.read("overlaps"), "");
-    for name in 0..NAMES {
-        // Each sender's payloads were in order, so none may run after a later one of its own, and
-        // the last to run must be some sender's last.
-        let (ran, mut latest) = (daemon.read(&format!("ran.{name}")), BTreeMap::new());
-        for (sender, round) in ran.lines().map(|line| line.split_once('.').unwrap()) {
-            let round: u32 = round.parse().unwrap();
-            assert!(latest.insert(sender, round).is_none_or(|before| before <= round), "{ran}");
-        }
-        assert!(ran.ends_with(".49\n") && ran.lines().count() < 1000, "{ran}");
-    }
 }

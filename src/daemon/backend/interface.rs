@@ -311,6 +311,8 @@ pub struct SharedBacklog {
     /// This machine's submitters that wait for room in it.
     pub blocked: usize,
     pub machines: MachineList,
+    /// The busiest keys on all machines, and the number of keys, if the pool keeps keys apart.
+    pub keys: Option<(Vec<crate::KeyStats>, usize)>,
 }
 
 impl SharedBacklog {

@@ -22,9 +22,9 @@ impl Backends {
         let journal = Journal::open(settings, runner.clone()).await?;
         let state_dir = &settings.service.state_dir;
         let nats = settings.nats.clone().map(|nats| Nats::open(nats, state_dir, runner));
-        let hidden = HiddenBacklogs::find(state_dir, nats.is_some());
-        let notices = hidden.notices(|pool| nats.is_some() && settings.pools.contains_key(pool));
-        notices.iter().for_each(|notice| tracing::error!("{notice}"));
+        let hidden =
+            if nats.is_some() { Default::default() } else { HiddenBacklogs::find(state_dir) };
+        hidden.notices().iter().for_each(|notice| tracing::error!("{notice}"));
         Ok(Self { journal, nats, hidden })
     }
 

@@ -123,11 +123,9 @@ impl Engine {
         self.backends.journal.loss()
     }
 
-    /// A sentence for each shared backlog that cannot be seen, since the file has lost `[nats]` or
-    /// its pool.
+    /// A sentence for each shared backlog that cannot be seen, since the file has lost `[nats]`.
     pub fn hidden_backlogs(&self) -> Vec<String> {
-        let Backends { hidden, nats, .. } = &*self.backends;
-        hidden.notices(|pool| nats.as_ref().is_some_and(|nats| nats.has_pool(pool)))
+        self.backends.hidden.notices()
     }
 
     /// Why the journal takes no new tasks, while it does not.

@@ -10,7 +10,7 @@ use crate::daemon::backend::{SharedBacklog, Undelivered};
 use crate::daemon::handler::{Breaker, Downstream, Handler};
 use crate::reload::Member;
 use crate::sched::ADAPTIVE_OWNER;
-use crate::{Pool, Stats, Totals};
+use crate::{KeyReport, Pool, Stats, Totals};
 
 /// A pool, and what the library does not know about it.
 pub struct PoolView {
@@ -109,6 +109,16 @@ impl PoolView {
     /// The running requests that are not waiting for the upstream to do its work.
     pub fn idle_requests(&self) -> usize {
         self.lasting.gate.idle.len()
+    }
+
+    /// The busiest and the held keys. In a shared pool, the busiest are those of all machines.
+    pub fn keys(&self, most: usize) -> KeyReport {
+        let mut report = self.pool.keys(most);
+        if let Some((busiest, count)) = self.shared.as_ref().and_then(|it| it.keys.as_ref()) {
+            report.busiest = busiest.iter().take(most).cloned().collect();
+            report.active_count = *count;
+        }
+        report
     }
 
     /// The pool's figures, with the totals of its stored tasks and its gate, and any shared backlog.

@@ -229,7 +229,7 @@ impl Monitor {
             oldest_seconds: old.oldest.as_secs_f64(),
         });
         let remaining_seconds = stats.held_for.map(|left| left.as_secs_f64());
-        let (totals, keys) = (stats.totals, view.pool.keys(keys::LISTED));
+        let (totals, keys) = (stats.totals, view.keys(keys::LISTED));
         let mut pool = Pool {
             name: view.pool.name().into(),
             handler: view.handler.into(),

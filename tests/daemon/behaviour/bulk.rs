@@ -9,6 +9,7 @@ use super::backend::{BROKEN, Backend, Fixture, gated, pool, stubborn};
 use crate::harness::{Ran, wait_until};
 
 on_both_backends! {
+    a_retry_just_after_a_pause_fills_the_queue_exactly_and_counts_no_refusal,
     a_bulk_cancel_leaves_no_task_that_keeps_changing_its_state,
     a_bulk_cancel_takes_only_what_matches_and_outlives_a_kill,
     a_pool_that_has_left_the_file_can_be_cancelled,
@@ -97,6 +98,16 @@ fn a_retry_of_more_than_the_queue_holds_takes_each_task_once(backend: Backend) {
     daemon.write("fixed", "");
     let outputs = daemon.cli(&["retry", "--failed", "p", "--label", "a", "--wait"]).ok();
     assert_eq!((outputs.lines().count(), daemon.count("state=failed")), (40, 3));
+}
+
+fn a_retry_just_after_a_pause_fills_the_queue_exactly_and_counts_no_refusal(backend: Backend) {
+    let daemon = backend.start(&pool("workers = 1", BROKEN));
+    daemon.submit_all(labelled("a", 6));
+    wait_until("all to fail", || daemon.count("state=failed") == 6);
+    daemon.reconfigure(&pool("workers = 0\nqueue = 2", BROKEN));
+    let done = daemon.post("/v1/pools/p/retry?wait=3s", "").expect(200).json();
+    assert_eq!([&done["retried"], &done["remaining"]], [2, 4]);
+    assert_eq!(daemon.pool("p")["totals"]["rejected"], 0);
 }
 
 fn a_retry_that_finds_no_room_says_how_many_are_left(backend: Backend) {

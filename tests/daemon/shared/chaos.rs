@@ -19,6 +19,8 @@ const MACHINES: usize = 3;
 const WORKERS: usize = 12;
 /// Longer than a lease, which `ack_wait` leaves at its shortest.
 const LONG_FAULT: Duration = Duration::from_secs(9);
+/// The keys, each with its `per_key`.
+const KEYS: [(&str, usize); 4] = [("a", 1), ("b", 1), ("c", 1), ("wide", 2)];
 /// How long a frozen daemon's tasks may take to reach the downstream after it thaws.
 const THAW: Duration = Duration::from_secs(1);
 
@@ -45,6 +47,9 @@ struct Ledger {
     most: Totals,
     /// The machine of each call under way that counts.
     running: HashMap<usize, usize>,
+    /// The payload of each of those. That of a task with a key ends in `@KEY`.
+    bodies: HashMap<usize, String>,
+    keyed_calls: usize,
     calls: usize,
     payloads: HashSet<String>,
     /// The calls that the rate allows now, and when that was.
@@ -66,6 +71,14 @@ impl Ledger {
             return self.calls;
         }
         self.running.insert(self.calls, machine);
+        self.bodies.insert(self.calls, payload.into());
+        if let Some((key, cap)) = KEYS.iter().find(|(key, _)| key_of(payload) == Some(key)) {
+            let same = Vec::from_iter(self.bodies.values().filter(|it| key_of(it) == Some(key)));
+            if same.len() > *cap {
+                self.excesses.push(format!("{same:?} ran together"));
+            }
+            self.keyed_calls += 1;
+        }
         self.peak = self.peak.max(self.running.len());
         if self.running.len() > workers {
             self.excesses.push(format!("{payload} ran as one of {:?}", self.running.values()));
@@ -85,12 +98,18 @@ impl Ledger {
     }
 }
 
+fn key_of(payload: &str) -> Option<&str> {
+    payload.split_once('@').map(|(_, key)| key)
+}
+
 /// Ends a call, even if its caller hangs up.
 struct Call(Arc<Mutex<Ledger>>, usize);
 
 impl Drop for Call {
     fn drop(&mut self) {
-        self.0.lock().running.remove(&self.1);
+        let mut ledger = self.0.lock();
+        ledger.running.remove(&self.1);
+        ledger.bodies.remove(&self.1);
     }
 }
 
@@ -113,6 +132,8 @@ impl Cluster {
         let ledger = Arc::new(Mutex::new(Ledger {
             most,
             running: HashMap::new(),
+            bodies: HashMap::new(),
+            keyed_calls: 0,
             calls: 0,
             payloads: HashSet::new(),
             balance: (f64::MAX, Instant::now()),
@@ -159,6 +180,7 @@ impl Cluster {
         let pool = format!(
             "ack_wait = '3s'\n[pools.p]\nshared = true\nworkers = {WORKERS}\nqueue = 60\n\
              total_workers = {workers}\ntotal_rate = '{per_second}/s'\nretries = 9\n\
+             per_key = 1\nqueue_per_key = 8\nkeys.wide.per_key = 2\n\
              url = '{url}/{machine}'\n[pools.p.gate]\nlisten = 'gate.sock'\nupstream = '{url}'"
         );
         self.daemons[machine].write("pool.toml", self.nats.table() + &pool);
@@ -300,7 +322,12 @@ fn run(seed: u64, rounds: usize) {
     let (accepted, done) = (Mutex::new(HashMap::new()), AtomicBool::new(false));
     let load = |client: Client, path: String, name: String| {
         for number in (0..rounds * 5000).take_while(|_| !done.load(SeqCst)) {
-            let payload = format!("{name}-{number}");
+            // Of each three tasks, two have a key.
+            let key = (path == TASKS && number % 3 > 0).then_some(KEYS[number % KEYS.len()].0);
+            let (payload, path) = match key {
+                Some(key) => (format!("{name}-{number}@{key}"), format!("{path}?key={key}")),
+                None => (format!("{name}-{number}"), path.clone()),
+            };
             match client.try_request("POST", &path, &[], &payload) {
                 Ok(reply) if reply.status == 202 => {
                     let id = reply.json()["id"].as_str().unwrap().to_owned();
@@ -354,14 +381,20 @@ fn run(seed: u64, rounds: usize) {
         assert!(cluster.ledger.lock().payloads.contains(payload), "{payload} never came");
     }
     let ledger = cluster.ledger.lock();
-    println!("{} tasks, {} calls, at most {} at once", accepted.len(), ledger.calls, ledger.peak);
+    println!(
+        "{} tasks, {} calls, {} with keys, at most {} at once",
+        accepted.len(),
+        ledger.calls,
+        ledger.keyed_calls,
+        ledger.peak
+    );
     assert_eq!(ledger.excesses, [""; 0]);
-    assert!(accepted.len() > 60);
+    assert!(accepted.len() > 60 && ledger.keyed_calls > 40);
 }
 
 #[test]
 #[ignore = "needs nats-server, root, ip, nft and libfaketime"]
-fn no_task_is_lost_and_no_call_passes_a_total() {
+fn no_task_is_lost_and_no_call_passes_a_total_or_its_keys_cap() {
     let number = |name, usual| std::env::var(name).map_or(usual, |text| text.parse().unwrap());
     let (seed, rounds) = (number("HOTPOOL_SEED", 1), number("HOTPOOL_ROUNDS", 7));
     // A thread of its own, since it leaves this machine's network.

@@ -58,7 +58,8 @@ fn a_lower_retain_size_deletes_nothing_until_the_last_file_is_lowered() {
 fn a_file_that_loses_its_nats_table_or_a_pool_is_told_of_the_backlog_it_hides() {
     let nats = Nats::start(1);
     let mut daemon = join(&nats, "workers = 0\ncommand = ['cat']");
-    batch(&daemon, (0..3).map(|_| json!({ "payload": "x" })));
+    batch(&daemon, (0..2).map(|_| json!({ "payload": "x" })));
+    daemon.submit_with("p", "label=x", "");
     let restart = |daemon: &mut Daemon, file: &str| {
         assert!(daemon.stop().success());
         daemon.write("pool.toml", file);
@@ -68,7 +69,10 @@ fn a_file_that_loses_its_nats_table_or_a_pool_is_told_of_the_backlog_it_hides() 
     daemon.wait_log("p had a backlog of 3 in NATS");
     assert!(daemon.cli(&["status"]).ok().contains("A SHARED BACKLOG IS OUT OF SIGHT"));
     restart(&mut daemon, &file(&nats, CAT).replace("pools.p", "pools.other"));
-    assert!(daemon.cli(&["status"]).ok().contains("the file has no such pool"));
+    wait_until("it to be shown", || {
+        daemon.status()["orphaned"] == json!([{ "pool": "p", "tasks": 3 }])
+    });
+    assert_eq!(daemon.cli(&["cancel", "--pool", "p", "--label", "x"]).ok(), "1 task cancelled\n");
     daemon.reconfigure(&file(&nats, CAT)).expect(200);
     assert_eq!(daemon.status()["hidden_backlogs"], json!([]));
     wait_connected(&daemon);

@@ -5,6 +5,7 @@ mod chaos;
 mod faults;
 mod files;
 mod hosts;
+mod keys;
 mod limits;
 pub mod nats;
 mod order;
@@ -95,7 +96,7 @@ fn check_says_why_a_setting_cannot_be_shared() {
     let good = file(&Nats::new(1), "workers = 1\ncommand = ['cat']\n");
     Daemon::new(&good).cli(&["check"]).ok();
     for (bad, reason) in [
-        (good.clone() + "per_key = 1", "two machines could run one key at once"),
+        (good.clone() + "queue_per_key = 0", "passes through its backlog"),
         (good.clone() + "when_full = 'drop-oldest'", "never discards"),
         (good.replace("shared = true", "total_workers = 2"), "needs shared = true"),
         (good.clone() + "total_rate = '0/s'", "total_rate"),

@@ -175,3 +175,34 @@ fn a_crowd_at_the_gate_does_not_starve_the_shared_backlog() {
         assert_eq!(task["state"], "succeeded");
     });
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn an_adaptive_limit_rises_no_higher_than_the_total_and_still_falls_beneath_it() {
+    let [inside, peak, room] = [0, 0, usize::MAX].map(|count| Arc::new(AtomicUsize::new(count)));
+    let counts = [&inside, &peak, &room].map(Arc::clone);
+    let mock = Mock::start(move |_, _| {
+        let [inside, peak, room] = &counts;
+        let calls = inside.fetch_add(1, SeqCst) + 1;
+        peak.fetch_max(calls, SeqCst);
+        let has_room = calls <= room.load(SeqCst);
+        std::thread::sleep(Duration::from_millis(if has_room { 100 } else { 0 }));
+        inside.fetch_sub(1, SeqCst);
+        if has_room { hyper::StatusCode::OK } else { hyper::StatusCode::INTERNAL_SERVER_ERROR }
+    });
+    let settings = "workers = 64\nqueue = 9000\nadaptive = true\ntotal_workers = 20\nretries = 50";
+    let pool = format!("{settings}\nbackoff.max = '100ms'\nurl = '{}'", mock.url);
+    let nats = Nats::start(1);
+    let daemons = [(); 2].map(|()| join(&nats, &pool));
+    numbered(&daemons[0], 8000);
+    wait_until("the total to be in use", || peak.load(SeqCst) >= 20);
+    room.store(6, SeqCst);
+    wait_until("both limits to fall", || {
+        let pools = daemons.each_ref().map(|daemon| daemon.pool("p"));
+        pools.iter().any(|pool| pool["limited_by"]["owner"] == "adaptive")
+            && pools.iter().map(|pool| pool["limit"].as_u64().unwrap()).sum::<u64>() <= 8
+    });
+    room.store(usize::MAX, SeqCst);
+    wait_until("the total to be in use again", || inside.load(SeqCst) >= 20);
+    assert_eq!(peak.load(SeqCst), 20);
+}

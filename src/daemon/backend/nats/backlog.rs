@@ -31,6 +31,8 @@ pub struct Capacity {
     pub in_flight: u64,
     /// Submitters that found no room.
     pub blocked: usize,
+    /// Those that wait for room in a key's line, or behind another of their key or name.
+    pub blocked_apart: usize,
 }
 
 /// What is amiss although NATS answers.

@@ -8,6 +8,7 @@ use super::admit::Admission;
 use super::backlog::Backlog;
 use super::list;
 use super::notes::{Note, is_retained};
+use super::pool::NatsPool;
 use super::streams::Stream;
 use crate::daemon::backend::filter::Filter;
 use crate::daemon::backend::interface::{Cancelled, Retried, Round};
@@ -17,7 +18,8 @@ use crate::daemon::task::{Result, StateName, TaskError, TaskId, Timestamp};
 const AT_ONCE: usize = 32;
 
 /// A task can move to the back of the backlog during a walk, so it walks until it finds no more.
-pub async fn cancel(backlog: &Backlog, mut filter: Filter) -> Result<Cancelled> {
+pub async fn cancel(shared: &NatsPool, mut filter: Filter) -> Result<Cancelled> {
+    let backlog = &shared.backlog;
     // Other machines go on meanwhile, and so must this one's tasks that are not chosen.
     let pool = backlog.runner.pool(backlog.name()).filter(|_| filter.terms().next().is_none());
     let limiter = pool.map(|pool| pool.limiter("cancel"));
@@ -32,10 +34,10 @@ pub async fn cancel(backlog: &Backlog, mut filter: Filter) -> Result<Cancelled> 
                 let is_running = task.state.name() == StateName::Running;
                 if is_running { &mut running } else { &mut waiting }.push(task.id);
             }
-            cancel_each(backlog, waiting, &mut done).await?;
+            cancel_each(shared, waiting, &mut done).await?;
         }
         // These go last, or waiting tasks would start on their workers.
-        cancel_each(backlog, running, &mut done).await?;
+        cancel_each(shared, running, &mut done).await?;
         if seen.len() == before {
             return Ok(done);
         }
@@ -44,12 +46,16 @@ pub async fn cancel(backlog: &Backlog, mut filter: Filter) -> Result<Cancelled> 
     }
 }
 
-async fn cancel_each(backlog: &Backlog, ids: Vec<TaskId>, done: &mut Cancelled) -> Result<()> {
+async fn cancel_each(pool: &NatsPool, ids: Vec<TaskId>, done: &mut Cancelled) -> Result<()> {
+    let backlog = &pool.backlog;
     let cancel = |id| async { Result::<_>::Ok((backlog.notes.cancel(&id).await?, id)) };
     let mut results = stream::iter(ids).map(cancel).buffer_unordered(AT_ONCE);
     while let Some((ended, id)) = results.try_next().await? {
         match ended.inspect(|task| backlog.runner.ended(task)) {
-            Some(_) => done.ended += 1,
+            Some(task) => {
+                pool.lines.wake_after(&task.options);
+                done.ended += 1;
+            }
             None => done.stopping.push(id),
         }
     }
@@ -79,15 +85,15 @@ pub async fn retry(
         let is_late = round.deadline.has_passed() && done.retried > 0;
         let retried = match is_late || round.most_ids == Some(done.ids.len()) {
             true => Err(TaskError::Full(String::new())),
-            false => admission.retry(note, round.deadline).await,
+            false => admission.retry(note, Some(round.deadline)).await,
         };
         match (retried, cursor) {
             (Ok(task), _) => done.note(&round, task),
-            (Err(TaskError::Full(_)), Some([.., counted])) => {
+            (Err(TaskError::Full(_) | TaskError::KeyFull(_)), Some([.., counted])) => {
                 done.remaining = counted.saturating_sub(done.retried + done.skipped).max(1);
                 break;
             }
-            (Err(TaskError::Full(_)), None) => {
+            (Err(TaskError::Full(_) | TaskError::KeyFull(_)), None) => {
                 let mut from = at;
                 while let Some((at, _)) = next_outcome(backlog, filter, from, last).await? {
                     (done.remaining, from) = (done.remaining + 1, at + 1);

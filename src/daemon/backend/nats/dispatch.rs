@@ -15,6 +15,8 @@ use super::connection::AGAIN;
 use super::deliveries::UNREADABLE;
 use super::job;
 use super::lease::Lease;
+use super::lines::{Lines, Turn, line_of};
+use super::names::Name;
 use super::pulled::{PulledTask, SHORT};
 use super::puller::{Demand, Puller, Source};
 use super::record::Record;
@@ -24,7 +26,7 @@ use crate::daemon::task::{Result, TaskState, Timestamp};
 use crate::sched::Time;
 use crate::sched::order::{Choice, ClassHead, ClassOrder};
 use crate::sched::rate::TokenBucket;
-use crate::{Config, Schedule, Verdict};
+use crate::{Config, Pool, Schedule, Verdict};
 
 /// The most tasks that have run and whose outcome NATS has yet to store.
 const MOST_UNREPORTED: usize = 2048;
@@ -33,8 +35,13 @@ const MOST_PASSED: (u64, usize) = (4096, 64 << 20);
 /// How often the room is looked at while nothing signals its return, with a `rate` and without.
 const LOOK: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(100));
 
+/// A task that waits for its key or its name asks again within this, in case that has changed. Each
+/// task that is set aside adds to it, so that they make at most about 1,000 requests a second.
+const ASK_AGAIN: (Duration, Duration) = (Duration::from_secs(1), Duration::from_millis(1));
+
 pub struct Dispatcher {
     backlog: Arc<Backlog>,
+    lines: Arc<Lines>,
     held: Mutex<Held>,
     /// Word of cancels, which is read before each task is taken, so that no task overtakes it.
     cancels: Mutex<Option<Subscriber>>,
@@ -99,10 +106,15 @@ fn time(moment: SystemTime) -> Time {
 }
 
 impl Dispatcher {
-    pub fn start(backlog: &Arc<Backlog>) {
+    pub fn start(backlog: &Arc<Backlog>, lines: Arc<Lines>) {
         let (held, cancels) = Default::default();
-        let dispatcher =
-            Arc::new(Self { backlog: backlog.clone(), held, cancels, started: Instant::now() });
+        let dispatcher = Arc::new(Self {
+            backlog: backlog.clone(),
+            lines,
+            held,
+            cancels,
+            started: Instant::now(),
+        });
         Puller::start(backlog, Stream::Tasks, dispatcher.clone());
         tokio::spawn(dispatcher.hear_cancels());
     }
@@ -158,7 +170,7 @@ impl Dispatcher {
     async fn serve(
         &self,
         lease: &Lease,
-        mut worker: KeptWorker,
+        worker: KeptWorker,
         nudge: Arc<Notify>,
     ) -> Result<AckKind> {
         let (backlog, name) = (&self.backlog, self.backlog.name());
@@ -185,7 +197,7 @@ impl Dispatcher {
             return Ok(AckKind::Ack);
         }
         let Some(pool) = backlog.runner.pool(name) else { return Ok(AckKind::Nak(None)) };
-        let (now, mut verdict) = (Timestamp::now(), None);
+        let now = Timestamp::now();
         // A queued task has no due time: its submitter's clock may be ahead of this one.
         if let TaskState::Scheduled(wait) = pulled.record.task.state
             && wait.due > now
@@ -194,24 +206,108 @@ impl Dispatcher {
             return Ok(AckKind::Nak(Some(wait.due.since(now))));
         }
         pulled.record.task.expire(&pool.config(), now);
-        if pulled.is_wanted() && !pulled.record.task.has_ended() {
-            if self.passes_over(lease) {
-                drop(worker);
-                return pulled.report(Some(&lease.consumer)).await;
-            }
-            let began = Instant::now();
-            backlog.runner.saw_backlog(name, lease.followers > 0);
-            let Some(ran) = job::run(backlog, &pool, pulled).await else {
+        // A task that has been moved may have come from a line, whatever this machine's file says.
+        let (options, has_moved) = (&pulled.record.task.options, pulled.record.after.is_some());
+        let key = options.key.clone().filter(|_| has_moved || pool.config().is_fair_to_keys());
+        if pulled.is_ready() && self.passes_over(lease) {
+            drop(worker);
+            pulled.report(Some(&lease.consumer)).await
+        } else if key.is_some() || options.unique.is_some() {
+            Box::pin(self.serve_guarded(lease, (&pool, worker), pulled, key.as_deref())).await
+        } else {
+            let Some((mut pulled, verdict)) = self.run(lease, (&pool, worker), pulled).await else {
                 return Ok(AckKind::Nak(None));
             };
-            (pulled, verdict) = ran;
-            worker.used_for = verdict.map(|_| began.elapsed());
+            pulled.report(self.back_of(lease, verdict)).await
         }
-        drop(worker);
-        // One that is put back goes behind the others, so that an outage does not wear out one task.
-        let moves =
-            verdict == Some(Verdict::Requeue) && !backlog.runner.shutdown().stopping.is_cancelled();
-        pulled.report(moves.then_some(&lease.consumer)).await
+    }
+
+    /// The same, under the rules of the task's key and its name.
+    async fn serve_guarded(
+        &self,
+        lease: &Lease,
+        (pool, worker): (&Pool, KeptWorker),
+        mut pulled: PulledTask,
+        mut key: Option<&str>,
+    ) -> Result<AckKind> {
+        let (backlog, lines) = (&self.backlog, &self.lines);
+        let later = |wait: Duration| {
+            let set_aside = backlog.capacity.lock().counts.taken as u32;
+            let wait = wait.min(ASK_AGAIN.0.max(ASK_AGAIN.1 * set_aside));
+            Ok(AckKind::Nak(Some(wait.max(ASK_AGAIN.1))))
+        };
+        let (name, taker) = (Name::of(&backlog.notes, &pulled.record), fastrand::u64(..));
+        let is_ready = pulled.is_ready();
+        if let Some(name) = name.as_ref().filter(|_| is_ready)
+            && name.is_behind(&pulled.record).await?
+        {
+            // The longer the task before it has taken, the longer it is likely to go on.
+            return later(ASK_AGAIN.1 * 2u32.pow(lease.deliveries.min(16) as u32 + 2));
+        }
+        if let Some(own) = key.filter(|_| is_ready) {
+            match lines.enter(pool, own, &pulled.record).await? {
+                Turn::Now => {}
+                Turn::Later(wait) => return later(wait),
+                Turn::None if pool.config().is_fair_to_keys() => {
+                    drop(worker);
+                    let line = line_of(own);
+                    pulled.move_to(&line).await?;
+                    lines.wake(&line);
+                    return Ok(AckKind::Ack);
+                }
+                Turn::None => key = None,
+            }
+        }
+        let mut draft = None;
+        if let Some(name) = name.as_ref().filter(|_| !pulled.is_overtaken()) {
+            name.mark(&pulled.record, taker, true).await?;
+            draft = name.update(&mut pulled.record).await?;
+        }
+        pulled.is_guarded = key.is_some() || name.is_some();
+        let Some((mut pulled, verdict)) = self.run(lease, (pool, worker), pulled).await else {
+            return Ok(AckKind::Nak(None));
+        };
+        // No failure from here on may keep the outcome from being reported. Each errs on the safe
+        // side, or is mended later.
+        if let Some(key) = key.filter(|_| verdict.is_some_and(|it| it != Verdict::Succeeded)) {
+            let _ = lines.share_hold(pool, key).await;
+        }
+        if let Some(name) = name.as_ref().filter(|_| !pulled.record.task.has_ended()) {
+            let _ = name.mark(&pulled.record, taker, false).await;
+        }
+        let answer = pulled.report(self.back_of(lease, verdict)).await?;
+        if let Some(key) = key.filter(|_| pulled.has_ended_here()) {
+            let _ = lines.leave(pool, key, &pulled.record).await;
+        } else if key.is_some() && pulled.is_overtaken() {
+            lines.wake_after(&pulled.record.task.options);
+        }
+        if let Some(name) = name.filter(|_| pulled.has_ended_here()) {
+            name.discard(draft).await;
+        }
+        Ok(answer)
+    }
+
+    /// Makes the attempt, if the task is still to run, and frees the worker.
+    async fn run(
+        &self,
+        lease: &Lease,
+        (pool, mut worker): (&Pool, KeptWorker),
+        pulled: PulledTask,
+    ) -> Option<(PulledTask, Option<Verdict>)> {
+        if !pulled.is_ready() {
+            return Some((pulled, None));
+        }
+        let (backlog, began) = (&self.backlog, Instant::now());
+        backlog.runner.saw_backlog(backlog.name(), lease.followers > 0);
+        let (pulled, verdict) = job::run(backlog, pool, pulled).await?;
+        worker.used_for = verdict.map(|_| began.elapsed());
+        Some((pulled, verdict))
+    }
+
+    /// A task that is put back goes behind the others, so that an outage does not wear out one task.
+    fn back_of<'a>(&self, lease: &'a Lease, verdict: Option<Verdict>) -> Option<&'a str> {
+        let is_stopping = || self.backlog.runner.shutdown().stopping.is_cancelled();
+        (verdict == Some(Verdict::Requeue) && !is_stopping()).then_some(&lease.consumer)
     }
 }
 
@@ -246,6 +342,11 @@ impl Demand for Arc<Dispatcher> {
             (starts.awaited, starts.slack) = (true, 2 * LOOK.0);
             room.min(starts.adjust(0.0))
         })
+    }
+
+    fn is_shut(&self) -> bool {
+        let stats = self.backlog.runner.pool(self.backlog.name()).map(|pool| pool.stats());
+        stats.is_none_or(|stats| stats.limit == 0 || stats.held_for.is_some())
     }
 
     fn changed(&self) -> (&Notify, Duration) {

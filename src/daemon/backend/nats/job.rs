@@ -25,7 +25,9 @@ pub async fn run(
 ) -> Option<(PulledTask, Option<Verdict>)> {
     let task = &pulled.record.task;
     let waited = task.state.wait().map_or(Duration::ZERO, |wait| wait.overdue(Timestamp::now()));
-    let reservation = pool.task().restore(task.attempts, waited);
+    let key = task.options.key.clone().filter(|_| pool.config().is_fair_to_keys());
+    let place = key.as_ref().map_or_else(|| pool.task(), |key| pool.task().named_key(key));
+    let reservation = place.restore(task.attempts, waited);
     let (ticket, (reply, mut ended)) = (reservation.ticket(), oneshot::channel());
     reservation.submit_job(SharedJob {
         runner: backlog.runner.clone(),
@@ -35,6 +37,10 @@ pub async fn run(
     });
     let stopping = &backlog.runner.shutdown().stopping;
     while pool.state(ticket) == Some(State::Queued) {
+        if key.as_ref().is_some_and(|key| pool.key_stats(key).held_for > Some(Duration::ZERO)) {
+            // The worker that is kept for it can serve another key.
+            pool.cancel(ticket);
+        }
         if let Some(Ok(ended)) = stopping.run_until_cancelled(timeout(PATIENCE, &mut ended)).await {
             return ended.ok();
         }

@@ -7,6 +7,7 @@ use async_nats::jetstream::message::StreamMessage;
 use futures_util::future::try_join_all;
 
 use super::backlog::Backlog;
+use super::names;
 use super::notes::{FAILED, Note, Notes, is_retained};
 use super::record::Record;
 use super::streams::{Stream, Streams};
@@ -145,12 +146,15 @@ async fn unfinished(
 ) -> Result<Option<Record>> {
     let seq = message.sequence;
     let record = Record::decode(message.payload.clone()).and_then(|record| record.stored_as(seq));
-    let Some(mut record) = record.filter(|record| filter.may_match(&record.task)) else {
+    // A merge may have changed its labels.
+    let may_match = |it: &Record| it.task.options.unique.is_some() || filter.may_match(&it.task);
+    let Some(mut record) = record.filter(may_match) else {
         return Ok(None);
     };
     if let Some(note) = notes.latest(&record.task.id).await? {
         (record.task, record.message) = (note.record.task, note.record.message);
     }
+    names::update(notes, &mut record).await?;
     Ok(Some(record).filter(|record| record.message == seq && !record.task.has_ended()))
 }
 

@@ -8,20 +8,26 @@
 //!    note names the message that takes its place.
 //! 3. A message is pulled only for a free worker, and is renewed until it is answered.
 //! 4. A message that comes a second time is checked against its task's note before it runs.
+//!
+//! `lines.rs` adds the rules for keys, and `names.rs` those for `unique` names.
 
 mod admit;
 mod backlog;
 mod bulk;
+mod cancel;
 mod connection;
 mod deliveries;
 mod dispatch;
 mod given_up;
 mod job;
 mod lease;
+mod lines;
 mod list;
 mod live;
 mod machines;
+mod names;
 mod notes;
+mod places;
 mod pool;
 mod provide;
 mod pulled;
@@ -34,6 +40,8 @@ mod status;
 mod storage;
 mod streams;
 mod sweep;
+mod tidy;
+mod turns;
 mod upkeep;
 mod wanted;
 
@@ -60,11 +68,12 @@ use self::streams::Streams;
 use self::wanted::Wanted;
 use super::filter::{Count, Filter};
 use super::interface::{
-    Backend, Cancelled, Deadline, Found, GivenUp, Page, READ_BYTES, Retried, Round, SharedBacklog,
+    Backend, Cancelled, Found, GivenUp, Page, READ_BYTES, Retried, Round, SharedBacklog,
     Submission, Undelivered, Want,
 };
 use super::runner::Runner;
-use crate::config::{NatsSettings, Settings};
+use crate::Config;
+use crate::config::{NatsSettings, PoolSettings, Settings};
 use crate::daemon::live::{Cursor, Piece};
 use crate::daemon::task::{Result, Task, TaskError, TaskId};
 
@@ -122,11 +131,6 @@ impl Nats {
         Err(refusal)
     }
 
-    /// Whether the file has named this pool since the daemon started.
-    pub fn has_pool(&self, name: &str) -> bool {
-        self.pools.lock().contains_key(name)
-    }
-
     fn pool(&self, name: &str) -> Result<Arc<NatsPool>> {
         self.pools.lock().get(name).cloned().ok_or_else(|| TaskError::UnknownPool(name.into()))
     }
@@ -157,6 +161,7 @@ impl Nats {
                     None => {}
                 }
             }
+            names::update(&self.notes_of(id)?, &mut record).await?;
             return Ok(Some(record));
         }
     }
@@ -187,8 +192,12 @@ impl Backend for Nats {
         for (_, pool) in pools.iter().filter(|(name, _)| !settings.pools.contains_key(*name)) {
             pool.reconfigure(wanted(pool.backlog.wanted.load().pool.clone(), true));
         }
-        for (name, new) in &settings.pools {
-            let wanted = wanted(new.clone(), false);
+        // A pool that left the file before this start may still have a backlog to show and cancel.
+        let mut left = remembered::pools(&settings.service.state_dir);
+        left.retain(|name| !pools.contains_key(name) && !settings.pools.contains_key(name));
+        let left = left.iter().map(|name| (name, wanted(PoolSettings::bare(Config::new(0)), true)));
+        let named = settings.pools.iter().map(|(name, new)| (name, wanted(new.clone(), false)));
+        for (name, wanted) in named.chain(left) {
             if let Some(pool) = pools.get(name) {
                 pool.reconfigure(wanted);
             } else {
@@ -268,15 +277,19 @@ impl Backend for Nats {
             return Ok(Cancelled::default());
         };
         let filter = filter.clone();
-        let cancel = tokio::spawn(async move { bulk::cancel(&pool.backlog, filter).await });
+        let cancel = tokio::spawn(async move { bulk::cancel(&pool, filter).await });
         cancel.await.unwrap_or(Err(TaskError::Stopping))
     }
 
     async fn cancel(&self, id: &TaskId) -> Result<()> {
         let (notes, id, runner) = (self.notes_of(id)?, id.clone(), self.runner.clone());
+        let pool = self.pool(&notes.0.pool).ok();
         // A task of its own, so that a client that hangs up does not leave it half done.
         let cancel = tokio::spawn(async move {
-            notes.cancel(&id).await?.inspect(|task| runner.ended(task));
+            if let Some(task) = notes.cancel(&id).await? {
+                runner.ended(&task);
+                pool.inspect(|pool| pool.lines.wake_after(&task.options));
+            }
             Ok(())
         });
         cancel.await.unwrap_or(Err(TaskError::Stopping))
@@ -284,7 +297,7 @@ impl Backend for Nats {
 
     async fn retry(&self, task: Task) -> Result<Option<Task>> {
         let Some(note) = self.note(&task.id).await? else { return Ok(None) };
-        self.pool(&task.pool)?.admission.retry(note, Deadline(None)).await
+        self.pool(&task.pool)?.admission.retry(note, None).await
     }
 
     async fn retry_all(&self, pool: &str, filter: &Filter, round: Round<'_>) -> Result<Retried> {

@@ -1,17 +1,17 @@
 //! Reads and writes one pool's tasks in NATS. It keeps nothing in memory, so any daemon can.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_nats::jetstream::message::PublishMessage;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 
-use super::connection::{AGAIN, away};
-use super::record::Record;
+use super::connection::{AGAIN, contended};
+use super::record::{Record, unreadable};
 use super::streams::{Stream, Streams};
 use crate::daemon::backend::interface::End;
-use crate::daemon::task::{Result, StateName, Task, TaskError, TaskId, TaskState, Timestamp};
+use crate::daemon::task::{Result, StateName, Task, TaskId, Timestamp};
 
 /// The subject among the notes that lists failed tasks. No task's id is a single token.
 pub const FAILED: &str = "failed";
@@ -19,10 +19,7 @@ pub const FAILED: &str = "failed";
 /// leaves its message behind, so no message from before the last mark may run unchecked.
 pub const CANCELLED: &str = "cancelled";
 /// The shortest and longest wait between two looks at a task that somebody waits for.
-const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(2));
-
-/// How long a cancel waits for the daemon that has a task to say whether it has started it.
-const ANSWER: Duration = Duration::from_secs(2);
+pub const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(2));
 
 #[derive(Clone)]
 pub struct Notes(pub Streams);
@@ -31,6 +28,27 @@ pub struct Notes(pub Streams);
 pub struct Note {
     pub seq: u64,
     pub record: Record,
+}
+
+/// One life of a task, as the record of its key or its name lists it.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct TaskRef {
+    pub id: TaskId,
+    life: Option<u64>,
+    /// Its message at the time, by which it is found while it has no note.
+    message: u64,
+}
+
+impl TaskRef {
+    pub fn of(record: &Record) -> Self {
+        Self { id: record.task.id.clone(), life: record.life, message: record.message }
+    }
+}
+
+impl PartialEq for TaskRef {
+    fn eq(&self, other: &Self) -> bool {
+        self.id == other.id && self.life == other.life
+    }
 }
 
 /// The task that has an idempotency key.
@@ -59,17 +77,21 @@ impl Notes {
         Ok(message.and_then(|message| Record::decode(message.payload)?.stored_as(seq)))
     }
 
-    /// Sends a message to the backlog, after any sent before. The second future gives its number.
+    /// Sends a message to the backlog, after any sent before. The second future gives its number,
+    /// or [`contended`] if `last` is given and is not the last on that subject.
     pub async fn enqueue(
         &self,
-        consumer: &str,
+        (subject, last): (&str, Option<u64>),
         record: &mut Record,
     ) -> Result<impl Future<Output = Result<u64>> + use<>> {
-        let message =
+        let mut message =
             PublishMessage::build().payload(record.as_message(self.0.max_message().await?));
+        if let Some(last) = last {
+            message = message.expected_last_subject_sequence(last);
+        }
         let stored =
-            self.0.connection.send(self.0.subject(Stream::Tasks, consumer), message).await?;
-        Ok(async { stored.await?.ok_or_else(|| away("it refused the task")) })
+            self.0.connection.send(self.0.subject(Stream::Tasks, subject), message).await?;
+        Ok(async { stored.await?.ok_or_else(contended) })
     }
 
     pub async fn find(&self, id: &TaskId) -> Result<Option<Note>> {
@@ -82,6 +104,21 @@ impl Notes {
             // A message goes only after a note has come.
             None => self.latest(id).await,
         }
+    }
+
+    /// The message that now stands for a task, unless that life has ended.
+    pub async fn message_of(&self, task: &TaskRef) -> Result<Option<u64>> {
+        let is_current = |note: &Note| note.record.life >= task.life;
+        let mut note = self.latest(&task.id).await?.filter(is_current);
+        if note.is_none() {
+            if self.0.get(Stream::Tasks, task.message).await?.is_some() {
+                return Ok(Some(task.message));
+            }
+            // A message goes only after a note has come.
+            note = self.latest(&task.id).await?;
+        }
+        let record = note.map(|note| note.record).filter(|record| record.life == task.life);
+        Ok(record.filter(|record| !record.task.has_ended()).map(|record| record.message))
     }
 
     /// Waits for a task to end, through any absence of NATS.
@@ -141,68 +178,6 @@ impl Notes {
         Ok(())
     }
 
-    /// Whether a task that has only its message turns out to have started. A short task starts
-    /// without a note, but not once its daemon has heard of a cancel.
-    async fn has_started_unnoted(&self, record: &Record) -> Result<bool> {
-        let hint = record.message.to_string().into();
-        self.0.connection.hint(self.0.cancel_subject(), hint).await;
-        let Some(message) = self.0.get(Stream::Tasks, record.message).await? else {
-            return Ok(true);
-        };
-        let consumer = message.subject.rsplit('.').next().unwrap_or_default();
-        let consumer = self.0.consumer(Stream::Tasks, consumer).await?;
-        if consumer.is_none_or(|consumer| consumer.delivered.stream_sequence < record.message) {
-            return Ok(false);
-        }
-        // There is no answer if its daemon has died, or has handed it back unseen.
-        let (began, mut pause) = (Instant::now(), LOOK.0);
-        while self.latest(&record.task.id).await?.is_none() {
-            if began.elapsed() > ANSWER {
-                return Ok(false);
-            }
-            tokio::time::sleep(pause).await;
-            pause = (2 * pause).min(AGAIN);
-        }
-        Ok(true)
-    }
-
-    /// Ends a waiting task, or tells the daemon that runs it to. Returns it if this call ended it.
-    pub async fn cancel(&self, id: &TaskId) -> Result<Option<Task>> {
-        loop {
-            let Some(Note { mut seq, mut record }) = self.find(id).await? else { return Ok(None) };
-            let (state, is_waiting) =
-                (record.task.state.name(), record.task.state.wait().is_some());
-            if state.is_final() {
-                // An earlier cancel may have been cut short, with the message still there.
-                if state != StateName::Cancelled || self.message(record.message).await?.is_none() {
-                    return Ok(None);
-                }
-            } else {
-                if is_waiting && seq > 0 {
-                    let message = self.message(record.message).await?;
-                    record.payload = message.map(|message| message.payload).unwrap_or_default();
-                }
-                if is_waiting {
-                    self.0.append((Stream::Notes, CANCELLED), PublishMessage::build()).await?;
-                }
-                let is_queued = matches!(record.task.state, TaskState::Queued { .. });
-                if seq == 0 && is_queued && self.has_started_unnoted(&record).await? {
-                    continue;
-                }
-                record.task.cancel(Timestamp::now());
-                let Some(written) = self.put(&mut record, seq).await? else { continue };
-                seq = written;
-            }
-            let message = record.message.to_string().into();
-            self.0.connection.hint(self.0.cancel_subject(), message).await;
-            if record.task.has_ended() {
-                self.announce(seq, &record).await?;
-                self.0.delete(Stream::Tasks, record.message).await?;
-            }
-            return Ok(is_waiting.then_some(record.task));
-        }
-    }
-
     pub async fn key_owner(&self, key: &str) -> Result<Option<KeyOwner>> {
         let message = self.0.last(Stream::Keys, key).await?;
         message.map(|it| serde_json::from_slice(&it.payload).map_err(|_| unreadable())).transpose()
@@ -229,8 +204,4 @@ impl Notes {
 /// NATS keeps notes for at least a day, since unfinished tasks need theirs.
 pub fn is_retained(task: &Task, retain: Duration) -> bool {
     task.end().is_none_or(|(_, at)| Timestamp::now().since(at) <= retain)
-}
-
-fn unreadable() -> TaskError {
-    TaskError::Unreadable("NATS holds a record that this version of hotpool cannot read".into())
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -12,12 +12,14 @@ use super::backlog::Backlog;
 use super::connection::{AGAIN, PATIENCE};
 use super::deliveries::Deliveries;
 use super::dispatch::Dispatcher;
+use super::lines::Lines;
 use super::machines::Machines;
 use super::remembered::Memory;
 use super::streams::Stream;
 use super::upkeep::Upkeep;
 use super::wanted::Wanted;
-use super::{live, status, sweep};
+use super::{live, status, sweep, tidy};
+use crate::KeyStats;
 use crate::daemon::backend::interface::{MachineList, SharedBacklog};
 
 /// How often the backlog is counted, if it is shared or has tasks left, and if not.
@@ -25,6 +27,9 @@ const LOOK: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(
 
 /// Another machine's word on what it has in hand is up to about this many looks late.
 const LATE_LOOKS: usize = 4;
+
+/// The most keys that are shown.
+const BUSIEST: usize = 10;
 
 /// What the last looks at the backlog found.
 #[derive(Default)]
@@ -37,6 +42,7 @@ struct Looks {
     /// Whether a pool that is no longer shared had nothing left.
     was_empty: bool,
     logged: Vec<String>,
+    keys: Option<(Vec<KeyStats>, usize)>,
 }
 
 /// Every pool has one if NATS is configured, since a pool that is no longer shared still finishes
@@ -44,6 +50,7 @@ struct Looks {
 pub struct NatsPool {
     pub backlog: Arc<Backlog>,
     pub admission: Admission,
+    pub lines: Arc<Lines>,
     machines: Arc<Machines>,
     looks: Mutex<Looks>,
     reconfigured: Notify,
@@ -52,14 +59,16 @@ pub struct NatsPool {
 impl NatsPool {
     pub fn start(backlog: Backlog) -> Arc<Self> {
         let (backlog, (looks, reconfigured)) = (Arc::new(backlog), Default::default());
-        let (admission, machines) = (Admission::new(backlog.clone()), Machines::start(&backlog));
-        let pool = Arc::new(Self { backlog, admission, machines, looks, reconfigured });
+        let (lines, machines) = (Lines::new(backlog.clone()), Machines::start(&backlog));
+        let admission = Admission::new(backlog.clone(), lines.clone());
+        let pool = Arc::new(Self { backlog, admission, lines, machines, looks, reconfigured });
         tokio::spawn(pool.clone().supervise());
         pool
     }
 
     pub fn reconfigure(&self, wanted: Wanted) {
         self.backlog.reconfigure(wanted);
+        self.backlog.freed.notify_one();
         self.machines.changed.notify_one();
         self.reconfigured.notify_one();
     }
@@ -79,7 +88,9 @@ impl NatsPool {
             };
             self.note_look(looked.err().map(|error| error.to_string()));
             if backlog.is_active() && !std::mem::replace(&mut is_started, true) {
-                Dispatcher::start(backlog);
+                Dispatcher::start(backlog, self.lines.clone());
+                tokio::spawn(self.clone().watch_keys());
+                tokio::spawn(tidy::keep_tidy(backlog.clone(), self.lines.clone()));
                 tokio::spawn(live::serve(backlog.streams().clone(), backlog.runner.live()));
                 tokio::spawn(Upkeep::run(backlog.clone()));
                 tokio::spawn(sweep::keep_clear(backlog.clone(), Stream::Tasks));
@@ -94,6 +105,17 @@ impl NatsPool {
                 }
             }
             let _ = tokio::time::timeout(pause, self.reconfigured.notified()).await;
+        }
+    }
+
+    /// Keeps the report on keys fresh. It lists them all, so it is made less often the more there are.
+    async fn watch_keys(self: Arc<Self>) {
+        loop {
+            let (wanted, began) = (self.backlog.wanted.load_full(), Instant::now());
+            let has_lines = wanted.is_shared() && wanted.pool.config.is_fair_to_keys();
+            let keys = if has_lines { self.lines.busiest(BUSIEST).await.ok() } else { None };
+            self.looks.lock().keys = keys;
+            tokio::time::sleep(LOOK.0.max(tidy::REST * began.elapsed())).await;
         }
     }
 
@@ -170,8 +192,9 @@ impl NatsPool {
             waiting: capacity.counts.waiting(),
             // NATS goes on counting a cancelled task as taken until its delay is over.
             scheduled: set_aside.min(capacity.counts.messages),
-            blocked: capacity.blocked,
+            blocked: capacity.blocked + capacity.blocked_apart,
             machines,
+            keys: looks.keys.clone(),
         })
     }
 

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use super::connection::away;
 use super::shares::Retention;
-use super::streams::{Stream, Streams, consumer_of};
+use super::streams::{LINE, OF_LINES, Stream, Streams, consumer_of};
 use crate::DEFAULT_CLASS;
 use crate::config::PoolSettings;
 use crate::daemon::task::{Idempotency, Result};
@@ -39,7 +39,8 @@ pub async fn provide(streams: &Streams, pool: &PoolSettings, retention: Retentio
         classes.filter(|class| *class != DEFAULT_CLASS && consumer_of(pool, Some(class)) == *class);
     let classes = classes.chain([DEFAULT_CLASS]).map(|class| (Stream::Tasks, class));
     let callbacks = pool.callbacks.keys().map(|name| (Stream::Callbacks, name.as_str()));
-    let consumers = Vec::from_iter(classes.chain(callbacks));
+    let lines = pool.config.is_fair_to_keys().then_some((Stream::Tasks, OF_LINES));
+    let consumers = Vec::from_iter(classes.chain(callbacks).chain(lines));
     try_join_all(consumers.iter().map(|(stream, name)| provide_consumer(streams, *stream, name)))
         .await
         .map(drop)
@@ -59,6 +60,9 @@ async fn create(streams: &Streams, stream: Stream, retention: Retention) -> Resu
         Stream::Notes => {}
         Stream::Keys => config.max_messages = Idempotency::MOST_KEYS,
         Stream::Machines => config.max_messages = 1,
+        Stream::Lines => {
+            (config.max_messages_per_subject, config.discard) = (1, DiscardPolicy::New)
+        }
         // A work queue has no limit unless it must, and then refuses the newest.
         Stream::Tasks | Stream::Callbacks => {
             (config.retention, config.discard) = (RetentionPolicy::WorkQueue, DiscardPolicy::New)
@@ -101,7 +105,7 @@ async fn required_bytes(streams: &Streams, stream: Stream, retention: Retention)
     let bytes = (retention.bytes as i64).min(storage / 16);
     Ok(match stream {
         Stream::Machines => 0,
-        Stream::Keys | Stream::Callbacks => bytes / 4,
+        Stream::Keys | Stream::Lines | Stream::Callbacks => bytes / 4,
         Stream::Tasks | Stream::Notes => bytes,
     })
 }
@@ -167,9 +171,10 @@ async fn provide_consumer(streams: &Streams, stream: Stream, name: &str) -> Resu
     if streams.consumer(stream, name).await?.is_some() {
         return Ok(());
     }
+    let subject = if name == OF_LINES { &format!("{LINE}.*") } else { name };
     let config = consumer::Config {
         durable_name: Some(name.into()),
-        filter_subject: streams.subject(stream, name),
+        filter_subject: streams.subject(stream, subject),
         ack_policy: AckPolicy::Explicit,
         max_waiting: 65_536,
         // Each task in backoff is a pending acknowledgement.

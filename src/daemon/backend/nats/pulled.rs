@@ -4,14 +4,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use async_nats::jetstream::AckKind;
+use async_nats::jetstream::message::PublishMessage;
 use async_trait::async_trait;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
 
 use super::backlog::Backlog;
-use super::connection::AGAIN;
+use super::connection::{AGAIN, contended};
+use super::names::Name;
 use super::notes::Note;
 use super::record::Record;
+use super::storage::Worth;
+use super::streams::Stream;
 use crate::daemon::backend::runner::Handout;
 use crate::daemon::task::{Result, Task, Timestamp};
 
@@ -20,7 +24,7 @@ use crate::daemon::task::{Result, Task, Timestamp};
 pub const SHORT: Duration = Duration::from_millis(100);
 /// How often a running task's note is read, in case word of a cancel was lost.
 const LOOK: Duration = Duration::from_secs(1);
-/// Under a total, a start that takes this long to note is given up.
+/// Under a total or the rules of a key or a name, a start that takes this long to note is given up.
 const LATE: Duration = Duration::from_secs(1);
 /// A task that took an idempotency key this much later found it expired, and is no rival.
 const RIVALRY: Duration = Duration::from_secs(3600);
@@ -33,6 +37,10 @@ pub struct PulledTask {
     noted: Noted,
     /// Until then it may start without a note.
     pub short_until: Option<Instant>,
+    /// Whether it starts under the rules of a key or a name, and so must not run twice at once.
+    pub is_guarded: bool,
+    /// Whether a note shows that it was accepted.
+    is_accepted: bool,
     /// Fires when it may have been cancelled.
     nudge: Arc<Notify>,
 }
@@ -42,6 +50,8 @@ enum Noted {
     Nothing,
     Running,
     Cancelling,
+    /// Another daemon has had the same message meanwhile, and this one leaves it to that.
+    Elsewhere,
     /// This daemon has stored the outcome.
     Ended,
     /// Somebody ended the task, or passed it to another message.
@@ -50,7 +60,17 @@ enum Noted {
 
 impl PulledTask {
     pub fn new(backlog: Arc<Backlog>, record: Record, nudge: Arc<Notify>) -> Self {
-        Self { backlog, record, seen: 0, noted: Noted::Nothing, short_until: None, nudge }
+        let (noted, is_accepted) = (Noted::Nothing, record.after > record.life);
+        Self {
+            backlog,
+            record,
+            seen: 0,
+            noted,
+            short_until: None,
+            is_guarded: false,
+            is_accepted,
+            nudge,
+        }
     }
 
     /// Learns what became of the task before this delivery of its message.
@@ -59,6 +79,7 @@ impl PulledTask {
             return Ok(());
         };
         self.seen = note.seq;
+        self.is_accepted |= note.record.life >= self.record.life;
         if self.record.after != Some(note.seq)
             && let Some(task) = self.read(note)
         {
@@ -68,22 +89,41 @@ impl PulledTask {
         Ok(())
     }
 
-    /// Whether another task took its idempotency key first, so that it was never accepted.
+    /// Whether another task took its idempotency key or its name first, so that it was never accepted.
     pub async fn is_repeat(&self) -> Result<bool> {
+        let name = Name::of(&self.backlog.notes, &self.record);
+        if let Some(name) = name.as_ref().filter(|_| !self.is_accepted)
+            && !Box::pin(name.enter(&self.record)).await?
+        {
+            return Ok(true);
+        }
         if self.seen > 0 || self.record.idempotency.is_none() {
             return Ok(false);
         }
         let rival = Box::pin(self.backlog.notes.rival(&self.record)).await?;
-        Ok(rival.is_some_and(|rival| rival.since < self.record.task.accepted_at + RIVALRY))
+        // A task with a name stays, since others may have merged into it.
+        Ok(rival
+            .filter(|_| name.is_none())
+            .is_some_and(|rival| rival.since < self.record.task.accepted_at + RIVALRY))
     }
 
     pub fn is_wanted(&self) -> bool {
         matches!(self.noted, Noted::Nothing | Noted::Running)
     }
 
+    /// Whether it is to be attempted.
+    pub fn is_ready(&self) -> bool {
+        self.is_wanted() && !self.record.task.has_ended()
+    }
+
     /// Whether the task has ended, or has passed to another message.
     pub fn is_overtaken(&self) -> bool {
         matches!(self.noted, Noted::Overtaken(_))
+    }
+
+    /// Whether this daemon has stored its outcome.
+    pub fn has_ended_here(&self) -> bool {
+        matches!(self.noted, Noted::Ended)
     }
 
     /// The note's task, unless the note says that this message has nothing left to do.
@@ -102,7 +142,15 @@ impl PulledTask {
     async fn refresh(&mut self) -> Result<()> {
         let note = self.backlog.notes.latest(&self.record.task.id).await?;
         self.seen = note.as_ref().map_or(0, |note| note.seq);
-        note.and_then(|note| self.read(note));
+        let task = note.and_then(|note| self.read(note));
+        let is_starting = self.is_guarded && matches!(self.noted, Noted::Nothing);
+        if is_starting
+            && task.is_some_and(|task| {
+                task.state != self.record.task.state && task.state.wait().is_none()
+            })
+        {
+            self.noted = Noted::Elsewhere;
+        }
         Ok(())
     }
 
@@ -141,16 +189,22 @@ impl PulledTask {
             match &self.noted {
                 Noted::Ended => break (self.seen, &self.record),
                 Noted::Overtaken(note) => break (note.seq, &note.record),
+                Noted::Elsewhere => {
+                    let ack_wait = self.backlog.streams().connection.settings.ack_wait;
+                    return Ok(AckKind::Nak(Some(ack_wait)));
+                }
                 Noted::Cancelling => self.record.task.cancel(Timestamp::now()),
                 Noted::Nothing | Noted::Running => {}
             }
             match (self.record.task.state.wait(), back_of) {
-                (Some(_), Some(consumer)) => match Box::pin(self.move_to_back(consumer)).await {
-                    Ok(true) => return Ok(AckKind::Ack),
-                    Ok(false) => {}
-                    // The backlog may have no room for a second message.
-                    Err(_) => back_of = None,
-                },
+                (Some(_), Some(consumer)) => {
+                    match Box::pin(self.move_to_back(consumer, false)).await {
+                        Ok(true) => return Ok(AckKind::Ack),
+                        Ok(false) => {}
+                        // The backlog may have no room for a second message.
+                        Err(_) => back_of = None,
+                    }
+                }
                 (Some(wait), None) if self.put().await? => {
                     let delay = Some(wait.left(Timestamp::now()));
                     return Ok(AckKind::Nak(delay.filter(|delay| !delay.is_zero())));
@@ -169,11 +223,29 @@ impl PulledTask {
         Ok(AckKind::Ack)
     }
 
+    /// Passes a waiting task to a new message on this subject, even while NATS's storage is full.
+    /// Afterwards its own message has nothing left to do.
+    pub async fn move_to(&mut self, subject: &str) -> Result<()> {
+        while !self.is_overtaken() {
+            if self.move_to_back(subject, true).await? {
+                return Ok(());
+            }
+        }
+        self.try_report(None).await.map(drop)
+    }
+
     /// Passes the task to a new message. False if another note came first, which it has then read.
-    async fn move_to_back(&mut self, consumer: &str) -> Result<bool> {
+    async fn move_to_back(&mut self, subject: &str, makes_room: bool) -> Result<bool> {
         let (notes, mut next) = (&self.backlog.notes, self.record.clone());
         next.after = Some(self.seen);
-        next.message = notes.enqueue(consumer, &mut next).await?.await?;
+        next.message = if makes_room {
+            let body = next.as_message(notes.0.max_message().await?);
+            let message = PublishMessage::build().payload(body);
+            let stored = notes.0.store((Stream::Tasks, subject), message, Worth::OldOutcomes);
+            stored.await?.ok_or_else(contended)?
+        } else {
+            notes.enqueue((subject, None), &mut next).await?.await?
+        };
         match notes.put(&mut next, self.seen).await? {
             Some(_) => Ok(true),
             None => self.refresh().await.map(|()| false),
@@ -186,11 +258,12 @@ impl Handout for PulledTask {
     async fn started(&mut self, task: &Task) -> bool {
         self.record.task.state = task.state;
         let began = Instant::now();
-        self.short_until.is_some_and(|until| began < until)
+        self.short_until.is_some_and(|until| began < until && !self.is_guarded)
             || Box::pin(self.note_running()).await.is_ok()
                 && self.is_wanted()
                 // Starts that NATS has held up would all reach the downstream at once.
-                && (began.elapsed() < LATE || !self.backlog.share.member(|it| it.is_limited()))
+                && (began.elapsed() < LATE
+ || !self.is_guarded && !self.backlog.share.member(|it| it.is_limited()))
     }
 
     async fn cancelled(&mut self) {

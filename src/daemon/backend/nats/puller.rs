@@ -35,6 +35,10 @@ pub trait Demand: Send + Sync + 'static {
     fn consumers(&self) -> Arc<Vec<String>>;
     /// How many messages it can start on now.
     fn room(&self) -> usize;
+    /// Whether it is paused or held, so that no room will come from the end of a task.
+    fn is_shut(&self) -> bool {
+        false
+    }
     /// Fires when there may be more room. With none, it is also asked after `patience`.
     fn changed(&self) -> (&Notify, Duration);
     /// Which of the consumers that may have messages to ask next, and for at most how many.
@@ -53,6 +57,8 @@ pub struct Source {
     pub since: SystemTime,
     /// Whether that is only when it was last seen empty.
     was_empty: bool,
+    /// Whether nothing waited behind its last message, so that only a standing request is of use.
+    is_drained: bool,
     /// The last message that it gave.
     last: u64,
 }
@@ -86,20 +92,35 @@ impl Puller {
     }
 
     async fn run(mut self, demand: impl Demand, stopping: CancellationToken) {
-        let Some(mut replies) = stopping.run_until_cancelled(self.subscribe()).await else {
-            return;
-        };
+        while let Some(replies) = stopping.run_until_cancelled(self.subscribe()).await {
+            self.pull(replies, &demand, &stopping).await;
+        }
+    }
+
+    /// Pulls until the daemon stops, or its standing requests must be withdrawn.
+    async fn pull(
+        &mut self,
+        mut replies: Subscriber,
+        demand: &impl Demand,
+        stopping: &CancellationToken,
+    ) {
         let mut stopped = pin!(stopping.cancelled());
         loop {
             let (changed, patience) = demand.changed();
-            let next = match self.ask(&demand).await {
+            let next = match self.ask(demand).await {
                 Ok(Some(next)) => next,
+                // A message that is handed back would take no room in `queue`.
+                Ok(None)
+                    if self.sources.iter().any(|it| it.watch.is_some()) && demand.is_shut() =>
+                {
+                    break;
+                }
                 Ok(None) => Instant::now() + patience,
                 Err(_) => Instant::now() + AGAIN,
             };
             tokio::select! {
                 biased;
-                Some(reply) = replies.next() => self.receive(reply, &demand).await,
+                Some(reply) = replies.next() => self.receive(reply, demand).await,
                 () = &mut stopped => break,
                 () = changed.notified(), if self.probe.is_none() => {}
                 () = sleep_until(next) => {}
@@ -109,10 +130,11 @@ impl Puller {
         let give_back = async {
             let _ = replies.drain().await;
             while let Some(reply) = replies.next().await {
-                self.receive(reply, &demand).await;
+                self.receive(reply, demand).await;
             }
         };
         let _ = timeout(WATCH, give_back).await;
+        self.sources.iter_mut().for_each(|source| source.watch = None);
     }
 
     async fn subscribe(&mut self) -> Subscriber {
@@ -143,10 +165,22 @@ impl Puller {
         for name in demand.consumers().iter() {
             if !self.sources.iter().any(|source| *source.name == **name) {
                 let (name, since) = (name.as_str().into(), SystemTime::UNIX_EPOCH);
-                self.sources.push(Source { name, watch: None, since, was_empty: true, last: 0 });
+                self.sources.push(Source {
+                    name,
+                    watch: None,
+                    since,
+                    was_empty: true,
+                    is_drained: false,
+                    last: 0,
+                });
             }
         }
         self.sources.iter_mut().for_each(|source| _ = source.watch.take_if(|watch| watch.1 <= now));
+        for source in 0..self.sources.len() {
+            if std::mem::take(&mut self.sources[source].is_drained) {
+                self.watch(source).await?;
+            }
+        }
         if self.sources.len() > 1 {
             self.learn_ages().await?;
         }
@@ -223,7 +257,8 @@ impl Puller {
             (info.stream_sequence, info.delivered as u64, info.pending);
         let published = SystemTime::from(info.published).into();
         let source = &mut self.sources[at];
-        source.watch = None;
+        (source.watch, source.is_drained) =
+            (None, followers == 0 && deliveries == 1 && self.probe.is_none());
         if deliveries == 1 {
             (source.since, source.was_empty, source.last) = (info.published.into(), false, seq);
         }

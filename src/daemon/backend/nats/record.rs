@@ -3,10 +3,13 @@
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
+use sha2::{Digest, Sha256};
 
 use crate::daemon::backend::format_1;
 use crate::daemon::backend::interface::NewTask;
-use crate::daemon::task::{Idempotency, Task, TaskId, TaskState, Timestamp, Wait, input_of};
+use crate::daemon::task::{
+    Idempotency, Task, TaskError, TaskId, TaskState, Timestamp, Wait, input_of,
+};
 
 /// The format that this version writes. Records of format 1 do not give their number.
 const FORMAT: u32 = 2;
@@ -29,6 +32,12 @@ pub struct Record {
     /// In a message that takes over from an earlier one: the note that was the last until then.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub after: Option<u64>,
+    /// The outcome's note that it was last retried from, which tells its lives apart.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub life: Option<u64>,
+    /// The number of the record of its `unique` name, as its submitter found it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub name_after: Option<u64>,
     /// The hashes of its idempotency key and its payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idempotency: Option<(String, String)>,
@@ -51,6 +60,8 @@ impl Record {
             message: 0,
             limit: None,
             after: None,
+            life: None,
+            name_after: None,
             idempotency: idempotency.map(|both| (hex(both.key), hex(both.digest))),
             output_bytes: 0,
             output: Bytes::new(),
@@ -137,9 +148,18 @@ impl Record {
     }
 }
 
+pub fn unreadable() -> TaskError {
+    TaskError::Unreadable("NATS holds a record that this version of hotpool cannot read".into())
+}
+
 /// As much of a hash as a subject needs.
 pub fn hex(hash: [u8; 32]) -> String {
     hash[..20].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// A user's text as one token of a subject.
+pub fn digest(text: &str) -> String {
+    hex(Sha256::digest(text).into())
 }
 
 #[cfg(test)]
@@ -151,7 +171,9 @@ mod tests {
     #[test]
     fn the_largest_payload_survives_whatever_its_task_printed() {
         let (most, payload) = (1 << 20, Bytes::from(vec![b'\n'; (1 << 20) - HEAD_ROOM]));
-        let new = NewTask { options: Options::largest(), ..NewTask::default() };
+        let unique = Options::largest().key;
+        let new =
+            NewTask { options: Options { unique, ..Options::largest() }, ..NewTask::default() };
         let mut record = Record::new(&"p".repeat(128), new, None);
         record.task.abandon(&Error::Failed, Timestamp::now());
         (record.task.error, record.task.stderr) =

@@ -64,38 +64,40 @@ impl Remembered {
     }
 }
 
-/// The shared backlogs that a daemon cannot see, since its file has lost `[nats]` or their pool.
+/// The pools that are remembered, in order.
+pub fn pools(state_dir: &Path) -> Vec<String> {
+    let files = fs::read_dir(state_dir.join(FOLDER)).into_iter().flatten().flatten();
+    let names = files.filter_map(|file| file.file_name().into_string().ok());
+    let mut names = Vec::from_iter(names.filter(|name| !name.starts_with('.')));
+    names.sort();
+    names
+}
+
+/// The shared backlogs that a daemon cannot see, since its file has lost `[nats]`.
+#[derive(Default)]
 pub struct HiddenBacklogs(Vec<(PathBuf, String)>);
 
 impl HiddenBacklogs {
-    pub fn find(state_dir: &Path, has_nats: bool) -> Self {
-        let lack = if has_nats { "no such pool" } else { "no [nats]" };
-        let files = fs::read_dir(state_dir.join(FOLDER)).into_iter().flatten().flatten();
-        let notice = |file: fs::DirEntry| {
-            let pool = file.file_name().into_string().ok().filter(|name| !name.starts_with('.'))?;
-            let had = match Remembered::load(state_dir, &pool).get()?.backlog {
+    pub fn find(state_dir: &Path) -> Self {
+        let notice = |pool: String| {
+            let remembered = Remembered::load(state_dir, &pool);
+            let had = match remembered.get()?.backlog {
                 Some(0) => return None,
                 Some(tasks) => format!("had a backlog of {tasks} in NATS at the last stop"),
                 None => "may have a backlog in NATS".into(),
             };
             let notice = format!(
-                "{pool} {had}, and the file has {lack}; put that back to run it here, or delete \
+                "{pool} {had}, and the file has no [nats]; put that back to run it here, or delete \
                  {} to clear this notice",
-                file.path().display()
+                remembered.path.display()
             );
-            Some((file.path(), notice))
+            Some((remembered.path, notice))
         };
-        let mut found = Vec::from_iter(files.filter_map(notice));
-        found.sort();
-        Self(found)
+        Self(pools(state_dir).into_iter().filter_map(notice).collect())
     }
 
-    /// A sentence for each that is not in sight, which begins with its pool's name, until the
-    /// operator deletes its file.
-    pub fn notices(&self, is_seen: impl Fn(&str) -> bool) -> Vec<String> {
-        let is_hidden = |path: &Path| {
-            !is_seen(&path.file_name().unwrap_or_default().to_string_lossy()) && path.exists()
-        };
-        self.0.iter().filter(|(path, _)| is_hidden(path)).map(|(_, text)| text.clone()).collect()
+    /// A sentence for each, which begins with its pool's name, until the operator deletes its file.
+    pub fn notices(&self) -> Vec<String> {
+        self.0.iter().filter(|(path, _)| path.exists()).map(|(_, text)| text.clone()).collect()
     }
 }

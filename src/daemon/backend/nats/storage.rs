@@ -8,8 +8,11 @@ use std::time::{Duration, Instant};
 
 use async_nats::jetstream::message::PublishMessage;
 use bytes::Bytes;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 
 use super::connection::{PATIENCE, away, contended, no_storage};
+use super::record::unreadable;
 use super::streams::{Stream, Streams};
 use crate::daemon::flood;
 use crate::daemon::task::Result;
@@ -75,6 +78,25 @@ impl Streams {
     pub async fn swap(&self, to: (Stream, &str), last: u64, body: Bytes) -> Result<Option<u64>> {
         let message = PublishMessage::build().payload(body).expected_last_subject_sequence(last);
         self.store(to, message, Worth::OldOutcomes).await
+    }
+
+    /// The record of a key or a name, and its number, which is 0 if there is none.
+    pub async fn load<T: DeserializeOwned + Default>(&self, rest: &str) -> Result<(u64, T)> {
+        let Some(found) = self.last(Stream::Lines, rest).await? else {
+            return Ok((0, T::default()));
+        };
+        Ok((found.sequence, serde_json::from_slice(&found.payload).map_err(|_| unreadable())?))
+    }
+
+    /// Replaces such a record, if it is still number `last`.
+    pub async fn save(
+        &self,
+        rest: &str,
+        last: u64,
+        record: &impl Serialize,
+    ) -> Result<Option<u64>> {
+        let body = serde_json::to_vec(record).expect("it is plain data");
+        self.swap((Stream::Lines, rest), last, body.into()).await
     }
 
     /// Stores a message, whatever came before it.

@@ -1,5 +1,6 @@
 //! The streams and consumers of one pool: their names, and how they are read.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,7 @@ use async_nats::jetstream::stream::{self, RawMessageBuilder, RawMessageErrorKind
 use async_nats::jetstream::{Error, ErrorCode};
 use futures_util::TryStreamExt;
 use futures_util::future::try_join_all;
+use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 use super::connection::{Connection, away};
@@ -18,9 +20,16 @@ use crate::config::PoolSettings;
 use crate::daemon::task::Result;
 use crate::{DEFAULT_CLASS, Schedule};
 
+/// The first word of the subject of a key's line.
+pub const LINE: &str = "line";
+/// The consumer of the lines, which nobody pulls. It shows NATS that their messages are still
+/// wanted, and counts them. No class has a `~`.
+pub const OF_LINES: &str = "~lines";
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
-    /// A message for each unfinished task, with a subject and a consumer for each class.
+    /// A message for each unfinished task, with a subject and a consumer for each class, and a
+    /// subject for each key's line.
     Tasks,
     /// Notes on tasks, with a subject for each task, one that lists the failed, and one for
     /// deliveries that were given up.
@@ -31,11 +40,13 @@ pub enum Stream {
     Callbacks,
     /// One record: the table of the machines and their shares.
     Machines,
+    /// The latest record of each key and `unique` name, and the payloads of merges.
+    Lines,
 }
 
 impl Stream {
-    pub const ALL: [Self; 5] =
-        [Self::Machines, Self::Keys, Self::Callbacks, Self::Tasks, Self::Notes];
+    pub const ALL: [Self; 6] =
+        [Self::Machines, Self::Keys, Self::Lines, Self::Callbacks, Self::Tasks, Self::Notes];
 
     fn word(self) -> &'static str {
         match self {
@@ -44,6 +55,7 @@ impl Stream {
             Self::Keys => "keys",
             Self::Callbacks => "callbacks",
             Self::Machines => "machines",
+            Self::Lines => "lines",
         }
     }
 }
@@ -53,6 +65,7 @@ impl Stream {
 pub struct Counts {
     pub messages: u64,
     pub bytes: u64,
+    pub max_bytes: Option<u64>,
     pub first: u64,
     pub last: u64,
     /// Messages that a daemon has taken: they run, are delayed or back off.
@@ -143,21 +156,45 @@ impl Streams {
 
     /// The backlog's consumers, even of classes that only another machine's file still names.
     pub async fn consumers(&self) -> Result<Vec<String>> {
-        match self.handle(Stream::Tasks).await?.consumer_names().try_collect().await {
+        let names = self.handle(Stream::Tasks).await?.consumer_names();
+        match names.try_filter(|name| std::future::ready(name != OF_LINES)).try_collect().await {
             Err(_) if self.info(Stream::Tasks).await?.is_none() => Ok(Vec::new()),
             names => names.map_err(away),
+        }
+    }
+
+    /// The number of messages on each of a stream's subjects that match, up to 100,000 subjects.
+    pub async fn subjects(&self, stream: Stream, rest: &str) -> Result<HashMap<String, usize>> {
+        #[derive(Deserialize)]
+        struct Info {
+            state: State,
+        }
+        #[derive(Deserialize)]
+        struct State {
+            subjects: Option<HashMap<String, usize>>,
+        }
+        let call = format!("STREAM.INFO.{}", self.name(stream));
+        let body = serde_json::json!({ "subjects_filter": self.subject(stream, rest) });
+        match self.connection.jetstream().await?.request(call, &body).await.map_err(away)? {
+            Response::Err { error } => Err(away(error)),
+            Response::Ok(Info { state }) => {
+                let start = self.subject(stream, "").len();
+                let all = state.subjects.into_iter().flatten();
+                Ok(all.map(|(subject, count)| (subject[start..].into(), count)).collect())
+            }
         }
     }
 
     /// Counts a stream, and then what `consumers` have taken from it. In that order a task that
     /// ends meanwhile counts as waiting, so the room is never overstated.
     pub async fn count(&self, stream: Stream, consumers: &[String]) -> Result<Counts> {
-        let Some(stream::Info { state, .. }) = self.info(stream).await? else {
+        let Some(stream::Info { state, config, .. }) = self.info(stream).await? else {
             return Ok(Counts::default());
         };
         let mut counts = Counts {
             messages: state.messages,
             bytes: state.bytes,
+            max_bytes: (config.max_bytes > 0).then_some(config.max_bytes as u64),
             first: state.first_sequence,
             last: state.last_sequence,
             ..Counts::default()

@@ -15,7 +15,7 @@ use tokio::time::sleep;
 use super::backlog::Backlog;
 use super::pulled::PulledTask;
 use super::record::Record;
-use super::streams::Stream;
+use super::streams::{OF_LINES, Stream};
 use crate::daemon::task::Result;
 
 /// The wait between two looks, which doubles up to the second while sweeps find nothing.
@@ -62,11 +62,13 @@ async fn survey(backlog: &Backlog, stream: Stream) -> Result<Option<Vec<Info>>> 
         return Ok(None);
     }
     let consumers = streams.consumer_infos(stream, &names).await?;
+    let in_lines = streams.consumer(stream, OF_LINES).await?.map_or(0, |it| it.num_pending);
     let after = streams.count(stream, &[]).await?;
     let throughout = after.messages.saturating_sub(after.last.saturating_sub(before.last));
     let known: u64 = consumers.iter().map(|it| it.num_pending + it.num_ack_pending as u64).sum();
     let floor = consumers.iter().map(|it| it.ack_floor.stream_sequence).min().unwrap_or(0);
-    Ok((throughout > known || after.messages > 0 && after.first <= floor).then_some(consumers))
+    let is_passed = in_lines == 0 && after.messages > 0 && after.first <= floor;
+    Ok((throughout > known + in_lines || is_passed).then_some(consumers))
 }
 
 /// Returns how many strays there were.
