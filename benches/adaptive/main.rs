@@ -4,9 +4,9 @@
 //! cargo bench --no-default-features --bench adaptive [-- WORDS]
 //! ```
 //!
-//! Words choose among the sets (`named`, `mixed`, `hard`, `incidents`, `random`) and among the rules,
-//! by a part of their names. `each` prints every scenario. `tuning` takes the seeds that constants
-//! may be tuned on, in place of those that are kept for reports.
+//! Words choose among the sets (`named`, `mixed`, `hard`, `incidents`, `healthy`, `random`) and among
+//! the rules, by a part of their names. `each` prints every scenario. `tuning` takes the seeds that
+//! constants may be tuned on, in place of those that are kept for reports.
 
 #![expect(dead_code, reason = "the library uses more of its controller than a simulation does")]
 
@@ -25,14 +25,18 @@ mod simulation {
     pub mod scenario;
     pub mod world;
 }
+#[path = "../../src/sched/adaptive/step.rs"]
+mod step;
 #[path = "../../src/sched/adaptive/trials.rs"]
 mod trials;
+#[path = "../../src/sched/adaptive/window.rs"]
+mod window;
 
 use simulation::scenario::{self, Scenario};
 use simulation::world::{Fixed, Rule, Score, adaptive, run};
 
 /// Seeds from here on are for reports, and nothing is tuned on them.
-const REPORTING: u64 = 1_000_000;
+const REPORTING: u64 = 2_000_000;
 /// The random mixtures, and the runs of each other scenario.
 const MIXTURES: u64 = 60;
 const RUNS: u64 = 3;
@@ -50,6 +54,7 @@ fn main() {
         ("mixed", (scenario::mixed(), RUNS)),
         ("hard", (scenario::hard(), RUNS)),
         ("incidents", (scenario::incidents(), RUNS)),
+        ("healthy", (scenario::healthy(), 10 * RUNS)),
         ("random", ((first..first + MIXTURES).map(scenario::random).collect(), 1)),
     ];
     let (sets, contenders) = (chosen(sets, &words), chosen(contenders(), &words));
@@ -81,11 +86,11 @@ fn chosen<T>(mut all: Vec<(&'static str, T)>, words: &[String]) -> Vec<(&'static
 }
 
 fn contenders() -> Vec<(&'static str, Contender)> {
-    let ours: Named = ("hotpool", adaptive);
-    let rules = [ours].into_iter().chain(crates::RULES).chain(published::RULES);
+    let rules = crates::RULES.into_iter().chain(published::RULES);
     let mut all = Vec::from_iter(rules.map(|(name, make)| -> (_, Contender) {
-        (name, Box::new(move |scenario, seed| run(scenario, &make, seed)))
+        (name, Box::new(move |scenario, seed| run(scenario, &|_| make(), seed)))
     }));
+    all.insert(0, ("hotpool", Box::new(|scenario, seed| run(scenario, &adaptive, seed))));
     all.insert(1, ("best fixed limit, in hindsight", Box::new(best_fixed)));
     all
 }
@@ -95,7 +100,7 @@ fn best_fixed(scenario: &Scenario, seed: u64) -> Score {
     let bests = scenario.stages.iter().map(|stage| scenario.best_limit(*stage));
     let limits = bests.flat_map(|best| [0.9, 1.0, 1.1].map(|near| (near * best).round() as usize));
     let limits = std::collections::BTreeSet::from_iter(limits);
-    let scores = limits.into_iter().map(|limit| run(scenario, &|| Box::new(Fixed(limit)), seed));
+    let scores = limits.into_iter().map(|limit| run(scenario, &|_| Box::new(Fixed(limit)), seed));
     scores.max_by(|a, b| a.power.total_cmp(&b.power)).expect("a scenario has a stage")
 }
 

@@ -49,6 +49,8 @@ mod tuning;
 mod turns;
 mod waits;
 
+#[cfg(feature = "daemon")]
+pub use adaptive::UsualTimes;
 pub use adaptive::{AdaptiveStats, Comparison, Feedback, LimitReason};
 pub use admit::{Patience, Request};
 pub use entry::{End, KeyLimit, Phase, Ticket};

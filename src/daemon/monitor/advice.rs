@@ -159,7 +159,9 @@ fn by_trials(found: AdaptiveStats, pool: &Pool, run: f64, may_grow: bool) -> Opt
     } else if found.wants_more && may_grow {
         format!("workers keeps the limit at {limit}, where there is still room; raise it")
     } else if limit < pool.workers && found.moved_ago.is_some() {
-        format!("the limit is {limit}, for {served}; raising workers would not help")
+        format!(
+            "the limit allows {served}; raising workers would not help, and min_workers forces more"
+        )
     } else {
         return None;
     })

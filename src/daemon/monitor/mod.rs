@@ -23,6 +23,7 @@ use super::wire::{
     Adaptive, CallbackStatus, Draining, History, Hold, LimitedBy, Point, Pool, Setbacks, Timestamp,
     Totals,
 };
+use crate::sched::ADAPTIVE_OWNER;
 use crate::{AdaptiveStats, Stats};
 
 /// Samples that "recent" spans.
@@ -155,6 +156,20 @@ impl Track {
     }
 }
 
+/// The adaptive limit as it stands, which for the length of a step is not the one that was found.
+fn adaptive(stats: &Stats, min_workers: usize) -> Option<Adaptive> {
+    let AdaptiveStats { limit: found, reason, moved_ago, .. } = stats.adaptive?;
+    let is_in_force = stats.workers > 0 && stats.limited_by.is_none_or(|by| by == ADAPTIVE_OWNER);
+    let limit = if is_in_force { stats.limit } else { found };
+    let step = (limit != found).then(|| format!("a brief step from {found}, to measure; "));
+    Some(Adaptive {
+        limit,
+        min_workers,
+        reason: format!("{}{reason}", step.unwrap_or_default()),
+        moved_seconds_ago: moved_ago.map(|ago| ago.as_secs_f64()),
+    })
+}
+
 fn sample_of(view: &PoolView) -> Sample {
     let (timeouts, idle) = (view.downstream.timeouts, view.idle_requests());
     Sample { at: Instant::now(), stats: view.stats(), timeouts, idle }
@@ -241,12 +256,7 @@ impl Monitor {
             limited_by: stats
                 .limited_by
                 .map(|owner| LimitedBy { owner: owner.into(), reason: view.limit_reason(owner) }),
-            adaptive: stats.adaptive.map(|found| Adaptive {
-                limit: found.limit,
-                min_workers: config.min_workers,
-                reason: found.reason.to_string(),
-                moved_seconds_ago: found.moved_ago.map(|ago| ago.as_secs_f64()),
-            }),
+            adaptive: adaptive(&stats, config.min_workers),
             queue: config.queue,
             when_full: config.when_full.as_str().into(),
             max_payload: view.max_payload,
@@ -293,5 +303,26 @@ impl Monitor {
         pool.advice =
             [view.worker_notes.clone(), advice::advise(&pool, &config, &findings)].concat();
         pool
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn status_gives_one_limit_during_a_trial_step() {
+        let (reason, moved_ago) = (crate::LimitReason::Edited, None);
+        let found =
+            AdaptiveStats { limit: 11, reason, moved_ago, wants_more: false, wants_fewer: false };
+        let shown = |limit, owner| {
+            let (adaptive, limited_by) = (Some(found), Some(owner));
+            let stats = Stats { workers: 64, limit, limited_by, adaptive, ..Stats::default() };
+            let shown = super::adaptive(&stats, 1).unwrap();
+            (shown.limit, shown.reason.contains("step from 11"))
+        };
+        assert_eq!(shown(16, ADAPTIVE_OWNER), (16, true));
+        assert_eq!(shown(11, ADAPTIVE_OWNER), (11, false));
+        assert_eq!(shown(2, "downstream"), (11, false));
     }
 }

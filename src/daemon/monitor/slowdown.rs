@@ -3,11 +3,15 @@
 use std::time::{Duration, Instant};
 
 use super::sample::{PERIOD, Sample};
+use crate::sched::UsualTimes;
 
 /// Each second's weight in the one after, so that the last ten minutes or so are what is usual.
 const MEMORY: f64 = 0.998;
 /// The attempts that it takes to know what is usual.
 const MIN_ATTEMPTS: f64 = 10.0;
+
+/// The seconds that it takes to see a pool's long tasks too.
+const YOUNG: f64 = 30.0;
 
 /// A slowdown is a rise by this factor, and by this many seconds.
 const FACTOR: f64 = 2.0;
@@ -28,6 +32,7 @@ pub struct Slowdown {
 pub struct Baseline {
     attempts: f64,
     run_seconds: f64,
+    times: UsualTimes,
     slow_for: Duration,
     /// How long attempts have been running with none ending, as of the last sample.
     stuck_for: Duration,
@@ -97,6 +102,7 @@ impl Baseline {
             let kept = if self.attempts > 10.0 * MIN_ATTEMPTS { MEMORY } else { 1.0 };
             self.attempts = self.attempts * kept + run.count() as f64;
             self.run_seconds = self.run_seconds * kept + run.sum().as_secs_f64();
+            self.times.add(&run, (now.at - last.at).as_secs_f64(), kept);
         }
     }
 
@@ -108,7 +114,13 @@ impl Baseline {
         let latest = earlier.iter().rev().map(ended_since).find(|run| run.count() >= 20);
         let run =
             latest.or_else(|| earlier.first().map(ended_since).filter(|run| run.count() >= 5));
-        let mean = run.and_then(|run| run.mean()).unwrap_or_default().as_secs_f64();
+        // A mean also rises when a few more long tasks happen to end.
+        let slow = run.as_ref().filter(|run| self.times.are_exceeded_by(run));
+        let mean = slow.and_then(|run| run.mean()).unwrap_or_default().as_secs_f64();
+        // A new pool has yet to see its long tasks end, so it goes by the ones that do.
+        if self.times.seconds() < YOUNG && slow.is_none() && ended_since(last).count() >= 5 {
+            return None;
+        }
 
         // Attempts that have not ended are in no mean, but workers that stay busy while few end
         // show how long they take at least.
@@ -127,7 +139,9 @@ impl Baseline {
                 / (ended.count() as f64 + throughout);
             at_least = at_least.max(if_always_busy.min(proven));
         }
-        let now = if at_least > 2.0 * FACTOR * usual { mean.max(at_least) } else { mean };
+        // Every worker may well have one of the pool's long tasks.
+        let now =
+            if at_least > 2.0 * FACTOR * self.times.lag() { mean.max(at_least) } else { mean };
         (now >= FACTOR * usual && now - usual >= MIN_RISE).then_some(Slowdown { usual, now })
     }
 }
@@ -143,11 +157,15 @@ mod tests {
     }
 
     impl Watched {
-        /// A pool that has run a 200 ms task on each worker each second, in step with the samples.
-        fn healthy(running: usize) -> Self {
+        fn new() -> Self {
             let first =
                 Sample { at: Instant::now(), stats: Stats::default(), timeouts: 0, idle: 0 };
-            let mut pool = Self { baseline: Baseline::default(), samples: vec![first] };
+            Self { baseline: Baseline::default(), samples: vec![first] }
+        }
+
+        /// A pool that has run a 200 ms task on each worker each second, in step with the samples.
+        fn healthy(running: usize) -> Self {
+            let mut pool = Self::new();
             for _ in 0..60 {
                 assert_eq!(pool.after(1, running, &vec![200; running]), None);
             }
@@ -174,6 +192,39 @@ mod tests {
         for running in [1, 4] {
             let usual = Watched::healthy(running).baseline.usual().unwrap();
             assert!((usual - 0.2).abs() < 0.001, "{usual}");
+        }
+    }
+
+    /// Follows a pool whose calls take 20 ms, or 2 s for this share, and all `factor` times as long
+    /// after a minute. Returns the seconds in which a slowdown was named.
+    fn mixed(seed: u64, long_share: f64, factor: u64) -> Vec<u64> {
+        let (mut pool, mut rng) = (Watched::new(), fastrand::Rng::with_seed(seed));
+        let mut running = Vec::new();
+        let mut is_named = |second: &u64| {
+            let factor = if *second < 60 { 1 } else { factor };
+            running.extend((0..50).map(|call| {
+                let took = factor * if rng.f64() < long_share { 2000 } else { 20 };
+                (1000 * second + 20 * call + took, took)
+            }));
+            let ended = running.extract_if(.., |(end, _)| *end <= 1000 * (second + 1));
+            let ended = Vec::from_iter(ended.map(|(_, took)| took));
+            pool.after(1, running.len(), &ended).is_some()
+        };
+        (0..90).filter(|second| is_named(second)).collect()
+    }
+
+    #[test]
+    fn a_steady_mix_of_short_and_long_tasks_is_no_slowdown() {
+        for (seed, long_share) in (0..30).zip([0.02, 0.1, 0.5].repeat(10)) {
+            assert_eq!(mixed(seed, long_share, 1), [0; 0], "{seed}");
+        }
+    }
+
+    #[test]
+    fn a_slowdown_of_mixed_tasks_is_named() {
+        for seed in 0..10 {
+            let named = mixed(seed, 0.1, 5);
+            assert!(named.len() >= 15 && named[0] >= 60, "{seed}: {named:?}");
         }
     }
 

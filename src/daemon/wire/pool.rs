@@ -171,7 +171,7 @@ pub struct Draining {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Adaptive {
-    /// The best limit, as far as the pool knows. The one in force steps a little under and over it.
+    /// The limit that the pool has set itself. It steps a little down and up at times, to measure.
     pub limit: usize,
     pub min_workers: usize,
     /// One sentence on why it last moved.

@@ -1,6 +1,6 @@
 //! Tells failures that the limit causes from those that a downstream has anyway.
 
-use super::measure::{Call, Window};
+use super::measure::Call;
 
 /// The evidence, as a log-likelihood ratio, that makes a burst. Where failures are rare it takes two
 /// that are close together, and one under a limit that is on trial.
@@ -30,8 +30,9 @@ struct Spell {
     /// The pool's level, and the calls that were running, as it began.
     level: f64,
     running: f64,
-    /// The calls since then that ended with half as many running.
-    at_half: Window,
+    /// The calls since then that ended with half as many running, and how many of those failed.
+    calls: f64,
+    failed: f64,
 }
 
 #[derive(Debug, PartialEq)]
@@ -54,20 +55,20 @@ impl Failures {
     pub fn observe(&mut self, call: &Call, level: f64, min: f64, on_trial: bool) -> Finding {
         let (usual, burst, running) = (self.usual, 0.2 + 1.2 * self.usual, call.running as f64);
         let odds = if call.failed { burst / usual } else { (1.0 - burst) / (1.0 - usual) };
-        // Where failures are common, so are runs of them.
-        let doubt = 60.0 * usual.min(0.1);
+        // Where failures are common, so are runs of them, and a wide pool meets more such runs.
+        let doubt = 60.0 * usual.min(0.1) + running.ln() * (100.0 * (usual - RAREST)).min(1.0);
         self.evidence = (self.evidence + odds.ln()).clamp(0.0, BURST + doubt);
         self.spell.take_if(|_| self.evidence == 0.0);
         if let Some(spell) = &mut self.spell
             && running <= (spell.running / 2.0).max(min)
         {
-            spell.at_half.add(call);
-            let (calls, level) = (spell.at_half, spell.level);
-            let share = calls.failed / calls.calls();
-            if share > COMMONEST && calls.calls() >= 10.0 {
+            (spell.calls, spell.failed) =
+                (spell.calls + 1.0, spell.failed + f64::from(call.failed));
+            let (share, level) = (spell.failed / spell.calls, spell.level);
+            if share > COMMONEST && spell.calls >= 10.0 {
                 // This is an outage, or the limit is still far too high.
-                (spell.at_half, spell.running) = (Window::default(), running);
-            } else if calls.answered >= 30.0 && calls.failed >= 4.0 {
+                *spell = Spell { level, running, calls: 0.0, failed: 0.0 };
+            } else if spell.calls - spell.failed >= 30.0 && spell.failed >= 4.0 {
                 *self = Self { usual: share.min(COMMONEST), calls: 100.0, ..Self::new() };
                 return Finding::Unrelated { level };
             }
@@ -75,7 +76,7 @@ impl Failures {
         if !call.failed || self.evidence < doubt + if on_trial { BURST_ON_TRIAL } else { BURST } {
             return Finding::Nothing;
         }
-        self.spell.get_or_insert(Spell { level, running, at_half: Window::default() });
+        self.spell.get_or_insert(Spell { level, running, calls: 0.0, failed: 0.0 });
         Finding::Burst
     }
 

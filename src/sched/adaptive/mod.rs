@@ -5,8 +5,9 @@
 //! jump in run time cuts it at once, and a burst of failures takes a worker for each. Either is
 //! undone if fewer tasks at once fare no better.
 //!
-//! `controller` is that state machine, on `measure`, `trials` and `failures`. `blame` decides which
-//! calls it hears of, and `tuner` holds both for a scheduler.
+//! `controller` is that state machine, on `measure`, `window`, `step`, `trials` and `failures`.
+//! `blame` decides which calls it hears of, and `tuner` holds both for a scheduler. `usual` lends
+//! its comparison of run times to the daemon's advice.
 
 mod blame;
 mod controller;
@@ -15,9 +16,15 @@ mod measure;
 mod reason;
 #[cfg(test)]
 mod simulation;
+mod step;
 mod trials;
 mod tuner;
+#[cfg(feature = "daemon")]
+mod usual;
+mod window;
 
 pub use blame::Feedback;
 pub use reason::{Comparison, LimitReason};
 pub use tuner::{AdaptiveStats, Ended, Tuner};
+#[cfg(feature = "daemon")]
+pub use usual::UsualTimes;

@@ -61,6 +61,28 @@ fn a_tenfold_change_is_followed_within_15_seconds() {
 }
 
 #[test]
+fn short_and_long_tasks_get_their_workers_on_a_healthy_downstream() {
+    for scenario in scenario::healthy() {
+        // By Little's law, 50 tasks a second keep this many workers busy.
+        let needed = 50.0 * scenario.mean;
+        let is_starved = |seed: &u64| {
+            let late = &run(&scenario, &adaptive, *seed).limits[100..];
+            (late.iter().sum::<usize>() as f64) < 1.3 * needed * late.len() as f64
+        };
+        let starved = Vec::from_iter((0..10).filter(is_starved));
+        assert!(starved.len() <= 1, "{}: {starved:?}", scenario.name);
+    }
+}
+
+#[test]
+fn the_limit_is_soon_back_after_a_collapse_with_no_backlog() {
+    let runs = Vec::from_iter((0..9).map(|seed| run(&scenario::short_collapse(), &adaptive, seed)));
+    let mut back = Vec::from_iter(runs.iter().map(|run| run.found_after[2].unwrap_or(f64::MAX)));
+    back.sort_by(f64::total_cmp);
+    assert!(back[4] <= 6.0 && back[8] <= 15.0, "{back:.1?}");
+}
+
+#[test]
 fn the_limit_does_not_grow_without_demand() {
     let score = briefly(&Scenario { load: Some(0.1), ..Scenario::new("three tasks at once") });
     assert!(score.limits.iter().all(|limit| *limit <= 12), "{:?}", score.limits);

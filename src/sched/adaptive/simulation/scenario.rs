@@ -24,6 +24,9 @@ pub enum Sizes {
     LogNormal(f64),
     /// One in ten is a hundred times as long as the others.
     Bimodal,
+    /// These shares are ten and a hundred times as long as the others, and each kind is log-normal
+    /// with this spread.
+    Kinds([f64; 2], f64),
     /// From 5 to 30 parts.
     Uniform,
 }
@@ -49,7 +52,11 @@ pub struct Scenario {
     pub drift: f64,
     /// The share of calls that fail whatever the load.
     pub errors: f64,
+    /// Tasks that are shorter than the mean use no capacity, as when a cache answers them.
+    pub cached: bool,
     pub pools: usize,
+    /// The `workers` of each pool.
+    pub ceiling: usize,
     /// The time from one pool's start to the next one's.
     pub stagger: f64,
     /// How many times as long each pool's tasks are as those of the pool before.
@@ -77,7 +84,9 @@ impl Scenario {
             sizes: Sizes::LogNormal(0.25),
             drift: 0.0,
             errors: 0.0,
+            cached: false,
             pools: 1,
+            ceiling: 1000,
             stagger: 0.0,
             size_step: 1.0,
             rival: None,
@@ -137,6 +146,41 @@ pub fn mixed() -> Vec<Scenario> {
     }
 }
 
+/// A minute of 50 tasks a second, with 64 workers and a downstream that has room for them all.
+pub fn healthy() -> Vec<Scenario> {
+    let kinds = |name: &str, mean: f64, sizes| Scenario {
+        seconds: 60.0,
+        stages: stages(&[1000]),
+        load: Some(50.0 * mean / 1000.0),
+        ceiling: 64,
+        mean,
+        sizes,
+        ..Scenario::new(name)
+    };
+    vec![
+        kinds("20 ms, and a tenth take 2 s", 0.218, Sizes::Kinds([0.0, 0.1], 0.0)),
+        kinds("20 ms, and one in 50 takes 2 s", 0.06, Sizes::Kinds([0.0, 0.02], 0.2)),
+        kinds("10 ms, and half take 1 s", 0.505, Sizes::Kinds([0.0, 0.5], 0.2)),
+        kinds("50 ms, and a third take 0.5 s", 0.2, Sizes::Kinds([0.33, 0.0], 0.5)),
+        kinds("20 ms, 200 ms and 2 s", 0.272, Sizes::Kinds([0.3, 0.1], 0.4)),
+        kinds("from 1 ms to 10 s", 0.3, Sizes::LogNormal(1.5)),
+        kinds("all take 0.8 s", 0.8, Sizes::LogNormal(0.0)),
+    ]
+}
+
+/// The incident of `benches/gate`: 300 tasks a second, and a capacity that goes and returns.
+pub fn short_collapse() -> Scenario {
+    Scenario {
+        seconds: 90.0,
+        stages: stages(&[40, 4, 40]),
+        excess: Excess::Collapses,
+        mean: 0.1,
+        load: Some(0.75),
+        ceiling: 200,
+        ..Scenario::new("a collapse of 30 s")
+    }
+}
+
 /// Cases that are chosen to be hard.
 pub fn hard() -> Vec<Scenario> {
     scenarios! {
@@ -147,6 +191,7 @@ pub fn hard() -> Vec<Scenario> {
         "20% errors" { errors: 0.2 }
         "capacity 1" { stages: stages(&[1]) }
         "very long tail" { sizes: Sizes::LogNormal(2.0) }
+        "quick calls never queue" { sizes: Sizes::Bimodal, cached: true }
         "capacity flips every 15 s" { stages: stages(&[60, 15].repeat(20)) }
         "slow tasks, first 10 min" { sizes: Sizes::Uniform, mean: 17.5 }
     }

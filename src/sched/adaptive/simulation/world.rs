@@ -10,7 +10,7 @@ use super::super::controller::Controller;
 use super::super::measure::Call;
 use super::scenario::{Excess, Scenario, Sizes, Stage};
 
-/// The `workers` of every pool.
+/// The highest `workers` of any pool.
 pub const CEILING: usize = 1000;
 /// The `queue` of a pool whose tasks arrive at random.
 const QUEUE: usize = 1024;
@@ -29,7 +29,8 @@ pub trait Rule {
     fn ended(&mut self, id: usize, call: &Call);
 }
 
-pub type MakeRule<'a> = &'a dyn Fn() -> Box<dyn Rule>;
+/// Makes the rule of a pool that has so many `workers`.
+pub type MakeRule<'a> = &'a dyn Fn(usize) -> Box<dyn Rule>;
 
 impl Rule for Controller {
     fn limit(&self) -> usize {
@@ -41,8 +42,8 @@ impl Rule for Controller {
     }
 }
 
-pub fn adaptive() -> Box<dyn Rule> {
-    Box::new(Controller::new(1, CEILING, 0))
+pub fn adaptive(workers: usize) -> Box<dyn Rule> {
+    Box::new(Controller::new(1, workers, 0))
 }
 
 pub struct Fixed(pub usize);
@@ -161,7 +162,8 @@ pub fn run(scenario: &Scenario, make_rule: MakeRule, seed: u64) -> Score {
     let mut rng = Rng::with_seed(seed);
     let pools = (1..=scenario.pools).map(|number| {
         let rival = scenario.rival.filter(|_| number == scenario.pools);
-        let rule = rival.map_or_else(make_rule, |limit| Box::new(Fixed(limit)));
+        let rule =
+            rival.map_or_else(|| make_rule(scenario.ceiling), |limit| Box::new(Fixed(limit)));
         let held_until = (number - 1) as f64 * scenario.stagger;
         Pool { rule, running: 0, held_until, arrivals: VecDeque::new() }
     });
@@ -263,6 +265,7 @@ impl World<'_> {
             let (pool, id) = (&mut self.pools[index], self.tasks.vacant_key());
             if self.now < pool.held_until
                 || self.scenario.load.is_some() && pool.arrivals.is_empty()
+                || pool.running >= self.scenario.ceiling
                 || !pool.rule.admits(id, self.epoch + self.now, pool.running)
             {
                 return;
@@ -283,6 +286,8 @@ impl World<'_> {
         timeout.inspect(|timeout| self.events.push(now + timeout, Event::TimedOut(id)));
         if refused {
             self.events.push(now + mean * (0.15 + 0.1 * self.rng.f64()), Event::Answered(id));
+        } else if self.scenario.cached && work < mean {
+            self.events.push(now + work, Event::Answered(id));
         } else if matches!(excess, Excess::Shares | Excess::Collapses) {
             self.sharing.push(self.progress + work, id);
         } else if excess == Excess::Waits {
@@ -316,12 +321,24 @@ impl World<'_> {
             self.drift = (0.95 * self.drift.0 + step, self.drift.1 + 10.0 * mean);
         }
         let size = match sizes {
-            Sizes::LogNormal(spread) => (spread * self.normal() - spread * spread / 2.0).exp(),
+            Sizes::LogNormal(spread) => self.log_normal(spread),
+            Sizes::Kinds([tens, hundreds], spread) => {
+                let size = match self.rng.f64() {
+                    draw if draw < hundreds => 100.0,
+                    draw if draw < hundreds + tens => 10.0,
+                    _ => 1.0,
+                };
+                size * self.log_normal(spread) / (1.0 + 9.0 * tens + 99.0 * hundreds)
+            }
             Sizes::Bimodal if self.rng.f64() < 0.1 => (0.9 + 0.2 * self.rng.f64()) * 100.0 / 10.9,
             Sizes::Bimodal => (0.9 + 0.2 * self.rng.f64()) / 10.9,
             Sizes::Uniform => (5.0 + 25.0 * self.rng.f64()) / 17.5,
         };
         size * self.drift.0.exp()
+    }
+
+    fn log_normal(&mut self, spread: f64) -> f64 {
+        (spread * self.normal() - spread * spread / 2.0).exp()
     }
 
     fn normal(&mut self) -> f64 {
