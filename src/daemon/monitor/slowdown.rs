@@ -10,9 +10,6 @@ const MEMORY: f64 = 0.998;
 /// The attempts that it takes to know what is usual.
 const MIN_ATTEMPTS: f64 = 10.0;
 
-/// The seconds that it takes to see a pool's long tasks too.
-const YOUNG: f64 = 30.0;
-
 /// A slowdown is a rise by this factor, and by this many seconds.
 const FACTOR: f64 = 2.0;
 const MIN_RISE: f64 = 0.01;
@@ -118,7 +115,7 @@ impl Baseline {
         let slow = run.as_ref().filter(|run| self.times.are_exceeded_by(run));
         let mean = slow.and_then(|run| run.mean()).unwrap_or_default().as_secs_f64();
         // A new pool has yet to see its long tasks end, so it goes by the ones that do.
-        if self.times.seconds() < YOUNG && slow.is_none() && ended_since(last).count() >= 5 {
+        if self.times.is_young() && slow.is_none() && ended_since(last).count() >= 5 {
             return None;
         }
 

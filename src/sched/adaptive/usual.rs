@@ -6,6 +6,8 @@ use crate::sched::histogram::Histogram;
 /// A slowdown is a rise of this much, as a logarithm, after so many standard errors are taken off.
 const RISE: f64 = 0.3;
 const SURE: f64 = 3.0;
+/// The seconds that it takes to see a pool's long tasks too.
+const YOUNG: f64 = 30.0;
 
 /// The run times of a pool while it was healthy.
 #[derive(Debug, Default)]
@@ -21,9 +23,9 @@ impl UsualTimes {
         }
     }
 
-    /// The time over which they were taken in.
-    pub fn seconds(&self) -> f64 {
-        self.0.so_far.seconds
+    /// Whether the pool is so new that its long tasks may not have ended in their due share.
+    pub fn is_young(&self) -> bool {
+        self.0.so_far.seconds < YOUNG
     }
 
     /// How many seconds the task on a busy worker typically takes, which is mostly a long one.
@@ -35,6 +37,8 @@ impl UsualTimes {
     pub fn are_exceeded_by(&self, times: &Histogram) -> bool {
         let (usual, mut recent) = (self.0.window(), Self::default());
         recent.add(times, 0.0, 0.0);
-        recent.0.window().slower_than(&usual, usual.variance()).at_least(SURE) > RISE
+        let recent = recent.0.window();
+        recent.slower_than(&usual, usual.variance()).at_least(SURE) > RISE
+            && (!self.is_young() || recent.short_log_time() - usual.short_log_time() > RISE)
     }
 }
