@@ -249,7 +249,7 @@ impl Dispatcher {
     /// nothing if the settings are the same too.
     pub fn swap(self: &Arc<Self>, config: Config, resources: Resources) -> Swap {
         let published = Arc::new(config.clone());
-        let swap = self.turn(|state, _| {
+        let swap = self.turn(|state, effects| {
             let (generation, carried) = (state.current.number, state.sched.waiting());
             if resources.is_none() && state.current.config == published {
                 return Swap { generation, carried, draining: 0 };
@@ -258,6 +258,7 @@ impl Dispatcher {
             let resources = resources.or_else(|| state.current.resources.clone());
             let old = self.publish(state, Generation { number, config: published, resources });
             state.draining.insert(generation, (old, state.sched.now()));
+            state.workers.shrink_to(config.workers, effects);
             state.sched.reconfigure(config);
             Swap { generation: number, carried, draining }
         });

@@ -1,5 +1,5 @@
-//! What a turn of the pool's lock leaves to be done after it. No user code runs during a turn, and
-//! that includes waking and dropping wakers. As under tokio's own locks, they are only cloned.
+//! What a turn of the pool's lock leaves to be done after it. The only user code that runs during a
+//! turn is a waker's `clone`, as under tokio's own locks. Waking and dropping one come after.
 
 use std::sync::Arc;
 use std::task::Waker;

@@ -192,7 +192,7 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
                 };
                 self.ticket = Some(ticket);
                 if !known.as_ref().is_some_and(|known| known.will_wake(waker)) {
-                    effects.discard(known.replace(waker.clone()));
+                    effects.discard(known.replace(keep(waker)));
                 }
                 if entry.is_running() {
                     state.sched.begin(ticket);
@@ -203,7 +203,7 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
                 if let Some(parent) = parent {
                     self.nested = true;
                     let until = if wants_worker { Until::Ended } else { Until::Accepted };
-                    state.wait_for((parent, waker.clone()), ticket, until, effects);
+                    state.wait_for((parent, keep(waker)), ticket, until, effects);
                 }
                 Poll::Pending
             },
@@ -254,6 +254,12 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
         });
         contain(|| drop(holder));
     }
+}
+
+/// Clones a waker during a turn, where a panic would lose what the turn has decided for other tasks.
+#[inline]
+fn keep(waker: &Waker) -> Waker {
+    contain(|| waker.clone()).unwrap_or_else(|| Waker::noop().clone())
 }
 
 impl<P: Borrow<Arc<Dispatcher>>> Drop for Submitter<P> {

@@ -17,7 +17,7 @@ pub enum Work {
     Job(BoxedJob),
 }
 
-/// Tells one piece of code from another. All jobs count as one.
+/// Tells one piece of code from another.
 pub type Kind = Option<TypeId>;
 
 impl Work {
@@ -25,7 +25,7 @@ impl Work {
     pub fn kind(&self) -> Kind {
         match self {
             Work::Future(future) => Some((&**future as &dyn Any).type_id()),
-            Work::Job(_) => None,
+            Work::Job(job) => Some((&**job as &dyn Any).type_id()),
         }
     }
 

@@ -360,7 +360,7 @@ impl DispatchState {
             *kind = next_kind;
             return Ok(ticket);
         }
-        if !self.sched.is_shut_down() && self.workers.park(id) {
+        if !self.sched.is_shut_down() && self.workers.park(id, self.current.config.workers) {
             return Err(Step::Park);
         }
         effects.discard(Some(self.workers.leave(id)));

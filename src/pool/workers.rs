@@ -11,7 +11,8 @@ use slab::Slab;
 
 use super::effects::Effects;
 
-/// The most workers that stay parked, since waking one costs far less than spawning one.
+/// Waking a worker costs far less than spawning one, so a pool keeps as many parked as it may run
+/// tasks, up to this many.
 const MOST_PARKED: usize = 4096;
 /// Brief polls in a row after which the pool's tasks count as brief.
 const BRIEF_RUN: u32 = 64;
@@ -106,9 +107,20 @@ impl Workers {
         self.task_taken();
     }
 
+    fn most_parked(&self, limit: usize) -> usize {
+        limit.min(MOST_PARKED) + self.other_threads as usize
+    }
+
+    /// Calls the parked workers that a pool with this limit has no use for, so that they end.
+    pub fn shrink_to(&mut self, limit: usize, effects: &mut Effects) {
+        while self.parked.len() > self.most_parked(limit) {
+            self.call(effects);
+        }
+    }
+
     /// False if enough are parked already.
-    pub fn park(&mut self, id: WorkerId) -> bool {
-        if self.parked.len() == MOST_PARKED {
+    pub fn park(&mut self, id: WorkerId, limit: usize) -> bool {
+        if self.parked.len() >= self.most_parked(limit) {
             return false;
         }
         *self.activity(id) = Activity::Parked;

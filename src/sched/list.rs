@@ -24,78 +24,46 @@ impl Id {
 const KEEP: usize = 1 << 16;
 
 /// A slab whose keys take four bytes, even in an `Option`.
-///
-/// The `slab` crate moves a whole value through the stack to insert or remove it, which is dear for
-/// one as large as a task's entry.
-#[repr(C)]
-pub struct Table<T> {
-    len: u32,
-    free: Option<Id>,
-    slots: Vec<Slot<T>>,
-}
-
-enum Slot<T> {
-    Taken(T),
-    Free { next: Option<Id> },
-}
+pub struct Table<T>(slab::Slab<T>);
 
 impl<T> Default for Table<T> {
     fn default() -> Self {
-        Self { len: 0, free: None, slots: Vec::new() }
+        Self(slab::Slab::new())
     }
 }
 
 impl<T> Table<T> {
     #[inline(always)]
     pub fn insert(&mut self, value: T) -> Id {
-        let id = self.free.unwrap_or_else(|| self.grow());
-        let slot = &mut self.slots[id.index()];
-        let Slot::Free { next } = *slot else { unreachable!("only free slots are listed") };
-        (*slot, self.free, self.len) = (Slot::Taken(value), next, self.len + 1);
-        id
-    }
-
-    #[cold]
-    fn grow(&mut self) -> Id {
-        self.slots.push(Slot::Free { next: None });
-        Id::new(self.slots.len() - 1)
+        Id::new(self.0.insert(value))
     }
 
     #[inline(always)]
     pub fn remove(&mut self, id: Id) -> T {
-        let free = Slot::Free { next: self.free };
-        let Slot::Taken(value) = std::mem::replace(&mut self.slots[id.index()], free) else {
-            panic!("a live id")
-        };
-        (self.free, self.len) = (Some(id), self.len - 1);
-        if self.len == 0 && self.slots.capacity() > KEEP {
-            self.give_back_memory();
+        let value = self.0.remove(id.index());
+        if self.0.is_empty() && self.0.capacity() > KEEP {
+            *self = Self::default();
         }
         value
     }
 
-    #[cold]
-    fn give_back_memory(&mut self) {
-        *self = Self::default();
-    }
-
     #[inline]
     pub fn get(&self, id: Id) -> Option<&T> {
-        if let Slot::Taken(value) = self.slots.get(id.index())? { Some(value) } else { None }
+        self.0.get(id.index())
     }
 
     #[inline]
     pub fn get_mut(&mut self, id: Id) -> Option<&mut T> {
-        if let Slot::Taken(value) = self.slots.get_mut(id.index())? { Some(value) } else { None }
+        self.0.get_mut(id.index())
     }
 
     #[inline]
     pub fn len(&self) -> usize {
-        self.len as usize
+        self.0.len()
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Id, &T)> {
-        (0..self.slots.len()).map(Id::new).filter_map(|id| Some((id, self.get(id)?)))
+        self.0.iter().map(|(index, value)| (Id::new(index), value))
     }
 }
 

@@ -100,6 +100,38 @@ async fn a_reply_after_a_run_of_brief_tasks_is_heard_before_other_code_begins() 
     assert_eq!(next.await, Ok(7));
 }
 
+#[tokio::test(start_paused = true)]
+async fn the_same_holds_for_tasks_that_are_retried() {
+    let (pool, heard) = (pool(Config::new(1).queue(2000)), Arc::new(AtomicUsize::new(0)));
+    let ((reply, mut replied), hearing) = (tokio::sync::mpsc::unbounded_channel(), heard.clone());
+    tokio::spawn(async move { hearing.store(replied.recv().await.unwrap(), SeqCst) });
+    pool.hold(Duration::from_secs(1));
+    let instant =
+        async || drop(pool.task().submit_retrying(|| async { Ok::<_, ()>(()) }).await.unwrap());
+    for _ in 0..1000 {
+        instant().await;
+    }
+    pool.task().submit_retrying(move || std::future::ready(reply.send(7))).await.unwrap();
+    let hear = move || std::future::ready(Ok::<_, ()>(heard.load(SeqCst)));
+    let next = pool.task().submit_retrying(hear).await.unwrap();
+    for _ in 0..20 {
+        instant().await;
+    }
+    assert_eq!(next.await, Ok(Ok(7)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shrink_ends_the_idle_workers_that_it_leaves_no_use_for() {
+    let (pool, nap) = (pool(Config::new(1000)), || tokio::time::sleep(Duration::from_secs(1)));
+    (0..1000).for_each(|_| drop(pool.try_submit(nap()).unwrap()));
+    tokio::time::sleep(Duration::from_secs(2)).await;
+    let alive = || tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    assert!(alive() >= 1000);
+    pool.reconfigure(Config::new(8)).unwrap();
+    nap().await;
+    assert!(alive() <= 10, "{}", alive());
+}
+
 #[tokio::test(flavor = "multi_thread", worker_threads = 2)]
 async fn a_submitter_that_keeps_its_thread_delays_no_other_submitters_task() {
     let pool = pool(Config::new(64));
