@@ -211,9 +211,8 @@ fn many_submits_and_a_kill_lose_no_last_payload_and_run_no_name_twice_at_once(ba
             let round: u32 = round.parse().unwrap();
             assert!(latest.insert(sender, round).is_none_or(|before| before <= round), "{ran}");
         }
-        assert!(
-            ran.ends_with(&format!(".{}\n", rounds - 1)) && ran.lines().count() < 20 * rounds,
-            "{ran}"
-        );
+        assert!(ran.ends_with(&format!(".{}\n", rounds - 1)), "{ran}");
+        // On NATS a task can be quicker than a submit, which leaves nothing to merge.
+        assert!(backend == Backend::Nats || ran.lines().count() < 20 * rounds, "{ran}");
     }
 }
