@@ -52,6 +52,8 @@ pub struct GateState {
     pub address: Mutex<Option<String>>,
     /// Counts the running requests that wait for their clients, or are endless streams.
     pub idle: TaskTracker,
+    /// Counts the requests that wait, for a worker or for room in the queue.
+    pub waiting: TaskTracker,
     /// What `breaker` limits if the pool has a handler too, so that it holds back no task.
     pub line: OnceLock<Pool>,
     /// Counts the requests that are through the line, and wait to pass tasks that are held back.
@@ -61,8 +63,17 @@ pub struct GateState {
 
 impl Default for GateState {
     fn default() -> Self {
-        let (requests, address, idle, line, passing, worker_freed) = Default::default();
-        Self { breaker: Breaker::for_gate(), requests, address, idle, line, passing, worker_freed }
+        let (requests, address, idle, waiting, line, passing, worker_freed) = Default::default();
+        Self {
+            breaker: Breaker::for_gate(),
+            requests,
+            address,
+            idle,
+            waiting,
+            line,
+            passing,
+            worker_freed,
+        }
     }
 }
 

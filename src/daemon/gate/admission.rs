@@ -53,9 +53,25 @@ impl Admission {
         self.sharing.as_ref().map_or(&self.member.pool, |sharing| &sharing.line)
     }
 
-    pub fn has_waiters(&self) -> bool {
-        let (stats, (queued, blocked)) = (self.member.pool.stats(), self.state().waiting_aside());
-        stats.queued + stats.blocked + queued + blocked > 0
+    /// Whether others wait at a full limit that a running request with this key counts against.
+    pub fn is_in_the_way(&self, key: Option<&str>) -> bool {
+        let is_full = |pool: &Pool| {
+            let (stats, key) = (pool.stats(), key.map(|key| pool.key_stats(key)));
+            stats.queued + stats.blocked > 0 && (1..=stats.running).contains(&stats.limit)
+                || key.is_some_and(|key| {
+                    key.queued + key.blocked > 0 && key.waits_for == Some("per_key")
+                })
+        };
+        let PoolMember { pool, resources, .. } = &*self.member;
+        if self.sharing.is_none() || !resources.lasting.breaker.is_limiting() {
+            return is_full(pool) || self.sharing.as_ref().is_some_and(|it| is_full(&it.line));
+        }
+        // Requests are outside the limit that the handler's breaker sets. Those that pass its tasks
+        // wait for a worker, unless they wait for the rate.
+        let (stats, passing) = (pool.stats(), self.state().passing.len());
+        is_full(self.guarded())
+            || passing > 0 && pool.config().rate.is_none()
+            || passing + stats.queued + stats.blocked > 0 && stats.running >= stats.workers
     }
 
     fn count(&self, counter: Counter) {
@@ -145,8 +161,9 @@ impl Admission {
             }
         };
         let mut hung_up = pin!(hung_up);
-        let mut since = None;
+        let (mut since, mut _counted) = (None, None);
         let given_up = async {
+            _counted = Some(self.state().waiting.token());
             let since = *since.insert(Instant::now());
             tokio::select! {
                 biased;

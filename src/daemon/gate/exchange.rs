@@ -51,6 +51,7 @@ enum Upload {
 pub struct Exchange<'a, S> {
     gate: &'a Gate,
     route: &'a Route,
+    key: Option<&'a str>,
     client: &'a mut Client<S>,
     link: &'a mut Link,
     outgoing: &'a mut Outgoing,
@@ -87,7 +88,7 @@ impl Outgoing {
 
 impl<'a, S: Stream> Exchange<'a, S> {
     pub fn new(
-        (gate, route): (&'a Gate, &'a Route),
+        (gate, route, key): (&'a Gate, &'a Route, Option<&'a str>),
         (client, link): (&'a mut Client<S>, &'a mut Link),
         (request, outgoing): (&'a mut Request, &'a mut Outgoing),
         alarm: &'a mut Alarm,
@@ -96,6 +97,7 @@ impl<'a, S: Stream> Exchange<'a, S> {
         Self {
             gate,
             route,
+            key,
             client,
             link,
             outgoing,
@@ -318,7 +320,9 @@ impl<'a, S: Stream> Exchange<'a, S> {
     fn check_client(&self, awaited: Party) -> Option<Break> {
         let is_stalled = awaited == Party::Client && self.clock.client_debt >= STALL_IN_THE_WAY;
         match &self.reply {
-            _ if is_stalled && self.route.admission.has_waiters() => Some(Break::ClientSlow),
+            _ if is_stalled && self.route.admission.is_in_the_way(self.key) => {
+                Some(Break::ClientSlow)
+            }
             // The upstream is at work on the rest, so the worker is kept until that comes.
             None | Some((Response { framing: Framing::Length(_), .. }, _)) => None,
             // A stream may never end, and closing its connection is how the upstream is told.

@@ -214,10 +214,8 @@ fn write_destination(
         None if address.starts_with(b"/") && !address.starts_with(b"//") => {
             ("", &*upstream.base, address)
         }
-        // A bare name stays in the request's folder, and any other address could lead anywhere.
-        None if upstream.base.is_empty() || !address.iter().any(|it| b"/\\:%".contains(it)) => {
-            ("", "", address)
-        }
+        None if upstream.base.is_empty() => ("", "", address),
+        // Even a bare name could lead anywhere, since some servers look for it in their root.
         None => return Err(Malformed("its Destination is no path or address of this gate")),
     };
     if !upstream.base.is_empty() && may_climb(rest) {

@@ -9,7 +9,7 @@ use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 
 use super::client::{Client, Stream};
-use super::clock::{Alarm, Clock, Party};
+use super::clock::{Alarm, CHECK, Clock, Party};
 use super::exchange::{Break, Exchange, Outgoing};
 use super::guard::Exposure;
 use super::http1::{Body, Framing, Malformed, Output};
@@ -212,7 +212,8 @@ impl<'a, S: Stream> Session<'a, S> {
             };
             connection.socket.begin_request();
             let ends = (&mut *client, &mut connection.protocol);
-            let mut exchange = Exchange::new((gate, route), ends, (request, outgoing), alarm, now);
+            let mut exchange =
+                Exchange::new((gate, route, asked.key), ends, (request, outgoing), alarm, now);
             let head = exchange.head().await;
             // An upstream that gives up on a slow client is in no trouble.
             let blames_upstream = !exchange.was_client_slow();
@@ -275,8 +276,8 @@ impl<'a, S: Stream> Session<'a, S> {
                 }
                 let (now, limit) = (Instant::now(), gate.client_timeout);
                 let clock = clock.get_or_insert_with(|| Clock::new(limit, limit, now));
-                match clock.note(moved, Party::Client, now) {
-                    Some(deadline) => ready!(alarm.poll_until(deadline, cx)),
+                match clock.note(moved + client.newly_received(), Party::Client, now) {
+                    Some(deadline) => ready!(alarm.poll_until(deadline.min(now + CHECK), cx)),
                     None => return Poll::Ready(None),
                 }
             }

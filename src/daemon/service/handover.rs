@@ -45,7 +45,16 @@ impl Handover {
         let mut draining = self.0.lock();
         draining.retain(|old| workers_of(old) > 0);
         let earlier = draining.iter().take_while(|old| !is_same(old, new));
-        earlier.filter(|old| upstream(old) == upstream(new)).map(|old| workers_of(old)).sum()
+        let taken = |old: &Arc<PoolMember>| {
+            // Two pools cannot share these limits, so they do not start requests at the same time.
+            let goes_first = !old.resources.lasting.gate.waiting.is_empty()
+                && (has_rate_or_key_limits(old) || has_rate_or_key_limits(new));
+            if goes_first { usize::MAX } else { workers_of(old) }
+        };
+        earlier
+            .filter(|old| upstream(old) == upstream(new))
+            .map(taken)
+            .fold(0, usize::saturating_add)
     }
 }
 
@@ -57,9 +66,19 @@ fn upstream(member: &PoolMember) -> Option<&str> {
     member.settings.gate.as_ref().map(|gate| &*gate.upstream.url)
 }
 
+fn has_rate_or_key_limits(member: &PoolMember) -> bool {
+    let config = member.pool.config();
+    config.rate.or(config.rate_per_key).is_some()
+        || config.per_key.is_some()
+        || config.keys.values().any(|key| key.per_key.is_some() || key.rate_per_key.is_some())
+}
+
 /// The most of a pool's unfinished requests that can run at once.
 fn workers_of(member: &PoolMember) -> usize {
-    let (requests, stats) = (*member.resources.lasting.gate.requests.lock(), member.pool.stats());
-    let unfinished = requests.accepted.saturating_sub(requests.ended()) as usize;
+    let gate = &member.resources.lasting.gate;
+    // One that waits for room is not accepted yet. One that is queued counts twice, which is safe.
+    let (waiting, requests, stats) =
+        (gate.waiting.len(), *gate.requests.lock(), member.pool.stats());
+    let unfinished = waiting + requests.accepted.saturating_sub(requests.ended()) as usize;
     unfinished.min(stats.workers.max(stats.running))
 }

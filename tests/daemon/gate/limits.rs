@@ -2,10 +2,10 @@
 
 use std::io::Write;
 use std::net::Shutdown;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::rig::{OK, Peer, Rig, Upstream, config};
-use crate::harness::{Daemon, GATED, wait_until};
+use crate::harness::{Daemon, GATED, Mock, wait_until};
 use crate::shared::nats::Nats;
 
 #[test]
@@ -264,4 +264,68 @@ fn neither_a_stalled_client_nor_an_open_stream_counts_as_a_slow_upstream() {
     drop((client, deaf));
     let pool = rig.daemon.wait_pool("api", |pool| pool["running"] == 0);
     assert!(pool["recent"]["run"]["p99_seconds"].as_f64().unwrap() < 2.5, "{pool}");
+}
+
+#[test]
+fn a_stalled_client_gives_way_only_to_those_that_wait_for_a_limit_which_it_fills() {
+    let pool = "workers = 50\nper_key = 1\nqueue_timeout = '60s'";
+    let rig = Rig::start(pool, "key_header = 'x-key'");
+    let stall = |key: &str| {
+        let head = format!("PUT / HTTP/1.1\r\nHost: a\r\nX-Key: {key}\r\nContent-Length: 2");
+        let (client, mut server) = (rig.send(&(head + "\r\n\r\n1")), rig.upstream.accept());
+        server.head();
+        (client, server)
+    };
+    let ((mut harmless, mut server), _busy) = (stall("a"), rig.get_with("/", "X-Key: b\r\n"));
+    let (_working, _waiting) = (rig.upstream.accept(), rig.get_with("/", "X-Key: b\r\n"));
+    // Each of these is cut off after 5 s, so the first has stalled for well over that.
+    for key in ["c", "d"] {
+        let (mut stalled, _server) = stall(key);
+        let _next = rig.get_with("/", &format!("X-Key: {key}\r\n"));
+        stalled.expect_refusal(408, "slow_client");
+        let mut next = rig.upstream.accept();
+        next.head();
+        next.send("HTTP/1.1 204 Done\r\nConnection: close\r\n\r\n");
+    }
+    harmless.send("2");
+    assert_eq!(server.bytes(2), "12");
+    server.send(OK);
+    harmless.expect_ok();
+}
+
+#[test]
+fn a_stalled_client_is_not_in_the_way_of_tasks_behind_a_held_handler() {
+    let handler = Mock::start(|_, _| hyper::StatusCode::TOO_MANY_REQUESTS);
+    let rig = Rig::start(
+        &format!("workers = 50\nper_key = 1\nurl = '{}'", handler.url),
+        "key_header = 'k'",
+    );
+    rig.daemon.post("/v1/pools/api/batch", "{\"payload\":\"x\"}\n".repeat(20)).expect(200);
+    rig.daemon.wait_log("api: held");
+    let put = |key| format!("PUT / HTTP/1.1\r\nHost: a\r\nK: {key}\r\nContent-Length: 2\r\n\r\n1");
+    let (mut harmless, mut server) = (rig.send(&put("a")), rig.upstream.accept());
+    server.head();
+    let (mut stalled, _server) = (rig.send(&put("b")), rig.upstream.accept());
+    let _next = rig.send(&put("b"));
+    stalled.expect_refusal(408, "slow_client");
+    harmless.send("2");
+    assert_eq!(server.bytes(2), "12");
+}
+
+#[test]
+fn a_steady_reader_gets_the_end_of_a_reply_that_meets_a_full_buffer() {
+    const REPLIES: usize = 1800;
+    let mock = Mock::start(|_, _| "x".repeat(4000));
+    let pool = config(&mock.url, "workers = 1", "");
+    let daemon = Daemon::start(&format!("[service]\nclient_timeout = '2s'\n{pool}"));
+    let mut client = Peer::connect(super::rig::address(&daemon));
+    rustix::net::sockopt::set_socket_recv_buffer_size(client.stream(), 64 << 10).unwrap();
+    client.send("GET / HTTP/1.1\r\nHost: a\r\n\r\n".repeat(REPLIES));
+    for number in 0..REPLIES {
+        assert_eq!(client.message().1.len(), 4000);
+        // At this pace the kernel takes nothing from the gate for longer than `client_timeout`.
+        if number < 400 {
+            std::thread::sleep(Duration::from_millis(15));
+        }
+    }
 }

@@ -301,13 +301,23 @@ fn a_destination_stays_below_the_upstreams_path() {
         rig.send(&format!("MOVE /a HTTP/1.1\r\nHost: gate:81\r\nDestination: {to}\r\n\r\n"))
     };
     let whole = format!("{}/dav/b%20c", rig.upstream.url);
-    for (to, passed) in [("/b?c", "/dav/b?c"), ("HTTP://Gate:81/b%20c", &whole), ("b", "b")] {
+    for (to, passed) in [("/b?c", "/dav/b?c"), ("HTTP://Gate:81/b%20c", &whole)] {
         let (_client, mut server) = (send(to), rig.upstream.accept());
         assert_eq!(server.head().all("destination"), [passed]);
         server.send("HTTP/1.1 204 Moved\r\nConnection: close\r\n\r\n");
     }
     let outside = format!("{}/other", rig.upstream.url);
-    for to in ["/../b", "http://gate:81/%2e%2e/b", "../b", "..", "//gate:81/../b", &outside] {
+    for to in [
+        "b",
+        "",
+        "?b",
+        "/../b",
+        "http://gate:81/%2e%2e/b",
+        "../b",
+        "..",
+        "//gate:81/../b",
+        &outside,
+    ] {
         send(to).expect_refusal(400, "bad_request");
     }
 }

@@ -192,3 +192,30 @@ fn the_log_and_the_status_of_a_gate_speak_of_requests() {
     let said = status + &rig.daemon.log();
     assert!(["task", "submit", "run again"].iter().all(|word| !said.contains(word)), "{said}");
 }
+
+#[test]
+fn a_gates_new_pool_starts_nothing_beside_requests_that_wait_for_a_rate_a_key_or_room() {
+    let blocked = format!("workers = 1\nqueue = 1\n{GATED}");
+    for pool in ["workers = 9\nrate = '1/h'", "workers = 9\nper_key = 1", &blocked] {
+        let rig = Rig::start(&format!("queue_timeout = '60s'\n{pool}"), "key_header = 'k'");
+        let _first =
+            (pool != blocked).then(|| (rig.get_with("/", "K: a\r\n"), rig.upstream.accept()));
+        if pool == blocked {
+            rig.daemon.submit("api", "runs");
+            rig.daemon.wait_started(1);
+            rig.daemon.submit("api", "fills the queue");
+        }
+        let waiting = rig.get_with("/", "K: a\r\n");
+        rig.daemon
+            .wait_pool("api", |it| it[if pool == blocked { "blocked" } else { "queued" }] == 1);
+        let renamed = config(&rig.upstream.url, pool, "").replace("pools.api", "pools.new");
+        // Only a pool that stays in the file keeps the requests that wait for room.
+        let kept = if pool == blocked { format!("[pools.api]\n{pool}") } else { String::new() };
+        rig.daemon.reconfigure(&(renamed + &kept)).expect(200);
+        let new = rig.daemon.pool("new");
+        assert!(new["limit"] == 0, "{pool}: {new}");
+        waiting.abort();
+        rig.daemon.wait_pool("new", |it| it["limit"] != 0);
+        rig.daemon.write("gate", "");
+    }
+}
