@@ -128,9 +128,11 @@ impl<'a> Tap<'a> {
         let Captured { bytes, cut } = &self.kept;
         self.length += (bytes.len() - known) as u64;
         if bytes.len() > self.limit {
-            let new = &bytes[bytes.len().saturating_sub(TAIL).max(if *cut { known } else { 0 })..];
-            self.end.drain(..(self.end.len() + new.len()).saturating_sub(TAIL));
-            self.end.reserve_exact(TAIL - self.end.len());
+            // The limit may be there to keep output off the disk, so it bounds the end too.
+            let tail = TAIL.min(self.limit);
+            let new = &bytes[bytes.len().saturating_sub(tail).max(if *cut { known } else { 0 })..];
+            self.end.drain(..(self.end.len() + new.len()).saturating_sub(tail));
+            self.end.reserve_exact(tail - self.end.len());
             self.end.extend(new);
         }
         self.kept.keep_first(self.limit);

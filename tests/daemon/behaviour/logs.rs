@@ -198,15 +198,16 @@ fn a_stderr_that_was_cut_says_so_where_its_start_was() {
 }
 
 fn the_log_of_a_command_that_passed_max_output_ends_as_the_command_did(backend: Backend) {
-    let mut daemon = start(backend, "workers = 1\nmax_output = 10", "command", "seq $(cat)");
-    for last in [20, 300_000] {
+    for (most, last) in [(0, 20), (10, 20), (10, 300_000), (100_000, 300_000)] {
+        let settings = format!("workers = 1\nmax_output = {most}");
+        let mut daemon = start(backend, &settings, "command", "seq $(cat)");
         let id = daemon.submit("p", last.to_string());
         daemon.wait(&id);
         daemon.restart();
         let all = String::from_iter((1..=last).map(|number| format!("{number}\n")));
-        let (skipped, ran) = (all.len().saturating_sub(64 << 10), daemon.cli(&["logs", &id]));
-        assert_eq!(ran.stderr.contains(&format!("{skipped} bytes skipped")), skipped > 0);
+        let (skipped, ran) = (all.len() - most.min(64 << 10), daemon.cli(&["logs", &id]));
+        assert_eq!(ran.stderr.contains(&format!("{skipped} bytes skipped")), most > 0);
         assert!(ran.ok() == all[skipped..]);
-        assert_eq!(daemon.output(&id), all[..10]);
+        assert_eq!(daemon.output(&id), all[..most]);
     }
 }

@@ -107,7 +107,8 @@ impl Record {
         self.encode(self.task.has_ended() && self.task.needs_payload(), most)
     }
 
-    /// To fit in `most` bytes it cuts the output, and then the log's texts and the error.
+    /// To fit in `most` bytes it drops the log's copy of the output's end, then cuts the output,
+    /// and then stderr and the error.
     fn encode(&mut self, with_payload: bool, most: usize) -> Bytes {
         // For the headers.
         let most = most.saturating_sub(256);
@@ -119,13 +120,15 @@ impl Record {
             let over = (body.len() + 1 + self.output.len() + payload.len()).saturating_sub(most);
             let Task { state, error, stderr, output_end, .. } = &mut self.task;
             let long = error.as_ref().and_then(|error| error.char_indices().nth(SHORT_ERROR));
-            if over > 0 && !self.output.is_empty() {
+            if over > 0 && output_end.is_some() {
+                *output_end = None;
+            } else if over > 0 && !self.output.is_empty() {
                 self.output.truncate(self.output.len().saturating_sub(over));
                 if let TaskState::Ended { output_cut, .. } = state {
                     *output_cut = true;
                 }
-            } else if over > 0 && (stderr.is_some() || output_end.is_some() || long.is_some()) {
-                (*stderr, *output_end) = (None, None);
+            } else if over > 0 && (stderr.is_some() || long.is_some()) {
+                *stderr = None;
                 if let Some(((at, _), error)) = long.zip(error.as_mut()) {
                     error.truncate(at);
                 }
@@ -166,7 +169,7 @@ pub fn digest(text: &str) -> String {
 mod tests {
     use super::*;
     use crate::Error;
-    use crate::daemon::task::Options;
+    use crate::daemon::task::{Options, OutputEnd};
 
     #[test]
     fn the_largest_payload_survives_whatever_its_task_printed() {
@@ -184,6 +187,16 @@ mod tests {
         let read = Record::decode(body).unwrap();
         assert!(read.payload == payload && read.task == record.task);
         assert!(matches!(read.task.state, TaskState::Ended { output_cut: true, .. }));
+    }
+
+    #[test]
+    fn the_end_that_is_kept_for_the_log_gives_way_to_the_output() {
+        let mut record = Record::new("p", NewTask::default(), None);
+        record.task.abandon(&Error::Failed, Timestamp::now());
+        record.task.output_end = Some(Box::new(OutputEnd { skipped: 1, text: "e".repeat(6000) }));
+        record.output = vec![b'o'; 6000].into();
+        let read = Record::decode(record.as_note(10_000)).unwrap();
+        assert_eq!((read.output.len(), read.task.output_end), (6000, None));
     }
 
     #[test]
