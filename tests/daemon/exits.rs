@@ -11,7 +11,7 @@ use hyper::StatusCode;
 use parking_lot::Mutex;
 
 use crate::cli::assert_fails;
-use crate::harness::{Daemon, GATED, Mock, run, wait_for, wait_until};
+use crate::harness::{Daemon, GATED, Mock, Signal, run, signal, wait_for, wait_until};
 
 /// Passes requests on to the daemon, and loses the answer to the first POST.
 #[derive(Clone, Default)]
@@ -44,7 +44,7 @@ impl Relay {
         let (mut from, mut to) = (client.try_clone()?, server.try_clone()?);
         std::thread::spawn(move || (io::copy(&mut from, &mut to), to.shutdown(Shutdown::Both)));
         let mut answer = Vec::new();
-        while loses && !answer.ends_with(br#""id""#) {
+        while loses && !answer.ends_with(br#""id"#) {
             server.read_exact(&mut head[..1])?;
             answer.push(head[0]);
         }
@@ -135,4 +135,19 @@ fn a_submit_whose_answer_is_lost_is_accepted_once() {
         assert_eq!((ids.lines().count(), relay.count("POST")), (1, 2));
         assert_eq!(daemon.pool("p")["queued"], 1);
     }
+}
+
+#[test]
+fn a_retry_that_has_lost_an_answer_can_still_be_interrupted() {
+    let daemon = Daemon::start("[pools.p]\nworkers = 1\ncommand = ['false']");
+    daemon.wait(&daemon.submit_with("p", "label=a", ""));
+    daemon.cli(&["set", "p.workers", "0"]).ok();
+    Relay::start(&daemon, "relay");
+    let mut retry =
+        daemon.command(&["retry", "--pool", "p", "--label", "a", "--wait", "--socket", "relay"]);
+    let said = std::fs::File::create(daemon.path("said")).unwrap();
+    let mut retry = retry.stderr(said).spawn().unwrap();
+    wait_until("the second wait", || daemon.read("said").contains("waiting for all that match"));
+    signal(&retry, Signal::TERM);
+    assert_eq!(wait_for("the retry to end", || retry.try_wait().unwrap()).code(), Some(130));
 }

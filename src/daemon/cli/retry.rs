@@ -64,7 +64,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         return wait::within(args.timeout, began, by_id(&client, &args, options)).await;
     }
     let named = args.pool.clone().or(args.failed.clone());
-    let pools = filter::pools(&client, named.clone(), false).await?;
+    let pools = filter::pools(&client, named, false).await?;
     let progress = ProgressBar::new(0);
     let what = if args.wait { "ended" } else { "queued again" };
     let template = format!("{{wide_bar}} {{human_pos}}/{{human_len}} {what} in {{elapsed}}");
@@ -76,8 +76,32 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         done: RefCell::default(),
         has_lost_answer: Cell::new(false),
     };
-    let result = run.until_interrupted(&pools, began).await;
+    // From here on a signal no longer ends the process, so every wait must listen for one.
+    let mut signals = StopSignals::new()?;
+    let result = run.until_interrupted(&pools, began, &mut signals).await;
     run.printer.progress.finish_and_clear();
+    tokio::select! {
+        biased;
+        concluded = conclude(&run, result, &pools, began, options) => concluded,
+        interrupted = interruption(&mut signals) => interrupted,
+    }
+}
+
+async fn interruption(signals: &mut StopSignals) -> Result<()> {
+    signals.next().await;
+    Err(Exit::Interrupted.because("interrupted"))
+}
+
+/// Says what a retry by a filter did, and waits for any tasks that it has lost sight of.
+async fn conclude(
+    run: &Run<'_>,
+    result: Result<()>,
+    pools: &[String],
+    began: Instant,
+    options: &GlobalOptions,
+) -> Result<()> {
+    let Run { client, args, .. } = *run;
+    let named = args.pool.clone().or(args.failed.clone());
     let (done, tally) = (run.done.take(), run.printer.tally.get());
     let at_least = if run.has_lost_answer.get() { "at least " } else { "" };
     let mut summary = format!("{at_least}{} queued again", term::count(done.retried, "task"));
@@ -103,11 +127,11 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         return Err(Exit::of(&error).because(format!("{error:#}\n{summary}; {rest}")));
     }
     if done.retried + done.remaining == 0 {
-        args.filter.check_terms(&client, named.as_deref()).await?;
+        args.filter.check_terms(client, named.as_deref()).await?;
     }
     if done.retried + done.remaining == 0 && args.filter.state.is_empty() {
         let others = States::of(&[StateName::Cancelled, StateName::Dropped, StateName::Expired]);
-        let others = args.filter.in_states(others).quick_count(&client, named.as_deref()).await?;
+        let others = args.filter.in_states(others).quick_count(client, named.as_deref()).await?;
         if others.total > 0 {
             let tasks = term::count(others.total, "task");
             term::warn(&format!("none failed; --state cancelled,dropped,expired retries {tasks}"));
@@ -129,7 +153,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
             return Err(Exit::TryLater.because(format!("{unknown}, and were not waited for")));
         }
         term::warn(&format!("{unknown}; waiting for all that match, without their outputs"));
-        let rest = wait::until_none_left(&client, named.as_deref(), &same_tasks, false);
+        let rest = wait::until_none_left(client, named.as_deref(), &same_tasks, false);
         wait::within(args.timeout, began, rest).await?;
     }
     if done.remaining > 0 {
@@ -137,7 +161,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
         return Err(Exit::TryLater.because(format!("no room for {rest} more; {advice}")));
     }
     if named.is_none() {
-        check_none_outside(&client, &args.filter, &pools).await?;
+        check_none_outside(client, &args.filter, pools).await?;
     }
     Ok(())
 }
@@ -186,12 +210,12 @@ struct Run<'a> {
 }
 
 impl Run<'_> {
-    async fn until_interrupted(&self, pools: &[String], began: Instant) -> Result<()> {
-        let mut signals = StopSignals::new()?;
-        let signalled = async {
-            signals.next().await;
-            Err(Exit::Interrupted.because("interrupted"))
-        };
+    async fn until_interrupted(
+        &self,
+        pools: &[String],
+        began: Instant,
+        signals: &mut StopSignals,
+    ) -> Result<()> {
         let (sender, receiver) = mpsc::unbounded_channel();
         let stop = CancellationToken::new();
         let retry = async {
@@ -206,7 +230,7 @@ impl Run<'_> {
         let mut both = pin!(join(retry, follow));
         let given_up = tokio::select! {
             (retried, followed) = &mut both => return followed.and(retried),
-            given_up = wait::within(self.args.timeout, began, signalled) => given_up,
+            given_up = wait::within(self.args.timeout, began, interruption(signals)) => given_up,
         };
         // The request under way is heard out, so that its tasks are counted.
         stop.cancel();
