@@ -172,3 +172,11 @@ fn a_program_is_found_in_dir_and_path_can_extend_itself() {
     daemon.serve();
     assert_eq!(daemon.cli(&["submit", "p", "", "--wait"]).ok(), "ran\n");
 }
+
+#[test]
+fn a_path_climbs_from_where_a_link_leads() {
+    let mut daemon = Daemon::new("");
+    deploy(&daemon, "current", "releases/1", &format!("service.state_dir = '../state'\n{VERSION}"));
+    serve(&mut daemon, "current");
+    assert!(daemon.path("releases/state/journal.db").exists());
+}
