@@ -208,3 +208,33 @@ fn a_tasks_own_timeout_counts_towards_an_outage_only_if_it_is_at_least_the_pools
     assert!(ids[..2].concat().iter().all(|id| daemon.wait(id)["error"] == "timed out after 20ms"));
     assert!(!daemon.log().contains("none: held") && !daemon.log().contains("longer: held"));
 }
+
+#[test]
+fn a_restart_in_an_outage_probes_at_once_and_keeps_the_hold() {
+    let (mock, up) = down_with(StatusCode::INTERNAL_SERVER_ERROR);
+    let daemon = start(&format!("url = '{}'", mock.url), 1, &[("x", 50)]);
+    let failed = |pool: &Value| pool["totals"]["failed"].as_u64().unwrap();
+    // After five failures and three probes, the next is 4 s away.
+    let before = failed(&daemon.wait_pool("p", |pool| failed(pool) >= 8));
+    daemon.cli(&["reload", "--restart", "p"]).ok();
+    let pool = daemon.wait_pool("p", |pool| failed(pool) > before && !pool["hold"].is_null());
+    assert!(failed(&pool) <= before + 2 && !daemon.log().contains("no longer held"), "{pool}");
+    up.store(true, SeqCst);
+    daemon.cli(&["reload", "--restart", "p"]).ok();
+    assert!(drained(&daemon)["succeeded"].as_u64() >= Some(48 - before));
+}
+
+#[test]
+fn a_restart_keeps_the_hold_on_a_key_that_fails() {
+    let (mock, up) = down_with(StatusCode::INTERNAL_SERVER_ERROR);
+    let daemon = start(&format!("url = '{}'\nhold_by = 'key'", mock.url), 1, &[]);
+    daemon.post("/v1/pools/p/batch", "{\"payload\":\"x\",\"key\":\"a\"}\n".repeat(50)).expect(200);
+    let failed = |pool: &Value| pool["totals"]["failed"].as_u64().unwrap();
+    let before = failed(&daemon.wait_pool("p", |pool| failed(pool) >= 8));
+    daemon.cli(&["reload", "--restart", "p"]).ok();
+    let pool = daemon.wait_pool("p", |pool| failed(pool) > before && pool["held_key_count"] == 1);
+    assert!(failed(&pool) <= before + 2, "{pool}");
+    up.store(true, SeqCst);
+    daemon.cli(&["reload", "--restart", "p"]).ok();
+    assert!(drained(&daemon)["succeeded"].as_u64() >= Some(48 - before));
+}

@@ -188,7 +188,11 @@ impl Applier {
             handler.serve(&member.pool);
             if let Some(old) = old {
                 old.resources.handler.retire();
-                old.resources.lasting.breaker.reset();
+                if old.settings.handler == member.settings.handler {
+                    old.resources.lasting.breaker.restart(&member.pool);
+                } else {
+                    old.resources.lasting.breaker.reset();
+                }
                 // A restart, which gives a gate new connections, lifts its hold as well.
                 if restart.contains(name) {
                     old.resources.lasting.gate.breaker.reset();

@@ -211,6 +211,22 @@ impl Breaker {
         }
     }
 
+    /// Takes in that the handler was started again with the same settings. The downstream may be as
+    /// it was, and a new hold would cost five tasks, so a held pool or key is only probed.
+    pub fn restart(&self, pool: &Pool) {
+        let mut driver = self.0.lock();
+        if !driver.policy.is_probing() && driver.failures.held_keys().next().is_none() {
+            drop(driver);
+            return self.reset();
+        }
+        for key in driver.failures.held_keys() {
+            pool.probe_key(key, driver.keys.hold_left(key, Instant::now()), PROBE_PATIENCE);
+        }
+        let running = pool.stats().running.saturating_sub(driver.left_out);
+        driver.policy.restarted(running);
+        driver.limit(Instant::now());
+    }
+
     /// Forgets what was learnt about a handler that has been replaced, and lifts its limits.
     pub fn reset(&self) {
         let mut driver = self.0.lock();

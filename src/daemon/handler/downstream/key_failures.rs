@@ -100,6 +100,10 @@ impl KeyFailures {
         others.count() + 1 >= THRESHOLD && self.cause(key).is_none()
     }
 
+    pub fn held_keys(&self) -> impl Iterator<Item = &str> {
+        self.failing.iter().filter(|(_, state)| state.hold.is_some()).map(|(key, _)| &**key)
+    }
+
     /// Why this key is held, if it is.
     pub fn cause(&self, key: &str) -> Option<&str> {
         Some(&self.failing.get(key)?.hold.as_ref()?.cause)

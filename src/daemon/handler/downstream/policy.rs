@@ -260,6 +260,15 @@ impl Policy {
         self.resume_at = None;
     }
 
+    /// Takes in that the handler was restarted in a hold. The next probe is due, and does not wait
+    /// for the calls that are `running`.
+    pub fn restarted(&mut self, running: usize) {
+        (self.resume_at, self.asked_until) = (None, None);
+        if let Some(hold) = &mut self.hold {
+            hold.overdue = running;
+        }
+    }
+
     /// Takes in that the `health` address has come back, which makes the next probe due.
     pub fn health_returned(&mut self) {
         self.end_pause();
