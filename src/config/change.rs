@@ -25,18 +25,22 @@ impl fmt::Display for Change {
     }
 }
 
-/// Lists a [`Change`] for each field that differs: with its values if it is `shown`, and without if
-/// it is `hidden`. The fields under `apart` are left to the caller. A field that is in none of the
-/// lists does not compile, so no key can be forgotten.
+/// Lists a [`Change`] for each field that differs: with its values if it is `shown` or one of the
+/// `sizes`, and without if it is `hidden`. The fields under `apart` are left to the caller. A field
+/// that is in none of the lists does not compile, so no key can be forgotten.
 macro_rules! compare {
     ($old:expr, $new:expr, $type:ident {
-        $(shown: $($shown:ident),+;)? $(hidden: $($hidden:ident),+;)? $(apart: $($apart:ident),+;)?
+        $(shown: $($shown:ident),+;)? $(sizes: $($size:ident),+;)?
+        $(hidden: $($hidden:ident),+;)? $(apart: $($apart:ident),+;)?
     }) => {{
         use $crate::config::change::Change;
-        let $type { $($($shown: _,)+)? $($($hidden: _,)+)? $($($apart: _,)+)? } = $new;
+        let $type { $($($shown: _,)+)? $($($size: _,)+)? $($($hidden: _,)+)? $($($apart: _,)+)? } = $new;
         let mut changes = Vec::new();
         $($(if $old.$shown != $new.$shown {
             changes.push(Change::shown(stringify!($shown), &$old.$shown, &$new.$shown));
+        })+)?
+        $($(if $old.$size != $new.$size {
+            changes.push(Change::size(stringify!($size), $old.$size, $new.$size));
         })+)?
         $($(if $old.$hidden != $new.$hidden {
             changes.push(Change::hidden(stringify!($hidden)));
@@ -51,8 +55,45 @@ impl Change {
         Self { key, values: Some((old.show(), new.show())) }
     }
 
+    pub(super) fn size<T: Into<Bytes>>(key: &'static str, old: T, new: T) -> Self {
+        Self::shown(key, &old.into().0.map(in_units), &new.into().0.map(in_units))
+    }
+
     pub(super) fn hidden(key: &'static str) -> Self {
         Self { key, values: None }
+    }
+}
+
+/// A size, if one is set.
+pub(super) struct Bytes(Option<u64>);
+
+impl From<Option<u64>> for Bytes {
+    fn from(bytes: Option<u64>) -> Self {
+        Self(bytes)
+    }
+}
+
+impl From<u64> for Bytes {
+    fn from(bytes: u64) -> Self {
+        Self(Some(bytes))
+    }
+}
+
+impl From<usize> for Bytes {
+    fn from(bytes: usize) -> Self {
+        Self(Some(bytes as u64))
+    }
+}
+
+/// A size in the largest unit that gives it exactly, so that two which differ never look alike.
+fn in_units(bytes: u64) -> String {
+    let powers = [(4, "T"), (3, "G"), (2, "M"), (1, "K")].into_iter();
+    let mut units = powers.flat_map(|(power, prefix)| {
+        [(1024_u64.pow(power), prefix, "iB"), (1000_u64.pow(power), prefix, "B")]
+    });
+    match units.find(|(unit, ..)| bytes > 0 && bytes.is_multiple_of(*unit)) {
+        Some((unit, prefix, suffix)) => format!("{}{prefix}{suffix}", bytes / unit),
+        None => bytes.to_string(),
     }
 }
 
@@ -73,7 +114,7 @@ macro_rules! show {
 }
 
 show! {
-    &str, bool, u32, u64, usize => |value| value;
+    &str, String, bool, u32, u64, usize => |value| value;
     Duration => |span| humantime::format_duration(*span);
     Backoff => |backoff| format!("{}..{}", backoff.min.show(), backoff.max.show());
     Rate => |rate| {

@@ -376,13 +376,14 @@ fn check_shared(config: &Config, has_nats: bool) -> Result<(), Fault> {
 pub fn diff(old: &PoolSettings, new: &PoolSettings) -> Vec<Change> {
     let mut changes = scheduling::diff(&old.config, &new.config);
     changes.extend(compare!(old, new, PoolSettings {
-        shown: shared, total_workers, total_rate, max_payload, keep_payload;
+        shown: shared, total_workers, total_rate, keep_payload;
+        sizes: max_payload;
         hidden: callbacks;
         apart: config, handler, gate, missing;
     }));
     changes.extend(gate::diff(old.gate.as_ref(), new.gate.as_ref()));
     let (Some(old), Some(new)) = (&old.handler, &new.handler) else { return changes };
-    changes.extend(compare!(old, new, HandlerSettings { shown: max_output; apart: kind; }));
+    changes.extend(compare!(old, new, HandlerSettings { sizes: max_output; apart: kind; }));
     changes.extend(match (&old.kind, &new.kind) {
         (HandlerKind::Command(old), HandlerKind::Command(new)) => {
             program::diff("command", old, new)

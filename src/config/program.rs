@@ -205,7 +205,8 @@ pub(super) fn diff(key: &'static str, old: &Program, new: &Program) -> Vec<Chang
     let replaced = (&old.path, &old.argv) != (&new.path, &new.argv);
     let mut changes = Vec::from_iter(replaced.then(|| Change::hidden(key)));
     changes.extend(compare!(old, new, Program {
-        shown: kill_grace, max_memory;
+        shown: kill_grace;
+        sizes: max_memory;
         hidden: env, dir, final_exits;
         apart: path, argv;
     }));

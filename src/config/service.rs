@@ -142,7 +142,8 @@ fn read_tls(table: &TlsTable, machine: &Machine) -> Result<Secret, Fault> {
 pub(super) fn diff(old: &ServiceSettings, new: &ServiceSettings) -> Result<Vec<Change>, Fault> {
     // The hidden keys are those that need a restart.
     let mut changes = compare!(old, new, ServiceSettings {
-        shown: stop_timeout, retain, retain_size, backlog_size;
+        shown: stop_timeout, retain;
+        sizes: retain_size, backlog_size;
         hidden: state_dir, listen, token_file, log_format, max_connections, client_timeout;
         apart: tls, tokens;
     });

@@ -84,3 +84,23 @@ fn a_save_whose_writer_died_in_the_middle_of_a_line_changes_nothing() {
     assert_eq!(daemon.pool("p")["workers"], 16);
     daemon.reconfigure(&(file(1) + "\n")).expect(200);
 }
+
+#[test]
+fn a_reload_gives_sizes_in_units_and_logs_nothing_of_a_callbacks_own_pool() {
+    let mut daemon = Daemon::new(
+        "[pools.p]\nworkers = 1\ncommand = ['cat']\n\
+         [pools.p.callbacks.shop]\nurl = 'http://127.0.0.1:1'\nsecret.file = 'secret'\n",
+    );
+    daemon.write("secret", "whsec_c2l4dGVlbiBieXRlcyBhbmQgdGhlbiBzb21lIG1vcmU=");
+    daemon.serve();
+    for (key, value, change) in [
+        ("service.backlog_size", "20GiB", "backlog_size 10GiB -> 20GiB"),
+        ("p.max_output", "1025", "max_output 1MiB -> 1025"),
+        ("p.max_memory", "500MB", "max_memory none -> 500MB"),
+    ] {
+        let said = daemon.cli(&["set", key, value]).ok();
+        assert!(said.contains(change), "{said}");
+    }
+    daemon.stop();
+    assert!(!daemon.log().contains("callbacks.shop: generation"), "{}", daemon.log());
+}

@@ -22,6 +22,7 @@ pub struct Outboxes(Mutex<BTreeMap<(String, String), Arc<Outbox>>>);
 
 pub struct Outbox {
     pub pool: Pool,
+    address: Mutex<Option<Arc<Address>>>,
     health: Mutex<OutboxHealth>,
 }
 
@@ -41,7 +42,7 @@ pub struct CallbackHealth {
     pub given_up: u64,
 }
 
-/// The resources of an outbox that the file names.
+/// What an outbox has once the file names it.
 struct Address {
     callback: Callback,
     retries: Option<u32>,
@@ -50,24 +51,25 @@ struct Address {
 impl Outboxes {
     /// Gives a callback its address, for the deliveries that wait and those to come.
     pub fn aim(&self, pool: &str, name: &str, callback: Callback, retries: Option<u32>) {
-        let (outbox, address) = (self.get_or(pool, name, || ()), Address { callback, retries });
-        let swap = outbox.pool.reconfigure_with(Config::new(WORKERS), Arc::new(address));
-        swap.expect("the settings are valid");
+        let outbox = self.get_or(pool, name, || WORKERS);
+        *outbox.address.lock() = Some(Arc::new(Address { callback, retries }));
+        outbox.pool.reconfigure(Config::new(WORKERS)).expect("the settings are valid");
     }
 
     pub fn get(&self, pool: &str, name: &str) -> Arc<Outbox> {
         self.get_or(pool, name, || {
-            tracing::warn!(pool, "{pool}: keeping outcomes until the file names callback {name}")
+            tracing::warn!(pool, "{pool}: keeping outcomes until the file names callback {name}");
+            0
         })
     }
 
-    /// An outbox, made with no workers if there is none.
-    fn get_or(&self, pool: &str, name: &str, if_new: impl FnOnce()) -> Arc<Outbox> {
+    /// An outbox, made with the workers that `if_new` gives if there is none.
+    fn get_or(&self, pool: &str, name: &str, if_new: impl FnOnce() -> usize) -> Arc<Outbox> {
         let make = || {
-            if_new();
-            let builder = Pool::builder(Config::new(0)).name(format!("{pool}.callbacks.{name}"));
+            let builder =
+                Pool::builder(Config::new(if_new())).name(format!("{pool}.callbacks.{name}"));
             let pool = builder.build().expect("the settings are valid, and this is the runtime");
-            Arc::new(Outbox { pool, health: Mutex::default() })
+            Arc::new(Outbox { pool, address: Mutex::default(), health: Mutex::default() })
         };
         self.0.lock().entry((pool.into(), name.into())).or_insert_with(make).clone()
     }
@@ -94,7 +96,7 @@ impl Outboxes {
         let Delivery { id, task, output, number, first_try } = delivery;
         let (pool, name) = (task.pool.clone(), task.options.callback.clone().unwrap_or_default());
         let (outbox, task_id) = (self.get(&pool, &name), task.id.clone());
-        let Some(address) = outbox.pool.resources::<Address>() else {
+        let Some(address) = outbox.address.lock().clone() else {
             return Delivered::Interrupted;
         };
         let body = serde_json::to_vec(&wire::Outcome::of(task.into(), Some(&output)));

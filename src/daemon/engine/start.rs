@@ -47,7 +47,7 @@ type Try = BoxFuture<'static, Result<(), String>>;
 
 impl HandlerStart {
     /// The name under which a pool is limited to the workers that are ready.
-    pub const OWNER: &str = "start";
+    pub const OWNER: &str = "handler";
 
     /// With `persist`, the first worker that is ready will do, and a start that fails is logged and
     /// tried again. `previous` is the handler that the pool uses now.

@@ -159,6 +159,8 @@ fn a_restart_into_broken_code_costs_one_worker_however_often_it_is_tried() {
         let stderr = daemon.cli(&["reload", "--restart", "w"]).stderr;
         assert!(stderr.contains("2 old and 0 new"), "{stderr}");
     }
+    let status = daemon.cli(&["status"]).ok();
+    assert!(status.contains("LIMITED to 2 of 3 workers by the handler: "), "{status}");
     assert!(exists(before[&1].0) && exists(before[&2].0));
     worker_pid(&daemon);
 }
