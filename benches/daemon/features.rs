@@ -19,7 +19,11 @@ const FILES: usize = 6000;
 /// `option` gives the query and the header lines of a task, from a number that no other task has.
 async fn with_option(option: fn(usize) -> (String, String), tasks: usize) -> f64 {
     let (_receiver, port) = Nginx::downstream().await;
-    let callback = format!("callbacks.c.url = \"http://127.0.0.1:{port}/\"");
+    let folder = scratch();
+    let secret = folder.path().join("secret");
+    std::fs::write(&secret, format!("whsec_{}", "A".repeat(44))).unwrap();
+    let callback =
+        format!("callbacks.c = {{ url = 'http://127.0.0.1:{port}/', secret.file = {secret:?} }}");
     let daemon = Daemon::start(WORKERS, format!("{}\n{callback}", process_handler())).await;
     let socket = daemon.socket();
     let client = async |first| {

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
+use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 use rustix::process::{Pid, Signal, kill_process};
@@ -31,13 +32,17 @@ tokio::task_local! {
 
 /// The command that starts a program which stores tasks.
 pub fn server(program: impl AsRef<OsStr>) -> Command {
-    if SLOW_DISK.try_get().is_err() {
-        return Command::new(program);
-    }
-    let mut strace = Command::new("strace");
-    strace.args(["-D", "-f", "--seccomp-bpf", "-o", "/dev/null", "-e", "trace=fsync,fdatasync"]);
-    strace.args(["-e", "inject=fsync,fdatasync:delay_exit=5000"]).arg(program);
-    strace
+    static SLOW_SYNC: LazyLock<PathBuf> = LazyLock::new(|| {
+        let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join("slow_sync.so");
+        let source = concat!(env!("CARGO_MANIFEST_DIR"), "/benches/daemon/slow_sync.rs");
+        let mut rustc = Command::new("rustc");
+        rustc.args(["--edition=2024", "--crate-type=cdylib", source, "-o"]).arg(&library);
+        assert!(rustc.status().unwrap().success());
+        library
+    });
+    let mut command = Command::new(program);
+    command.envs(SLOW_DISK.try_with(|()| ("LD_PRELOAD", &*SLOW_SYNC)));
+    command
 }
 
 /// A process that listens on a Unix socket. Dropping it stops it.
