@@ -124,6 +124,7 @@ impl Acceptor {
                 return writer.request(write);
             }
         };
+        local.live.lock().names.note_merge(seq);
         let (options, _charge, written) = (new.options, charge, Ok(None));
         writer.request(MergeWrite { local, seq, options, merge, key, reply, _charge, written });
     }

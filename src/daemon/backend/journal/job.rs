@@ -138,7 +138,7 @@ impl Job for LocalJob {
             (live.take_row(seq), live.names.has(seq))
         };
         let loaded = match cached {
-            _ if is_named => Box::pin(local.load_last_merge(seq)).await,
+            _ if is_named && local.end_merges(seq) => Box::pin(local.load_last_merge(seq)).await,
             Some(row) => Ok(Some(row)),
             // Boxed, to keep the usual attempt's future small.
             None => Box::pin(local.load(seq)).await,

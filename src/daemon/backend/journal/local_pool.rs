@@ -184,10 +184,15 @@ impl LocalPool {
         read.await
     }
 
-    /// Ends the merges into a task that has a worker, and reads its row as the last one left it.
-    pub async fn load_last_merge(&self, seq: Seq) -> Result<Option<Box<LiveRow>>> {
+    /// Ends the merges into a task that has a worker, and says whether there have been any.
+    pub fn end_merges(&self, seq: Seq) -> bool {
         self.live.lock().names.set_taken(seq, true);
         drop(self.deciding.lock());
+        self.live.lock().names.is_merged(seq)
+    }
+
+    /// Reads such a task's row as the last of them left it.
+    pub async fn load_last_merge(&self, seq: Seq) -> Result<Option<Box<LiveRow>>> {
         // It is queued as a write, since a read could overtake the merges.
         let read = move |store: &mut Store| store.live_row(seq, usize::MAX);
         self.context.writer.change(read, |row| row.map(Box::new)).await
@@ -221,7 +226,7 @@ impl LocalPool {
         if is_named {
             drop(self.deciding.lock());
             // The next task of its name starts only once this is on disk.
-            urgent |= matches!(ended, Ended::Known(_));
+            urgent |= matches!(ended, Ended::Known(_)) && self.live.lock().names.is_followed(seq);
         }
         let writer = self.context.writer.clone();
         let in_bulk = matches!(ended, Ended::Abandoned(Some(_), _));

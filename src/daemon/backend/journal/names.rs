@@ -28,6 +28,8 @@ struct InLine {
     seq: Seq,
     /// Whether an attempt has read its payload, or is about to.
     is_taken: bool,
+    /// Whether a merge into it has been decided, so that a row in memory may be stale.
+    is_merged: bool,
 }
 
 #[derive(Default)]
@@ -62,7 +64,11 @@ impl Names {
     pub fn join(&mut self, name: &str, seq: Seq) {
         if !self.has(seq) {
             let name = self.of_task.entry(seq).or_insert(name.into()).clone();
-            self.lines.entry(name).or_default().push(InLine { seq, is_taken: false });
+            self.lines.entry(name).or_default().push(InLine {
+                seq,
+                is_taken: false,
+                is_merged: false,
+            });
         }
     }
 
@@ -76,6 +82,21 @@ impl Names {
         if let Some((line, place)) = self.line_of(seq) {
             line[place].is_taken = is_taken;
         }
+    }
+
+    pub fn note_merge(&mut self, seq: Seq) {
+        if let Some((line, place)) = self.line_of(seq) {
+            line[place].is_merged = true;
+        }
+    }
+
+    pub fn is_merged(&mut self, seq: Seq) -> bool {
+        self.line_of(seq).is_some_and(|(line, place)| line[place].is_merged)
+    }
+
+    /// Whether another task of its name waits for its end.
+    pub fn is_followed(&mut self, seq: Seq) -> bool {
+        self.line_of(seq).is_some_and(|(line, place)| place + 1 < line.len())
     }
 
     /// Keeps a task until it is the first of its name, or gives it back if it is.
