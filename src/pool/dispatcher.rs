@@ -42,6 +42,8 @@ pub struct Dispatcher {
     pub name: String,
     pub keys: RandomState,
     pub idle: Notify,
+    /// What `idle` is for callers outside the pool, this is for its own tasks.
+    pub others_done: Notify,
     pub timer: Notify,
     pub swapped: Arc<Notify>,
     pub callbacks: Callbacks,
@@ -97,6 +99,7 @@ impl Dispatcher {
             name,
             keys,
             idle: Notify::new(),
+            others_done: Notify::new(),
             timer: Notify::new(),
             swapped: Arc::default(),
             callbacks: Callbacks::default(),
@@ -187,6 +190,7 @@ impl Dispatcher {
                 tracing::info!(%pool, generation = number, "{pool}: generation {number} drained{how}");
             }
             Effect::Idle => self.idle.notify_waiters(),
+            Effect::OthersDone => self.others_done.notify_waiters(),
             Effect::StartTimer => (self.spawners.timer)(self),
             Effect::WakeTimer => self.timer.notify_one(),
         }
@@ -221,8 +225,9 @@ impl Dispatcher {
     /// [`idle`](Self::idle) is notified when that may have changed.
     pub fn poll_idle(self: &Arc<Self>) -> bool {
         self.turn(|state, _| {
-            state.idle_awaited |= !state.sched.is_idle();
-            state.sched.is_idle() && self.undelivered.0.fetch_or(AWAITED, Ordering::AcqRel) < 2
+            let is_idle = state.is_idle();
+            state.idle_awaited |= !is_idle;
+            is_idle && self.undelivered.0.fetch_or(AWAITED, Ordering::AcqRel) < 2
         })
     }
 

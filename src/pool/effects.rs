@@ -29,6 +29,7 @@ pub enum Effect {
     End(Work, Error),
     Drained(Arc<Generation>, Duration),
     Idle,
+    OthersDone,
     StartTimer,
     WakeTimer,
 }

@@ -1,9 +1,10 @@
 //! Tasks that are joined together and cancelled together.
 
 use std::pin::Pin;
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use futures_util::stream::{FuturesUnordered, Stream, StreamExt};
+use tokio::task::coop;
 
 use super::error::Error;
 use super::handle::Pool;
@@ -103,6 +104,8 @@ impl<T> Stream for Group<T> {
     type Item = Result<T, Error>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+        // With no cooperative budget left, every finished handle would be polled in vain.
+        drop(ready!(coop::poll_proceed(cx)));
         if !self.foreign.is_empty() {
             let polled = self.foreign.poll_next_unpin(cx);
             if polled.is_ready() || self.tasks.is_empty() {

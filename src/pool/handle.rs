@@ -113,7 +113,7 @@ impl Pool {
 
     /// The pool's gauges, counters and times at one instant. It costs the same whatever the backlog.
     pub fn stats(&self) -> Stats {
-        self.dispatcher().turn(|state, _| state.sched.stats())
+        self.dispatcher().turn(|state, _| state.stats())
     }
 
     /// The name given to [`Builder::name`](crate::Builder::name).

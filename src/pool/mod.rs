@@ -34,6 +34,9 @@ mod retrying;
 mod run;
 mod runtime;
 mod shutdown;
+#[cfg(feature = "tower")]
+mod standby;
+mod standbys;
 mod state;
 mod stuck;
 mod submit;
@@ -60,4 +63,6 @@ pub use options::TaskBuilder;
 pub use permit::Permit;
 pub use reservation::Reservation;
 pub use shutdown::ShutdownReport;
+#[cfg(feature = "tower")]
+pub use standby::Standby;
 pub use task::Task;

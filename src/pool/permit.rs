@@ -68,8 +68,8 @@ impl Permit {
         self.ticket
     }
 
-    /// Makes the task count as cancelled, unless [`put_to_use`](Self::put_to_use) follows.
-    #[cfg(any(feature = "tower", feature = "daemon"))]
+    /// Makes the task count as cancelled, unless [`succeed`](Self::succeed) follows.
+    #[cfg(feature = "daemon")]
     pub(crate) fn set_aside(mut self) -> Self {
         self.submitter.end = End::Cancelled;
         self
@@ -79,14 +79,6 @@ impl Permit {
     #[cfg(feature = "daemon")]
     pub(crate) fn succeed(&mut self) {
         self.submitter.end = End::Succeeded;
-    }
-
-    /// Undoes [`set_aside`](Self::set_aside), and starts the clock of `timeout` anew.
-    #[cfg(feature = "tower")]
-    pub(crate) fn put_to_use(mut self) -> Self {
-        self.submitter.end = End::Succeeded;
-        self.watch.restart_timeout(self.submitter.pool().executor.now());
-        self
     }
 
     /// Polls a future as [`Pool::run`] would, and keeps the worker afterwards. `timeout` counts from
@@ -133,7 +125,14 @@ impl TaskBuilder<'_> {
     /// Waits for a worker as [`run`](Self::run) does, and hands it over. Dropping this while it
     /// waits withdraws the task.
     pub async fn acquire(self) -> Result<Permit, Error> {
-        let mut submitter = Submitter::new(self.dispatcher().clone(), None);
+        self.acquire_through(Submitter::new(self.dispatcher().clone(), None)).await
+    }
+
+    /// The same for a submitter that may have its place or worker already.
+    pub(super) async fn acquire_through(
+        self,
+        mut submitter: Submitter<Arc<Dispatcher>>,
+    ) -> Result<Permit, Error> {
         let grant = submitter.wait(&self.request, Want::Worker).await?;
         Ok(Permit::new(submitter, &grant, &self))
     }

@@ -14,7 +14,7 @@ use super::panic::{Failure, contain, end_of};
 use super::stuck::poll_own;
 use super::submitter::Submitter;
 use super::watch::Watch;
-use crate::sched::Patience;
+use crate::sched::{End, Patience};
 
 pin_project! {
     /// Written by hand, since an `async fn` would keep room for several copies of the future.
@@ -54,18 +54,31 @@ impl<'a, F: Future> Run<'a, F> {
     }
 }
 
-impl<F: Future> Future for Run<'_, F> {
-    type Output = Result<F::Output, Error>;
-
-    #[inline]
-    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+impl<F: Future> Run<'_, F> {
+    /// Polls the task, and counts it as failed if its value is an error.
+    #[inline(always)]
+    pub fn poll_judged(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        is_error: impl FnOnce(&F::Output) -> bool,
+    ) -> Poll<Result<F::Output, Error>> {
         let outcome =
             ready!(poll_own(self.options.dispatcher().id, cx, |cx| self.as_mut().poll_task(cx)));
         let mut this = self.project();
         contain(|| this.future.set(None));
-        this.submitter.end = end_of(&outcome);
+        let failed = outcome.as_ref().is_ok_and(is_error);
+        this.submitter.end = if failed { End::Failed } else { end_of(&outcome) };
         this.submitter.release();
         Poll::Ready(outcome.map_err(|failure| failure.into_error(this.options.resume_panic)))
+    }
+}
+
+impl<F: Future> Future for Run<'_, F> {
+    type Output = Result<F::Output, Error>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.poll_judged(cx, |_| false)
     }
 }
 

@@ -3,11 +3,15 @@
 use std::pin::pin;
 use std::time::Duration;
 
+use super::context;
 use super::handle::Pool;
-use crate::sched::Totals;
+use crate::sched::{Ticket, Totals};
 
 /// The longest hold that a shutdown with no grace period waits out.
 const LONGEST_HOLD: Duration = Duration::from_secs(30);
+/// How long interrupted tasks get to stop. A future needs only a turn on the runtime, but a closure
+/// or a permit may never stop.
+const TIME_TO_STOP: Duration = Duration::from_millis(100);
 
 /// What became of the tasks that were unfinished when a shutdown began.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -17,17 +21,37 @@ pub struct ShutdownReport {
     pub finished: u64,
     /// Tasks that ended as cancelled or expired instead.
     pub abandoned: u64,
-    /// Tasks that still ran when the grace period ended. Futures among them are dropped at their
-    /// next `.await`; closures and permits go on.
+    /// Tasks that still ran when the grace period ended.
     pub interrupted: u64,
+    /// Those of the interrupted that have not stopped, and so have no outcome in `totals`: closures,
+    /// permits, and futures that did not come to an `.await`.
+    pub still_running: u64,
     /// The pool's counters over its whole life.
     pub totals: Totals,
 }
 
 impl ShutdownReport {
+    fn between(before: Totals, totals: Totals) -> Self {
+        let finished = (totals.succeeded + totals.failed) - (before.succeeded + before.failed);
+        let abandoned = totals.ended() - before.ended() - finished;
+        Self { finished, abandoned, interrupted: 0, still_running: 0, totals }
+    }
+
     /// Whether every task ran to its end.
     pub fn is_clean(&self) -> bool {
         self.abandoned + self.interrupted == 0
+    }
+}
+
+/// Marks one of a pool's tasks as waiting for the others, until this is dropped.
+struct AwaitingOthers<'a>(&'a Pool, Ticket);
+
+impl Drop for AwaitingOthers<'_> {
+    fn drop(&mut self) {
+        self.0.dispatcher().turn(|state, _| {
+            let place = state.awaiting_others.iter().position(|task| *task == self.1);
+            place.map(|place| state.awaiting_others.swap_remove(place))
+        });
     }
 }
 
@@ -35,7 +59,10 @@ impl Pool {
     /// Refuses new tasks, and submitters that wait for room, with [`Error::Closed`](crate::Error::Closed).
     /// Accepted tasks still run.
     pub fn close(&self) {
-        self.dispatcher().turn(|state, _| state.sched.close());
+        self.dispatcher().turn(|state, effects| {
+            state.withdraw_standbys(effects);
+            state.sched.close();
+        });
     }
 
     /// Undoes [`close`](Self::close). A pool that was shut down stays closed.
@@ -50,7 +77,12 @@ impl Pool {
 
     /// Waits until every accepted task has ended and its handle or [`Job`](crate::Job) has the
     /// outcome. It closes nothing, and dropping it changes nothing.
+    ///
+    /// In one of the pool's own tasks it waits only for those that can end before that one.
     pub async fn idle(&self) {
+        if let Some(caller) = self.calling_task() {
+            return self.others_done(caller).await;
+        }
         loop {
             let emptied = pin!(self.dispatcher().idle.notified());
             if self.dispatcher().poll_idle() {
@@ -60,35 +92,84 @@ impl Pool {
         }
     }
 
+    fn calling_task(&self) -> Option<Ticket> {
+        context::current().map(|task| task.ticket).filter(|task| task.pool == self.dispatcher().id)
+    }
+
+    async fn others_done(&self, caller: Ticket) {
+        let pool = self.dispatcher();
+        pool.turn(|state, _| state.awaiting_others.push(caller));
+        let _awaiting = AwaitingOthers(self, caller);
+        loop {
+            let changed = pin!(pool.others_done.notified());
+            let done = pool.turn(|state, _| {
+                let done = state.others_are_done();
+                state.others_awaited |= !done;
+                state.idle_awaited |= !done;
+                done
+            });
+            if done {
+                return;
+            }
+            changed.await;
+        }
+    }
+
     /// Closes the pool for good, and waits for every accepted task and its callback.
     ///
     /// A pool that cannot run its backlog, because `workers` or a cap is 0 or a hold has more than
     /// 30 s left, cancels that and reports it.
     ///
     /// If this future is dropped after its first poll, the pool stays closed and drains by itself.
-    /// Awaited from one of the pool's own tasks, it would wait for itself: use [`close`](Self::close) there.
+    ///
+    /// In one of the pool's own tasks it waits for the others, cancels any that need the caller's
+    /// worker or key in order to start, and waits for no callback.
     pub async fn shutdown(&self) -> ShutdownReport {
         let before = self.begin_shutdown(LONGEST_HOLD);
         self.drained().await;
         self.end_shutdown(before)
     }
 
-    /// Like [`shutdown`](Self::shutdown), but after `grace` cancels whatever is left and returns.
-    /// [`idle`](Self::idle) waits for the interrupted tasks to have really stopped.
+    /// Like [`shutdown`](Self::shutdown), but after `grace` cancels whatever is left, and gives that
+    /// up to 100 ms to stop. [`idle`](Self::idle) waits for any that are
+    /// [still running](ShutdownReport::still_running) then.
     pub async fn shutdown_within(&self, grace: Duration) -> ShutdownReport {
         let before = self.begin_shutdown(Duration::MAX);
-        let _ = tokio::time::timeout(grace, self.drained()).await;
-        self.end_shutdown(before)
+        if tokio::time::timeout(grace, self.drained()).await.is_ok() {
+            return self.end_shutdown(before);
+        }
+        let caller = self.calling_task();
+        let (mut report, interrupted) = self.dispatcher().turn(|state, effects| {
+            state.cancel_all_waiting(effects);
+            let spared = caller.map(|caller| state.sched.with_parents(caller)).unwrap_or_default();
+            let mut running = state.sched.running_tickets();
+            running.retain(|task| !spared.contains(task));
+            running.iter().for_each(|task| _ = state.cancel(*task, effects));
+            (ShutdownReport::between(before, state.stats().totals), running)
+        });
+        let _ = tokio::time::timeout(TIME_TO_STOP, self.idle()).await;
+        self.dispatcher().turn(|state, _| {
+            let runs =
+                |task: &&Ticket| state.sched.entry(**task).is_some_and(|entry| entry.is_running());
+            report.interrupted = interrupted.len() as u64;
+            report.still_running = interrupted.iter().filter(runs).count() as u64;
+            report.totals = state.stats().totals;
+        });
+        report
     }
 
     async fn drained(&self) {
         self.idle().await;
-        self.dispatcher().callbacks.finished().await;
+        // The calling task may have a callback itself.
+        if self.calling_task().is_none() {
+            self.dispatcher().callbacks.finished().await;
+        }
     }
 
     fn begin_shutdown(&self, longest_hold: Duration) -> Totals {
-        self.dispatcher().turn(|state, _| {
-            let before = state.sched.totals();
+        self.dispatcher().turn(|state, effects| {
+            state.withdraw_standbys(effects);
+            let before = state.stats().totals;
             state.sched.shut_down(longest_hold);
             before
         })
@@ -97,14 +178,7 @@ impl Pool {
     fn end_shutdown(&self, before: Totals) -> ShutdownReport {
         self.dispatcher().turn(|state, effects| {
             state.cancel_all_waiting(effects);
-            let running = state.sched.running_tickets();
-            for ticket in &running {
-                state.cancel(*ticket, effects);
-            }
-            let totals = state.sched.totals();
-            let finished = (totals.succeeded + totals.failed) - (before.succeeded + before.failed);
-            let abandoned = totals.ended() - before.ended() - finished;
-            ShutdownReport { finished, abandoned, interrupted: running.len() as u64, totals }
+            ShutdownReport::between(before, state.stats().totals)
         })
     }
 }

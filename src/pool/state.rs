@@ -1,6 +1,6 @@
 //! All that lies under a pool's lock: the scheduler, and who has each task's code.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -46,6 +46,14 @@ pub struct DispatchState {
     pub draining: BTreeMap<u64, (Arc<Generation>, Time)>,
     /// For each task that another task of this pool waits for, the waker that it waits with.
     child_wakers: BTreeMap<Ticket, Waker>,
+    /// Running tasks that wait for the pool's other tasks to end, once for each such wait.
+    pub awaiting_others: Vec<Ticket>,
+    /// One of those must be told when it can go on.
+    pub others_awaited: bool,
+    /// Places and workers that are kept for a request that has yet to come. They are no tasks.
+    pub standbys: BTreeSet<Ticket>,
+    /// How many standbys the scheduler has counted as accepted and then as cancelled.
+    pub standbys_withdrawn: u64,
 }
 
 impl DispatchState {
@@ -61,6 +69,10 @@ impl DispatchState {
             current,
             draining: BTreeMap::new(),
             child_wakers: BTreeMap::new(),
+            awaiting_others: Vec::new(),
+            others_awaited: false,
+            standbys: BTreeSet::new(),
+            standbys_withdrawn: 0,
         }
     }
 
@@ -230,10 +242,39 @@ impl DispatchState {
         while let Some(number) = self.sched.next_drained() {
             self.retire(number, effects);
         }
-        if self.idle_awaited && self.sched.is_idle() {
+        if self.idle_awaited {
+            self.tell_if_idle(effects);
+        }
+    }
+
+    #[inline(never)]
+    fn tell_if_idle(&mut self, effects: &mut Effects) {
+        if self.others_awaited && self.others_are_done() {
+            self.others_awaited = false;
+            effects.push(Effect::OthersDone);
+        }
+        if self.is_idle() {
             self.idle_awaited = false;
             effects.push(Effect::Idle);
         }
+    }
+
+    /// No task is unfinished, whatever standbys there are.
+    pub fn is_idle(&self) -> bool {
+        let unfinished = self.sched.unfinished();
+        let accepted = |phase: &Phase| matches!(phase, Phase::Queued | Phase::Running);
+        unfinished <= self.standbys.len()
+            && unfinished == self.standby_phases().filter(accepted).count()
+    }
+
+    pub fn standby_phases(&self) -> impl Iterator<Item = Phase> {
+        self.standbys.iter().filter_map(|ticket| Some(self.sched.entry(*ticket)?.phase()))
+    }
+
+    /// Whether the tasks that wait for the others have nothing left that could end before them.
+    pub fn others_are_done(&mut self) -> bool {
+        let passive = Vec::from_iter(self.awaiting_others.iter().chain(&self.standbys).copied());
+        self.sched.is_held_up_by(&passive)
     }
 
     #[inline(always)]

@@ -67,11 +67,6 @@ impl Watch {
         }
     }
 
-    #[cfg(feature = "tower")]
-    pub fn restart_timeout(&mut self, now: Time) {
-        (self.began, self.sleep) = (now, None);
-    }
-
     /// Polls a future that a cancel or a timeout simply ends.
     #[inline]
     pub fn poll<T>(

@@ -4,6 +4,7 @@
 //! pattern of waits that looks like a deadlock only makes the scheduler ask about each parent in it,
 //! and a child ends with [`End::Deadlock`] once all are found to be stuck.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::entry::{End, Phase, Ticket};
@@ -72,6 +73,45 @@ impl<T> Sched<T> {
         self.waits.findings.remove(&parent.id);
         self.end_key_deadlocks();
         self.settle();
+    }
+
+    /// This task, the one that waits for it, and so on.
+    pub fn with_parents(&self, task: Ticket) -> Vec<Ticket> {
+        let mut chain = vec![task];
+        let mut id = task.id;
+        while let Some((parent, _)) = self.waits.parents.get(&id)
+            && !chain.contains(&self.ticket(*parent))
+        {
+            id = *parent;
+            chain.push(self.ticket(id));
+        }
+        chain
+    }
+
+    /// Whether no task can get further until one of these does: every other running task waits for
+    /// a child, and no waiting task can start.
+    pub fn is_held_up_by(&mut self, tasks: &[Ticket]) -> bool {
+        let running = self.running + self.caller_running;
+        if running > tasks.len() + self.waits.children.len() {
+            return false;
+        }
+        let tasks =
+            tasks.iter().filter(|task| self.entry(**task).is_some_and(|entry| entry.is_running()));
+        let held_up = tasks.map(|task| task.id).chain(self.waits.children.keys().copied());
+        if BTreeSet::from_iter(held_up).len() < running {
+            return false;
+        }
+        self.backlog.vet_turns(self.now);
+        let backlog = &self.backlog;
+        let more_to_start = backlog.classes.iter().any(|class| backlog.candidate(class).is_some())
+            || (backlog.queued > 0 && backlog.has_sleeping_keys())
+            || !self.scheduled.is_empty();
+        !(more_to_start && self.running < self.limit)
+    }
+
+    /// How many accepted tasks have not ended.
+    pub fn unfinished(&self) -> usize {
+        self.running + self.caller_running + self.waiting()
     }
 
     fn is_waiting(&self, id: Id) -> bool {

@@ -30,6 +30,7 @@ impl<T> Sched<T> {
             scheduled: self.scheduled.len(),
             blocked: self.backlog.blocked,
             caller_running: self.caller_running,
+            reserved: 0,
             held_for: hold.map(|(until, _)| until.since(self.now)),
             held_by: hold.map(|(_, owner)| owner),
             draining: self.cohorts.draining.iter().map(|old| self.describe(old)).collect(),

@@ -32,6 +32,8 @@ pub struct Stats {
     pub blocked: usize,
     /// Tasks that run outside the limit, under `caller-runs`.
     pub caller_running: usize,
+    /// Workers that tower services under `backpressure` keep for a request that has yet to come.
+    pub reserved: usize,
     /// What is left of a [hold](crate::Pool::hold).
     pub held_for: Option<Duration>,
     /// The [owner](crate::Pool::limiter) of that hold.
@@ -141,7 +143,8 @@ pub struct Totals {
     pub rejected: Rejected,
     /// Tasks that returned a value.
     pub succeeded: u64,
-    /// Tasks that panicked, timed out or used up their retries.
+    /// Tasks that panicked, timed out or used up their retries, and errors that the pool can see:
+    /// those of a `try_map` or of a service behind the layer.
     pub failed: u64,
     /// Tasks that were cancelled.
     pub cancelled: u64,

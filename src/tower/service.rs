@@ -1,33 +1,31 @@
 //! A service behind the layer.
 
 use std::future::poll_fn;
-use std::task::{Context, Poll, ready};
+use std::task::{Context, Poll};
 
-use futures_util::future::{BoxFuture, FutureExt};
-use parking_lot::Mutex;
+use futures_util::future::BoxFuture;
 use tower_layer::Layer;
 use tower_service::Service;
 
 use super::body::{AnyResponse, HoldPermit};
 use super::layer::PoolLayer;
 use super::parts::{Classify, IntoError, OnError, Unclassified};
-use crate::pool::OwnedOptions;
-use crate::{Error, Permit};
+use crate::pool::{OwnedOptions, Standby};
 
 /// A service behind a [`PoolLayer`].
 pub struct PoolService<S, H = IntoError, C = Unclassified, B = AnyResponse> {
     inner: S,
     layer: PoolLayer<H, C, B>,
-    /// Under backpressure, the wait for the next call's worker. The lock only makes it `Sync`.
-    waiting: Mutex<Option<BoxFuture<'static, Result<Permit, Error>>>>,
-    granted: Option<Result<Permit, Error>>,
+    /// Under backpressure, the next call's worker.
+    standby: Option<Standby>,
 }
 
 impl<S, H: Clone, C: Clone, B: Clone> Layer<S> for PoolLayer<H, C, B> {
     type Service = PoolService<S, H, C, B>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        PoolService { inner, layer: self.clone(), waiting: Mutex::new(None), granted: None }
+        let standby = self.backpressure.then(|| Standby::new(self.pool.clone()));
+        PoolService { inner, layer: self.clone(), standby }
     }
 }
 
@@ -51,24 +49,15 @@ where
     type Future = BoxFuture<'static, Result<B::Response, S::Error>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        if self.layer.backpressure && self.granted.is_none() {
-            let waiting = self.waiting.get_mut();
-            let acquire = waiting.get_or_insert_with(|| {
-                let pool = self.layer.pool.clone();
-                async move { pool.task().wait_for_room().acquire().await }.boxed()
-            });
-            // A refusal goes to the call, since an error here would mean that the service is dead.
-            self.granted = Some(ready!(acquire.poll_unpin(cx)).map(Permit::set_aside));
-            *waiting = None;
-        }
-        Poll::Ready(Ok(()))
+        // A refusal goes to the call, since an error here would mean that the service is dead.
+        self.standby.as_mut().map_or(Poll::Ready(()), |standby| standby.poll_ready(cx)).map(Ok)
     }
 
     fn call(&mut self, request: Request) -> Self::Future {
         let options = self.layer.classify.classify(&request, self.layer.pool.task());
         let options = OwnedOptions::new(options);
         let (mut inner, on_error) = (self.inner.clone(), self.layer.on_error.clone());
-        let granted = self.granted.take();
+        let claimed = self.standby.as_mut().map(Standby::claim);
         // The inner service is readied only once the call has a worker, so that a call which
         // waits holds none of its capacity.
         let call = async move {
@@ -76,9 +65,8 @@ where
             inner.call(request).await
         };
         Box::pin(async move {
-            let permit = match granted {
-                // A service may have been ready long before it is called.
-                Some(granted) => granted.map(Permit::put_to_use),
+            let permit = match claimed {
+                Some(claimed) => claimed.await,
                 None => options.builder().acquire().await,
             };
             let error = match permit {

@@ -1,18 +1,28 @@
 //! Keeps a map's other tasks from beginning after one has failed, however late its reader looks.
 
 use std::pin::Pin;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use pin_project_lite::pin_project;
 
+use super::fallible::IsError;
 use crate::pool::context;
 use crate::pool::dispatcher::Dispatcher;
 
 pub struct FirstError {
     /// The number of the item that failed first.
     pub item: OnceLock<usize>,
-    pub pool: Arc<Dispatcher>,
+    /// The lowest number of a failed item, or else the highest that there is.
+    lowest: AtomicUsize,
+    pool: Arc<Dispatcher>,
+}
+
+impl FirstError {
+    pub fn new(pool: Arc<Dispatcher>) -> Arc<Self> {
+        Arc::new(Self { item: OnceLock::new(), lowest: usize::MAX.into(), pool })
+    }
 }
 
 /// Records its item as failed when it is dropped, which a panic, a timeout and an eviction all do.
@@ -25,6 +35,7 @@ impl Drop for Unproven {
     fn drop(&mut self) {
         if let Some(first) = &self.first {
             let _ = first.item.set(self.item);
+            first.lowest.fetch_min(self.item, SeqCst);
         }
     }
 }
@@ -35,7 +46,9 @@ pin_project! {
         #[pin]
         pub future: F,
         pub unproven: Unproven,
-        pub is_error: fn(&F::Output) -> bool,
+        pub is_error: Option<IsError<F::Output>>,
+        // Only the failure of an earlier item stops this one.
+        pub in_order: bool,
     }
 }
 
@@ -44,13 +57,15 @@ impl<F: Future> Future for Checked<F> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
-        if let Some(first) = this.unproven.first.as_ref().filter(|first| first.item.get().is_some())
+        let stopped_by = if *this.in_order { this.unproven.item } else { usize::MAX };
+        if let Some(first) = &this.unproven.first
+            && first.lowest.load(SeqCst) < stopped_by
         {
             first.pool.cancel(context::current().expect("the pool polls it").ticket);
             return Poll::Pending;
         }
         let value = ready!(this.future.poll(cx));
-        if !(this.is_error)(&value) {
+        if !this.is_error.is_some_and(|is_error| is_error(&value)) {
             this.unproven.first = None;
         }
         Poll::Ready(value)

@@ -3,16 +3,16 @@
 use futures_util::Stream;
 
 use super::first_error::Checked;
+use super::launch::InPlace;
 use super::source::FromStream;
 use super::stream::Map;
 use crate::pool::error::Error;
 use crate::pool::handle::Pool;
 use crate::pool::options::{OwnedOptions, TaskBuilder};
-use crate::pool::run::Run;
 
 /// A [`Map`] that polls its futures in place.
 type MapInPlace<'a, I, F, Fut, T = <Fut as Future>::Output> =
-    Map<I, F, T, Result<T, Error>, Run<'a, Checked<Fut>>>;
+    Map<I, F, T, Result<T, Error>, InPlace<'a, Checked<Fut>>>;
 
 impl Pool {
     /// Runs `make(item)` for each item, and yields the results in the order of the items.
@@ -64,8 +64,10 @@ impl Pool {
     /// Like [`map`](Self::map), but polls the futures in place, as [`run`](Self::run) does, so they
     /// may borrow and need not be `Send`.
     ///
-    /// They share the reader's thread, and advance only while the stream is polled. They keep their
-    /// workers meanwhile, so the reader should not wait for the same pool between results.
+    /// They share the reader's thread, and advance only while the stream is polled. So they run in
+    /// rounds of twice `workers` items, whose results come when the whole round has ended: none
+    /// holds a worker or uses up its `timeout` while the reader is busy with a result.
+    /// [`Map::into_vec`] needs no rounds.
     pub fn map_borrowed<I, F, Fut>(&self, items: I, make: F) -> MapInPlace<'_, I::IntoIter, F, Fut>
     where
         I: IntoIterator,

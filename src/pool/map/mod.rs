@@ -1,5 +1,6 @@
 //! Bounded fan-out over an iterator or a stream.
 
+mod fallible;
 mod first_error;
 mod launch;
 mod methods;

@@ -9,6 +9,7 @@ pub trait Source {
     type Item;
 
     fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Option<Self::Item>>;
+    fn may_be_endless(&self) -> bool;
 }
 
 impl<I: Iterator> Source for I {
@@ -16,6 +17,10 @@ impl<I: Iterator> Source for I {
 
     fn poll_item(&mut self, _: &mut Context<'_>) -> Poll<Option<I::Item>> {
         Poll::Ready(self.next())
+    }
+
+    fn may_be_endless(&self) -> bool {
+        self.size_hint().1.is_none()
     }
 }
 
@@ -27,5 +32,9 @@ impl<S: Stream> Source for FromStream<S> {
 
     fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Option<S::Item>> {
         self.0.as_mut().poll_next(cx)
+    }
+
+    fn may_be_endless(&self) -> bool {
+        self.0.size_hint().1.is_none()
     }
 }

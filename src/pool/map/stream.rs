@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 use std::pin::Pin;
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use futures_util::future::FutureExt;
@@ -11,6 +11,7 @@ use pin_project_lite::pin_project;
 use tokio::sync::futures::OwnedNotified;
 use tokio::task::coop;
 
+use super::fallible::IsError;
 use super::first_error::{Checked, FirstError, Unproven};
 use super::launch::{Admission, Launch, Launched};
 use super::source::Source;
@@ -23,7 +24,8 @@ use crate::pool::task::Task;
 ///
 /// It takes items only while it is polled, and stays at most twice the pool's `workers` ahead of
 /// its reader. When the pool is full it waits for room, whatever `when_full` says. A refusal, by a
-/// closed pool say, is that item's result. Dropping it cancels its unfinished tasks.
+/// closed pool say, is that item's result. A closed pool or an unknown class also ends an input
+/// whose `size_hint` has no upper bound. Dropping the stream cancels its unfinished tasks.
 #[must_use = "nothing runs until the stream is polled"]
 pub struct Map<I, F, T, R = Result<T, Error>, U: Launched = Task<T>> {
     unfinished: FuturesUnordered<Numbered<U>>,
@@ -33,24 +35,31 @@ pub struct Map<I, F, T, R = Result<T, Error>, U: Launched = Task<T>> {
     make: F,
     on_value: fn(T) -> R,
     on_error: fn(Error) -> R,
-    is_error: fn(&T) -> bool,
+    is_error: Option<IsError<T>>,
     ordered: bool,
+    /// Its reader does nothing between results, and wants no value if there is an error.
+    collected: bool,
     /// Set if the stream stops on an error.
     first_error: Option<Arc<FirstError>>,
+    /// An error waits for the results of the items before it.
+    cut_short: bool,
     /// The latest item waits for room.
     admission: Option<Admission>,
     /// The stream is as far ahead as it may be, unless a swap grows the pool.
     swap: Option<Pin<Box<OwnedNotified>>>,
     /// A place for each item that was taken and whose result was not given yet.
     results: VecDeque<Option<R>>,
+    /// How many of those places are filled.
+    filled: usize,
     given: usize,
 }
 
 pin_project! {
     struct Numbered<U> {
         number: usize,
+        // An earlier item's error cancels it by dropping it.
         #[pin]
-        task: U,
+        task: Option<U>,
     }
 }
 
@@ -59,7 +68,13 @@ impl<U: Future> Future for Numbered<U> {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        this.task.poll(cx).map(|result| (*this.number, result))
+        let Some(task) = this.task.as_pin_mut() else { return Poll::Pending };
+        if !coop::has_budget_remaining() {
+            // tokio would put the wake off, and the set would go on to poll all the others in vain.
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
+        task.poll(cx).map(|result| (*this.number, result))
     }
 }
 
@@ -72,12 +87,15 @@ impl<I, F, T, U: Launched> Map<I, F, T, Result<T, Error>, U> {
             make,
             on_value: Ok,
             on_error: Err,
-            is_error: |_| false,
+            is_error: None,
             ordered: true,
+            collected: false,
             first_error: None,
+            cut_short: false,
             admission: None,
             swap: None,
             results: VecDeque::new(),
+            filled: 0,
             given: 0,
         }
     }
@@ -86,7 +104,7 @@ impl<I, F, T, U: Launched> Map<I, F, T, Result<T, Error>, U> {
 impl<I, F, V, E, U: Launched> Map<I, F, Result<V, E>, Result<Result<V, E>, Error>, U> {
     /// For futures that return a `Result` with an error type of your own: yields that `Result`
     /// itself, and what `on_error` makes of an error of the pool's. Both kinds of error count for
-    /// [`stop_on_error`](Self::stop_on_error).
+    /// [`stop_on_error`](Self::stop_on_error), and the future's own counts as a failed task.
     pub fn or_else(
         self,
         on_error: fn(Error) -> Result<V, E>,
@@ -99,12 +117,15 @@ impl<I, F, V, E, U: Launched> Map<I, F, Result<V, E>, Result<Result<V, E>, Error
             make: self.make,
             on_value: |result| result,
             on_error,
-            is_error: Result::is_err,
+            is_error: Some(Result::is_err),
+            collected: self.collected,
             ordered: self.ordered,
             first_error: self.first_error,
+            cut_short: self.cut_short,
             admission: self.admission,
             swap: self.swap,
             results: self.results.into_iter().map(|result| result.map(flatten)).collect(),
+            filled: self.filled,
             given: self.given,
         }
     }
@@ -113,16 +134,18 @@ impl<I, F, V, E, U: Launched> Map<I, F, Result<V, E>, Result<Result<V, E>, Error
 impl<I, F, T, V, E, U: Launched> Map<I, F, T, Result<V, E>, U> {
     /// Yields each result as soon as it is there, so that a slow task holds back no other.
     pub fn unordered(mut self) -> Self {
-        self.ordered = false;
+        self.ordered = self.cut_short;
         self
     }
 
-    /// Ends the stream with the first error, as soon as it happens. No other task begins after
-    /// that, and those that have begun are cancelled.
+    /// Ends the stream with the first error in the order of the items. Earlier items still give
+    /// their results, while later ones are cancelled or never begin.
+    ///
+    /// With [`unordered`](Self::unordered) or [`into_vec`](Self::into_vec) it is the first error to
+    /// happen, which stops all the other items at once.
     pub fn stop_on_error(mut self) -> Self {
         let pool = self.pool().clone();
-        self.first_error
-            .get_or_insert_with(|| Arc::new(FirstError { item: OnceLock::new(), pool }));
+        self.first_error.get_or_insert_with(|| FirstError::new(pool));
         self
     }
 
@@ -135,10 +158,11 @@ impl<I, F, T, V, E, U: Launched> Map<I, F, T, Result<V, E>, U> {
     }
 
     /// All the values, or the first error that the stream yields.
-    pub async fn into_vec(self) -> Result<Vec<V>, E>
+    pub async fn into_vec(mut self) -> Result<Vec<V>, E>
     where
         Self: Stream<Item = Result<V, E>>,
     {
+        self.collected = true;
         futures_util::TryStreamExt::try_collect(self).await
     }
 }
@@ -195,9 +219,14 @@ impl<I, F, T, R, U: Launched> Map<I, F, T, R, U> {
             let (future, number) = ((self.make)(item), self.given + self.results.len());
             let unproven = Unproven { first: self.first_error.clone(), item: number };
             self.results.push_back(None);
-            match U::launch(&self.options, Checked { future, unproven, is_error: self.is_error }) {
+            let (is_error, in_order) = (self.is_error, self.stops_in_order());
+            match U::launch(
+                &self.options,
+                Checked { future, unproven, is_error, in_order },
+                is_error,
+            ) {
                 Ok((task, admission)) => {
-                    self.unfinished.push(Numbered { number, task });
+                    self.unfinished.push(Numbered { number, task: Some(task) });
                     self.admission = admission;
                 }
                 Err(error) => return Some((number, Err(error))),
@@ -206,9 +235,42 @@ impl<I, F, T, R, U: Launched> Map<I, F, T, R, U> {
         None
     }
 
+    fn stops_in_order(&self) -> bool {
+        self.cut_short || (self.ordered && !self.collected)
+    }
+
+    /// Whether results are kept until no item is under way, since none could advance meanwhile.
+    fn runs_in_rounds(&self) -> bool {
+        U::IN_PLACE && !self.collected
+    }
+
+    /// Cancels the items from this number on, and forgets their results.
+    fn end_before(&mut self, number: usize) {
+        self.items = None;
+        let forgotten = self.results.drain(number - self.given..);
+        self.filled -= forgotten.flatten().count();
+        for item in
+            Pin::new(&mut self.unfinished).iter_pin_mut().filter(|item| item.number >= number)
+        {
+            item.project().task.set(None);
+        }
+    }
+
+    /// Keeps a result in its item's place, or if order does not matter in the next free one.
+    fn keep(&mut self, number: usize, result: R) {
+        let from = if self.runs_in_rounds() { self.filled } else { 0 };
+        let mut places = (from..self.results.len()).chain(0..from);
+        let place = match self.ordered {
+            true => number - self.given,
+            false => places.find(|place| self.results[*place].is_none()).expect("its own place"),
+        };
+        self.results[place] = Some(result);
+        self.filled += 1;
+    }
+
     fn give_front(&mut self) -> Option<R> {
         self.given += 1;
-        self.results.pop_front().flatten()
+        self.results.pop_front().flatten().inspect(|_| self.filled -= 1)
     }
 }
 
@@ -224,37 +286,44 @@ where
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<R>> {
         let this = &mut *self;
         loop {
-            if matches!(this.results.front(), Some(Some(_))) {
+            if matches!(this.results.front(), Some(Some(_)))
+                && (!this.runs_in_rounds() || this.filled == this.results.len())
+            {
                 return Poll::Ready(this.give_front());
             }
             let (number, result) = match this.feed(cx) {
                 Some(refused) => refused,
+                None if this.results.is_empty() && this.items.is_none() => {
+                    return Poll::Ready(None);
+                }
                 None => {
+                    drop(std::task::ready!(coop::poll_proceed(cx)));
                     match poll_own(this.pool().id, cx, |cx| this.unfinished.poll_next_unpin(cx)) {
                         Poll::Ready(Some(ended)) => ended,
-                        _ if this.results.is_empty() && this.items.is_none() => {
-                            return Poll::Ready(None);
-                        }
                         _ => return Poll::Pending,
                     }
                 }
             };
-            let stops = this.first_error.is_some() && result.as_ref().map_or(true, this.is_error);
+            if matches!(result, Err(Error::Closed | Error::UnknownClass(_))) {
+                this.items.take_if(|items| items.may_be_endless());
+            }
+            let is_error = |value| this.is_error.is_some_and(|is_error| is_error(value));
+            let stops = this.first_error.is_some() && result.as_ref().map_or(true, is_error);
             let result = result.map_or_else(this.on_error, this.on_value);
-            if stops && this.first_failed().is_some_and(|first| first != number) {
-                // This one only followed from the first error, which is on its way.
-                continue;
-            } else if stops {
+            if stops && this.stops_in_order() {
+                this.cut_short = true;
+                this.keep(number, result);
+                this.end_before(number + 1);
+            } else if !stops {
+                this.keep(number, result);
+            } else if this.first_failed().is_none_or(|first| first == number) {
+                // Any other error only followed from the first, which is on its way.
                 this.items = None;
                 this.unfinished.clear();
                 this.results.clear();
-            } else if this.ordered {
-                this.results[number - this.given] = Some(result);
-                continue;
-            } else {
-                this.give_front();
+                this.filled = 0;
+                return Poll::Ready(Some(result));
             }
-            return Poll::Ready(Some(result));
         }
     }
 }

@@ -36,3 +36,23 @@ async fn a_handle_can_cancel_on_drop() {
     within_bound(pool.idle()).await;
     assert_eq!(pool.stats().totals.cancelled, 1);
 }
+
+/// A handle that is polled with no cooperative budget left loses its place, so the order shows that
+/// none was polled in vain.
+#[tokio::test(start_paused = true)]
+async fn a_large_group_or_map_is_drained_in_one_pass() {
+    let pool = pool(Config::new(1000));
+    let mut group = pool.group();
+    for number in 0..1000 {
+        group.submit(async move { number }).await.unwrap();
+    }
+    pool.idle().await;
+    for number in 0..1000 {
+        assert_eq!(group.join_next().await, Some(Ok(number)));
+    }
+    let gate = Gate::new();
+    let mut map = pool.map(0..1000, |number| gate.task(number)).unordered();
+    assert!(tokio::time::timeout(SECOND, map.next()).await.is_err());
+    gate.pass(1000).await;
+    assert_eq!(map.into_vec().await, Ok(Vec::from_iter(0..1000)));
+}

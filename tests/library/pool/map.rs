@@ -34,15 +34,19 @@ async fn map_waits_for_room_even_under_reject() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn the_first_error_stops_the_stream_at_once() {
+async fn the_first_error_stops_an_unordered_stream_or_a_vec_at_once() {
     let pool = pool(Config::new(2));
     let fail_the_quick = |seconds| async move {
         if after(seconds).await == 1 { Err(Error::Failed) } else { Ok(()) }
     };
     let results: Vec<_> =
-        pool.try_map([900, 1, 900, 900, 900, 900], fail_the_quick).collect().await;
+        pool.try_map([900, 1, 900, 900, 900, 900], fail_the_quick).unordered().collect().await;
     within_bound(pool.idle()).await;
     assert_eq!((results, pool.stats().totals.accepted), (vec![Err(Error::Failed)], 4));
+    assert_eq!(
+        within_bound(pool.try_map([900, 1], fail_the_quick).into_vec()).await,
+        Err(Error::Failed)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -150,4 +154,111 @@ async fn a_map_in_place_borrows_and_keeps_to_the_limit() {
     };
     assert_eq!(pool.map_borrowed(&words, &length).into_vec().await, Ok(vec![3, 1, 2, 4]));
     assert_eq!(gate.peak(), 2);
+}
+
+async fn fail_if_odd(seconds: u32) -> Result<u32, Error> {
+    if after(seconds).await % 2 == 1 {
+        Err(Error::Panicked(seconds.to_string()))
+    } else {
+        Ok(seconds)
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_ordered_map_gives_every_result_before_its_first_error() {
+    let pool = pool(Config::new(4));
+    for (items, values, failed) in
+        [([50, 2, 4, 3, 900], &[50, 2, 4][..], 3), ([8, 5, 900, 1, 2], &[8], 5)]
+    {
+        let mut expected = Vec::from_iter(values.iter().copied().map(Ok));
+        expected.push(Err(Error::Panicked(failed.to_string())));
+        assert_eq!(
+            within_bound(pool.try_map(items, fail_if_odd).collect::<Vec<_>>()).await,
+            expected
+        );
+        let in_place = pool.map_borrowed(items, fail_if_odd).or_else(Err).stop_on_error();
+        assert_eq!(within_bound(in_place.collect::<Vec<_>>()).await, expected);
+        within_bound(pool.idle()).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_later_item_runs_while_an_ordered_map_waits_for_an_earlier_one() {
+    let (pool, gate) = (pool(Config::new(3)), Gate::new());
+    let item = |seconds| {
+        let gate = gate.clone();
+        async move {
+            let _inside = gate.enter(seconds as usize);
+            fail_if_odd(seconds).await
+        }
+    };
+    let mut results = pool.try_map([50, 1, 900, 2, 4], item);
+    assert!(tokio::time::timeout(9 * SECOND, results.next()).await.is_err());
+    assert_eq!((gate.started(), gate.running()), (vec![50, 1, 900], 1));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_items_own_error_counts_as_a_failure() {
+    let pool = pool(Config::new(1).retries(3));
+    pool.try_map([2, 1], fail_if_odd).count().await;
+    pool.map([1, 2], fail_if_odd).or_else(Err).count().await;
+    pool.map_borrowed([1, 2], fail_if_odd).or_else(Err).count().await;
+    let totals = pool.stats().totals;
+    assert_eq!((totals.succeeded, totals.failed, totals.retried), (3, 3, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_endless_map_ends_when_no_item_can_be_accepted() {
+    let pool = pool(Config::new(2));
+    let unknown: Vec<_> = pool.task().class("no").map(1.., after).take(99).collect().await;
+    assert_eq!(unknown, [Err(Error::UnknownClass("no".into()))]);
+    let mut results = pool.map(1.., after);
+    assert_eq!(results.next().await, Some(Ok(1)));
+    pool.close();
+    assert_eq!(
+        results.take(99).collect::<Vec<_>>().await,
+        [Ok(2), Ok(3), Ok(4), Err(Error::Closed)]
+    );
+    let in_place: Vec<_> = pool.map_borrowed(1.., after).take(99).collect().await;
+    assert!(in_place.len() <= 4 && in_place.contains(&Err(Error::Closed)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_reader_of_a_map_in_place_may_use_the_pool() {
+    for (workers, ordered) in [(1, true), (2, true), (2, false)] {
+        let pool = pool(Config::new(workers));
+        let results = pool.map_borrowed(1..=9, after);
+        let mut results = if ordered { results } else { results.unordered() };
+        for number in 1..=9 {
+            assert_eq!(results.next().await, Some(Ok(number)));
+            assert_eq!(within_bound(pool.run(async {})).await, Ok(()));
+        }
+        assert_eq!(results.next().await, None);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_reader_times_out_no_task_of_a_map_in_place() {
+    let pool = pool(Config::new(2).timeout(20 * SECOND));
+    let mut results = pool.map_borrowed(1..=6, async |seconds| after(after(seconds).await).await);
+    for number in 1..=6 {
+        assert_eq!(results.next().await, Some(Ok(number)));
+        after(30).await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_wide_map_in_place_polls_each_future_only_a_few_times() {
+    let (pool, polls) = (pool(Config::new(4000)), std::cell::Cell::new(0));
+    let end = tokio::time::Instant::now() + SECOND;
+    let item = async |_| {
+        let mut sleep = std::pin::pin!(tokio::time::sleep_until(end));
+        std::future::poll_fn(|cx| {
+            polls.set(polls.get() + 1);
+            sleep.as_mut().poll(cx)
+        })
+        .await
+    };
+    pool.map_borrowed(0..4000, &item).into_vec().await.unwrap();
+    assert!(polls.get() <= 3 * 4000, "{} polls", polls.get());
 }

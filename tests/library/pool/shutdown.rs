@@ -158,3 +158,70 @@ async fn a_dropped_pool_leaves_nothing_on_the_runtime() {
     settle().await;
     assert_eq!(tokio::runtime::Handle::current().metrics().num_alive_tasks(), 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_shuts_its_pool_down_waits_for_the_others() {
+    for grace in [None, Some(60 * SECOND)] {
+        let pool = pool(Config::new(2));
+        let inner = pool.clone();
+        let stop = pool.submit(async move {
+            match grace {
+                Some(grace) => inner.shutdown_within(grace).await,
+                None => inner.shutdown().await,
+            }
+        });
+        let stop = stop.await.unwrap();
+        for _ in 0..3 {
+            pool.submit(tokio::time::sleep(SECOND)).await.unwrap();
+        }
+        let report = within_bound(stop).await.unwrap();
+        assert_eq!((report.finished, report.is_clean()), (3, true));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_shuts_its_pool_down_reports_the_backlog_that_it_blocks() {
+    for config in [Config::new(1), Config::new(9).per_key(1)] {
+        let pool = pool(config);
+        let keyed = pool.task().key("a");
+        let stop = keyed.run(async {
+            let behind = keyed.submit(async {}).await.unwrap();
+            (pool.shutdown().await.abandoned, behind.await)
+        });
+        assert_eq!(within_bound(stop).await, Ok((1, Err(Error::Cancelled))));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_grace_period_spares_the_task_that_set_it_and_those_around_it() {
+    let (pool, gate) = (pool(Config::new(3)), Gate::new());
+    gate.submit(pool.task(), [0]).await;
+    let stop = pool.run(pool.run(async {
+        let report = pool.shutdown_within(SECOND).await;
+        settle().await;
+        report.interrupted
+    }));
+    assert_eq!((stop.await, gate.running()), (Ok(Ok(1)), 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn tasks_that_wait_for_their_pool_to_be_idle_do_not_wait_for_each_other() {
+    let (pool, began) = (pool(Config::new(4)), tokio::time::Instant::now());
+    pool.submit(tokio::time::sleep(5 * SECOND)).await.unwrap();
+    let inside = async || {
+        pool.idle().await;
+        began.elapsed()
+    };
+    let all = async { tokio::join!(pool.run(inside()), pool.run(pool.run(inside())), pool.idle()) };
+    assert_eq!(within_bound(all).await, (Ok(5 * SECOND), Ok(Ok(5 * SECOND)), ()));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_futures_that_a_grace_period_interrupts_are_gone_when_it_returns() {
+    let (pool, gate) = (pool(Config::new(4)), Gate::new());
+    gate.submit(pool.task(), 0..3).await;
+    let _permit = pool.acquire().await.unwrap();
+    let report = within_bound(pool.shutdown_within(SECOND)).await;
+    assert_eq!((report.interrupted, gate.running(), report.totals.cancelled), (4, 0, 3));
+    assert_eq!((report.still_running, report.totals.accepted), (1, report.totals.ended() + 1));
+}

@@ -92,5 +92,48 @@ async fn a_call_that_was_never_made_is_no_success() {
     drop(service.ready().await.unwrap().call(()));
     service.ready().await.unwrap();
     drop(service);
-    assert_eq!((pool.stats().totals.succeeded, pool.stats().totals.cancelled), (1, 2));
+    assert_eq!((pool.stats().totals.succeeded, pool.stats().totals.cancelled), (1, 1));
+    assert_eq!(pool.stats().totals.accepted, 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_waits_for_a_request_is_no_task_and_delays_no_shutdown() {
+    let pool = pool(Config::new(1));
+    let inner = service_fn(|()| async { Ok::<_, Error>(()) });
+    let mut ready = PoolLayer::new(pool.clone()).backpressure().layer(inner);
+    let mut queued = ready.clone();
+    ready.ready().await.unwrap();
+    assert!(tokio::time::timeout(SECOND, queued.ready()).await.is_err());
+    within_bound(pool.idle()).await;
+    let task = pool.submit(async {}).await.unwrap();
+    let stats = pool.stats();
+    assert_eq!((stats.totals.accepted, stats.running, stats.queued), (1, 0, 1));
+    assert_eq!(stats.reserved, 1);
+    let report = within_bound(pool.shutdown()).await;
+    assert_eq!((report.is_clean(), task.await), (true, Ok(())));
+    assert_eq!(ready.call(()).await, Err(Error::Closed));
+    assert_eq!(within_bound(queued.oneshot(())).await, Err(Error::Closed));
+    for totals in [report.totals, pool.stats().classes["default"].totals] {
+        assert_eq!((totals.accepted, totals.cancelled), (1, 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_handler_behind_the_layer_can_shut_the_pool_down() {
+    let pool = pool(Config::new(1));
+    let inner = pool.clone();
+    let stop = service_fn(move |()| {
+        let pool = inner.clone();
+        async move { Ok::<_, Error>(pool.shutdown().await.is_clean()) }
+    });
+    let service = PoolLayer::new(pool).backpressure().layer(stop);
+    assert_eq!(within_bound(service.oneshot(())).await, Ok(true));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_that_readies_a_service_on_its_own_full_pool_gets_an_error() {
+    let pool = pool(Config::new(1));
+    let inner = service_fn(|()| async { Ok::<_, Error>(()) });
+    let service = PoolLayer::new(pool.clone()).backpressure().layer(inner);
+    assert_eq!(within_bound(pool.run(service.oneshot(()))).await, Ok(Err(Error::Deadlock)));
 }

@@ -1,0 +1,86 @@
+//! A worker that is kept for a request that has yet to come. It becomes a task only with that request.
+
+use std::task::{Context, Poll};
+
+use super::context;
+use super::error::Error;
+use super::handle::Pool;
+use super::permit::Permit;
+use super::state::Holder;
+use super::stuck::poll_own;
+use super::submitter::Submitter;
+use crate::sched::{End, Phase, Ticket, Until};
+
+/// The wait for a worker, and then that worker. A pool that closes takes it back.
+pub struct Standby {
+    pool: Pool,
+    ticket: Option<Ticket>,
+    refused: Option<End>,
+}
+
+impl Standby {
+    pub fn new(pool: Pool) -> Self {
+        Self { pool, ticket: None, refused: None }
+    }
+
+    /// Resolves once there is a worker or a refusal.
+    pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        if self.refused.is_none() {
+            let id = self.pool.dispatcher().id;
+            self.refused = std::task::ready!(poll_own(id, cx, |cx| self.poll_worker(cx))).err();
+        }
+        Poll::Ready(())
+    }
+
+    fn poll_worker(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), End>> {
+        let (pool, request) = (self.pool.dispatcher(), self.pool.task().wait_for_room().request);
+        let parent = context::parent_in(pool.id).map(|parent| (parent, cx.waker().clone()));
+        let (mut parent, mut waker) = (parent, Some(cx.waker().clone()));
+        pool.turn(|state, effects| {
+            let ticket = match self.ticket.filter(|ticket| state.standbys.contains(ticket)) {
+                Some(ticket) => ticket,
+                None => *self.ticket.insert(state.sched.submit(&request, Holder::Submitter(None))?),
+            };
+            state.standbys.insert(ticket);
+            state.dispatch(effects);
+            state.stop_waiting_for(ticket, effects);
+            let entry = state.sched.entry_mut(ticket).expect("it has not been withdrawn");
+            match (entry.phase(), &mut entry.load) {
+                (Phase::Ended(_), _) => {
+                    Poll::Ready(state.withdraw(ticket, effects).map_or(Ok(()), Err))
+                }
+                (Phase::Blocked | Phase::Queued, Holder::Submitter(known)) => {
+                    std::mem::swap(known, &mut waker);
+                    if let Some(parent) = parent.take() {
+                        state.wait_for(parent, ticket, Until::Ended, effects);
+                    }
+                    Poll::Pending
+                }
+                _ => Poll::Ready(Ok(())),
+            }
+        })
+    }
+
+    /// Makes a task of what it has, now, and leaves it with nothing.
+    pub fn claim(&mut self) -> impl Future<Output = Result<Permit, Error>> + Send + use<> {
+        let (pool, refused) = (self.pool.clone(), self.refused.take());
+        let is_kept =
+            |ticket: &Ticket| pool.dispatcher().turn(|state, _| state.standbys.remove(ticket));
+        let submitter =
+            Submitter::new(pool.dispatcher().clone(), self.ticket.take().filter(is_kept));
+        async move {
+            match refused {
+                Some(end) => Err(Error::from_end(end, None)),
+                None => pool.task().wait_for_room().acquire_through(submitter).await,
+            }
+        }
+    }
+}
+
+impl Drop for Standby {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.pool.dispatcher().turn(|state, effects| state.withdraw(ticket, effects));
+        }
+    }
+}
