@@ -7,12 +7,6 @@ use super::state::Sched;
 use super::stats::{ClassStats, Draining, KeyReport, KeyStats, Stats, Tally, Totals};
 
 impl<T> Sched<T> {
-    pub fn totals(&self) -> Totals {
-        let mut totals = self.backlog.classless.totals;
-        self.backlog.classes.iter().for_each(|class| totals.add(&class.tally.totals));
-        totals
-    }
-
     pub fn stats(&self) -> Stats {
         let hold = self.limits.hold(self.now);
         let cap = self.limits.cap().filter(|(cap, _)| *cap < self.config.workers);
