@@ -4,7 +4,7 @@ use super::backlog::Class;
 use super::cohort::Cohort;
 use super::keys::{Key, Stands};
 use super::state::Sched;
-use super::stats::{ClassStats, Draining, KeyReport, KeyStats, Stats, Tally, Totals};
+use super::stats::{ClassStats, Draining, KeyReport, KeyStats, Stats, Tally};
 
 impl<T> Sched<T> {
     pub fn stats(&self) -> Stats {
