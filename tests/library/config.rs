@@ -275,7 +275,7 @@ fn what_a_handler_or_a_shared_pool_cannot_honour_is_refused() {
         ("env = {}\nurl = 'http://h'", "env is for command and process pools"),
         ("ca_file = 'x'\nurl = 'http://h'", "ca_file is for https"),
         ("headers.a = \"b\\nc\"\nurl = 'http://h'", "headers.a holds a line break"),
-        ("per_key = 1\nshared = true\nurl = 'http://h'", "per_key cannot hold in a shared pool"),
+        ("queue_per_key = 0\nshared = true\nurl = 'http://h'", "queue_per_key is 0, but"),
         (
             "when_full = 'drop-oldest'\nshared = true\nurl = 'http://h'",
             "when_full is \"drop-oldest\"",
