@@ -59,7 +59,9 @@ fn main() {
     ];
     let (sets, contenders) = (chosen(sets, &words), chosen(contenders(), &words));
 
-    println!("Power: the geometric mean of each set, and its worst scenario. 1 is perfect.");
+    println!(
+        "Power: the geometric mean of each set (its worst scenario, and how many are under 0.5)."
+    );
     for (name, contender) in &contenders {
         let mut row = format!("{name:40}");
         for (set, (scenarios, runs)) in &sets {
@@ -70,7 +72,9 @@ fn main() {
             // A floor keeps one ruinous scenario from deciding a mean.
             let logs: f64 = powers.iter().map(|power| power.max(0.01).ln()).sum();
             let mean = (logs / powers.len() as f64).exp();
-            row += &format!("  {set} {mean:.2} ({:.2})", powers.into_iter().fold(1.0, f64::min));
+            let poor = powers.iter().filter(|power| **power < 0.5).count();
+            let worst = powers.into_iter().fold(1.0, f64::min);
+            row += &format!("  {set} {mean:.2} ({worst:.2}, {poor})");
         }
         println!("{row}");
     }

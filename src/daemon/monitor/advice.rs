@@ -405,8 +405,14 @@ mod tests {
             (2, false, true, "min_workers keeps the limit at 2"),
             (3, false, false, "raising workers would not help"),
         ] {
-            let adaptive =
-                Some(AdaptiveStats { limit, reason, moved_ago, wants_more, wants_fewer });
+            let adaptive = Some(AdaptiveStats {
+                limit,
+                is_on_trial: false,
+                reason,
+                moved_ago,
+                wants_more,
+                wants_fewer,
+            });
             let findings = Findings { run: Some(0.1), adaptive, ..Findings::default() };
             let advice = advise(&overloaded(), &Config::new(4), &findings).concat();
             assert!(advice.contains(words) && !advice.contains("need"), "{advice}");

@@ -158,10 +158,11 @@ impl Track {
 
 /// The adaptive limit as it stands, which for the length of a step is not the one that was found.
 fn adaptive(stats: &Stats, min_workers: usize) -> Option<Adaptive> {
-    let AdaptiveStats { limit: found, reason, moved_ago, .. } = stats.adaptive?;
+    let AdaptiveStats { limit: found, is_on_trial, reason, moved_ago, .. } = stats.adaptive?;
     let is_in_force = stats.workers > 0 && stats.limited_by.is_none_or(|by| by == ADAPTIVE_OWNER);
     let limit = if is_in_force { stats.limit } else { found };
-    let step = (limit != found).then(|| format!("a brief step from {found}, to measure; "));
+    let step =
+        (is_on_trial && limit != found).then(|| format!("a brief step from {found}, to measure; "));
     Some(Adaptive {
         limit,
         min_workers,
@@ -313,16 +314,24 @@ mod tests {
     #[test]
     fn status_gives_one_limit_during_a_trial_step() {
         let (reason, moved_ago) = (crate::LimitReason::Edited, None);
-        let found =
-            AdaptiveStats { limit: 11, reason, moved_ago, wants_more: false, wants_fewer: false };
-        let shown = |limit, owner| {
+        let shown = |limit, owner, is_on_trial| {
+            let (wants_more, wants_fewer) = (false, false);
+            let found = AdaptiveStats {
+                limit: 11,
+                is_on_trial,
+                reason,
+                moved_ago,
+                wants_more,
+                wants_fewer,
+            };
             let (adaptive, limited_by) = (Some(found), Some(owner));
             let stats = Stats { workers: 64, limit, limited_by, adaptive, ..Stats::default() };
             let shown = super::adaptive(&stats, 1).unwrap();
             (shown.limit, shown.reason.contains("step from 11"))
         };
-        assert_eq!(shown(16, ADAPTIVE_OWNER), (16, true));
-        assert_eq!(shown(11, ADAPTIVE_OWNER), (11, false));
-        assert_eq!(shown(2, "downstream"), (11, false));
+        assert_eq!(shown(16, ADAPTIVE_OWNER, true), (16, true));
+        assert_eq!(shown(8, ADAPTIVE_OWNER, false), (8, false));
+        assert_eq!(shown(11, ADAPTIVE_OWNER, true), (11, false));
+        assert_eq!(shown(2, "downstream", true), (11, false));
     }
 }

@@ -47,6 +47,8 @@ const RESPITE: f64 = 20.0;
 const LONGEST_RESPITE: f64 = 600.0;
 /// The same factor for a pool that is far under its earlier level.
 const RESPITE_AFTER_FALL: f64 = 4.0;
+/// A pool that runs nothing for so many seconds after a failure was held by it.
+const HELD: f64 = 0.5;
 
 #[derive(Debug, Clone, Copy)]
 enum Phase {
@@ -71,6 +73,12 @@ struct Burst {
     last_at: f64,
 }
 
+impl Burst {
+    fn new(call: &Call, on_trial: bool) -> Self {
+        Self { running: call.running, on_trial, first_at: call.now, last_at: call.now }
+    }
+}
+
 #[derive(Debug)]
 pub struct Controller {
     bounds: Bounds,
@@ -90,6 +98,8 @@ pub struct Controller {
     /// Recent calls that met no queue at the downstream.
     usual: Option<Window>,
     failures: Failures,
+    /// A failure in a full pool or on trial, until a call that began after it has ended.
+    suspect: Option<Burst>,
     trials: Trials,
     no_trial_before: f64,
     /// The last climb ended on too few calls, and is being repeated.
@@ -118,6 +128,7 @@ impl Controller {
             pace: Pace::default(),
             usual: None,
             failures: Failures::new(),
+            suspect: None,
             trials: Trials::new(),
             no_trial_before: 0.0,
             is_retake: false,
@@ -133,6 +144,11 @@ impl Controller {
 
     pub fn level(&self) -> usize {
         self.level.round() as usize
+    }
+
+    /// Whether a turn of a trial is running. Only a call ends one, so in an idle pool it lapses.
+    pub fn is_on_trial(&self, now: f64) -> bool {
+        matches!(self.phase, Phase::Trial { turn, .. } if now < turn.until + self.lag())
     }
 
     /// Why the level last moved, and when.
@@ -177,6 +193,7 @@ impl Controller {
     pub fn observe(&mut self, call: &Call) {
         let on_trial =
             self.proven > 0.0 && call.running.min(self.limit) as f64 > self.proven.round();
+        self.notice_hold(call, on_trial);
         match self.failures.observe(call, self.level, self.bounds.min, on_trial) {
             Finding::Nothing => {}
             Finding::Burst => return self.shed(call, on_trial),
@@ -243,7 +260,7 @@ impl Controller {
                     && jump > JUMP + 2.0 * self.trials.width()
                     && self.is_slower_than(self.usual) =>
             {
-                self.trials.scale_width(0.5);
+                self.trials.abort();
                 self.rest(now);
             }
             Phase::Rest { .. }
@@ -335,7 +352,10 @@ impl Controller {
             if step.slower_than(&quickest, pace.variance()).rise < 0.0 { step } else { quickest };
         let (rise, is_sure) = step::rise(&step, &last, &quickest, pace);
         let is_brief = steps.is_none() && step.seconds < FIRST_STEP;
-        if is_brief || rise > ROUGH_RISE && !self.is_measured(now, CLIMB_ERROR) {
+        if is_brief
+            || step::can_wait(&step, pace)
+            || rise > ROUGH_RISE && !self.is_measured(now, CLIMB_ERROR)
+        {
             return;
         }
         let times = compare(&last, &step);
@@ -486,12 +506,29 @@ impl Controller {
         }
     }
 
+    /// One refusal with a Retry-After stops the pool before there can be a burst, so it counts as one.
+    fn notice_hold(&mut self, call: &Call, on_trial: bool) {
+        let began = call.now - call.took;
+        if let Some(burst) = self.suspect.take_if(|it| began >= it.first_at)
+            && self.last_end.is_some_and(|end| began - end > HELD)
+        {
+            self.failures.doubt_usual();
+            let burst = if let Phase::Shed { burst, .. } = self.phase { burst } else { burst };
+            let level = self.level.min(burst.running as f64 - 1.0);
+            self.move_to(level, LimitReason::Failures { running: burst.running }, call.now);
+            self.enter(Phase::Shed { burst, answered_in_a_row: 0 }, self.level);
+        }
+        if call.failed && (on_trial || call.running >= self.limit) {
+            self.suspect.get_or_insert(Burst::new(call, on_trial));
+        }
+    }
+
     /// Lowers the limit to the calls that are still running.
     fn shed(&mut self, call: &Call, on_trial: bool) {
         let Call { now, running, .. } = *call;
         let burst = match self.phase {
             Phase::Shed { burst, .. } => Burst { last_at: now, ..burst },
-            _ => Burst { running, on_trial, first_at: now, last_at: now },
+            _ => Burst::new(call, on_trial),
         };
         let level = running.saturating_sub(1).min(self.limit) as f64;
         self.move_to(level, LimitReason::Failures { running: burst.running }, now);
@@ -504,7 +541,7 @@ impl Controller {
             let respite =
                 if self.trials.has_fallen(self.level) { RESPITE_AFTER_FALL } else { RESPITE };
             self.no_trial_before = now + (respite * (now - burst.first_at)).min(LONGEST_RESPITE);
-            self.trials.back_off();
+            self.trials.back_off(now - burst.first_at);
             self.trials.wall = f64::INFINITY;
             self.rest(now);
         } else if self.level < 0.7 * burst.running as f64 {

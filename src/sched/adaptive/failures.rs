@@ -13,6 +13,8 @@ const COMMONEST: f64 = 0.6;
 /// with each call. Under a rate limit that many pools share, even a low limit meets refusals.
 const PLAUSIBLE: f64 = 0.07;
 const FADING: f64 = 0.9997;
+/// It must also come in this many waves, since a crowd that starts together is refused together.
+const WAVES: f64 = 3.0;
 
 /// A cumulative-sum test of each call against the usual share of failures.
 #[derive(Debug)]
@@ -33,6 +35,15 @@ struct Spell {
     /// The calls since then that ended with half as many running, and how many of those failed.
     calls: f64,
     failed: f64,
+    /// Those of the failures that began after the one before had ended, and when the last one ended.
+    waves: f64,
+    wave_at: f64,
+}
+
+impl Spell {
+    fn new(level: f64, running: f64) -> Self {
+        Self { level, running, calls: 0.0, failed: 0.0, waves: 0.0, wave_at: 0.0 }
+    }
 }
 
 #[derive(Debug, PartialEq)]
@@ -64,11 +75,17 @@ impl Failures {
         {
             (spell.calls, spell.failed) =
                 (spell.calls + 1.0, spell.failed + f64::from(call.failed));
+            if call.failed && call.now - call.took >= spell.wave_at {
+                (spell.waves, spell.wave_at) = (spell.waves + 1.0, call.now);
+            }
             let (share, level) = (spell.failed / spell.calls, spell.level);
             if share > COMMONEST && spell.calls >= 10.0 {
                 // This is an outage, or the limit is still far too high.
-                *spell = Spell { level, running, calls: 0.0, failed: 0.0 };
-            } else if spell.calls - spell.failed >= 30.0 && spell.failed >= 4.0 {
+                *spell = Spell::new(level, running);
+            } else if spell.calls - spell.failed >= 30.0
+                && spell.failed >= 4.0
+                && spell.waves >= WAVES
+            {
                 *self = Self { usual: share.min(COMMONEST), calls: 100.0, ..Self::new() };
                 return Finding::Unrelated { level };
             }
@@ -76,7 +93,7 @@ impl Failures {
         if !call.failed || self.evidence < doubt + if on_trial { BURST_ON_TRIAL } else { BURST } {
             return Finding::Nothing;
         }
-        self.spell.get_or_insert(Spell { level, running, calls: 0.0, failed: 0.0 });
+        self.spell.get_or_insert(Spell::new(level, running));
         Finding::Burst
     }
 
@@ -85,6 +102,12 @@ impl Failures {
         self.calls = (self.calls + 1.0).min(500.0);
         let usual = self.usual + (f64::from(u8::from(call.failed)) - self.usual) / self.calls;
         self.usual = usual.clamp(RAREST, PLAUSIBLE.max(self.usual * FADING));
+    }
+
+    /// Takes back what made failures look usual, since they have held the pool.
+    pub fn doubt_usual(&mut self) {
+        self.usual = self.usual.min(Self::new().usual);
+        self.spell = self.spell.take().map(|spell| Spell::new(spell.level, spell.running));
     }
 
     /// Whether the answers since the last burst have outweighed it.

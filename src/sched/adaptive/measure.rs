@@ -75,6 +75,11 @@ impl Pace {
         *lag *= 1.0 + weight * (lags - 1.0);
     }
 
+    /// How many calls it has taken in.
+    pub fn calls(&self) -> f64 {
+        self.calls
+    }
+
     pub fn log_time(&self) -> f64 {
         self.log_time
     }

@@ -12,6 +12,8 @@ const SURE: f64 = 1.8;
 /// A step is thin if it has fewer calls than this, and a larger standard error than that.
 const THIN_CALLS: f64 = 40.0;
 const THIN_ERROR: f64 = 0.2;
+/// A pool's first calls are its quickest, until about so many have ended.
+const FIRST_CALLS: f64 = 300.0;
 
 /// Whether a step of so many seconds gives the run time under its limit, within this standard error.
 pub fn is_measured(tally: &Tally, seconds: f64, pace: &Pace, error: f64) -> bool {
@@ -26,6 +28,12 @@ pub fn is_measured(tally: &Tally, seconds: f64, pace: &Pace, error: f64) -> bool
 /// Whether a step had too few calls to go by, now that more is known of their spread.
 pub fn is_thin(step: &Window, pace: &Pace) -> bool {
     step.answered() < THIN_CALLS && pace.error(step.answered()) > THIN_ERROR
+}
+
+/// Whether a thin step should go on, since its pool has workers to spare. It then gives a usual run
+/// time that a later slowdown can be told from.
+pub fn can_wait(step: &Window, pace: &Pace) -> bool {
+    !step.is_full() && is_thin(step, pace) && pace.calls() > FIRST_CALLS
 }
 
 /// The rise in run time that a step of a climb brought, and whether that is beyond doubt. Small

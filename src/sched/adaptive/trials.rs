@@ -42,7 +42,11 @@ const ROOM_SURE: f64 = 2.5;
 /// The same for a pool that is held far under its earlier level, and so expects room to return.
 const ROOM_SURE_AFTER_FALL: f64 = 1.0;
 /// What each trial leaves of that earlier level, so that a lasting loss is accepted in the end.
-const HOME_FADING: f64 = 0.998;
+const HOME_FADING: f64 = 0.995;
+/// A trial that overloads the downstream leaves less, and less again the longer that its failures
+/// last: about a third after so many seconds.
+const HOME_OVERLOADED: f64 = 0.95;
+const HOME_PATIENCE: f64 = 45.0;
 
 /// The bounds on how far a trial's limits are from the level, as a logarithm.
 pub const NARROW: f64 = 0.05;
@@ -123,10 +127,17 @@ impl Trials {
         *self = Self { width, best: self.best, wall: self.wall, home: self.home, ..Self::new() };
     }
 
-    /// Makes trials narrow and rarer, since the last one brought failures.
-    pub fn back_off(&mut self) {
+    /// Makes trials narrow and rarer, since the last one brought failures for so many seconds.
+    pub fn back_off(&mut self, seconds: f64) {
+        self.home *= HOME_OVERLOADED * (-seconds / HOME_PATIENCE).exp();
         let period = (4 * self.period).min(FAILING_PERIOD);
         *self = Self { period, best: self.best, wall: self.wall, home: self.home, ..Self::new() };
+    }
+
+    /// Makes the next trial narrower, since run time jumped in this one and it will not be judged.
+    pub fn abort(&mut self) {
+        self.scale_width(0.5);
+        self.home *= HOME_OVERLOADED;
     }
 
     /// Whether the level is far under where it was, in which case every round has a trial.
@@ -146,7 +157,7 @@ impl Trials {
         self.width
     }
 
-    pub fn scale_width(&mut self, factor: f64) {
+    fn scale_width(&mut self, factor: f64) {
         self.width = (self.width * factor).clamp(NARROW, WIDE);
     }
 
@@ -233,6 +244,9 @@ impl Trials {
         // A full pull moves the level by half of the way between the two limits.
         let trust = 1.0 / (1.0 + DISTRUST * (noise / gap).powi(2));
         let step = trust * pull * span / 2.0;
+        // A level that the bounds hold is not travelling, however the trials point.
+        let is_held = bounds.clamp(level * step.exp()) == level;
+        let step = if is_held { 0.0 } else { step };
         self.adjust(step / trust.powf(STEADY) / (span / 2.0), span / 2.0, noise);
         let step = match self.lean {
             lean if lean > LEAPING && step > 0.0 => step * LEAP_UP,

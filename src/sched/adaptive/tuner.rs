@@ -24,6 +24,8 @@ pub struct AdaptiveStats {
     /// The best limit, as far as the pool knows. [`Stats::limit`](crate::Stats::limit) steps a little
     /// under and over it now and then, to measure.
     pub limit: usize,
+    /// The pool is taking such a step now.
+    pub is_on_trial: bool,
     /// Why it last moved, leaving out the small steps that follow trials.
     pub reason: LimitReason,
     /// How long ago that was.
@@ -128,6 +130,7 @@ impl Tuner {
         let (reason, moved_at) = self.controller.last_move();
         AdaptiveStats {
             limit,
+            is_on_trial: self.controller.is_on_trial(self.seconds(now)),
             reason,
             moved_ago: moved_at
                 .map(|at| Duration::from_secs_f64((self.seconds(now) - at).max(0.0))),

@@ -3,13 +3,25 @@
 mod scenario;
 mod world;
 
-use self::scenario::Scenario;
-use self::world::{Score, adaptive, run};
+use self::scenario::{Excess, Scenario, stages};
+use self::world::{Fixed, Score, adaptive, run};
+use super::controller::Controller;
+use super::measure::Call;
 
 /// Runs a scenario for at most 3,000 run times.
 fn briefly(scenario: &Scenario) -> Score {
     let seconds = scenario.seconds.min(3000.0 * scenario.mean);
     run(&Scenario { seconds, ..scenario.clone() }, &adaptive, 1)
+}
+
+fn mean(limits: &[usize]) -> f64 {
+    limits.iter().sum::<usize>() as f64 / limits.len() as f64
+}
+
+fn median(values: impl Iterator<Item = f64>) -> f64 {
+    let mut values = Vec::from_iter(values);
+    values.sort_by(f64::total_cmp);
+    values[values.len() / 2]
 }
 
 fn assert_power(scenarios: &[Scenario], mean: f64, least: f64) {
@@ -63,14 +75,18 @@ fn a_tenfold_change_is_followed_within_15_seconds() {
 #[test]
 fn short_and_long_tasks_get_their_workers_on_a_healthy_downstream() {
     for scenario in scenario::healthy() {
+        let runs = Vec::from_iter((0..10).map(|seed| run(&scenario, &adaptive, seed)));
         // By Little's law, 50 tasks a second keep this many workers busy.
         let needed = 50.0 * scenario.mean;
-        let is_starved = |seed: &u64| {
-            let late = &run(&scenario, &adaptive, *seed).limits[100..];
-            (late.iter().sum::<usize>() as f64) < 1.3 * needed * late.len() as f64
-        };
-        let starved = Vec::from_iter((0..10).filter(is_starved));
-        assert!(starved.len() <= 1, "{}: {starved:?}", scenario.name);
+        let starved = runs.iter().filter(|run| mean(&run.limits[100..]) < 1.3 * needed).count();
+        assert!(starved <= 1, "{}: {starved}", scenario.name);
+
+        // A limit can be above that and still keep tasks waiting, as the first one does.
+        let waited = |run: &Score| run.latency - 1.0;
+        let unmoved =
+            median((0..10).map(|seed| waited(&run(&scenario, &|_| Box::new(Fixed(6)), seed))));
+        let moved = median(runs.iter().map(waited));
+        assert!(moved < unmoved / 4.0, "{}: {moved:.2} against {unmoved:.2}", scenario.name);
     }
 }
 
@@ -80,6 +96,63 @@ fn the_limit_is_soon_back_after_a_collapse_with_no_backlog() {
     let mut back = Vec::from_iter(runs.iter().map(|run| run.found_after[2].unwrap_or(f64::MAX)));
     back.sort_by(f64::total_cmp);
     assert!(back[4] <= 6.0 && back[8] <= 15.0, "{back:.1?}");
+}
+
+#[test]
+fn a_lasting_collapse_is_accepted_within_minutes() {
+    for seed in 0..2 {
+        let late = &run(&scenario::lasting_collapse(), &adaptive, seed).limits[150..];
+        let astray = late.iter().filter(|limit| !(17..=21).contains(*limit)).count();
+        assert!(astray <= late.len() / 5, "{late:?}");
+    }
+}
+
+#[test]
+fn lasting_refusals_with_a_long_retry_after_seldom_hold_the_pool() {
+    for seed in 0..10 {
+        let goodput = run(&scenario::lasting_refusals(), &adaptive, seed).goodput;
+        assert!(goodput >= 0.82, "seed {seed}: {goodput:.2}");
+    }
+}
+
+#[test]
+fn the_limit_is_soon_back_once_refusals_end() {
+    let (stages, excess) = (stages(&[60, 6, 60]), Excess::Refused);
+    let scenario = Scenario { seconds: 120.0, stages, excess, ..Scenario::new("40 s of 429") };
+    for seed in 0..4 {
+        let back = run(&scenario, &adaptive, seed).found_after[2];
+        assert!(back.is_some_and(|after| after <= 15.0), "seed {seed}: {back:?}");
+    }
+}
+
+#[test]
+fn a_lightly_loaded_pool_does_not_double_into_a_slowdown() {
+    let has_grown = |seed: &u64| {
+        let limits = run(&scenario::light_then_slow(), &adaptive, *seed).limits;
+        limits[100..].iter().any(|limit| *limit > limits[99])
+    };
+    let grown = Vec::from_iter((0..20).filter(has_grown));
+    assert!(grown.len() <= 3, "{grown:?}");
+}
+
+#[test]
+fn a_downstream_that_serves_one_at_a_time_is_seldom_given_two() {
+    let scenario = Scenario { stages: stages(&[1]), ..Scenario::new("capacity 1") };
+    for seed in 0..3 {
+        let power = run(&scenario, &adaptive, seed).power;
+        assert!(power >= 0.83, "seed {seed}: {power:.2}");
+    }
+}
+
+#[test]
+fn a_trial_lapses_when_the_pool_goes_idle() {
+    let (mut controller, mut now) = (Controller::new(1, 4, 0), 0.0);
+    while !controller.is_on_trial(now) {
+        assert!(now < 60.0, "no trial began");
+        now += 0.01;
+        controller.observe(&Call { now, took: 0.04, running: controller.limit(), failed: false });
+    }
+    assert!(!controller.is_on_trial(now + 1.0));
 }
 
 #[test]

@@ -181,6 +181,45 @@ pub fn short_collapse() -> Scenario {
     }
 }
 
+/// A capacity that falls tenfold for good, after one of so many stages.
+fn lasting_fall(capacity: usize, count: usize) -> Vec<Stage> {
+    stages(&[vec![capacity], vec![capacity / 10; count - 1]].concat())
+}
+
+/// Five minutes of quick tasks, whose downstream collapses after 5 s and stays so.
+pub fn lasting_collapse() -> Scenario {
+    Scenario {
+        seconds: 300.0,
+        stages: lasting_fall(200, 60),
+        excess: Excess::Collapses,
+        mean: 0.01,
+        ..Scenario::new("a lasting collapse")
+    }
+}
+
+/// An hour in which, after the first minute, a seventh call at once holds the pool for 30 s.
+pub fn lasting_refusals() -> Scenario {
+    Scenario {
+        seconds: 3600.0,
+        stages: lasting_fall(60, 60),
+        excess: Excess::Refused,
+        mean: 0.2,
+        retry_after: Some(30.0),
+        ..Scenario::new("lasting refusals")
+    }
+}
+
+/// Three tasks at once, of widely spread sizes, until the downstream serves only two.
+pub fn light_then_slow() -> Scenario {
+    Scenario {
+        seconds: 60.0,
+        stages: stages(&[30, 2]),
+        sizes: Sizes::LogNormal(1.0),
+        load: Some(0.1),
+        ..Scenario::new("a light load, then a slowdown")
+    }
+}
+
 /// Cases that are chosen to be hard.
 pub fn hard() -> Vec<Scenario> {
     scenarios! {
