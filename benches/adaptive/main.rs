@@ -10,11 +10,15 @@
 
 #![expect(dead_code, reason = "the library uses more of its controller than a simulation does")]
 
+#[path = "../../src/sched/adaptive/bursts.rs"]
+mod bursts;
 #[path = "../../src/sched/adaptive/controller.rs"]
 mod controller;
 mod crates;
 #[path = "../../src/sched/adaptive/failures.rs"]
 mod failures;
+#[path = "../../src/sched/adaptive/gauge.rs"]
+mod gauge;
 #[path = "../../src/sched/adaptive/measure.rs"]
 mod measure;
 mod published;

@@ -3,12 +3,14 @@
 //! The *level* is its best guess, and the *limit* is what is in force: the level, or in a trial a
 //! little under or over it. Logarithms of run times are compared throughout, as in `measure`.
 
+use super::bursts::{Burst, Holds};
 use super::failures::{Failures, Finding};
-use super::measure::{Call, Pace, duration};
+use super::gauge::{CHANGE, FEWEST, Gauge};
+use super::measure::{Call, duration};
 use super::reason::{Comparison, LimitReason};
 use super::step;
 use super::trials::{Bounds, NARROW, Trials, Turn, Verdict, WIDE};
-use super::window::{Tally, Window};
+use super::window::Window;
 
 /// The first level, if the bounds allow it.
 const START: f64 = 6.0;
@@ -25,13 +27,9 @@ const RETAKE_ERROR: f64 = 0.15;
 const FIRST_STEP: f64 = 0.25;
 /// A climb that follows a trial begins this far above it.
 const LEAP: f64 = 1.5;
-/// The fewest calls that show a jump in run time.
-const FEWEST: f64 = 4.0;
 /// A turn is given up once calls are this many times as quick as those that it was planned for.
 const STALE: f64 = 6.0;
-/// A change from the usual run time that brings the next trial forward, and a rise that cuts the
-/// level at once, by at most this factor.
-const CHANGE: f64 = 0.3;
+/// A rise in run time that cuts the level at once, by at most this factor.
 const JUMP: f64 = 0.6;
 const DEEPEST_CUT: f64 = 10.0;
 /// The elasticity which shows that a cut helped.
@@ -41,14 +39,6 @@ const NEWS: f64 = 0.25;
 /// The width of the trials after a climb, and after a guess.
 const AFTER_CLIMB: f64 = 0.15;
 const AFTER_GUESS: f64 = 0.3;
-/// After a trial that brought failures, none runs for this many times as long as they lasted, up to
-/// so many seconds. They last long where each is answered with a Retry-After.
-const RESPITE: f64 = 20.0;
-const LONGEST_RESPITE: f64 = 600.0;
-/// The same factor for a pool that is far under its earlier level.
-const RESPITE_AFTER_FALL: f64 = 4.0;
-/// A pool that runs nothing for so many seconds after a failure was held by it.
-const HELD: f64 = 0.5;
 
 #[derive(Debug, Clone, Copy)]
 enum Phase {
@@ -64,42 +54,18 @@ enum Phase {
     Shed { burst: Burst, answered_in_a_row: usize },
 }
 
-#[derive(Debug, Clone, Copy)]
-struct Burst {
-    /// The calls that were running as it began, and whether that was more than is proven.
-    running: usize,
-    on_trial: bool,
-    first_at: f64,
-    last_at: f64,
-}
-
-impl Burst {
-    fn new(call: &Call, on_trial: bool) -> Self {
-        Self { running: call.running, on_trial, first_at: call.now, last_at: call.now }
-    }
-}
-
 #[derive(Debug)]
 pub struct Controller {
     bounds: Bounds,
     level: f64,
     /// The highest level that has lately run without a burst of failures, or 0 before any has.
     proven: f64,
-    /// The limit falls to `target` at once, and rises to it by one for each answer.
-    limit: usize,
-    target: usize,
     phase: Phase,
-    /// Since when no more than the limit have been running, and the calls since that took effect.
-    steady_since: Option<f64>,
-    tally: Tally,
-    /// When the last call ended.
-    last_end: Option<f64>,
-    pace: Pace,
+    gauge: Gauge,
     /// Recent calls that met no queue at the downstream.
     usual: Option<Window>,
     failures: Failures,
-    /// A failure in a full pool or on trial, until a call that began after it has ended.
-    suspect: Option<Burst>,
+    holds: Holds,
     trials: Trials,
     no_trial_before: f64,
     /// The last climb ended on too few calls, and is being repeated.
@@ -119,16 +85,11 @@ impl Controller {
             bounds,
             level,
             proven: 0.0,
-            limit: level as usize,
-            target: level as usize,
             phase: Phase::Climb { steps: None },
-            steady_since: None,
-            tally: Tally::default(),
-            last_end: None,
-            pace: Pace::default(),
+            gauge: Gauge::new(level as usize),
             usual: None,
             failures: Failures::new(),
-            suspect: None,
+            holds: Holds::default(),
             trials: Trials::new(),
             no_trial_before: 0.0,
             is_retake: false,
@@ -139,7 +100,7 @@ impl Controller {
     }
 
     pub fn limit(&self) -> usize {
-        self.limit
+        self.gauge.limit
     }
 
     pub fn level(&self) -> usize {
@@ -162,7 +123,7 @@ impl Controller {
     }
 
     pub fn lag(&self) -> f64 {
-        self.pace.lag()
+        self.gauge.pace.lag()
     }
 
     pub fn set_bounds(&mut self, min: usize, max: usize, now: f64) {
@@ -172,7 +133,7 @@ impl Controller {
         }
         let was_held_down = self.level.round() >= old.max && self.bounds.max > old.max;
         self.move_to(self.level, LimitReason::Edited, now);
-        self.limit = self.limit.max(min);
+        self.gauge.limit = self.gauge.limit.max(min);
         match self.phase {
             Phase::Rest { .. } | Phase::Trial { .. } if !was_held_down => self.rest(now),
             Phase::Cut { .. } | Phase::Shed { .. } => self.enter(self.phase, self.level),
@@ -187,78 +148,57 @@ impl Controller {
             Phase::Climb { .. } => self.enter(self.phase, self.level),
             _ => self.rest(now),
         }
-        self.limit = self.target;
+        self.gauge.rise_at_once();
     }
 
     pub fn observe(&mut self, call: &Call) {
         let on_trial =
-            self.proven > 0.0 && call.running.min(self.limit) as f64 > self.proven.round();
-        self.notice_hold(call, on_trial);
+            self.proven > 0.0 && call.running.min(self.gauge.limit) as f64 > self.proven.round();
+        if let Some(burst) = self.holds.observe(call, self.gauge.limit, on_trial) {
+            self.failures.doubt_usual();
+            self.shed(burst, call.now);
+        }
         match self.failures.observe(call, self.level, self.bounds.min, on_trial) {
             Finding::Nothing => {}
-            Finding::Burst => return self.shed(call, on_trial),
+            Finding::Burst => return self.shed(Burst::new(call, on_trial), call.now),
             Finding::Unrelated { level } => {
                 self.move_to(level, LimitReason::FailingAnyway, call.now);
                 self.proven = self.level;
                 return self.restart(AFTER_GUESS, call.now);
             }
         }
-        self.measure(call);
+        let is_steady = self.gauge.measure(call, matches!(self.phase, Phase::Cut { .. }));
+        let is_low = matches!(self.phase, Phase::Trial { turn, .. } if !turn.is_high);
+        if is_steady && (is_low || self.proven == 0.0) {
+            self.failures.learn(call);
+        }
         self.advance(call);
     }
 
-    fn measure(&mut self, call: &Call) {
-        let gap = call.now - self.last_end.replace(call.now).unwrap_or(call.now);
-        if !call.failed {
-            // While the pool drains to a lower limit, its long calls are the ones that end.
-            if call.running <= self.limit {
-                self.pace.add(call);
-                self.pace.add_to_lag(call);
-            } else if matches!(self.phase, Phase::Cut { .. }) {
-                self.pace.add(call);
-            }
-            // A limit that rises call by call meets a hard bound with few calls too many.
-            if self.limit < self.target && 2 * call.running >= self.limit {
-                (self.limit, self.steady_since) = (self.limit + 1, None);
-            }
-        }
-        if call.running > self.limit {
-            self.steady_since = None;
-        } else if call.now - *self.steady_since.get_or_insert(call.now) >= self.pace.lag() {
-            self.tally.add(call, self.target);
-            self.tally.watch(gap);
-            if self.proven == 0.0
-                || matches!(self.phase, Phase::Trial { turn, .. } if !turn.is_high)
-            {
-                self.failures.learn(call);
-            }
-        }
-    }
-
     fn advance(&mut self, call: &Call) {
-        let (now, running, recent) = (call.now, call.running as f64, self.pace.log_time());
+        let (now, running, recent) = (call.now, call.running as f64, self.gauge.pace.log_time());
         let jump = self.usual.map_or(0.0, |usual| recent - usual.log_time());
         let error = if self.is_retake { RETAKE_ERROR } else { ROUGH_ERROR };
         if matches!(self.phase, Phase::Climb { steps: None }) {
-            self.usual.take_if(|usual| step::is_thin(usual, &self.pace));
+            self.usual.take_if(|usual| step::is_thin(usual, &self.gauge.pace));
         }
         match self.phase {
             Phase::Climb { steps: Some((_, last)) }
                 if recent - last.log_time() > CLIMB_JUMP
                     && running > 1.2 * last.running()
-                    && self.is_slower_than(Some(last)) =>
+                    && self.gauge.is_slower_than(Some(last)) =>
             {
                 let more = (call.running, duration(recent));
                 let reason = LimitReason::Queueing(Comparison { fewer: last.summary(), more });
                 self.move_to(last.running(), reason, now);
                 self.end_climb(&last, AFTER_GUESS, now);
             }
-            Phase::Climb { steps } if self.is_measured(now, error) => self.climb(steps, now),
+            Phase::Climb { steps } if self.gauge.is_measured(now, error) => self.climb(steps, now),
 
             Phase::Trial { turn, .. }
                 if turn.is_high
                     && jump > JUMP + 2.0 * self.trials.width()
-                    && self.is_slower_than(self.usual) =>
+                    && self.gauge.is_slower_than(self.usual) =>
             {
                 self.trials.abort();
                 self.rest(now);
@@ -268,7 +208,7 @@ impl Controller {
             | Phase::Trial { turn: Turn { is_high: false, .. }, .. }
                 if jump > JUMP
                     && running > 1.5 * self.bounds.min
-                    && self.is_slower_than(self.usual) =>
+                    && self.gauge.is_slower_than(self.usual) =>
             {
                 self.cut(self.level, running, now);
             }
@@ -279,18 +219,22 @@ impl Controller {
             {
                 self.restart(AFTER_GUESS, now);
             }
-            Phase::Rest { turn } if now >= turn.until && self.tally.so_far.calls() >= FEWEST => {
+            Phase::Rest { turn }
+                if now >= turn.until && self.gauge.tally.so_far.calls() >= FEWEST =>
+            {
                 self.end_rest(now);
             }
 
             // The calls from before a cut go on to show how large the jump was.
             Phase::Cut { level, running, slow }
-                if self.tally.so_far.calls() == 0.0 && recent > slow + 0.05 =>
+                if self.gauge.tally.so_far.calls() == 0.0 && recent > slow + 0.05 =>
             {
                 self.cut(level, running, now);
             }
             Phase::Cut { level, running, slow }
-                if self.is_measured(now, CLIMB_ERROR.max((running / self.level).ln() / 8.0)) =>
+                if self
+                    .gauge
+                    .is_measured(now, CLIMB_ERROR.max((running / self.level).ln() / 8.0)) =>
             {
                 self.judge_cut(level, running, slow, now);
             }
@@ -298,7 +242,8 @@ impl Controller {
             Phase::Shed { burst, answered_in_a_row } => {
                 let answered_in_a_row = if call.failed { 0 } else { answered_in_a_row + 1 };
                 self.phase = Phase::Shed { burst, answered_in_a_row };
-                let is_quiet = self.failures.have_stopped() || answered_in_a_row >= 4 * self.limit;
+                let is_quiet =
+                    self.failures.have_stopped() || answered_in_a_row >= 4 * self.gauge.limit;
                 if is_quiet && now - burst.last_at >= self.lag() {
                     self.end_shed(burst, now);
                 }
@@ -307,25 +252,9 @@ impl Controller {
         }
     }
 
-    /// Whether the calls under the limit in force bear out a jump in run time. A queue slows the
-    /// short calls too, which more long ones in the mix do not.
-    fn is_slower_than(&self, before: Option<Window>) -> bool {
-        let (Some(before), window) = (before, self.tally.window()) else { return false };
-        window.answered() >= self.pace.enough().max(FEWEST)
-            && window.slower_than(&before, self.pace.variance()).at_least(2.0) > CHANGE
-            && window.short_log_time() - before.short_log_time() > CHANGE
-    }
-
-    fn is_measured(&self, now: f64, error: f64) -> bool {
-        self.steady_since
-            .is_some_and(|since| step::is_measured(&self.tally, now - since, &self.pace, error))
-    }
-
     fn enter(&mut self, phase: Phase, limit: f64) {
-        let target = self.bounds.clamp(limit).round() as usize;
-        self.steady_since.take_if(|_| target != self.target);
-        (self.phase, self.target, self.limit) = (phase, target, self.limit.min(target));
-        self.tally = Tally::default();
+        self.phase = phase;
+        self.gauge.aim_at(self.bounds.clamp(limit).round() as usize);
     }
 
     fn move_to(&mut self, level: f64, reason: LimitReason, now: f64) {
@@ -344,7 +273,7 @@ impl Controller {
     }
 
     fn climb(&mut self, steps: Option<(Window, Window)>, now: f64) {
-        let (step, pace) = (self.tally.window(), &self.pace);
+        let (step, pace) = (self.gauge.tally.window(), &self.gauge.pace);
         // A pool may have filled up because its downstream slowed, which its usual calls show.
         let before = self.usual.filter(|it| it.running() < step.running()).unwrap_or(step);
         let (quickest, last) = steps.unwrap_or((before, before));
@@ -354,7 +283,7 @@ impl Controller {
         let is_brief = steps.is_none() && step.seconds < FIRST_STEP;
         if is_brief
             || step::can_wait(&step, pace)
-            || rise > ROUGH_RISE && !self.is_measured(now, CLIMB_ERROR)
+            || rise > ROUGH_RISE && !self.gauge.is_measured(now, CLIMB_ERROR)
         {
             return;
         }
@@ -379,14 +308,14 @@ impl Controller {
             // The climb goes on when there are more tasks.
             let rise = |usual: &Window| step.slower_than(usual, pace.variance()).at_least(2.0);
             self.usual = usual.filter(|usual| rise(usual) > CHANGE / 2.0).or(Some(step));
-            self.steady_since = Some(now - self.lag());
+            self.gauge.skip_lag(now);
             self.enter(Phase::Climb { steps: None }, self.level);
         }
     }
 
     /// The first steps of a pool see only its quickest calls, so what they show is checked once more.
     fn end_climb(&mut self, last: &Window, width: f64, now: f64) {
-        self.is_retake = !self.is_retake && step::is_thin(last, &self.pace);
+        self.is_retake = !self.is_retake && step::is_thin(last, &self.gauge.pace);
         if self.is_retake {
             self.trials.forget_best();
             self.usual = None;
@@ -402,15 +331,16 @@ impl Controller {
     }
 
     fn rest(&mut self, now: f64) {
-        let (turn, _) = self.trials.turn(now, self.level, self.bounds, &self.pace);
+        let (turn, _) = self.trials.turn(now, self.level, self.bounds, &self.gauge.pace);
         self.enter(Phase::Rest { turn }, self.level);
     }
 
     fn end_rest(&mut self, now: f64) {
-        let window = self.tally.window();
-        if window.answered() >= self.pace.enough() {
+        let window = self.gauge.tally.window();
+        if window.answered() >= self.gauge.pace.enough() {
             self.proven = self.level;
-            let change = window.slower_than(self.usual.get_or_insert(window), self.pace.variance());
+            let change =
+                window.slower_than(self.usual.get_or_insert(window), self.gauge.pace.variance());
             if change.rise.abs() > CHANGE + 2.0 * change.error {
                 self.trials.hurry();
             }
@@ -420,9 +350,10 @@ impl Controller {
 
     /// Begins a trial if one is due, and there are tasks enough for its lower limit to matter.
     fn begin_round(&mut self, now: f64) {
-        let (turn, is_due) = self.trials.turn(now, self.level, self.bounds, &self.pace);
+        let (turn, is_due) = self.trials.turn(now, self.level, self.bounds, &self.gauge.pace);
         let (low, _) = self.trials.limits(self.level, self.bounds);
-        let has_demand = self.tally.so_far.running() >= 0.9 * low || self.tally.so_far.is_full();
+        let has_demand =
+            self.gauge.tally.so_far.running() >= 0.9 * low || self.gauge.tally.so_far.is_full();
         if is_due && has_demand && now >= self.no_trial_before {
             self.begin_turn(turn, None);
         } else {
@@ -436,7 +367,7 @@ impl Controller {
     }
 
     fn end_turn(&mut self, turn: Turn, first: Option<Window>, now: f64) {
-        let window = self.tally.window();
+        let window = self.gauge.tally.window();
         match first {
             None if now < turn.until + turn.length / 2.0 => {
                 let next = Turn { until: turn.until + turn.length, is_high: !turn.is_high, ..turn };
@@ -453,18 +384,19 @@ impl Controller {
     fn judge_trial(&mut self, fewer: &Window, more: &Window, now: f64) {
         // After an overload, the pool may have spent all of the lower turn in draining.
         let stand_in = self.usual.filter(|it| {
-            fewer.answered() < self.pace.enough() / 2.0 && it.running() < more.running()
+            fewer.answered() < self.gauge.pace.enough() / 2.0 && it.running() < more.running()
         });
         let fewer = &stand_in.unwrap_or(*fewer);
-        let judged = self.trials.judge((fewer, more), self.level, self.bounds, &self.pace);
+        let judged = self.trials.judge((fewer, more), self.level, self.bounds, &self.gauge.pace);
         let Some(Verdict { level, elasticity, has_opened }) = judged else {
             return self.begin_round(now);
         };
         let reason = if level > self.level { LimitReason::Room } else { LimitReason::Queueing };
         self.move_to(level, reason(compare(fewer, more)), now);
         self.proven = self.level.min(more.running());
-        let is_quicker = |usual: Window| fewer.slower_than(&usual, self.pace.variance()).rise < 0.0;
-        if fewer.answered() >= self.pace.enough()
+        let is_quicker =
+            |usual: Window| fewer.slower_than(&usual, self.gauge.pace.variance()).rise < 0.0;
+        if fewer.answered() >= self.gauge.pace.enough()
             && (elasticity < 0.75 || self.usual.is_none_or(is_quicker))
         {
             self.usual = Some(*fewer);
@@ -479,16 +411,17 @@ impl Controller {
 
     /// If a queue is all of the jump, Little's law says how many tasks the downstream now serves.
     fn cut(&mut self, level: f64, running: f64, now: f64) {
-        let (usual, slow) = (self.usual.map_or(0.0, |it| it.log_time()), self.pace.log_time());
+        let (usual, slow) =
+            (self.usual.map_or(0.0, |it| it.log_time()), self.gauge.pace.log_time());
         // The calls after the cut are expected to be as quick as before.
-        self.usual.inspect(|usual| self.pace.set_lag(usual.lag()));
+        self.usual.inspect(|usual| self.gauge.pace.set_lag(usual.lag()));
         let reason = LimitReason::Slowdown { from: duration(usual), to: duration(slow) };
         self.move_to(running / (slow - usual).exp().min(DEEPEST_CUT), reason, now);
         self.enter(Phase::Cut { level, running, slow }, self.level);
     }
 
     fn judge_cut(&mut self, level: f64, running: f64, slow: f64, now: f64) {
-        let step = self.tally.window();
+        let step = self.gauge.tally.window();
         let (fall, gap) = (slow - step.log_time(), (running / step.running()).ln());
         self.usual = Some(step);
         if fall <= HELPED * gap {
@@ -496,7 +429,7 @@ impl Controller {
             let times = Comparison { fewer: step.summary(), more };
             self.move_to(level, LimitReason::SlowAnyway(times), now);
             self.enter(Phase::Climb { steps: Some((step, step)) }, self.level);
-            self.limit = self.target;
+            self.gauge.rise_at_once();
         } else if fall > 1.3 * gap {
             // The downstream had collapsed, so the size of the jump made the cut too deep.
             self.enter(Phase::Climb { steps: None }, self.level);
@@ -506,31 +439,15 @@ impl Controller {
         }
     }
 
-    /// One refusal with a Retry-After stops the pool before there can be a burst, so it counts as one.
-    fn notice_hold(&mut self, call: &Call, on_trial: bool) {
-        let began = call.now - call.took;
-        if let Some(burst) = self.suspect.take_if(|it| began >= it.first_at)
-            && self.last_end.is_some_and(|end| began - end > HELD)
-        {
-            self.failures.doubt_usual();
-            let burst = if let Phase::Shed { burst, .. } = self.phase { burst } else { burst };
-            let level = self.level.min(burst.running as f64 - 1.0);
-            self.move_to(level, LimitReason::Failures { running: burst.running }, call.now);
-            self.enter(Phase::Shed { burst, answered_in_a_row: 0 }, self.level);
-        }
-        if call.failed && (on_trial || call.running >= self.limit) {
-            self.suspect.get_or_insert(Burst::new(call, on_trial));
-        }
-    }
-
-    /// Lowers the limit to the calls that are still running.
-    fn shed(&mut self, call: &Call, on_trial: bool) {
-        let Call { now, running, .. } = *call;
+    /// Lowers the limit to under the calls that were running at a failure.
+    fn shed(&mut self, latest: Burst, now: f64) {
         let burst = match self.phase {
-            Phase::Shed { burst, .. } => Burst { last_at: now, ..burst },
-            _ => Burst::new(call, on_trial),
+            Phase::Shed { burst, .. } => {
+                Burst { last_at: latest.last_at.max(burst.last_at), ..burst }
+            }
+            _ => latest,
         };
-        let level = running.saturating_sub(1).min(self.limit) as f64;
+        let level = latest.running.saturating_sub(1).min(self.gauge.limit) as f64;
         self.move_to(level, LimitReason::Failures { running: burst.running }, now);
         self.enter(Phase::Shed { burst, answered_in_a_row: 0 }, self.level);
     }
@@ -538,9 +455,7 @@ impl Controller {
     fn end_shed(&mut self, burst: Burst, now: f64) {
         if burst.on_trial {
             self.level = self.bounds.clamp(self.level.max(self.proven));
-            let respite =
-                if self.trials.has_fallen(self.level) { RESPITE_AFTER_FALL } else { RESPITE };
-            self.no_trial_before = now + (respite * (now - burst.first_at)).min(LONGEST_RESPITE);
+            self.no_trial_before = now + burst.respite(now, self.trials.has_fallen(self.level));
             self.trials.back_off(now - burst.first_at);
             self.trials.wall = f64::INFINITY;
             self.rest(now);

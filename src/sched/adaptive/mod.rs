@@ -5,13 +5,15 @@
 //! jump in run time cuts it at once, and a burst of failures takes a worker for each. Either is
 //! undone if fewer tasks at once fare no better.
 //!
-//! `controller` is that state machine, on `measure`, `window`, `step`, `trials` and `failures`.
-//! `blame` decides which calls it hears of, and `tuner` holds both for a scheduler. `usual` lends
-//! its comparison of run times to the daemon's advice.
+//! `controller` is that state machine, on `measure`, `window`, `step`, `gauge`, `trials`, `failures`
+//! and `bursts`. `blame` decides which calls it hears of, and `tuner` holds both for a scheduler.
+//! `usual` lends its comparison of run times to the daemon's advice.
 
 mod blame;
+mod bursts;
 mod controller;
 mod failures;
+mod gauge;
 mod measure;
 mod reason;
 #[cfg(test)]
