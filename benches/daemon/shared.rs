@@ -62,6 +62,8 @@ pub async fn total_in_use(daemons: usize) -> f64 {
         assert!(running <= TOTAL);
         samples.extend((running > 0 || !samples.is_empty()).then_some(running));
     }
+    // A daemon's stop waits for its calls, which this thread has to answer.
+    tokio::task::spawn_blocking(|| drop(daemons)).await.unwrap();
     serving.abort();
     samples.iter().sum::<usize>() as f64 / (samples.len() * TOTAL) as f64
 }

@@ -164,12 +164,13 @@ pub async fn list(api: Daemon, request: Request) -> Answer {
         Some(_) => Some(Count::new(engine.tasks.count(&filter).await?, filter.states)),
         None => None,
     };
-    let (Page { tasks, next }, _permit) =
+    let (Page { tasks, next, is_partial: partial }, _permit) =
         engine.tasks.list(&filter, query.after.as_deref(), limit).await?;
     let mut tasks = Vec::from_iter(tasks.into_iter().map(|task| api.show(task)));
     for stderr in tasks.iter_mut().flat_map(|task| &mut task.stderr) {
         let over = stderr.len().saturating_sub(query.max_stderr.unwrap_or(usize::MAX));
         stderr.drain(..stderr.ceil_char_boundary(over));
     }
-    reply::json(api.spool(), TaskPage { tasks, next, count, counted_at, counted_since }).await
+    reply::json(api.spool(), TaskPage { tasks, next, partial, count, counted_at, counted_since })
+        .await
 }

@@ -257,6 +257,8 @@ pub struct Page {
     pub tasks: Vec<Task>,
     /// Where the next page starts, unless this is the last.
     pub next: Option<String>,
+    /// Whether a pool was left out, since its tasks could not be reached.
+    pub is_partial: bool,
 }
 
 /// What a bulk cancel has done.

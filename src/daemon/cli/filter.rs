@@ -1,5 +1,7 @@
 //! The flags that choose tasks, and the requests that read what they choose.
 
+use std::collections::HashSet;
+
 use anyhow::Result;
 use serde::{Serialize, Serializer};
 
@@ -7,7 +9,7 @@ use super::client::{Client, query};
 use super::exit::Exit;
 use super::term;
 use crate::daemon::backend::States;
-use crate::daemon::wire::{Count, MAX_PAGE, Moment, StateName, Task, TaskPage};
+use crate::daemon::wire::{Code, Count, MAX_PAGE, Moment, Problem, StateName, Task, TaskPage};
 
 #[derive(Clone, Default, clap::Args, Serialize)]
 #[group(id = "filter")]
@@ -70,6 +72,7 @@ impl FilterFlags {
                 return Ok(());
             }
         }
+        pages.check_whole()?;
         Err(Exit::Refused.because("no task matches, or none is retained any more"))
     }
 
@@ -100,7 +103,7 @@ impl FilterFlags {
     }
 
     pub fn pages(&self, pool: Option<&str>) -> Pages {
-        Pages { path: self.list_path(pool), after: Some(None) }
+        Pages { path: self.list_path(pool), after: Some(None), is_partial: false }
     }
 
     /// The daemon's count, which may be partial.
@@ -114,11 +117,11 @@ impl FilterFlags {
         if let Count { total, exact: true, .. } = self.quick_count(client, pool).await? {
             return Ok(total);
         }
-        let (mut pages, mut total) = (self.pages(pool), 0);
+        let (mut pages, mut ids) = (self.pages(pool), HashSet::new());
         while let Some(tasks) = pages.next(client, usize::MAX).await? {
-            total += tasks.len() as u64;
+            ids.extend(tasks.into_iter().map(|task| task.id));
         }
-        Ok(total)
+        pages.check_whole().map(|()| ids.len() as u64)
     }
 }
 
@@ -127,6 +130,7 @@ pub struct Pages {
     path: String,
     /// `None` after the last page.
     after: Option<Option<String>>,
+    is_partial: bool,
 }
 
 impl Pages {
@@ -136,7 +140,14 @@ impl Pages {
         let (limit, after) = (most.min(MAX_PAGE as usize), query(&[("after", after)]));
         let page: TaskPage = client.get(&format!("{}&limit={limit}&{after}", self.path)).await?;
         self.after = page.next.map(Some);
+        self.is_partial |= page.partial;
         Ok(Some(page.tasks))
+    }
+
+    /// Fails, as a request that may pass later does, if a page has left out some pools.
+    pub fn check_whole(&self) -> Result<()> {
+        let why = "the shared pools cannot be searched while NATS is away";
+        if self.is_partial { Err(Problem::new(Code::Unavailable, why).into()) } else { Ok(()) }
     }
 }
 

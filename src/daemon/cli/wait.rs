@@ -73,13 +73,13 @@ struct Look {
     daemon: Timestamp,
 }
 
-fn is_unknown_pool(error: &anyhow::Error) -> bool {
-    error.downcast_ref::<Problem>().is_some_and(|problem| problem.code == Code::UnknownPool)
+fn has_code(error: &anyhow::Error, code: Code) -> bool {
+    error.downcast_ref::<Problem>().is_some_and(|problem| problem.code == code)
 }
 
 async fn look(client: &Client, name: &str, query: &str) -> Result<Look> {
     let pool = match client.get(&format!("/v1/pools/{}{query}", segment(name))).await {
-        Err(error) if !is_unknown_pool(&error) => return Err(error),
+        Err(error) if !has_code(&error, Code::UnknownPool) => return Err(error),
         pool => pool,
     };
     let status = client.status().await?;
@@ -117,7 +117,7 @@ async fn until_empty(client: &Client, name: &str, json: bool) -> Result<()> {
         let since = FilterFlags { since: Some(Moment(since)), ..FilterFlags::default() };
         match since.in_states(States::UNSUCCESSFUL).count(client, Some(name)).await {
             // Nothing at all is left of a forgotten pool.
-            Err(error) if is_unknown_pool(&error) => {}
+            Err(error) if has_code(&error, Code::UnknownPool) => {}
             listed => count = count.max(listed?),
         }
     }
@@ -150,19 +150,35 @@ pub async fn until_none_left(
         let mut pages = unfinished.pages(pool);
         while let Some(tasks) = pages.next(client, 1).await? {
             if let Some(task) = tasks.first() {
-                client.get::<Task>(&format!("/v1/tasks/{}?wait=2s", segment(&task.id))).await?;
-                return Ok(true);
+                let path = format!("/v1/tasks/{}?wait=2s", segment(&task.id));
+                return match client.get::<Task>(&path).await {
+                    // Only the list says whether any is left.
+                    Err(error) if !has_code(&error, Code::UnknownTask) => Err(error),
+                    _ => Ok(true),
+                };
             }
         }
-        Ok(false)
+        pages.check_whole().map(|()| false)
     };
-    let mut reconnect = Reconnect::default();
-    while reconnect.ride(await_newest().await).await? != Some(false) {
-        tokio::time::sleep(PAUSE).await;
-    }
     // The tasks that were waited for have ended after any `until`.
     let ended = FilterFlags { until: None, ..filter.clone() };
-    let unsuccessful = ended.in_states(States::UNSUCCESSFUL).count(client, pool).await?;
+    let count_at_end = async || {
+        if await_newest().await? {
+            return Ok(None);
+        }
+        let unsuccessful = ended.in_states(States::UNSUCCESSFUL).count(client, pool).await?;
+        if unsuccessful == 0 {
+            filter.check_terms(client, pool).await?;
+        }
+        Ok(Some(unsuccessful))
+    };
+    let mut reconnect = Reconnect::default();
+    let unsuccessful = loop {
+        match reconnect.ride(count_at_end().await).await?.flatten() {
+            Some(unsuccessful) => break unsuccessful,
+            None => tokio::time::sleep(PAUSE).await,
+        }
+    };
     if json {
         term::json(&serde_json::json!({ "unsuccessful": unsuccessful }))?;
     }
@@ -172,5 +188,5 @@ pub async fn until_none_left(
         let list = list.command("list", pool);
         return Err(Exit::TaskFailed.because(format!("{tasks} did not succeed: see `{list}`")));
     }
-    filter.check_terms(client, pool).await
+    Ok(())
 }

@@ -141,15 +141,16 @@ impl Tasks {
 
     /// A page of tasks, backend by backend.
     async fn page(&self, filter: &Filter, after: Option<&str>, limit: usize) -> Result<Page> {
-        let mut tasks = Vec::new();
+        let (mut tasks, mut is_partial) = (Vec::new(), false);
         for (number, backend, after) in self.backends.resume(after)? {
             let page = backend.list(filter, after, limit - tasks.len()).await?;
             tasks.extend(page.tasks);
+            is_partial |= page.is_partial;
             if let Some(next) = page.next {
-                return Ok(Page { tasks, next: Some(Backends::cursor(number, next)) });
+                return Ok(Page { tasks, next: Some(Backends::cursor(number, next)), is_partial });
             }
         }
-        Ok(Page { tasks, next: None })
+        Ok(Page { tasks, next: None, is_partial })
     }
 
     /// Cancels a task for good, and waits up to `wait` for it to stop. One that has ended stays as

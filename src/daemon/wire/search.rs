@@ -132,6 +132,9 @@ pub struct TaskPage {
     pub tasks: Vec<Task>,
     /// The `after` of the next page; null on the last. A page may be short and still have a next.
     pub next: Option<String>,
+    /// Present, and true, if shared pools were left out because NATS is away.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub partial: bool,
     /// Present if it was asked for.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub count: Option<Count>,

@@ -220,3 +220,27 @@ fn the_records_of_names_and_keys_go_once_nothing_needs_them() {
     daemon.wait(&cancelled);
     assert_eq!(daemon.output(&cancelled), "new\n");
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_lower_per_key_binds_the_tasks_that_back_off_on_every_machine() {
+    // Each first attempt fails at the gate, and each second one prints any overlap.
+    let script = r#"p=$(cat); if mkdir "$0/$p"; then echo $p >> started
+        until [ -e gate ] || [ ! -e started ]; do sleep 0.02; done; exit 1; fi
+        mkdir "$0/lock" || echo overlap; sleep 0.5; rmdir "$0/lock"; true"#;
+    let (nats, common) = (Nats::start(1), tempfile::tempdir().unwrap());
+    let handler = format!("command = ['sh', '-c', {script:?}, {:?}]", common.path());
+    let retries = "retries = 5\nbackoff.max = '100ms'";
+    let pool = |per_key| format!("workers = 1\nper_key = {per_key}\n{retries}\n{handler}");
+    let daemons = [(); 3].map(|()| join(&nats, &pool(3)));
+    let ids = batch(&daemons[0], keyed("a", 3));
+    for daemon in &daemons {
+        daemon.wait_started(1);
+        daemon.reconfigure(&file(&nats, &pool(1))).expect(200);
+    }
+    daemons.iter().for_each(|daemon| daemon.write("gate", ""));
+    for id in &ids {
+        assert_eq!(daemons[0].wait(id)["state"], "succeeded");
+        assert_eq!(daemons[0].output(id), "");
+    }
+}

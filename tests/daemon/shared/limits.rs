@@ -165,3 +165,18 @@ fn all_who_wait_for_one_task_share_one_copy_of_its_outcome() {
     waiting.into_iter().for_each(|mut it| assert!(read_reply(&mut it).contains("succeeded")));
     wait_until("it to end", || subscriptions() == 0);
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_backlog_of_limited_size_that_is_filled_with_keyed_tasks_drains() {
+    for (at_first, query) in [("per_key = 1", "key=a&delay=100ms"), ("", "key=a")] {
+        let nats = with_account("max_bytes_required: true, max_file: 200MB");
+        let pool = |workers, keys| format!("workers = {workers}\n{keys}\ncommand = ['wc']");
+        let (daemon, payload) = (join(&nats, &pool(0, at_first)), "x".repeat(400_000));
+        let submit = |_: &usize| daemon.post(&format!("{TASKS}?{query}"), &payload).status == 202;
+        let accepted = (0..100).take_while(submit).count();
+        assert!((10..100).contains(&accepted), "{accepted}");
+        daemon.reconfigure(&file(&nats, &pool(4, "per_key = 1"))).expect(200);
+        daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == accepted);
+    }
+}

@@ -7,6 +7,7 @@ mod files;
 mod hosts;
 mod keys;
 mod limits;
+mod moves;
 pub mod nats;
 mod order;
 mod servers;
@@ -47,6 +48,18 @@ impl Nats {
     fn monitor(&self, page: &str) -> Value {
         let monitor = Client::Tcp { address: (self.host, 18222).into(), token: None };
         monitor.get(&format!("/{page}")).json()
+    }
+
+    /// Does something while a stream refuses every write.
+    fn refusing(&self, stream: &str, work: impl FnOnce()) {
+        let mut config = self.stream(stream)["config"].take();
+        let mut limit = |bytes: i32| {
+            config["max_msg_size"] = bytes.into();
+            self.call(&format!("STREAM.UPDATE.{stream}"), &config);
+        };
+        limit(1);
+        work();
+        limit(-1);
     }
 
     /// What JetStream says of a stream.

@@ -90,12 +90,7 @@ fn a_retry_does_not_lose_the_callback_of_a_cancel_that_was_cut_short() {
     daemon.serve();
     let id = daemon.submit_with("p", "callback=hook", "x");
     // While the callbacks' stream takes nothing, a cancel stores the outcome and gets no further.
-    let mut config = nats.stream("hotpool~p~callbacks")["config"].take();
-    config["max_msg_size"] = 1.into();
-    nats.call("STREAM.UPDATE.hotpool~p~callbacks", &config);
-    daemon.delete(&format!("/v1/tasks/{id}")).expect(503);
-    config["max_msg_size"] = (-1).into();
-    nats.call("STREAM.UPDATE.hotpool~p~callbacks", &config);
+    nats.refusing("hotpool~p~callbacks", || _ = daemon.cancel(&id).expect(503));
     daemon.post(&format!("/v1/tasks/{id}/retry"), "").expect(202);
     assert_eq!(deliveries.recv_timeout(PATIENCE).unwrap(), "cancelled");
 }
@@ -125,4 +120,36 @@ fn a_short_task_that_ran_is_never_shown_as_cancelled_before_it_started() {
         done.store(true, SeqCst);
         assert_eq!(ends, HashSet::from([Some(1)]));
     });
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn the_repeat_of_a_merge_that_was_cut_short_brings_no_payload_back() {
+    let (nats, pool) =
+        (Nats::start(1), |workers| format!("workers = {workers}\ncommand = ['cat']"));
+    let daemon = join(&nats, &pool(0));
+    let submit = |name: &str| {
+        daemon.request(
+            "POST",
+            &format!("{TASKS}?unique={name}"),
+            &[("idempotency-key", name)],
+            "cut",
+        )
+    };
+    let [replaced, runs] = ["unique=a", "unique=b"].map(|it| daemon.submit_with("p", it, "first"));
+    nats.refusing("hotpool~p~keys", || {
+        for name in ["a", "b", "c"] {
+            submit(name).expect(503);
+        }
+    });
+    // The submit under `c` made a task of its own.
+    for name in ["a", "c"] {
+        let id = daemon.submit_with("p", &format!("unique={name}"), "newer");
+        assert_eq!(submit(name).json()["id"], id);
+        assert_eq!(daemon.task(&id)["input"], "newer");
+    }
+    daemon.reconfigure(&file(&nats, &pool(1))).expect(200);
+    drain(&daemon);
+    assert_eq!(submit("b").json()["id"], runs);
+    assert_eq!([daemon.output(&replaced), daemon.output(&runs)], ["newer", "cut"]);
 }

@@ -206,3 +206,19 @@ fn an_adaptive_limit_rises_no_higher_than_the_total_and_still_falls_beneath_it()
     wait_until("the total to be in use again", || inside.load(SeqCst) >= 20);
     assert_eq!(peak.load(SeqCst), 20);
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_machine_whose_file_lacks_the_total_passes_nothing_after_a_restart_without_nats() {
+    let (mut nats, upstream) = (Nats::start(1), Mock::start(|_, _| ()));
+    let gate = format!("[pools.p.gate]\nlisten = 'gate.sock'\nupstream = '{}'", upstream.url);
+    let _with = join(&nats, &format!("workers = 8\ntotal_workers = 4\n{gate}"));
+    let mut without = join(&nats, &format!("workers = 8\n{gate}"));
+    without.wait_pool("p", |pool| pool["limit"] == 2);
+    nats.kill(0);
+    without.restart();
+    assert_eq!(without.pool("p")["limit"], 0);
+    nats.serve(0, &[]);
+    without.wait_pool("p", |pool| pool["limit"] == 2);
+    assert_eq!(Client::Unix(without.path("gate.sock")).get("/").status, 200);
+}

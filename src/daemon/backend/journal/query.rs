@@ -121,11 +121,11 @@ pub fn page(
         match cursor {
             _ if !next.is_empty() => {}
             Position::Unfinished(_) => cursor = Position::Finished(i64::MAX),
-            Position::Finished(_) => return Ok(Page { tasks, next: None }),
+            Position::Finished(_) => return Ok(Page { tasks, ..Page::default() }),
         }
         for (after, seq) in next {
             if tasks.len() == limit || bytes > READ_BYTES {
-                return Ok(Page { tasks, next: Some(cursor.to_string()) });
+                return Ok(Page { tasks, next: Some(cursor.to_string()), is_partial: false });
             }
             cursor = after;
             let (found, _) = find(pools, store, seq, Want::default())?;

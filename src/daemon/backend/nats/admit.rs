@@ -117,7 +117,10 @@ impl Admission {
             return Err(submitter.refuse(backlog, &Error::SubmitTimeout));
         };
         loop {
-            match name.merge(&record.task.options, payload).await? {
+            match name.merge(record, payload).await? {
+                Standing::Repeat(owner) => {
+                    return repeat(owner, record.idempotency.as_ref().map_or("", |(_, it)| it));
+                }
                 Standing::Merged(id) => {
                     let mut merged = record.clone();
                     merged.task.id = id;

@@ -25,6 +25,8 @@ pub struct Capacity {
     pub counts: Counts,
     /// When that count began.
     pub counted: Option<Instant>,
+    /// The bytes of the tasks with keys that this daemon has sent since.
+    pub uncounted: u64,
     /// The highest number that a message is known to have.
     pub last: u64,
     /// This daemon's messages that have no number yet.
@@ -85,7 +87,7 @@ impl Backlog {
             wanted: ArcSwap::from_pointee(wanted),
             consumers: Default::default(),
             capacity: Default::default(),
-            share: Share::new(who, remembered.get().and_then(|memory| memory.totals)),
+            share: Share::new(who, remembered.get().unwrap_or_default()),
             remembered,
             troubles: Default::default(),
             in_hand: Default::default(),
@@ -262,6 +264,7 @@ impl Backlog {
         let mut capacity = self.capacity.lock();
         if capacity.counted.is_none_or(|counted| counted < began) {
             (capacity.counts, capacity.counted, capacity.last) = (counts, Some(began), counts.last);
+            capacity.uncounted = 0;
         }
         Ok(counts.messages)
     }

@@ -17,7 +17,7 @@ use crate::daemon::task::{Result, StateName, TaskError, TaskId, Timestamp};
 /// Cancels that are under way at once.
 const AT_ONCE: usize = 32;
 
-/// A task can move to the back of the backlog during a walk, so it walks until it finds no more.
+/// A task can change its state or come back during a walk, so it walks until it finds no more.
 pub async fn cancel(shared: &NatsPool, mut filter: Filter) -> Result<Cancelled> {
     let backlog = &shared.backlog;
     // Other machines go on meanwhile, and so must this one's tasks that are not chosen.

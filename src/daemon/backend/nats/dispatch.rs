@@ -15,7 +15,8 @@ use super::connection::AGAIN;
 use super::deliveries::UNREADABLE;
 use super::job;
 use super::lease::Lease;
-use super::lines::{Lines, Turn, line_of};
+use super::line::line_of;
+use super::lines::{Lines, Turn};
 use super::names::Name;
 use super::pulled::{PulledTask, SHORT};
 use super::puller::{Demand, Puller, Source};
@@ -36,7 +37,7 @@ const MOST_PASSED: (u64, usize) = (4096, 64 << 20);
 const LOOK: (Duration, Duration) = (Duration::from_millis(10), Duration::from_millis(100));
 
 /// A task that waits for its key or its name asks again within this, in case that has changed. Each
-/// task that is set aside adds to it, so that they make at most about 1,000 requests a second.
+/// other task that does so adds to it, so that they ask this daemon about 1,000 times a second at most.
 const ASK_AGAIN: (Duration, Duration) = (Duration::from_secs(1), Duration::from_millis(1));
 
 pub struct Dispatcher {
@@ -65,6 +66,8 @@ struct Held {
     to_pass: Option<(u64, usize)>,
     /// Until then, tasks are taken to be short.
     short_until: Option<Instant>,
+    /// Until then, the turns to ask again are given out.
+    asking_until: Option<Instant>,
 }
 
 /// A worker that is kept for a pulled task.
@@ -92,6 +95,16 @@ impl Drop for KeptWorker {
 }
 
 impl Held {
+    /// How long a task is set aside that expects to wait this long for its key or its name.
+    fn ask_again(&mut self, wait: Duration, now: Instant) -> Duration {
+        let turn = self.asking_until.unwrap_or(now).max(now) + ASK_AGAIN.1;
+        let most = ASK_AGAIN.0.max(turn - now);
+        if wait > most {
+            self.asking_until = Some(turn);
+        }
+        wait.clamp(ASK_AGAIN.1, most)
+    }
+
     /// A class whose first task has waited since then.
     fn head(&self, config: &Config, (class, name): (usize, &str), since: SystemTime) -> ClassHead {
         let (weight, running) = (config.classes.get(name), self.workers.get(&class));
@@ -231,11 +244,7 @@ impl Dispatcher {
         mut key: Option<&str>,
     ) -> Result<AckKind> {
         let (backlog, lines) = (&self.backlog, &self.lines);
-        let later = |wait: Duration| {
-            let set_aside = backlog.capacity.lock().counts.taken as u32;
-            let wait = wait.min(ASK_AGAIN.0.max(ASK_AGAIN.1 * set_aside));
-            Ok(AckKind::Nak(Some(wait.max(ASK_AGAIN.1))))
-        };
+        let later = |wait| Ok(AckKind::Nak(Some(self.held.lock().ask_again(wait, Instant::now()))));
         let (name, taker) = (Name::of(&backlog.notes, &pulled.record), fastrand::u64(..));
         let is_ready = pulled.is_ready();
         if let Some(name) = name.as_ref().filter(|_| is_ready)
@@ -415,5 +424,19 @@ impl Demand for Arc<Dispatcher> {
             }
             lease.answer(answer.unwrap_or(AckKind::Nak(Some(AGAIN)))).await;
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_tasks_that_keep_asking_put_off_the_next_that_asks() {
+        let (mut held, now, second) = (Held::default(), Instant::now(), Duration::from_secs(1));
+        (0..60_000).for_each(|_| assert_eq!(held.ask_again(second / 2, now), second / 2));
+        let waits = Vec::from_iter((0..5000).map(|_| held.ask_again(Duration::MAX, now)));
+        assert_eq!([waits[0], waits[999], waits[4999]], [second, second, 5 * second]);
+        assert_eq!(held.ask_again(Duration::MAX, now + 5 * second), second);
     }
 }

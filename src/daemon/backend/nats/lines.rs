@@ -14,82 +14,26 @@ use std::time::Duration;
 
 use async_nats::jetstream::message::StreamMessage;
 use parking_lot::Mutex;
-use serde::{Deserialize, Serialize};
 use tokio::sync::Semaphore;
 
 use super::backlog::Backlog;
+use super::line::{Line, MOST_HOLDERS, line_of};
 use super::notes::TaskRef;
 use super::pulled::PulledTask;
-use super::record::{Record, digest, unreadable};
+use super::record::{Record, unreadable};
 use super::streams::{LINE, Stream, consumer_of};
 use crate::daemon::task::{Options, Result, Timestamp};
 use crate::sched::HoldBy;
 use crate::{Config, KeyLimits, KeyStats, Pool};
 
-/// The most places of one key that its record lists, and so the highest `per_key`.
-const MOST_HOLDERS: usize = 1000;
 /// A start is booked up to this long before the rate allows it, to make up for the trips to NATS.
 const LEAD: Duration = Duration::from_millis(10);
 /// The lines that are worked on at once.
 pub const AT_ONCE: usize = 16;
 
-/// The subject of a key's line, and of its record.
-pub fn line_of(key: &str) -> String {
-    format!("{LINE}.{}", digest(key))
-}
-
 pub fn limits(config: &Config, key: &Option<String>) -> KeyLimits {
     let common = config.common_key_limits();
     key.as_ref().and_then(|key| config.keys.get(key)).map_or(common, |own| own.or(&common))
-}
-
-#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
-struct Line {
-    key: Option<String>,
-    /// The last message that was taken from the line.
-    passed: u64,
-    /// The task that has left the line and has yet to start.
-    next: Option<TaskRef>,
-    /// The tasks that run or back off.
-    holders: Vec<TaskRef>,
-    spent: Option<Spent>,
-    /// When its hold ends, and the machine that was refused.
-    hold: Option<(Timestamp, u64)>,
-}
-
-/// The starts that a key has yet to earn back. They are kept as a count, so a new rate applies to them.
-#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
-struct Spent {
-    starts: f64,
-    at: Timestamp,
-    /// When they are earned back at the rate of the time.
-    until: Timestamp,
-}
-
-impl Line {
-    fn is_at_cap(&self, limits: &KeyLimits) -> bool {
-        limits.per_key.is_some_and(|cap| self.holders.len() >= cap.min(MOST_HOLDERS))
-    }
-
-    /// Whether it says no more than the absence of a record would.
-    fn is_idle(&self, now: Timestamp) -> bool {
-        let ends = self.spent.map(|spent| spent.until).max(self.hold.map(|(until, _)| until));
-        self.next.is_none() && self.holders.is_empty() && ends.is_none_or(|end| end <= now)
-    }
-
-    /// Spends a start, and says how long it must wait.
-    fn spend(&mut self, limits: &KeyLimits, now: Timestamp) -> Duration {
-        let Some(rate) = limits.rate_per_key.map(|rate| rate.starts_per_second()) else {
-            self.spent = None;
-            return Duration::ZERO;
-        };
-        let time = |starts: f64| Duration::try_from_secs_f64(starts / rate).unwrap_or_default();
-        // A clock that is behind the last writer's finds more spent, and never less.
-        let earned = |at: Timestamp| (now.millis() - at.millis()) as f64 / 1000.0 * rate;
-        let starts = self.spent.map_or(0.0, |it| (it.starts - earned(it.at)).max(0.0)) + 1.0;
-        self.spent = Some(Spent { starts, at: now, until: now + time(starts) });
-        time(starts - f64::from(limits.burst_per_key.unwrap_or(1)))
-    }
 }
 
 /// What a pulled task's key allows.
@@ -220,21 +164,12 @@ impl Lines {
             self.pass_on(task).await?;
         }
         if !ended.is_empty() {
-            self.change(subject, |line| ended.iter().for_each(|task| forget(line, task))).await?;
+            Line::change(self.backlog.streams(), subject, |line| {
+                ended.iter().for_each(|task| line.forget(task))
+            })
+            .await?;
         }
         self.advance(subject).await
-    }
-
-    async fn change(&self, subject: &str, change: impl Fn(&mut Line)) -> Result<()> {
-        let streams = self.backlog.streams();
-        loop {
-            let (seq, before) = streams.load::<Line>(subject).await?;
-            let mut line = before.clone();
-            change(&mut line);
-            if line == before || streams.save(subject, seq, &line).await?.is_some() {
-                return Ok(());
-            }
-        }
     }
 
     /// If fewer than `most` of a key's tasks wait, the last message in its line, or 0 for none. They
@@ -299,9 +234,12 @@ impl Lines {
             let (config, now) = (pool.config(), Timestamp::now());
             let limits = limits(&config, &record.task.options.key);
             let is_next = line.next.as_ref() == Some(&task);
-            if !is_next && !line.holders.contains(&task) {
+            let place = line.holders.iter().position(|holder| *holder == task);
+            // Once `per_key` is lowered, only the oldest holders may start again.
+            let is_over = place.zip(limits.per_key).is_some_and(|(place, cap)| place >= cap);
+            if !is_next && place.is_none() {
                 return Ok(Turn::None);
-            } else if is_next && line.is_at_cap(&limits) {
+            } else if is_over || is_next && line.is_at_cap(&limits) {
                 return Ok(Turn::Later(Duration::MAX));
             }
             // This machine's pool knows better than the record whether its own hold still stands.
@@ -313,8 +251,9 @@ impl Lines {
             if wait > LEAD {
                 return Ok(Turn::Later(wait - LEAD));
             }
-            forget(&mut line, &task);
-            if line.holders.len() < MOST_HOLDERS {
+            line.next.take_if(|_| is_next);
+            line.follow(&task);
+            if place.is_none() && line.holders.len() < MOST_HOLDERS {
                 line.holders.push(task.clone());
             }
             if streams.save(&subject, seq, &line).await?.is_some() {
@@ -335,7 +274,7 @@ impl Lines {
         let hold = |line: &mut Line| {
             line.hold = line.hold.filter(|other| other.1 != own.1).max(Some(own));
         };
-        self.change(&line_of(key), hold).await
+        Line::change(self.backlog.streams(), &line_of(key), hold).await
     }
 
     /// Frees the place of a task whose outcome is stored.
@@ -343,35 +282,9 @@ impl Lines {
         let (subject, task) = (line_of(key), TaskRef::of(record));
         let is_held = pool.key_stats(key).held_for.is_some();
         let leave = |line: &mut Line| {
-            forget(line, &task);
+            line.forget(&task);
             line.hold.take_if(|(_, by)| !is_held && *by == self.backlog.share.id);
         };
-        self.change(&subject, leave).await.map(|()| self.wake(&subject))
-    }
-}
-
-fn forget(line: &mut Line, task: &TaskRef) {
-    line.holders.retain(|holder| holder != task);
-    line.next.take_if(|next| next == task);
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::Rate;
-
-    #[test]
-    fn a_balance_outlives_a_new_rate_and_a_slow_clock_gains_nothing() {
-        let limits = |per_second| KeyLimits {
-            rate_per_key: Some(Rate::per_second(per_second)),
-            burst_per_key: Some(2),
-            ..KeyLimits::default()
-        };
-        let (mut line, at) = (Line::default(), Timestamp::from_millis);
-        assert_eq!([(); 2].map(|()| line.spend(&limits(1), at(5000))), [Duration::ZERO; 2]);
-        let wait = |rate, now| line.clone().spend(&limits(rate), at(now)).as_millis();
-        assert_eq!([wait(1, 5000), wait(4, 5000), wait(1, 4000)], [1000, 250, 2000]);
-        assert_eq!(wait(1, 6000), 0);
-        assert!(!line.is_idle(at(6999)) && line.is_idle(at(7000)));
+        Line::change(self.backlog.streams(), &subject, leave).await.map(|()| self.wake(&subject))
     }
 }

@@ -1,6 +1,9 @@
 //! Walks a pool's tasks, to list and to count them. NATS has no index of them but the list of
 //! failures, so a search reads every task until it has enough.
 
+use std::collections::{HashMap, HashSet};
+use std::fmt;
+use std::str::FromStr;
 use std::time::{Duration, Instant};
 
 use async_nats::jetstream::message::StreamMessage;
@@ -14,7 +17,7 @@ use super::streams::{Stream, Streams};
 use crate::daemon::backend::filter::{Count, Filter, States};
 use crate::daemon::backend::interface::READ_BYTES;
 use crate::daemon::backend::position::Position;
-use crate::daemon::task::{Result, StateName, Task, TaskId, Timestamp};
+use crate::daemon::task::{Result, StateName, Task, TaskError, TaskId, Timestamp};
 
 /// The most messages, and about the most bytes, that one page looks at.
 const EFFORT: (usize, usize) = (2000, 32 << 20);
@@ -24,73 +27,127 @@ const AT_ONCE: usize = 16;
 const COUNT_FOR: Duration = Duration::from_secs(2);
 /// An outcome is taken to be stored no sooner than this before its time, whatever the clocks say.
 const SKEW: Duration = Duration::from_secs(600);
+/// The most passes over the backlog. New tasks may never stop coming, so there must be a last.
+const PASSES: u64 = 5;
 
-/// A position is a message of the backlog among the unfinished tasks, and a note among the finished.
-pub const START: Position<u64> = Position::Unfinished(u64::MAX);
+/// How far a walk has come. A task that moves gets a number above those that the walk has yet to
+/// read, so each pass over the backlog is followed by one over the messages that came meanwhile.
+#[derive(Clone, Copy)]
+pub struct Walk {
+    /// A message of the backlog among the unfinished tasks, and a note among the finished.
+    position: Position<u64>,
+    pass: u64,
+    /// The pass reads the messages above the first of these, from the second down.
+    span: (u64, u64),
+}
+
+pub const START: Walk = Walk { position: Position::Unfinished(0), pass: 0, span: (0, 0) };
+
+impl fmt::Display for Walk {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{}-{}-{}", self.position, self.pass, self.span.0, self.span.1)
+    }
+}
+
+impl FromStr for Walk {
+    type Err = TaskError;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let [position, pass, floor, top] = Vec::from_iter(text.split('-'))[..] else {
+            return Err(TaskError::BadCursor);
+        };
+        let number = |text: &str| text.parse::<u64>().map_err(|_| TaskError::BadCursor);
+        let (position, pass) = (position.parse()?, number(pass)?);
+        Ok(Self { position, pass, span: (number(floor)?, number(top)?) })
+    }
+}
+
+impl Walk {
+    /// What follows the end of a pass.
+    async fn turn(self, backlog: &Backlog, states: States) -> Result<Self> {
+        let streams = backlog.streams();
+        if states.has_unfinished() && self.pass < PASSES {
+            let newest = if states == States::of(&[StateName::Running]) {
+                streams.count(Stream::Tasks, &backlog.consumers.load_full()).await?.last_taken
+            } else {
+                streams.count(Stream::Tasks, &[]).await?.last
+            };
+            if newest > self.span.1 {
+                let position = Position::Unfinished(newest + 1);
+                return Ok(Self { position, pass: self.pass + 1, span: (self.span.1, newest) });
+            }
+        }
+        // Read only now, this covers the tasks that ended before a pass came to them.
+        let last = streams.count(Stream::Notes, &[]).await?.last;
+        Ok(Self { position: Position::Finished(last + 1), ..START })
+    }
+}
 
 /// Adds tasks to a page until it has `limit`. Returns where to go on, unless it has reached the end.
 pub async fn list(
     backlog: &Backlog,
     filter: &Filter,
-    mut position: Position<u64>,
+    mut walk: Walk,
     limit: usize,
     tasks: &mut Vec<Task>,
-) -> Result<Option<Position<u64>>> {
+) -> Result<Option<Walk>> {
     let (notes, streams, states) = (&backlog.notes, backlog.streams(), filter.states);
-    let counts = streams.count(Stream::Tasks, &backlog.consumers.load_full()).await?;
-    let last_note = streams.count(Stream::Notes, &[]).await?.last;
-    let only_running = states == States::of(&[StateName::Running]);
-    let newest = if only_running { counts.last_taken } else { counts.last };
     let retain = backlog.wanted.load().service.retain;
-    let (mut looked, mut bytes) = (0, 0);
+    let (mut looked, mut bytes, mut listed) = (0, 0, HashSet::new());
     while looked < EFFORT.0 && bytes <= EFFORT.1 {
-        let messages = match position {
-            Position::Unfinished(below) if states.has_unfinished() => {
-                last_few(streams, Stream::Tasks, ">", below.min(newest + 1)).await?
+        let Walk { position, pass, span: (floor, _) } = walk;
+        let mut messages = match position {
+            Position::Unfinished(below) if below.saturating_sub(1) > floor => {
+                last_few(streams, Stream::Tasks, ">", below).await?
             }
             Position::Finished(below) if states.has_final() => {
-                last_few(streams, Stream::Notes, subjects(filter), below.min(last_note + 1)).await?
+                last_few(streams, Stream::Notes, subjects(filter), below).await?
             }
             _ => Vec::new(),
         };
+        messages.retain(|message| message.sequence > floor);
         if messages.is_empty() {
             let Position::Unfinished(_) = position else { return Ok(None) };
-            position = Position::Finished(u64::MAX);
+            walk = walk.turn(backlog, states).await?;
             continue;
         }
         let read = async |message: &StreamMessage| match position {
-            Position::Unfinished(_) => unfinished(notes, message, filter).await,
+            Position::Unfinished(_) => unfinished(notes, message, filter, pass > 1).await,
             Position::Finished(_) => Ok(outcome(notes, message, filter).await?.map(|it| it.record)),
         };
         let records = try_join_all(messages.iter().map(read)).await?;
         for (message, record) in messages.iter().zip(records) {
             if tasks.len() == limit {
-                return Ok(Some(position));
+                return Ok(Some(walk));
             }
             (looked, bytes) = (looked + 1, bytes + message.payload.len());
             let stored = Timestamp::from(std::time::SystemTime::from(message.time));
             let is_too_old = filter.since.is_some_and(|since| stored + SKEW < since)
                 || Timestamp::now().since(stored + SKEW) > retain;
-            match &mut position {
+            match &mut walk.position {
                 Position::Finished(_) if is_too_old => return Ok(None),
                 Position::Unfinished(below) | Position::Finished(below) => {
                     *below = message.sequence
                 }
             }
             let task = record.map(Record::into_task);
-            tasks.extend(task.filter(|task| is_retained(task, retain) && filter.matches(task)));
+            let task = task.filter(|task| is_retained(task, retain) && filter.matches(task));
+            tasks.extend(task.filter(|task| listed.insert(task.id.0.clone())));
         }
     }
-    Ok(Some(position))
+    Ok(Some(walk))
 }
 
 pub async fn count(backlog: &Backlog, filter: &Filter) -> Result<Count> {
     let (mut count, mut next, began) = (Count::default(), Some(START), Instant::now());
+    // A task that moves or ends between two pages is on both.
+    let mut states = HashMap::new();
     while let Some(position) = next.filter(|_| began.elapsed() < COUNT_FOR) {
         let mut tasks = Vec::new();
         next = list(backlog, filter, position, 200, &mut tasks).await?;
-        tasks.iter().for_each(|task| count.add(task.state.name(), 1));
+        states.extend(tasks.into_iter().map(|task| (task.id.0, task.state.name())));
     }
+    states.into_values().for_each(|state| count.add(state, 1));
     count.is_partial = next.is_some();
     Ok(count)
 }
@@ -143,16 +200,21 @@ async fn unfinished(
     notes: &Notes,
     message: &StreamMessage,
     filter: &Filter,
+    only_moved: bool,
 ) -> Result<Option<Record>> {
     let seq = message.sequence;
     let record = Record::decode(message.payload.clone()).and_then(|record| record.stored_as(seq));
     // A merge may have changed its labels.
     let may_match = |it: &Record| it.task.options.unique.is_some() || filter.may_match(&it.task);
-    let Some(mut record) = record.filter(may_match) else {
+    let Some(mut record) = record.filter(|it| !only_moved || it.after.is_some()).filter(may_match)
+    else {
         return Ok(None);
     };
     if let Some(note) = notes.latest(&record.task.id).await? {
-        (record.task, record.message) = (note.record.task, note.record.message);
+        // A message that is about to take over counts, as the old one may go before it is read.
+        let takes_over = record.after == Some(note.seq);
+        record.message = if takes_over { seq } else { note.record.message };
+        record.task = note.record.task;
     }
     names::update(notes, &mut record).await?;
     Ok(Some(record).filter(|record| record.message == seq && !record.task.has_ended()))

@@ -12,6 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use super::backlog::Backlog;
 use super::connection::{AGAIN, away};
+use super::remembered::Memory;
 use super::share::{amount, now};
 use super::shares::{Step, TICK, Table, UNLIMITED};
 use super::storage::Worth;
@@ -97,6 +98,8 @@ impl Machines {
             tokio::select! {
                 Some(answer) = async { answers.as_mut()?.next().await } => {
                     serde_json::from_slice(&answer.payload).into_iter().for_each(|it| share.hear(&it));
+                    let in_force = share.member(|member| member.in_force);
+                    backlog.remembered.update(|memory| memory.map(|it| Memory { in_force, ..it }));
                     backlog.freed.notify_one();
                     self.heard.notify_one();
                 }

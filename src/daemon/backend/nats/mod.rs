@@ -21,6 +21,7 @@ mod dispatch;
 mod given_up;
 mod job;
 mod lease;
+mod line;
 mod lines;
 mod list;
 mod live;
@@ -173,6 +174,11 @@ impl Nats {
         filter.has_pool(backlog.name()) && (needed || available)
     }
 
+    /// Whether a search that leaves this pool out may lack some tasks.
+    fn is_missed(backlog: &Backlog, filter: &Filter) -> bool {
+        filter.has_pool(backlog.name()) && backlog.is_ours()
+    }
+
     async fn find_one(&self, id: TaskId, want: Want) -> Result<(TaskId, Option<Found>)> {
         let Some(record) = self.record(&id).await? else { return Ok((id, None)) };
         // A copy, since a slice would keep the payload too.
@@ -244,7 +250,10 @@ impl Backend for Nats {
         let mut page = Page::default();
         let pools = self.pools.lock().clone();
         for (name, NatsPool { backlog, .. }) in pools.iter().map(|(name, pool)| (name, &**pool)) {
-            if **name < *first || !self.is_searched(backlog, filter, after.is_some()) {
+            if **name < *first {
+                continue;
+            } else if !self.is_searched(backlog, filter, after.is_some()) {
+                page.is_partial |= Self::is_missed(backlog, filter);
                 continue;
             }
             let position = if name == first { position } else { list::START };
@@ -260,9 +269,14 @@ impl Backend for Nats {
 
     async fn count(&self, filter: &Filter) -> Result<Count> {
         let pools = Vec::from_iter(self.pools.lock().values().cloned());
-        let searched = pools.iter().filter(|pool| self.is_searched(&pool.backlog, filter, false));
-        let counts = Vec::from_iter(searched.map(|pool| list::count(&pool.backlog, filter)));
-        let mut all = Count::default();
+        let (mut all, mut counts) = (Count::default(), Vec::new());
+        for backlog in pools.iter().map(|pool| &pool.backlog) {
+            if self.is_searched(backlog, filter, false) {
+                counts.push(list::count(backlog, filter));
+            } else {
+                all.is_partial |= Self::is_missed(backlog, filter);
+            }
+        }
         try_join_all(counts).await?.into_iter().for_each(|count| all += count);
         Ok(all)
     }

@@ -7,12 +7,13 @@
 //! 2. A merge stores the new payload and options as a draft, and then points the record to that.
 //!    The task's message stays where it is.
 //! 3. A daemon marks the task as taken before it reads the draft, and no merge follows that mark.
+//! 4. A draft has its submit's idempotency key, which whoever reads the draft stores if it is missing.
 
 use async_nats::jetstream::message::PublishMessage;
 use serde::{Deserialize, Serialize};
 
 use super::connection::away;
-use super::notes::{Notes, TaskRef};
+use super::notes::{KeyOwner, Notes, TaskRef};
 use super::record::{HEAD_ROOM, Record, digest};
 use super::streams::Stream;
 use crate::daemon::budget::Payload;
@@ -41,6 +42,8 @@ struct Entry {
 /// What became of a submit or a retry under a name.
 pub enum Standing {
     Merged(TaskId),
+    /// Its idempotency key has been taken since it was looked up, or by a submit that was cut short.
+    Repeat(KeyOwner),
     /// It needs a task of its own, which may be entered after this number of the record.
     Free {
         after: u64,
@@ -74,7 +77,25 @@ impl<'a> Name<'a> {
     async fn draft(&self, entry: &Entry) -> Result<Option<Record>> {
         let Some(seq) = entry.draft else { return Ok(None) };
         let draft = self.notes.0.get(Stream::Lines, seq).await?;
-        Ok(draft.and_then(|draft| Record::decode(draft.payload)))
+        self.with_key_stored(draft.and_then(|draft| Record::decode(draft.payload))).await
+    }
+
+    /// Its submitter may have died before it stored the idempotency key. A repeat would then bring
+    /// the payload back after it has been replaced or has run.
+    async fn with_key_stored(&self, record: Option<Record>) -> Result<Option<Record>> {
+        if let Some(record) = &record {
+            self.notes.rival(record).await?;
+        }
+        Ok(record)
+    }
+
+    /// The task that has a submit's idempotency key, counting the merges of these entries.
+    async fn owner(&self, submit: &Record, entries: &[Entry]) -> Result<Option<KeyOwner>> {
+        let Some((key, _)) = &submit.idempotency else { return Ok(None) };
+        for entry in entries {
+            self.draft(entry).await?;
+        }
+        self.notes.key_owner(key).await
     }
 
     async fn any_unfinished(&self, entries: &[Entry]) -> Result<bool> {
@@ -87,8 +108,8 @@ impl<'a> Name<'a> {
     }
 
     /// Gives a submit's payload to the name's newest task, if that waits.
-    pub async fn merge(&self, newer: &Options, payload: &Payload) -> Result<Standing> {
-        let streams = &self.notes.0;
+    pub async fn merge(&self, submit: &Record, payload: &Payload) -> Result<Standing> {
+        let (streams, newer) = (&self.notes.0, &submit.task.options);
         loop {
             let (after, mut entries) = self.load().await?;
             let waiting = match entries.last().filter(|newest| newest.takers.is_empty()) {
@@ -96,11 +117,14 @@ impl<'a> Name<'a> {
                 None => None,
             };
             let Some((message, newest)) = waiting.zip(entries.last_mut()) else {
+                if let Some(owner) = self.owner(submit, &entries).await? {
+                    return Ok(Standing::Repeat(owner));
+                }
                 let is_behind = self.any_unfinished(&entries).await?;
                 return Ok(Standing::Free { after, is_behind });
             };
             let found = match self.draft(newest).await? {
-                None => self.notes.message(message).await?,
+                None => self.with_key_stored(self.notes.message(message).await?).await?,
                 draft => draft,
             };
             let id = newest.task.id.clone();
@@ -112,6 +136,10 @@ impl<'a> Name<'a> {
                 }
                 continue;
             };
+            if let Some(owner) = self.owner(submit, &[]).await? {
+                return Ok(Standing::Repeat(owner));
+            }
+            draft.idempotency.clone_from(&submit.idempotency);
             let options = &mut draft.task.options;
             if let Some(option) = options.conflict(newer) {
                 return Err(TaskError::WrongState(format!(
@@ -197,6 +225,17 @@ impl<'a> Name<'a> {
             entry.takers.retain(|other| *other != taker);
             entry.takers.extend(is_taken.then_some(taker));
             if self.save(seq, &entries).await? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Points a task's entry to the message that it has moved to.
+    pub async fn follow(&self, moved: &TaskRef) -> Result<()> {
+        loop {
+            let (seq, mut entries) = self.load().await?;
+            let has_moved = entries.iter_mut().any(|entry| entry.task.follow(moved));
+            if !has_moved || self.save(seq, &entries).await? {
                 return Ok(());
             }
         }

@@ -35,13 +35,22 @@ pub struct Note {
 pub struct TaskRef {
     pub id: TaskId,
     life: Option<u64>,
-    /// Its message at the time, by which it is found while it has no note.
+    /// Its latest message, by which it is found if it has no note yet, or none any more.
     message: u64,
 }
 
 impl TaskRef {
     pub fn of(record: &Record) -> Self {
         Self { id: record.task.id.clone(), life: record.life, message: record.message }
+    }
+
+    /// Takes on the message of a task that has moved, if this is that task. True if it is a later one.
+    pub fn follow(&mut self, moved: &Self) -> bool {
+        let is_later = self == moved && self.message < moved.message;
+        if is_later {
+            self.message = moved.message;
+        }
+        is_later
     }
 }
 
@@ -109,9 +118,16 @@ impl Notes {
     /// The message that now stands for a task, unless that life has ended.
     pub async fn message_of(&self, task: &TaskRef) -> Result<Option<u64>> {
         let is_current = |note: &Note| note.record.life >= task.life;
-        let mut note = self.latest(&task.id).await?.filter(is_current);
-        if note.is_none() {
-            if self.0.get(Stream::Tasks, task.message).await?.is_some() {
+        let mut note = self.latest(&task.id).await?;
+        if !note.as_ref().is_some_and(is_current) {
+            if let Some(message) = self.0.get(Stream::Tasks, task.message).await? {
+                let record = Record::decode(message.payload).filter(|it| it.after.is_some());
+                if note.is_none()
+                    && let Some(mut moved) = record.and_then(|it| it.stored_as(task.message))
+                {
+                    // Its note has been pushed out, and without one its id leads nowhere.
+                    let _ = self.put(&mut moved, 0).await;
+                }
                 return Ok(Some(task.message));
             }
             // A message goes only after a note has come.

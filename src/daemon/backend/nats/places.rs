@@ -13,7 +13,8 @@ use futures_util::future::join_all;
 
 use super::backlog::Backlog;
 use super::connection::{BULK, contended, no_storage};
-use super::lines::{Lines, limits, line_of};
+use super::line::line_of;
+use super::lines::{Lines, limits};
 use super::record::Record;
 use super::streams::{Counts, Stream, consumer_of};
 use super::turns::{Apart, Turns};
@@ -26,6 +27,10 @@ use crate::{Config, Error, KeyLimit, WhenFull};
 const LOOK: Duration = Duration::from_millis(50);
 /// The first wait is this for each place in the queue: too short for the queue to run dry.
 const LOOK_PER_PLACE: Duration = Duration::from_micros(8);
+/// A backlog that has a size is counted again once this daemon has added this part of it.
+const UNCOUNTED_PART: u64 = 64;
+/// About the bytes of a message beside its payload.
+const USUAL_HEAD: u64 = 512;
 
 pub struct Room {
     backlog: Arc<Backlog>,
@@ -196,13 +201,8 @@ impl Room {
                 let to = line.as_deref().map_or((&*consumer, None), |it| (it, submitter.line_end));
                 let stored = async {
                     connection.check_storage()?;
-                    // A task leaves its line as a second message, which must always fit.
-                    let is_half_full = || {
-                        let counts = backlog.capacity.lock().counts;
-                        counts.max_bytes.is_some_and(|most| 2 * counts.bytes > most)
-                    };
-                    if has_line && is_half_full() {
-                        return Err(no_storage());
+                    if record.task.options.key.is_some() {
+                        self.check_room_to_move(payload.len()).await?;
                     }
                     record.payload = payload.load().await?;
                     backlog.notes.enqueue(to, &mut record).await
@@ -239,6 +239,25 @@ impl Room {
             }
         }
         answers
+    }
+
+    /// Any task with a key may come to join and leave a line, each time as a second message, which
+    /// must always fit. So such tasks get only half of a backlog that has a size.
+    async fn check_room_to_move(&self, payload: usize) -> Result<()> {
+        let (most, uncounted) = {
+            let mut capacity = self.backlog.capacity.lock();
+            let Some(most) = capacity.counts.max_bytes else { return Ok(()) };
+            capacity.uncounted += payload as u64 + USUAL_HEAD;
+            (most, capacity.uncounted)
+        };
+        if uncounted > most / UNCOUNTED_PART {
+            Box::pin(self.backlog.count()).await?;
+        }
+        if 2 * self.backlog.capacity.lock().counts.bytes > most {
+            Err(no_storage())
+        } else {
+            Ok(())
+        }
     }
 
     /// Finds from 1 to `wanted` places, for a submitter that has been trying `since`, and may have its

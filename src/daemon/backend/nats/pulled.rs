@@ -11,8 +11,9 @@ use tokio::time::{sleep, timeout};
 
 use super::backlog::Backlog;
 use super::connection::{AGAIN, contended};
+use super::line::{Line, line_of};
 use super::names::Name;
-use super::notes::Note;
+use super::notes::{Note, TaskRef};
 use super::record::Record;
 use super::storage::Worth;
 use super::streams::Stream;
@@ -219,8 +220,22 @@ impl PulledTask {
             if record.task == self.record.task {
                 self.backlog.runner.ended(&record.task);
             }
+        } else if !record.task.has_ended() {
+            // Whoever moved it may have been cut short.
+            Box::pin(self.point_to(record)).await?;
         }
         Ok(AckKind::Ack)
+    }
+
+    /// Gives the records of a task's name and key its new message. This comes before the old message
+    /// goes, since the note that leads from one to the other may be pushed out by newer ones.
+    async fn point_to(&self, moved: &Record) -> Result<()> {
+        let task = TaskRef::of(moved);
+        if let Some(name) = Name::of(&self.backlog.notes, moved) {
+            name.follow(&task).await?;
+        }
+        let Some(key) = &moved.task.options.key else { return Ok(()) };
+        Line::change(self.backlog.streams(), &line_of(key), |line| line.follow(&task)).await
     }
 
     /// Passes a waiting task to a new message on this subject, even while NATS's storage is full.
@@ -247,7 +262,7 @@ impl PulledTask {
             notes.enqueue((subject, None), &mut next).await?.await?
         };
         match notes.put(&mut next, self.seen).await? {
-            Some(_) => Ok(true),
+            Some(_) => self.point_to(&next).await.map(|()| true),
             None => self.refresh().await.map(|()| false),
         }
     }

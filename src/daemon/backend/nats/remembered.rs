@@ -19,6 +19,8 @@ const FOLDER: &str = "shared";
 pub struct Memory {
     /// The totals of its file, as the other machines last heard them.
     pub totals: Option<Amount>,
+    /// Whether each total was in force at the last word, by any machine's file.
+    pub in_force: [bool; 2],
     /// The highest retention that its file has had since the streams were last made to fit.
     pub retention: Retention,
     /// The unfinished tasks at a clean stop.

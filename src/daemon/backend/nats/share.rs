@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use rustix::time::{ClockId, clock_gettime};
 
+use super::remembered::Memory;
 use super::shares::{
     Amount, Answer, Coordinator, File, Member, PER_SECOND, RATE, Report, UNLIMITED, Usage, WORKERS,
 };
@@ -109,8 +110,8 @@ impl Held {
 }
 
 impl Share {
-    pub fn new(Identity { id, name }: Identity, last_totals: Option<Amount>) -> Self {
-        let member = Member::new(id, name, last_totals, now());
+    pub fn new(Identity { id, name }: Identity, memory: Memory) -> Self {
+        let member = Member::new(id, name, (memory.totals, memory.in_force), now());
         let (held, coordinator) = (Held { member, limiter: None }, Coordinator::new(id));
         let (busy, pulled) = Default::default();
         Self { id, held: Mutex::new(held), coordinator: Mutex::new(coordinator), busy, pulled }

@@ -19,6 +19,8 @@ pub struct Member {
     origins: [Origin; 2],
     /// The totals in its file when the pool was last shared, if it ever was.
     last_totals: Option<Amount>,
+    /// Whether each total was in force at the last answer, in this run or an earlier one.
+    pub in_force: [bool; 2],
     /// When it was made. Adding that to its count of starts tells one run from the next.
     born: Millis,
     demand: Demand,
@@ -35,13 +37,19 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn new(id: u64, name: String, last_totals: Option<Amount>, now: Millis) -> Self {
+    pub fn new(
+        id: u64,
+        name: String,
+        (last_totals, in_force): (Option<Amount>, [bool; 2]),
+        now: Millis,
+    ) -> Self {
         Self {
             id,
             name,
             file: File { totals: [UNLIMITED; 2], ..File::default() },
             origins: [Origin::Known; 2],
             last_totals,
+            in_force,
             born: now,
             demand: Demand::default(),
             share: [UNLIMITED; 2],
@@ -53,18 +61,23 @@ impl Member {
         }
     }
 
-    /// Takes on a file. A total that it lowers or brings in binds this machine at once.
+    /// Takes on a file. A total that it lowers or brings in binds this machine at once, as does one
+    /// that was in force when it last shared the pool.
     pub fn set_file(&mut self, now: Millis, file: File) {
+        let heard = self.heard.map(|(_, round)| round).or(self.file.shared.then_some(0));
         for kind in BOTH.into_iter().filter(|_| file.shared) {
             let total = file.totals[kind];
             match self.last_totals.map(|last| last[kind]) {
                 None => self.origins[kind] = Origin::New,
-                Some(last) if last != total => self.origins[kind] = Origin::Saved(now),
+                Some(last) if last != total => {
+                    self.origins[kind] = Origin::Saved { at: now, heard }
+                }
                 Some(_) if self.file.shared => continue,
                 Some(_) => {}
             }
+            let is_bound = total != UNLIMITED || self.in_force[kind];
             let share = &mut self.share[kind];
-            *share = if *share == UNLIMITED && total != UNLIMITED { 0 } else { total.min(*share) };
+            *share = if *share == UNLIMITED && is_bound { 0 } else { total.min(*share) };
         }
         self.last_totals = Some(file.totals).filter(|_| file.shared).or(self.last_totals);
         self.file = file;
@@ -104,7 +117,10 @@ impl Member {
             self.share = self.share.map(|share| if share == UNLIMITED { share } else { 0 });
         }
         if leaving && !self.is_listed() {
-            self.share = self.file.totals.map(|total| if total == UNLIMITED { total } else { 0 });
+            let is_bound = |kind: usize| {
+                self.file.totals[kind] != UNLIMITED || self.file.shared && self.in_force[kind]
+            };
+            self.share = BOTH.map(|kind| if is_bound(kind) { 0 } else { UNLIMITED });
             return None;
         }
         let load = self.demand.observe(now, usage, self.share);
@@ -170,6 +186,7 @@ impl Member {
             }
             self.share[kind] = share;
         }
+        self.in_force = answer.share.map(|share| share != UNLIMITED);
         // Rule 3, with a tenth to spare for clocks that run at different speeds.
         self.until = answer.sent + self.lease() / 10 * 9;
         (self.heard, self.balance) = (Some((answer.sent, answer.round)), answer.balance);

@@ -55,8 +55,9 @@ pub enum Origin {
     Known,
     /// The machine has never been in this pool.
     New,
-    /// A save changed it at this moment.
-    Saved(Millis),
+    /// A save changed it at this moment, when the machine had heard of this round. A file that was
+    /// edited before the daemon started has no round, and counts as the latest change.
+    Saved { at: Millis, heard: Option<u64> },
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]

@@ -132,7 +132,7 @@ impl World {
         let id = self.machines.len() as u64;
         let clock = (self.rng.u64(1..1 << 32), self.rng.u64(960..=1040));
         let time = clock.0 + self.now * clock.1 / 1000;
-        let mut member = Member::new(id, format!("machine-{id}:12345"), None, time);
+        let mut member = Member::new(id, format!("machine-{id}:12345"), Default::default(), time);
         member.set_file(time, file(totals));
         self.machines.push(Machine {
             member,
@@ -165,7 +165,8 @@ impl World {
     fn kill(&mut self, at: usize, pause: Millis) {
         let (machine, back) = (&mut self.machines[at], self.now + pause + 10);
         let (time, told) = (machine.time(back), machine.member.told_totals());
-        machine.member = Member::new(at as u64, "again".into(), told, time);
+        machine.member =
+            Member::new(at as u64, "again".into(), (told, machine.member.in_force), time);
         machine.member.set_file(time, machine.file.clone());
         (machine.coordinator, machine.is_in_a_step) = (Coordinator::new(at as u64), false);
         (machine.dead_until, machine.life, machine.started) = (back, machine.life + 1, 0);
@@ -494,4 +495,24 @@ fn the_others_keep_their_shares_while_a_dead_coordinator_is_replaced() {
     assert!(world.run(7000).0 >= 0.99 * 14.0);
     world.run(7000);
     assert_eq!(world.shares().iter().sum::<u64>(), 21);
+}
+
+#[test]
+fn of_two_saves_that_cross_the_lower_holds_and_one_that_follows_another_replaces_it() {
+    for (cut_off, elsewhere, length) in [(50, 5, 4000), (5, 50, 4000), (50, 5, 20_000)] {
+        let mut world = World::new(8, 3, [20, UNLIMITED]);
+        world.run(5000);
+        let [a, b] = [1, 2].map(|n| (world.record.1.coordinator.unwrap() as usize + n) % 3);
+        world.machines[a].cut_until = world.now + length;
+        world.save(a, [cut_off, UNLIMITED]);
+        world.run(1000);
+        world.save(b, [elsewhere, UNLIMITED]);
+        world.run(length + 5000);
+        assert_eq!(world.record.1.totals[WORKERS], 5);
+        for (at, total) in [(a, 60), (b, 70), (a, 80)] {
+            world.save(at, [total, UNLIMITED]);
+            world.run(100);
+            assert_eq!(world.record.1.totals[WORKERS], total);
+        }
+    }
 }

@@ -26,6 +26,8 @@ pub struct Table {
     pub totals: Amount,
     /// Whether each was set by a save. If not, it is the lowest in the machines' files.
     is_saved: [bool; 2],
+    /// The round in which each was last saved, and the machine, unless two saves crossed.
+    last_save: [(u64, Option<u64>); 2],
     settling: Millis,
     /// At least this long has passed since a machine started a task under a share.
     since_start: Millis,
@@ -77,6 +79,7 @@ impl Default for Table {
             round: 0,
             totals: [UNLIMITED; 2],
             is_saved: [false; 2],
+            last_save: [(0, None); 2],
             settling: SETTLING,
             since_start: Millis::MAX,
             machines: BTreeMap::new(),
@@ -132,6 +135,10 @@ impl Table {
         }
         self.remove(|_, entry| entry.silent >= entry.lease);
         self.forget_unused_files();
+        if self.last_save.iter().any(|(round, _)| *round == self.round) {
+            // All hear of a save at once, so that one which follows it is known to be later.
+            to_answer.extend(self.machines.keys());
+        }
         BOTH.into_iter().for_each(|kind| self.choose_total(kind));
         let line = self.line();
         BOTH.into_iter().for_each(|kind| self.share_out(kind, &line, &mut to_answer));
@@ -171,9 +178,16 @@ impl Table {
                 Origin::Known => entry.saved[kind] = None,
                 Origin::New => entry.is_new[kind] = true,
                 // A report is repeated until it is answered, by when there may be a later save.
-                Origin::Saved(at) if entry.saved[kind].replace(at) == Some(at) => {}
-                Origin::Saved(_) => {
-                    (self.totals[kind], self.is_saved[kind]) = (file.totals[kind], true);
+                Origin::Saved { at, .. } if entry.saved[kind].replace(at) == Some(at) => {}
+                Origin::Saved { heard, .. } => {
+                    // Of two saves that knew nothing of each other, either may be the later.
+                    let (round, by) = self.last_save[kind];
+                    let has_crossed = self.is_saved[kind]
+                        && by != Some(machine)
+                        && heard.is_some_and(|heard| heard < round);
+                    let most = if has_crossed { self.totals[kind] } else { UNLIMITED };
+                    (self.totals[kind], self.is_saved[kind]) = (file.totals[kind].min(most), true);
+                    self.last_save[kind] = (self.round, Some(machine).filter(|_| !has_crossed));
                     let all = self.machines.values_mut().chain([&mut entry]);
                     all.for_each(|entry| entry.is_new[kind] = false);
                 }
