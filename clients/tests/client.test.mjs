@@ -52,8 +52,8 @@ async function serve(t, service = "") {
 }
 
 const numbers = (length) => Array.from({ length }, (_, n) => n);
-const listed = async (client, filter) =>
-  (await client.list({ ...filter, limit: Infinity })).map((task) => task.id).reverse();
+const listed = async (client, { pool, ...filter } = {}) =>
+  (await client.list(pool, { ...filter, limit: Infinity })).map((task) => task.id).reverse();
 
 test("text and bytes go as they are, and other values as JSON", async (t) => {
   const { client } = await serve(t);
@@ -76,12 +76,15 @@ test("tasks are found, cancelled and retried by a filter", async (t) => {
   await client.submit("paused", "other");
   assert.deepEqual(await client.payload(first), Buffer.from([255]));
   assert.deepEqual(await listed(client, { label: "é", since: 3_600_000 }), [first]);
-  assert.equal(await client.count({ until: new Date(Date.now() - 3_600_000) }), 0);
+  assert.equal(await client.count(null, { until: new Date(Date.now() - 3_600_000) }), 0);
   await assert.rejects(client.cancelAll("paused", { label: undefined }), TypeError);
   await assert.rejects(client.cancelAll("paused", { lable: "a&b" }), TypeError);
   assert.equal(await client.cancelAll("paused", { label: "a&b" }), 3);
   assert.deepEqual(await client.retryAll("paused", { state: ["cancelled", "failed"] }), ids);
-  assert.equal(await client.count({ pool: "paused", state: "queued" }), 4);
+  assert.equal(await client.count("paused", { state: "queued" }), 4);
+  for (const call of ["list", "count", "cancelAll", "retryAll"]) {
+    await assert.rejects(client[call]({ pool: "paused" }), /expected a pool's name/);
+  }
 });
 
 test("what JSON would change is refused before anything is sent", async (t) => {

@@ -13,7 +13,7 @@ import {
   WaitTimeout,
   refusal,
 } from "./errors.js";
-import { actionQuery, searchQuery } from "./filter.js";
+import { actionQuery, checkPool, searchQuery } from "./filter.js";
 import { checkOptions } from "./options.js";
 import { MAX_REQUESTS, Retries, Session } from "./session.js";
 import { batchLine, blameBase64, newKey, submitRequest } from "./submit.js";
@@ -285,10 +285,11 @@ export class Client {
 
   /**
    * Up to `limit` tasks (100, or `Infinity` for all): newest first, the unfinished before the rest.
-   * @param {Filter & { pool?: string, limit?: number }} [options] @returns {Promise<Task[]>}
+   * @param {string | null} [pool] With none, every pool's.
+   * @param {Filter & { limit?: number }} [options] @returns {Promise<Task[]>}
    */
-  async list({ limit = 100, ...filter } = {}) {
-    const query = searchQuery(filter);
+  async list(pool = null, { limit = 100, ...filter } = {}) {
+    const query = searchQuery(pool, filter);
     /** @type {Task[]} */
     const tasks = [];
     while (tasks.length < limit) {
@@ -301,13 +302,15 @@ export class Client {
     return tasks;
   }
 
-  /** How many tasks match. @param {Filter & { pool?: string }} [filter] @returns {Promise<number>} */
-  async count(filter = {}) {
+  /** How many tasks match.
+   * @param {string | null} [pool] @param {Filter} [filter] @returns {Promise<number>} */
+  async count(pool = null, filter = {}) {
     const { count } = await this.#json(
       "GET",
-      `/v1/tasks?count=true&limit=1&${searchQuery(filter)}`,
+      `/v1/tasks?count=true&limit=1&${searchQuery(pool, filter)}`,
     );
-    return count.exact ? count.total : (await this.list({ ...filter, limit: Infinity })).length;
+    if (count.exact) return count.total;
+    return (await this.list(pool, { ...filter, limit: Infinity })).length;
   }
 
   /**
@@ -345,6 +348,7 @@ export class Client {
   /** It is not repeated, since the second answer would leave out what the first try did.
    * @param {string} pool @param {string} action @returns {Promise<any>} */
   async #act(pool, action) {
+    checkPool(pool);
     const path = `/v1/pools/${encodeURIComponent(pool)}/${action}`;
     return JSON.parse(
       await this.#session.request({ method: "POST", path, held: ACTION, once: true }),

@@ -7,11 +7,17 @@ import { toDuration } from "./values.js";
 
 const NAMES = ["state", "label", "key", "since", "until"];
 
-/** For a list or a count, which may name a pool and leave values undefined.
- * @param {Filter & { pool?: string }} filter @returns {URLSearchParams} */
-export function searchQuery(filter) {
-  checkOptions(filter, ["pool", ...NAMES]);
-  const query = new URLSearchParams();
+/** @param {unknown} pool @returns {void} */
+export function checkPool(pool) {
+  if (typeof pool !== "string") throw new TypeError("expected a pool's name, and then the filter");
+}
+
+/** For a list or a count, which may name no pool and leave values undefined.
+ * @param {string | null} pool @param {Filter} filter @returns {URLSearchParams} */
+export function searchQuery(pool, filter) {
+  checkPool(pool ?? "");
+  checkOptions(filter, NAMES);
+  const query = new URLSearchParams(pool === null ? {} : { pool });
   for (const [name, value] of Object.entries(filter)) {
     if (value instanceof Date) query.set(name, value.toISOString());
     else if (typeof value === "number" && ["since", "until"].includes(name))
@@ -24,8 +30,7 @@ export function searchQuery(filter) {
 /** For an action, which would take more tasks than was meant if a value were missing.
  * @param {Filter} filter @returns {URLSearchParams} */
 export function actionQuery(filter) {
-  checkOptions(filter, NAMES);
-  const query = searchQuery(filter);
+  const query = searchQuery(null, filter);
   const missing = Object.keys(filter).find((name) => !query.has(name));
   if (missing)
     throw new TypeError(

@@ -110,7 +110,7 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
     let lately = |per_second: f64| format!("{:.0} in the last {window:.0} s", per_second * window);
     if recent.timed_out_per_second > 0.0 {
         advice.push(format!(
-            "attempts timed out, {}: what they call hangs, or timeout is too short",
+            "attempts timed out, {}: what they call hangs or is overloaded, or timeout is too short",
             lately(recent.timed_out_per_second)
         ));
     }
