@@ -115,7 +115,9 @@ impl Baseline {
         let slow = run.as_ref().filter(|run| self.times.are_exceeded_by(run));
         let mean = slow.and_then(|run| run.mean()).unwrap_or_default().as_secs_f64();
         // A new pool has yet to see its long tasks end, so it goes by the ones that do.
-        if self.times.is_young() && slow.is_none() && ended_since(last).count() >= 5 {
+        let lately = ended_since(last);
+        let has_quick = lately.quantile(0.1).is_some_and(|it| it.as_secs_f64() < FACTOR * usual);
+        if self.times.is_young() && slow.is_none() && lately.count() >= 5 && has_quick {
             return None;
         }
 
@@ -245,6 +247,20 @@ mod tests {
         for second in 1..=40 {
             let ended: &[u64] = if second % 10 == 0 { &[10_000] } else { &[] };
             assert!(pool.after(1, 1, ended).is_some(), "{second}");
+        }
+    }
+
+    #[test]
+    fn a_new_pool_does_not_take_its_first_slow_calls_for_its_long_tasks() {
+        for (healthy_seconds, period) in [(1, 2), (3, 3), (3, 5), (8, 3)] {
+            let mut pool = Watched::new();
+            for _ in 0..healthy_seconds {
+                assert_eq!(pool.after(1, 10, &[50; 190]), None);
+            }
+            for second in 1..=20 {
+                let ended = vec![1000 * period; if second % period == 0 { 16 } else { 0 }];
+                assert!(pool.after(1, 16, &ended).is_some(), "{healthy_seconds} {period} {second}");
+            }
         }
     }
 
