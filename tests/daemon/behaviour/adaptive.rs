@@ -32,9 +32,10 @@ fn the_limit_settles_where_failures_begin_and_the_status_says_why(backend: Backe
         pool["totals"]["succeeded"].as_u64() > Some(100)
             && pool["limit"] == 4
             && pool["limited_by"]["owner"] == "adaptive"
+            // A step that measures can pass through the same limit.
+            && pool["adaptive"]["reason"].as_str().unwrap().contains("at once")
     });
     assert!(pool["totals"]["retried"].as_u64() < Some(50), "{pool}");
-    assert!(pool["adaptive"]["reason"].as_str().unwrap().contains("at once"), "{pool}");
     assert!(daemon.cli(&["status"]).ok().contains("p: adaptive limit "));
 }
 

@@ -197,7 +197,9 @@ fn a_key_whose_calls_fail_is_held_and_probed_alone_and_keeps_its_backlog(backend
     let before = failed(&pool);
     daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == 100 && failed(pool) > before);
     up.store(true, SeqCst);
-    let pool = daemon.wait_pool("p", |pool| pool["key_count"] == 0 && pool["queued"] == 0);
+    let pool = daemon.wait_pool("p", |pool| {
+        pool["totals"]["succeeded"].as_u64() == Some(160 - failed(pool)) && pool["key_count"] == 0
+    });
     // Five make the hold, seven more were running, and the rest were probes.
     assert!(failed(&pool) <= 18 && pool["held_key_count"] == 0, "{pool}");
 }

@@ -75,8 +75,10 @@ fn a_save_on_one_machine_changes_the_total_on_all_and_a_restart_does_not() {
     [&first, &without].iter().for_each(|daemon| daemon.write("gate", ""));
     first.wait_pool("p", |pool| each(pool, "running") == [0, 0]);
     without.restart();
+    // Until it has had an answer, a save of its own would count as crossing the other's.
     without.wait_pool("p", |pool| {
-        pool["shared"]["total_workers"] == 0 && each(pool, "share") == [0, 0]
+        pool["limited_by"]["reason"] == "total_workers is 0 for all machines"
+            && each(pool, "share") == [0, 0]
     });
     assert_eq!(started(&[&first, &without]).len(), 8);
 
