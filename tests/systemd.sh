@@ -2,12 +2,16 @@
 # Installs the package and takes the service through its life. Run it as root on a DISPOSABLE
 # systemd machine that has curl and jq: it adds users and leaves state behind.
 #
-#   tests/systemd.sh [PACKAGE.deb]     default: the one here or in target/debian
+#   tests/systemd.sh [PACKAGE.deb [OLDER.deb]]
+#
+# PACKAGE defaults to the one here or in target/debian. With OLDER, the package of an earlier release,
+# it ends with an upgrade from that.
 set -euo pipefail
 shopt -s nullglob
 
 packages=("$@" hotpool_*.deb target/debian/hotpool_*.deb)
 package=$(realpath "${packages[0]:?no package: run cargo deb first}")
+older=${2:+$(realpath --canonicalize-existing "$2")}
 if [[ -e /etc/hotpool || -e /var/lib/hotpool ]]; then
   echo "hotpool has been installed here before; use a disposable machine" >&2
   exit 2
@@ -230,4 +234,50 @@ dpkg --purge hotpool >/dev/null
 for path in "${made[@]}"; do [[ ! -e $path ]] || fail "left behind: $path"; done
 [[ ! -e /run/hotpool.sock && ! -e $file && -d /var/lib/hotpool ]]
 shows ActiveState inactive
+
+if [[ $older ]]; then
+  step "install the earlier release, and give it outcomes and a backlog"
+  rm -r /var/lib/hotpool
+  dpkg --install "$older" >/dev/null
+  shows ActiveState active
+  old_version=$(api /v1/status | jq --raw-output .version)
+  configure 2 >"$file"
+  hotpool reload >/dev/null
+  keyed() { api /v1/pools/shell/tasks --fail --header 'Idempotency-Key: once' --data-binary 'echo kept' | jq --raw-output .id; }
+  finished=$(keyed)
+  succeeds "$finished"
+  failed=$(submit shell 'exit 3')
+  holds "/v1/tasks/$failed?wait=100s" '.state == "failed"'
+  delayed=$(api '/v1/pools/shell/tasks?delay=1d' --fail --data-binary true | jq --raw-output .id)
+  names=(old-running-{1,2} old-waiting-{1..100})
+  backlog=$(for name in "${names[@]}"; do submit gated "$name"; done)
+  eventually test -s old-running-1.started -a -s old-running-2.started
+  holds /v1/pools/gated '.running == 2 and .queued == 100'
+
+  step "upgrade from $old_version under load, while its tasks run"
+  start_load
+  dpkg --install --force-confold "$package" >/dev/null &
+  installing=$!
+  eventually shows ActiveState deactivating
+  touch old-running-{1,2}
+  wait "$installing"
+  stop_load
+  is "$(systemctl is-active hotpool.service hotpool.socket | xargs)" "active active"
+  is "$(unit NRestarts)" 0
+  version=$(api /v1/status | jq --raw-output .version)
+  is "hotpool $version" "$(hotpool --version)"
+  [[ $version != "$old_version" ]] || fail "both packages are of version $version"
+
+  step "the backlog keeps its order, each task runs once, and what had ended is kept"
+  eventually test -s old-waiting-1.started -a -s old-waiting-2.started
+  holds /v1/pools/gated '.running == 2 and .queued == 98'
+  touch "${names[@]}"
+  for id in $backlog; do succeeds "$id"; done
+  for name in "${names[@]}"; do is "$name $(wc -l <"$name.started")" "$name 1"; done
+  is "$(api "/v1/tasks/$finished/output")" kept
+  is "$(keyed)" "$finished"
+  holds "/v1/tasks/$failed" '.state == "failed"'
+  holds "/v1/tasks/$delayed" '.state == "scheduled"'
+  dpkg --purge hotpool >/dev/null
+fi
 echo "all passed"
