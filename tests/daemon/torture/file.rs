@@ -26,6 +26,8 @@ pub struct File<'a> {
     /// The version that the handlers name. It may be an earlier one, so that some swaps keep their
     /// handlers.
     named: u64,
+    /// The version that was named by the last save with `rollout = "overlap"`.
+    overlapped: u64,
     url: Mock,
     upstream: Mock,
     receiver: Mock,
@@ -40,7 +42,7 @@ impl<'a> File<'a> {
         let [url, upstream] = [URL, GATE].map(|at| handlers::downstream(run.ledgers[at].clone()));
         let deliveries = Deliveries::default();
         let receiver = handlers::receiver(deliveries.clone());
-        Self { run, named: 0, url, upstream, receiver, deliveries }
+        Self { run, named: 0, overlapped: 0, url, upstream, receiver, deliveries }
     }
 
     /// Notes a version's limits in the ledgers, and saves it. If it `must_run`, no pool stands still.
@@ -58,7 +60,7 @@ impl<'a> File<'a> {
         for (pool, name) in POOLS.iter().enumerate() {
             text += &format!("[pools.{name}]\n");
             text += &self.limits(pool, version, must_run, random);
-            text += &self.handler(pool, version, random);
+            text += &self.handler(pool, random);
         }
         daemon.write("pool.toml", text);
     }
@@ -93,7 +95,7 @@ impl<'a> File<'a> {
         )
     }
 
-    fn handler(&self, pool: usize, version: u64, random: &mut Rng) -> String {
+    fn handler(&mut self, pool: usize, random: &mut Rng) -> String {
         let env = |named| format!("env = {{ VERSION = '{named}', LIFE.env = 'LIFE' }}");
         let headers =
             |name| format!("headers = {{ {name} = '{}', life.env = 'LIFE' }}", self.named);
@@ -103,13 +105,17 @@ impl<'a> File<'a> {
         };
         match pool {
             PROCESS => {
-                // Under "replace", new workers take tasks while the version before is in effect.
-                let replace = ("replace", self.named.min(version.saturating_sub(1)));
-                let (rollout, named) = random.choice([("overlap", self.named), replace]).unwrap();
-                let per_process = random.choice([1, 1, 3]).unwrap();
+                let rollout = random.choice(["overlap", "replace"]).unwrap();
+                // Under "replace", a task may go to a worker of a later version than the one under
+                // which it got its place. So the ledger is told of the last overlap instead.
+                if rollout == "overlap" {
+                    self.overlapped = self.named;
+                }
+                let (per_process, env) = (random.choice([1, 1, 3]).unwrap(), env(self.overlapped));
                 format!(
-                    "process = ['./process']\nrollout = '{rollout}'\nper_process = {per_process}\n{}\n",
-                    env(named)
+                    "process = ['./process', '{}']\nrollout = '{rollout}'\n\
+                     per_process = {per_process}\n{env}\n",
+                    self.named
                 )
             }
             URL => format!("url = '{}'\n{}\n{}", self.url.url, headers("version"), gate(&self.url)),
