@@ -250,3 +250,16 @@ fn a_port_that_is_held_for_a_moment_is_waited_for() {
     daemon.wait_ready();
     daemon.tcp().get("/v1/status").expect(200);
 }
+
+#[test]
+fn a_gates_socket_that_is_held_for_a_moment_is_waited_for() {
+    let upstream = crate::harness::Mock::start(|_, _| "ok");
+    let gate = crate::gate::rig::config(&upstream.url, "workers = 1", "listen = 'gate.sock'");
+    let mut daemon = Daemon::new(&gate);
+    let holder = std::os::unix::net::UnixListener::bind(daemon.path("gate.sock")).unwrap();
+    daemon.spawn(daemon.command(&["serve"]));
+    daemon.wait_log("is in use");
+    drop(holder);
+    daemon.wait_ready();
+    crate::harness::Client::Unix(daemon.path("gate.sock")).get("/").expect(200);
+}

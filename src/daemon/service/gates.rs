@@ -69,7 +69,7 @@ impl Gates {
     }
 
     /// Does all that can fail, and changes nothing. The pools in `restart` get new connections.
-    /// A port that is in use is waited for, up to `patience`.
+    /// An address that is in use is waited for, up to `patience`.
     pub async fn prepare(
         &self,
         new: &Settings,
@@ -112,7 +112,7 @@ impl Gates {
             return Ok(listener.clone());
         }
         let bound = match listen {
-            Listen::Unix(path) => Listener::bind_unix(path).await,
+            Listen::Unix(path) => Listener::bind_unix(path, patience).await,
             Listen::Tcp(address) => {
                 match present.get(pool).and_then(|old| old.listener.bind_successor(*address)) {
                     Some(bound) => bound,

@@ -16,8 +16,8 @@ use crate::config::Listen;
 
 /// Connections that the kernel queues for us.
 const BACKLOG: u32 = 4096;
-/// How long a start waits for a port that is in use. After `kill -9`, a task that is between fork
-/// and exec still holds the dead daemon's.
+/// How long a start waits for a port or a socket that is in use. After `kill -9`, a task that is
+/// between fork and exec still holds the dead daemon's.
 pub const PORT_PATIENCE: Duration = Duration::from_secs(3);
 
 pub enum Listener {
@@ -56,17 +56,7 @@ impl Listener {
 
     /// Waits up to `patience` for a port that is in use.
     pub async fn bind_tcp(address: SocketAddr, patience: Duration) -> io::Result<Self> {
-        let in_use =
-            |bound: &io::Result<_>| matches!(bound, Err(e) if e.kind() == io::ErrorKind::AddrInUse);
-        let (mut bound, began) = (listen(address, false), Instant::now());
-        if in_use(&bound) {
-            tracing::warn!("{address} is in use; waiting up to {patience:?} for it");
-        }
-        while in_use(&bound) && began.elapsed() < patience {
-            tokio::time::sleep(Duration::from_millis(20)).await;
-            bound = listen(address, false);
-        }
-        bound.map(Self::Tcp)
+        once_free(address, patience, || async { listen(address, false) }).await.map(Self::Tcp)
     }
 
     /// If this has the port of `address`, binds that although the two may overlap, as 127.0.0.1 and
@@ -82,8 +72,13 @@ impl Listener {
         Some(bound.map(Self::Tcp))
     }
 
-    /// Only its owner may connect. It takes the place of a socket on which nobody listens.
-    pub async fn bind_unix(path: &Path) -> io::Result<Self> {
+    /// Only its owner may connect. It takes the place of a socket on which nobody listens, and waits up
+    /// to `patience` for one that is in use.
+    pub async fn bind_unix(path: &Path, patience: Duration) -> io::Result<Self> {
+        once_free(path.display(), patience, || Self::replace_unix(path)).await
+    }
+
+    async fn replace_unix(path: &Path) -> io::Result<Self> {
         let short = SocketPath::new(path)?;
         let is_socket = fs::symlink_metadata(path).is_ok_and(|file| file.file_type().is_socket());
         let is_dead = |error: io::Error| error.kind() == io::ErrorKind::ConnectionRefused;
@@ -173,6 +168,25 @@ impl fmt::Display for Listener {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.address().map_or(Ok(()), |address| address.fmt(f))
     }
+}
+
+/// Tries to bind an address again and again while it is in use, for up to `patience`.
+async fn once_free<T, F: Future<Output = io::Result<T>>>(
+    address: impl fmt::Display,
+    patience: Duration,
+    bind: impl Fn() -> F,
+) -> io::Result<T> {
+    let in_use =
+        |bound: &io::Result<_>| matches!(bound, Err(e) if e.kind() == io::ErrorKind::AddrInUse);
+    let (mut bound, began) = (bind().await, Instant::now());
+    if in_use(&bound) {
+        tracing::warn!("{address} is in use; waiting up to {patience:?} for it");
+    }
+    while in_use(&bound) && began.elapsed() < patience {
+        tokio::time::sleep(Duration::from_millis(20)).await;
+        bound = bind().await;
+    }
+    bound
 }
 
 fn listen(address: SocketAddr, shares_port: bool) -> io::Result<TcpListener> {
