@@ -229,6 +229,9 @@ impl Runner for TaskRunner {
         }
         let (report, outcome, output) =
             self.run_handler((&pool, attempt, resources), handler, task, payload, handout).await;
+        if matches!(outcome, Outcome::Stopped) {
+            task.interrupt(Timestamp::now());
+        }
         let verdict = task.after_attempt(report, &pool.config(), fastrand::f64(), Timestamp::now());
         if task.has_ended() {
             log_if_failed(task, outcome.cause());

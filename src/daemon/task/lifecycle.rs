@@ -138,6 +138,14 @@ impl Task {
         }
     }
 
+    /// Takes in that a stop has interrupted its attempt. The time that it ran was no wait, and would
+    /// have a long task expire half done.
+    pub fn interrupt(&mut self, now: Timestamp) {
+        if let TaskState::Running { since, queued_since } = &mut self.state {
+            *queued_since = *queued_since + now.since(*since);
+        }
+    }
+
     /// Queues a task again if it was running on a daemon that has died.
     pub fn recover(&mut self, now: Timestamp) {
         if let TaskState::Running { .. } = self.state {
@@ -237,6 +245,18 @@ mod tests {
         task.expire(&config, at(16));
         assert_eq!(task.end(), Some((Ending::Expired, at(16))));
         assert!(task.error.unwrap().ends_with("broken"));
+    }
+
+    #[test]
+    fn the_time_that_an_interrupted_task_ran_is_no_wait() {
+        let (mut task, config) = (queued(), Config::new(1).queue_timeout(Duration::from_secs(15)));
+        task.start(at(5));
+        task.interrupt(at(100));
+        task.put_back();
+        task.expire(&config, at(110));
+        assert!(!task.has_ended());
+        task.expire(&config, at(111));
+        assert!(task.has_ended());
     }
 
     #[test]

@@ -15,6 +15,7 @@ on_both_backends! {
     a_stop_answers_a_submitter_that_is_waiting_for_room,
     a_second_signal_ends_even_a_task_that_ignores_sigterm,
     time_spent_down_counts_towards_queue_timeout,
+    time_spent_running_before_a_stop_does_not_count_towards_queue_timeout,
 }
 
 fn a_stop_lets_running_tasks_finish_and_keeps_the_rest_in_order(backend: Backend) {
@@ -190,4 +191,20 @@ fn time_spent_down_counts_towards_queue_timeout(backend: Backend) {
     daemon.write("gate", "");
     daemon.serve();
     assert_eq!(progress(&daemon.wait(task["id"].as_str().unwrap())), ("expired", 0));
+}
+
+fn time_spent_running_before_a_stop_does_not_count_towards_queue_timeout(backend: Backend) {
+    let file = |limit| {
+        format!("[service]\nstop_timeout = '1ms'\n{}", gated(&format!("workers = 1\n{limit}")))
+    };
+    let mut daemon = backend.start(&file(""));
+    let id = daemon.submit("p", "a");
+    let accepted = time(&daemon.wait_state(&id, "running")["accepted_at"]);
+    // The limit is far more than a restart takes, and less than the task has run.
+    wait_until("the time to pass", || accepted.elapsed().is_ok_and(|ran| ran.as_secs() > 10));
+    assert!(daemon.stop().success());
+    daemon.save(&file("queue_timeout = '10s'"));
+    daemon.write("gate", "");
+    daemon.serve();
+    assert_eq!(progress(&daemon.wait(&id)), ("succeeded", 1));
 }
