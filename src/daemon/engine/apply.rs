@@ -130,7 +130,11 @@ impl Applier {
         for (name, settings) in plan {
             let (old, restart) = (before.get(name), restart.iter().any(|pool| pool == name));
             let refuse = |cause| Refusal { pool: Some(name.into()), cause };
-            if let Some(tasks) = old.and_then(|old| left_without_handler(old, settings)) {
+            let had_handler = old.is_some_and(|old| !old.settings.is_only_gate());
+            if had_handler
+                && settings.is_only_gate()
+                && let tasks @ 1.. = self.backends.journal.unfinished(name)
+            {
                 return Err(refuse(format!(
                     "would have no handler for its {tasks} unfinished tasks: let them end or cancel \
                      them first"
@@ -211,11 +215,4 @@ impl Applier {
 /// What a gate's breaker depends on: the upstream, and whether it may limit the whole pool.
 fn gate_of(member: &PoolMember) -> Option<(&UrlSettings, bool)> {
     member.settings.gate.as_ref().map(|gate| (&gate.upstream, member.settings.is_only_gate()))
-}
-
-/// The journal's unfinished tasks, if it has some and `new` leaves the pool with only a gate.
-fn left_without_handler(old: &PoolMember, new: &PoolSettings) -> Option<u64> {
-    let totals = *old.resources.lasting.totals.lock();
-    let loses_handler = new.is_only_gate() && !old.settings.is_only_gate() && !old.settings.shared;
-    Some(totals.accepted.saturating_sub(totals.ended())).filter(|tasks| loses_handler && *tasks > 0)
 }

@@ -108,3 +108,25 @@ fn a_raised_ack_wait_lengthens_no_delay_and_holds_at_once() {
     assert_eq!(daemon.wait_started(2).len(), 2);
     wait_until("the consumer to follow", || ack_wait() == 3600);
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn only_tasks_in_the_journal_keep_a_pool_from_losing_its_handler() {
+    let (nats, upstream) = (Nats::start(1), crate::harness::Mock::start(|_, _| ()));
+    let gate =
+        format!("workers = 1\ngate = {{ listen = 'gate.sock', upstream = '{}' }}", upstream.url);
+    let [idle, only_gate] = ["workers = 0\ncommand = ['cat']", &gate].map(|pool| file(&nats, pool));
+    let local = |file: &str| file.replace("shared = true", "");
+    let daemon = Daemon::start(&local(&idle));
+    let stored = daemon.submit("p", "");
+    daemon.reconfigure(&idle).expect(200);
+    let refusal = daemon.reconfigure(&only_gate).expect(422).text();
+    assert!(refusal.contains("no handler for its 1 unfinished"), "{refusal}");
+    daemon.delete(&format!("/v1/tasks/{stored}")).expect(200);
+
+    let other = join(&nats, "workers = 1\ncommand = ['cat']");
+    super::wait_connected(&daemon);
+    other.wait(&daemon.submit("p", ""));
+    daemon.reconfigure(&local(&idle)).expect(200);
+    daemon.reconfigure(&local(&only_gate)).expect(200);
+}

@@ -119,6 +119,11 @@ impl Journal {
         (quota.used(), quota.limit())
     }
 
+    /// How many of a pool's tasks have not ended.
+    pub fn unfinished(&self, pool: &str) -> u64 {
+        self.pools.get(pool).live.lock().len()
+    }
+
     /// How many of a pool's tasks are queued, and how many scheduled, behind another of their
     /// `unique` name. The pool itself does not know them yet.
     pub fn behind(&self, pool: &str) -> (usize, usize) {
