@@ -25,4 +25,6 @@ pub use loaded::{Loaded, hash, read_whole};
 pub use pools::{Pools, UnknownPool};
 pub use reloader::Reloader;
 pub use report::{Action, Pending, PoolChange, Record, Report, Status, Trigger};
+#[cfg(feature = "daemon")]
+pub(crate) use report::{LEFT_NO_WORKER, after_refusal};
 pub use set::{Member, PoolSet};

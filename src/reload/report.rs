@@ -6,6 +6,17 @@ use std::time::SystemTime;
 
 use crate::config::{Change, ConfigError};
 
+/// Stands in the cause of a refusal after which a pool has no worker process.
+pub(crate) const LEFT_NO_WORKER: &str = "failed and left no worker";
+
+/// What is the case after a refusal, given as text since that is all that a client has of it.
+pub(crate) fn after_refusal(refusal: &str) -> &'static str {
+    match refusal.contains(LEFT_NO_WORKER) {
+        true => "the new settings were not applied",
+        false => "still running the previous settings",
+    }
+}
+
 /// What an accepted reload changed. It displays as a line for each pool.
 #[derive(Debug, Clone, PartialEq, Default)]
 #[non_exhaustive]

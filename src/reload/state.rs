@@ -11,7 +11,7 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::{oneshot, watch};
 
 use super::loaded::{Origin, hash};
-use super::report::{Record, Report, Status, Trigger};
+use super::report::{Record, Report, Status, Trigger, after_refusal};
 use crate::config::{ConfigError, Settings};
 
 /// The pause after a hint, in which the steps of one save run together.
@@ -137,7 +137,7 @@ pub(super) fn record(status: &mut Status, trigger: Trigger, result: &ReloadResul
             }
         }
         Err(error) => {
-            tracing::error!("{error}; still running the previous settings");
+            tracing::error!("{error}; {}", after_refusal(&error.cause));
             status.refused += 1;
         }
     }

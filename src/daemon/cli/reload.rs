@@ -12,6 +12,7 @@ use super::term;
 use crate::config;
 use crate::daemon::service::release::real;
 use crate::daemon::wire::{Change, Reload, ReloadRequest};
+use crate::reload::after_refusal;
 
 /// Make the daemon read its file now, and wait for the swap
 ///
@@ -38,7 +39,7 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     let text = config::read(&ours).ok();
     let reload = request(&client, args.restart).await.map_err(|error| match Exit::of(&error) {
         exit @ Exit::InvalidConfig => {
-            exit.because(format!("{error}; still running the previous settings"))
+            exit.because(format!("{error}; {}", after_refusal(&error.to_string())))
         }
         _ => error,
     })?;

@@ -151,6 +151,22 @@ fn replace_stops_at_the_first_failure_says_what_is_left_and_goes_back() {
 }
 
 #[test]
+fn a_failed_replace_of_the_only_worker_says_that_none_is_left_and_brings_the_old_one_back() {
+    let file = |version| versioned(version, "replace").replace("workers = 3", "workers = 1");
+    let daemon = start(&file("a"));
+    daemon.write("broken", "");
+    daemon.write("pool.toml", file("b"));
+    let (refusal, status) = (daemon.cli(&["reload"]).stderr, daemon.cli(&["status"]).ok());
+    for said in [refusal, status, daemon.log()] {
+        assert!(said.contains("left no worker") && !said.contains("still running"), "{said}");
+    }
+    let waiting = daemon.submit("w", "out=$1");
+    std::fs::remove_file(daemon.path("broken")).unwrap();
+    daemon.wait(&waiting);
+    assert_eq!(daemon.output(&waiting), "a");
+}
+
+#[test]
 fn a_restart_into_broken_code_costs_one_worker_however_often_it_is_tried() {
     let daemon = start(&versioned("a", "replace"));
     let before = wait_live(&daemon, &["a"; 3]);

@@ -18,6 +18,7 @@ use super::worker::Worker;
 use crate::config::Rollout;
 use crate::daemon::handler::child::Slot;
 use crate::daemon::live::Parent;
+use crate::reload::LEFT_NO_WORKER;
 
 pub struct Table {
     /// What the settings in effect ask for.
@@ -287,10 +288,14 @@ impl Table {
                 true => "",
                 false => ", and the new go back to the old settings one at a time",
             };
-            let (old, new) = (old.len(), new.len());
-            message = format!(
-                "the rollout stopped with {old} old and {new} new workers running{back}: {message}"
-            );
+            let left = match (old.len(), new.len()) {
+                (0, 0) if self.current.processes() > 0 => format!(
+                    "{LEFT_NO_WORKER}, so tasks wait until one starts with the previous settings, \
+                     which `hotpool status` shows"
+                ),
+                (old, new) => format!("stopped with {old} old and {new} new workers running{back}"),
+            };
+            message = format!("the rollout {left}: {message}");
             self.end_trial();
         } else {
             self.trouble = Some(error.cause.clone());
