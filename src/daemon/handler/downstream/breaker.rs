@@ -204,7 +204,7 @@ impl Breaker {
         let driver = self.0.lock();
         Downstream {
             held: driver.held(Instant::now()),
-            limited: driver.applied.cap.map(|_| driver.cause.clone()),
+            limited: driver.applied.cap.map(|_| driver.limited(Instant::now())),
             probe_at: driver.applied.probe_at,
             timeouts: driver.timeouts,
             last_failure: driver.last_failure.clone(),
@@ -256,6 +256,9 @@ struct Driver {
     /// What the last bad call showed, and how many have come since the pool was last at ease.
     cause: String,
     bad_calls: u64,
+    last_bad_call: Option<Instant>,
+    /// No ceiling binds an adaptive pool, so it never rests.
+    is_adaptive: bool,
     timeouts: u64,
     last_failure: Option<String>,
     backlog_elsewhere: bool,
@@ -323,7 +326,7 @@ impl Driver {
             }
             excused_by_key = excused.then_some(true);
         }
-        self.cause = cause;
+        (self.cause, self.last_bad_call, self.is_adaptive) = (cause, Some(now), call.adaptive);
         self.bad_calls += 1;
         let excused = self.policy.settle(&call, now);
         excused_by_key.unwrap_or(excused)
@@ -369,6 +372,18 @@ impl Driver {
                 .is_probing()
                 .then(|| format!("{cause}; probing after {bad_calls} failures")),
         }
+    }
+
+    /// Why the limit is lower. The cause may be long past, and must not read as if it went on.
+    fn limited(&self, now: Instant) -> String {
+        let mut reason = self.cause.clone();
+        if let Some(ago) = self.last_bad_call.map(|at| now - at).filter(|ago| *ago >= PERIOD) {
+            reason += &format!(", last seen {} s ago", ago.as_secs());
+        }
+        if let Some(left) = self.policy.rest_left(now).filter(|_| !self.is_adaptive) {
+            reason += &format!("; a higher limit is tried in {} s", left.as_secs_f64().ceil());
+        }
+        reason
     }
 
     fn wanted(&self, now: Instant) -> Limits {
@@ -468,5 +483,29 @@ async fn await_health(driver: Weak<Mutex<Driver>>, health: Arc<Health>) {
             watch.failure = Some(failure);
         }
         tokio::time::sleep(PERIOD).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_limit_that_rests_gives_the_age_of_its_cause_and_the_time_left() {
+        let (pool, began) = (Pool::builder(Config::new(8)).build().unwrap(), Instant::now());
+        let (mut driver, at) = (Driver::default(), |millis| began + Duration::from_millis(millis));
+        // Failures between answers halve the limit, and start no hold.
+        for task in 0..9 {
+            let (signal, outcome) = match task % 2 {
+                0 => (Signal::Failed, Outcome::Unavailable("HTTP 500".into())),
+                _ => (Signal::Answered, Outcome::Succeeded),
+            };
+            let (repeatable, adaptive, alone) = Default::default();
+            let (workers, running) = (8, 8);
+            let call = Call { task, began, signal, repeatable, workers, adaptive, running, alone };
+            driver.observe(&pool, None, call, &outcome, began);
+        }
+        assert_eq!(driver.limited(at(500)), "HTTP 500; a higher limit is tried in 1 s");
+        assert_eq!(driver.limited(at(7500)), "HTTP 500, last seen 7 s ago");
     }
 }

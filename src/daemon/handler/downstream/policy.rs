@@ -133,6 +133,8 @@ pub struct Policy {
 
     last_trouble: Option<Instant>,
     stay: Duration,
+    /// How long the latest call that was answered under a limit took.
+    answer_time: Duration,
     /// Whether no call has been answered since the probe that ended the last hold.
     only_probe_answered: bool,
     recovered_at: Option<Instant>,
@@ -284,6 +286,16 @@ impl Policy {
         Limits { cap, paused_until: self.resume_at.max(self.asked_until), probe_at }
     }
 
+    /// How much longer the limit stays at its ceiling, if it is there.
+    pub fn rest_left(&self, now: Instant) -> Option<Duration> {
+        let is_reached = |ceiling: &Ceiling| self.hold.is_none() && self.cap == Some(ceiling.limit);
+        self.end_of(&self.ceiling.filter(is_reached)?).checked_duration_since(now)
+    }
+
+    fn end_of(&self, ceiling: &Ceiling) -> Instant {
+        ceiling.since + self.stay.max(5 * self.answer_time)
+    }
+
     /// Whether the pool is held by rule 3.
     pub fn is_probing(&self) -> bool {
         self.hold.is_some()
@@ -340,8 +352,8 @@ impl Policy {
     fn grow(&mut self, call: &Call, now: Instant) {
         let Some(cap) = self.cap else { return };
         let took = now - call.began;
-        let stay = self.stay.max(5 * took);
-        self.ceiling.take_if(|ceiling| now - ceiling.since >= stay);
+        self.answer_time = took;
+        self.ceiling = self.ceiling.filter(|ceiling| now < self.end_of(ceiling));
         let cautious = self.last_refusal.is_some_and(|at| now - at < CAUTION.max(2 * took));
         self.credit += 1;
         if self.ceiling.is_none_or(|ceiling| call.adaptive || cap < ceiling.limit)
