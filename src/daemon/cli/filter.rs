@@ -25,7 +25,7 @@ pub struct FilterFlags {
     /// Only those that have this key
     #[arg(long)]
     pub key: Option<String>,
-    /// Only those that ended or, if unfinished, were accepted since then: 15m, or 2027-01-04T14:00:00Z
+    /// Only those that ended or, if unfinished, were accepted since then: 15m, 2027-01-04 (in UTC) or 2027-01-04T15:00:00+01:00
     #[arg(long, value_name = "TIME")]
     pub since: Option<Moment>,
     /// The same for before then

@@ -3,9 +3,12 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::str::FromStr;
+use std::time::SystemTime;
 
 use serde::de::IntoDeserializer;
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+use time::OffsetDateTime;
+use time::format_description::well_known::{Iso8601, Rfc3339};
 use utoipa::{IntoParams, ToSchema};
 
 use super::problem::{Code, Problem};
@@ -29,7 +32,8 @@ impl<'de> Deserialize<'de> for States {
     }
 }
 
-/// A time in UTC, such as `2027-01-04T14:00:00Z`, or a duration such as `15m` for that long ago.
+/// A time such as `2027-01-04T14:00:00Z` or `2027-01-04T15:00:00+01:00`, a date for the start of that
+/// day in UTC, or a duration such as `15m` for that long ago.
 #[derive(Debug, Clone, Copy, Serialize, ToSchema)]
 #[schema(value_type = String, examples("15m"))]
 pub struct Moment(pub Timestamp);
@@ -39,9 +43,18 @@ impl FromStr for Moment {
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let ago = text.parse().ok().map(|Span(ago)| Timestamp::now() - ago);
-        let time = ago.or_else(|| Some(humantime::parse_rfc3339(text).ok()?.into()));
-        time.map(Self)
-            .ok_or("expected a duration such as 15m, or a time in UTC such as 2027-01-04T14:00:00Z")
+        let parse = |text: &str| {
+            let time = OffsetDateTime::parse(text, &Rfc3339)
+                .or_else(|_| OffsetDateTime::parse(text, &Iso8601::DEFAULT));
+            Some(SystemTime::from(time.ok()?).into())
+        };
+        // In a query, a `+` that was not escaped arrives as a space.
+        let with_plus = text.rsplit_once(' ').map(|(time, offset)| format!("{time}+{offset}"));
+        let forms = [text.into(), format!("{text}T00:00:00Z")].into_iter().chain(with_plus);
+        ago.into_iter().chain(forms.filter_map(|form| parse(&form))).next().map(Self).ok_or(
+            "expected a duration such as 15m, a date such as 2027-01-04, or a time with its zone \
+             such as 2027-01-04T14:00:00Z or 2027-01-04T15:00:00+01:00",
+        )
     }
 }
 
@@ -192,4 +205,32 @@ pub struct Retried {
 
 fn is_zero(count: &u64) -> bool {
     *count == 0
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_moment_may_have_an_offset_or_be_a_date() {
+        for text in [
+            "2027-01-04",
+            "2027-01-04T00:00:00Z",
+            "2027-01-04T00:00Z",
+            "2027-01-04T05:30:00+05:30",
+            "2027-01-04T05:30:00 05:30",
+            "2027-01-04 05:30:00+05:30",
+            "2027-01-03T16:00:00.000-08:00",
+        ] {
+            let moment = text.parse::<Moment>().map(|moment| moment.to_string());
+            assert_eq!(moment.as_deref(), Ok("2027-01-04T00:00:00.000Z"), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_time_of_day_with_no_zone_is_refused() {
+        for text in ["2027-01-04T14:00:00", "2027-01-04 14:00", "2027-02-30", "2027", "14:00", ""] {
+            assert!(text.parse::<Moment>().is_err(), "{text}");
+        }
+    }
 }
