@@ -114,10 +114,9 @@ impl Baseline {
         // A mean also rises when a few more long tasks happen to end.
         let slow = run.as_ref().filter(|run| self.times.are_exceeded_by(run));
         let mean = slow.and_then(|run| run.mean()).unwrap_or_default().as_secs_f64();
-        // A new pool has yet to see its long tasks end, so it goes by the ones that do.
-        let lately = ended_since(last);
-        let has_quick = lately.quantile(0.1).is_some_and(|it| it.as_secs_f64() < FACTOR * usual);
-        if self.times.is_young() && slow.is_none() && lately.count() >= 5 && has_quick {
+        if slow.is_none()
+            && self.times.may_have_unseen_long_tasks(&ended_since(last), FACTOR * usual)
+        {
             return None;
         }
 

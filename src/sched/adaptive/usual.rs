@@ -24,8 +24,15 @@ impl UsualTimes {
     }
 
     /// Whether the pool is so new that its long tasks may not have ended in their due share.
-    pub fn is_young(&self) -> bool {
+    fn is_young(&self) -> bool {
         self.0.so_far.seconds < YOUNG
+    }
+
+    /// Whether busy workers may only have long tasks that a new pool has yet to see end. That is so
+    /// while some of the attempts that ended `lately` still took less than `quick` seconds.
+    pub fn may_have_unseen_long_tasks(&self, lately: &Histogram, quick: f64) -> bool {
+        let has_quick = lately.quantile(0.1).is_some_and(|time| time.as_secs_f64() < quick);
+        self.is_young() && lately.count() >= 5 && has_quick
     }
 
     /// How many seconds the task on a busy worker typically takes, which is mostly a long one.
