@@ -144,6 +144,25 @@ async fn under_all(scenario: impl AsyncFn(Evidence)) {
     futures_util::future::join_all(ALL.map(|evidence| scenario(evidence))).await;
 }
 
+#[test]
+fn saves_of_other_files_in_the_folder_call_for_no_read() {
+    let dir = tempfile::tempdir().unwrap();
+    let path = dir.path().canonicalize().unwrap().join("pool.toml");
+    plain(&path, &text(1));
+    let hints = Arc::<Mutex<usize>>::default();
+    let counted = hints.clone();
+    let mut watch = FileWatch::new(move || *counted.lock() += 1).unwrap();
+    watch.follow(&path).unwrap();
+    // Asking about the writer takes in every event so far.
+    let mut is_hinted = || (watch.writer(), *hints.lock() > 0).1;
+    for save in [plain, by_rename, like_vim, by_recreating] {
+        save(&path.with_file_name("hotpool.log"), "a line");
+    }
+    assert!(!is_hinted());
+    by_rename(&path, &text(2));
+    assert!(is_hinted());
+}
+
 #[tokio::test]
 async fn every_way_of_saving_applies_each_save_once() {
     under_all(async |evidence| {
