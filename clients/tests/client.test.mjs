@@ -3,6 +3,7 @@ import assert from "node:assert/strict";
 import { execFileSync, spawn, spawnSync } from "node:child_process";
 import { once } from "node:events";
 import fs from "node:fs";
+import http from "node:http";
 import net from "node:net";
 import os from "node:os";
 import path from "node:path";
@@ -167,6 +168,19 @@ test("many tasks keep their order, and wait for room", async (t) => {
   assert.deepEqual(await client.submitMany("paused", numbers(2500)), await listed(client));
   cli("set", "tiny.workers", "1");
   assert.deepEqual(await client.results(await client.submitMany("tiny", numbers(30))), numbers(30));
+});
+
+test("a list or count that leaves out shared pools is an error", async (t) => {
+  const server = http.createServer((_, response) => {
+    response.setHeader("Content-Type", "application/json");
+    response.end(JSON.stringify({ tasks: [], next: null, partial: true, count: { exact: false } }));
+  });
+  await once(server.listen(0, "127.0.0.1"), "listening");
+  const url = `http://127.0.0.1:${server.address().port}`;
+  const client = new hotpool.Client({ url, token: "t" });
+  t.after(() => (client.close(), server.close()));
+  await assert.rejects(client.list(), { name: "Unavailable", message: /NATS is away/ });
+  await assert.rejects(client.count(), { name: "Unavailable", message: /NATS is away/ });
 });
 
 test("a submit whose answer is lost makes one task", async (t) => {

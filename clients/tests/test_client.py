@@ -356,6 +356,21 @@ def test_https_checks_the_certificate(daemon, connect, monkeypatch):
             connect(url, token="t").list()
 
 
+def test_a_list_or_count_that_leaves_out_shared_pools_is_an_error(connect):
+    class Answer(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(b'{"tasks":[],"next":null,"partial":true,"count":{"exact":false}}')
+
+    with running(http.server.ThreadingHTTPServer(("127.0.0.1", 0), Answer)) as server:
+        client = connect(f"http://127.0.0.1:{server.server_port}", token="t")
+        for search in client.list, client.count:
+            with pytest.raises(hotpool.Unavailable, match="NATS is away"):
+                search()
+
+
 def test_threads_and_forked_children_share_a_client(daemon):
     client = daemon.client
 

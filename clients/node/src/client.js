@@ -295,6 +295,9 @@ export class Client {
     while (tasks.length < limit) {
       query.set("limit", String(Math.min(CHUNK, limit - tasks.length)));
       const page = await this.#json("GET", `/v1/tasks?${query}`);
+      if (page.partial) {
+        throw refusal("unavailable", "shared pools cannot be searched while NATS is away");
+      }
       tasks.push(...page.tasks);
       if (page.next === null) break;
       query.set("after", page.next);

@@ -54,6 +54,9 @@ pub async fn run(args: Args, options: &GlobalOptions) -> Result<()> {
     if !options.json {
         term::say(&fitted(rows, term::width().unwrap_or(usize::MAX)))?;
     }
+    if let Err(partial) = pages.check_whole() {
+        term::warn(&format!("this list is not whole: {partial}"));
+    }
     if is_cut {
         let Count { total, exact, .. } = args.filter.quick_count(&client, pool.as_deref()).await?;
         let (limit, about) = (args.limit, if exact { "" } else { "at least " });

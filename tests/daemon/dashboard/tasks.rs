@@ -246,3 +246,20 @@ fn a_row_on_a_phone_shows_the_cause_and_the_label_and_says_the_state_once() {
     browser.aim("#tasks");
     browser.photograph("rows-phone");
 }
+
+#[test]
+#[ignore = "needs chromium, chromedriver and nats-server"]
+fn a_list_that_nats_is_missing_from_says_so() {
+    let mut nats = crate::shared::nats::Nats::start(1);
+    let pool = "[pools.p]\nshared = true\nworkers = 0\ncommand = ['cat']\n";
+    let shared = file(&format!("{}{pool}", nats.table()));
+    let daemon = Daemon::start(&shared);
+    daemon.wait_pool("p", |pool| pool["shared"]["connected"] == true);
+    daemon.submit("p", "waiting");
+    // The list of a pool that is still shared is refused outright.
+    daemon.reconfigure(&shared.replace("shared = true", "")).expect(200);
+    let browser = Browser::signed_in(&daemon, "pool=p&state=any");
+    browser.wait_text("#total", "1 task in p");
+    nats.kill(0);
+    browser.wait_text("#total", "This list is not whole");
+}

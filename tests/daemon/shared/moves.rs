@@ -107,6 +107,8 @@ fn a_wait_for_a_label_outlasts_an_absence_of_nats() {
     let list = || daemon.get("/v1/tasks?label=run&count=true").json();
     wait_until("the list to be partial", || list()["partial"] == true);
     assert_eq!(list()["count"]["exact"], false);
+    let listed = daemon.cli(&["list"]);
+    assert!(listed.stderr.contains("not whole") && listed.stdout.contains("local"), "{listed:?}");
     let said = daemon.cli(&["wait", "--label", "run", "--timeout", "1s"]).stderr;
     assert!(said.contains("NATS is away") && said.contains("still unfinished"), "{said}");
     std::thread::scope(|scope| {

@@ -289,6 +289,8 @@ class AsyncClient:
         while limit is None or len(tasks) < limit:
             size = _CHUNK if limit is None else min(_CHUNK, limit - len(tasks))
             page = await self._json("GET", f"/v1/tasks?limit={size}&{urlencode(query)}")
+            if page.get("partial"):
+                raise refusal("unavailable", "shared pools cannot be searched while NATS is away")
             tasks += page["tasks"]
             if page["next"] is None:
                 break

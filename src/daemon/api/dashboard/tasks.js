@@ -65,12 +65,14 @@ async function readPage(view, cursors, signal) {
   while (page.next && page.tasks.length < PAGE) {
     const more = await ask({ limit: `${PAGE - page.tasks.length}`, after: page.next });
     [page.tasks, page.next] = [[...page.tasks, ...more.tasks], more.next];
+    page.partial ||= more.partial;
   }
   return page;
 }
 
 /** @type {(view: View, cursors: string[], page: Page) => string} */
-function total(view, cursors, { count: { total, states, exact }, next }) {
+function total(view, cursors, { count: { total, states, exact }, next, partial }) {
+  if (partial) return "This list is not whole: shared pools cannot be searched while NATS is away.";
   const state = stateOf(view) === "any" ? "" : `${worded(stateOf(view))} `;
   if (!total && exact) return `No ${state}tasks ${describe(view)}.`;
   const kinds = tally(states).length > 1 ? `: ${tally(states).join(", ")}` : "";
