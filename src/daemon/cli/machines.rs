@@ -35,10 +35,12 @@ fn line(machine: &Machine) -> String {
     let share =
         if share.is_empty() { String::new() } else { format!(", share {}", share.join(" and ")) };
     let silent = machine.silent_seconds.map(|time| format!("; SILENT for {}", term::seconds(time)));
-    format!(
-        "  {name}{this}: {running} running{share}, workers {workers}{}",
-        silent.unwrap_or_default()
-    )
+    // The machines do not tell each other why.
+    let workers = match workers {
+        0 => "starts nothing (paused, stopping or workers 0)".into(),
+        workers => format!("workers {workers}"),
+    };
+    format!("  {name}{this}: {running} running{share}, {workers}{}", silent.unwrap_or_default())
 }
 
 fn per_second(rate: f64) -> String {

@@ -13,6 +13,7 @@ use super::machines;
 use super::options::GlobalOptions;
 use super::term;
 use crate::daemon::wire::{Adaptive, Key, Latency, LimitedBy, Pool, Status};
+use crate::reload::after_refusal;
 use crate::sched::ADAPTIVE_OWNER;
 
 /// Show what each pool is doing, and what to change
@@ -71,7 +72,7 @@ fn render(status: &Status) -> String {
     };
     let mut lines = Vec::new();
     if let Some(error) = &status.config.error {
-        lines.push(alarm("THE FILE WAS REFUSED; still running the previous settings", error));
+        lines.push(alarm(&format!("THE FILE WAS REFUSED; {}", after_refusal(error)), error));
     }
     if let Some(error) = &status.journal_error {
         lines.push(alarm("THE JOURNAL CANNOT BE WRITTEN; submits are refused", error));
@@ -151,11 +152,12 @@ fn row(pool: &Pool) -> [String; 10] {
         }
         None => "-".into(),
     };
+    let queued = pool.queued.saturating_sub(pool.queued_at_gate);
     let red_if = |bad: bool, text: String| if bad { style(text).red().to_string() } else { text };
     [
         term::line(&pool.name),
         format!("{}/{}", pool.running, pool.workers),
-        red_if(pool.queued >= pool.queue.max(1), format!("{}/{}", pool.queued, pool.queue)),
+        red_if(queued >= pool.queue.max(1), format!("{queued}/{}", pool.queue)),
         rate(recent.accepted_per_second),
         rate(recent.ended_per_second),
         times(recent.wait),
@@ -217,6 +219,7 @@ fn notes(pool: &Pool) -> Vec<String> {
     }
     notes.extend(pool.shared.iter().flat_map(machines::notes));
     let counts = [
+        (pool.queued_at_gate as u64, "in the gate's own queue"),
         (pool.scheduled as u64, "delayed or backing off"),
         (pool.blocked as u64, "waiting for room"),
         (pool.caller_running as u64, "running on their callers' time"),

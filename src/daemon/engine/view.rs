@@ -111,6 +111,11 @@ impl PoolView {
         self.lasting.gate.idle.len()
     }
 
+    /// The requests that wait in a queue of the gate's own.
+    pub fn queued_at_gate(&self) -> usize {
+        self.lasting.gate.waiting_aside().0
+    }
+
     /// The busiest and the held keys. In a shared pool, the busiest are those of all machines.
     pub fn keys(&self, most: usize) -> KeyReport {
         let mut report = self.pool.keys(most);

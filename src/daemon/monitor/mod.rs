@@ -264,6 +264,7 @@ impl Monitor {
             max_output: view.max_output,
             running: stats.running,
             queued: stats.queued,
+            queued_at_gate: view.queued_at_gate().min(stats.queued),
             scheduled: stats.scheduled,
             blocked: stats.blocked,
             caller_running: stats.caller_running,
@@ -275,7 +276,7 @@ impl Monitor {
             held_keys: keys::describe(view, keys.held),
             key_count: keys.active_count,
             held_key_count: keys.held_count,
-            shared: view.shared.as_ref().map(shared::describe),
+            shared: view.shared.as_ref().map(|shared| shared::describe(shared, stats.running)),
             callbacks: CallbackStatus {
                 undelivered: view.undelivered.count,
                 undelivered_bytes: view.undelivered.bytes,

@@ -3,14 +3,15 @@
 use crate::daemon::backend::SharedBacklog;
 use crate::daemon::wire::{Machine, SharedStatus};
 
-pub fn describe(shared: &SharedBacklog) -> SharedStatus {
+/// `running` is this machine's figure, which is fresher than what it last told the others.
+pub fn describe(shared: &SharedBacklog, running: usize) -> SharedStatus {
     let machines = shared.machines.each.iter().map(|machine| Machine {
         name: machine.name.clone(),
         this: machine.is_this,
         workers: machine.workers,
         share: machine.share,
         rate_share: machine.rate_share,
-        running: machine.running,
+        running: if machine.is_this { running } else { machine.running },
         silent_seconds: machine.silent.map(|silent| silent.as_secs_f64()),
     });
     SharedStatus {

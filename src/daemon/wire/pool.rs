@@ -37,6 +37,10 @@ pub struct Pool {
     /// Tasks running in all generations.
     pub running: usize,
     pub queued: usize,
+    /// Of `queued`, the requests in the gate's own queue, which take no room in `queue`. A gate
+    /// beside a handler has one while either is in trouble.
+    #[serde(default)]
+    pub queued_at_gate: usize,
     /// Tasks that are delayed or backing off.
     pub scheduled: usize,
     /// Submitters waiting for room.
@@ -182,7 +186,7 @@ pub struct Adaptive {
 
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct LimitedBy {
-    /// Who set the limit: `downstream` if its answers did, or `adaptive`.
+    /// Who set the limit, such as `pause`, `downstream`, `adaptive`, `handler` or `share`.
     pub owner: String,
     /// What they were, such as `HTTP 429 Too Many Requests`.
     pub reason: Option<String>,

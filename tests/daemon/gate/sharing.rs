@@ -19,6 +19,8 @@ fn a_held_handler_with_a_full_queue_leaves_the_gate_all_of_the_workers_and_no_mo
     let ((mut first, mut server), _second) = (rig.running("/1"), rig.running("/2"));
     let _third = rig.get("/3");
     rig.wait_queued(2);
+    let status = rig.daemon.cli(&["status"]).ok();
+    assert!(status.contains(" 1/1 ") && status.contains("1 in the gate's own queue"), "{status}");
     assert!(rig.upstream.try_accept().is_none());
     server.send(OK);
     first.expect_ok();

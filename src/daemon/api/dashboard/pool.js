@@ -86,7 +86,8 @@ function figures({ recent, totals, ...pool }) {
   const aside = tally({ "delayed or backing off": pool.scheduled, "on callers' time": pool.caller_running });
   return [
     ["Running", `${count(pool.running)} / ${count(pool.limit)}`, aside.join(", ")],
-    ["Queued", `${count(pool.queued)} / ${count(pool.queue)}`, `${count(pool.blocked)} waiting for room`],
+    ["Queued", `${count(pool.queued - pool.queued_at_gate)} / ${count(pool.queue)}`,
+      `${count(pool.blocked)} waiting for room${pool.queued_at_gate ? `, ${count(pool.queued_at_gate)} in the gate's own queue` : ""}`],
     ["Ended", `${about(recent.ended_per_second)}/s`, tally({ ok: succeeded, failed, expired, dropped, cancelled }).join(", ")],
     ["Refused", `${about(recent.rejected_per_second)}/s`, `${count(totals.rejected)} in all`],
     ["Wait p50", time(recent.wait?.p50_seconds), `p99 ${time(recent.wait?.p99_seconds)}`],

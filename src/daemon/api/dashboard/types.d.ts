@@ -41,6 +41,7 @@ export type Pool = Load & {
   limited_by: { owner: string; reason: string | null } | null;
   adaptive: { reason: string; moved_seconds_ago: number | null } | null;
   queue: number;
+  queued_at_gate: number;
   caller_running: number;
   paused: boolean;
   removed: boolean;
@@ -102,5 +103,5 @@ export type Task = {
 };
 
 export type Count = { total: number; states: Record<string, number>; exact: boolean };
-export type Page = { tasks: Task[]; next: string | null; count: Count; counted_at: string; counted_since?: string };
+export type Page = { tasks: Task[]; next: string | null; partial?: true; count: Count; counted_at: string; counted_since?: string };
 export type Chunk = { attempt: number; text: string; skipped: number };
