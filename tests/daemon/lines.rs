@@ -83,6 +83,16 @@ fn a_bad_line_is_reported_by_number_and_the_others_are_not_lost() {
 }
 
 #[test]
+fn the_report_of_a_failed_line_says_which_of_the_output_is_its_own() {
+    let daemon = Daemon::start("[pools.p]\nworkers = 2\ncommand = ['sh']");
+    let ran = daemon.cli_with(LINES, "seq 2\nseq 3; false\necho ok\nprintf half; false\nfalse");
+    assert_eq!(ran.stdout, "1\n2\n1\n2\n3\nok\nhalf\n");
+    assert_fails(&ran, 1, "printed is lines 3 to 5 of the output\nhotpool: line 4: ");
+    assert_fails(&ran, 1, "printed is line 7 of the output\nhotpool: line 5: ");
+    assert_eq!(ran.stderr.matches("what it printed").count(), 2, "{ran:?}");
+}
+
+#[test]
 fn input_is_read_as_people_save_it() {
     let daemon = Daemon::start("[pools.p]\nworkers = 2\ncommand = ['cat']");
     assert_eq!(daemon.cli_with(LINES, "\u{feff}a b\r\n \r\nc").ok(), "a b\nc\n");

@@ -6,6 +6,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::io::IsTerminal;
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -70,6 +71,19 @@ struct Printout {
     output_length: usize,
 }
 
+/// Says which lines of stdout an output took, so that a failed task's can be told from the rest.
+fn place_of(lines: Range<usize>) -> String {
+    match lines.len() {
+        0 => String::new(),
+        1 => format!("\n  what it printed is line {} of the output", lines.end),
+        _ => format!(
+            "\n  what it printed is lines {} to {} of the output",
+            lines.start + 1,
+            lines.end
+        ),
+    }
+}
+
 pub struct Printer {
     json: bool,
     /// Whether outputs follow one another, so that each must end its line.
@@ -82,15 +96,28 @@ pub struct Printer {
     pub last_call: CancellationToken,
     /// The longest output so far.
     pub longest: Cell<Option<usize>>,
+    /// The lines of stdout so far.
+    lines: Cell<usize>,
     fetched: RefCell<Reorder<Printout>>,
     more_fetched: Notify,
 }
 
 impl Printer {
     pub fn new(json: bool, many: bool, progress: ProgressBar) -> Self {
-        let (tally, printed, last_call, longest, more_fetched) = Default::default();
+        let (tally, printed, last_call, longest, lines, more_fetched) = Default::default();
         let fetched = Reorder::new().into();
-        Self { json, many, progress, tally, printed, last_call, longest, fetched, more_fetched }
+        Self {
+            json,
+            many,
+            progress,
+            tally,
+            printed,
+            last_call,
+            longest,
+            lines,
+            fetched,
+            more_fetched,
+        }
     }
 
     /// The outcomes that no longer depend on the daemon.
@@ -272,11 +299,15 @@ impl Printer {
             self.printed.update(|printed| printed + 1);
             let (printed, remark) = bytes.split_at(output_length);
             output.extend_from_slice(printed);
+            let before = self.lines.get();
+            self.lines.set(before + memchr::memchr_iter(b'\n', printed).count());
             if output.len() >= WRITE_SIZE || !remark.is_empty() {
                 self.print(std::mem::take(&mut output)).await?;
             }
             if !remark.is_empty() {
-                self.progress.suspend(|| term::warn(&String::from_utf8_lossy(remark)));
+                let mut remark = String::from_utf8_lossy(remark).into_owned();
+                remark.extend(self.many.then(|| place_of(before..self.lines.get())));
+                self.progress.suspend(|| term::warn(&remark));
             }
         }
         self.print(output).await
