@@ -4,7 +4,7 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
 use std::process::Stdio;
 
-use crate::harness::{Daemon, GATED, Ran, run, wait_until};
+use crate::harness::{Daemon, GATED, Ran, Signal, run, signal, wait_until};
 
 const ECHO: &str = "[pools.p]\nworkers = 2\ncommand = ['cat']\n";
 /// Fails with its payload on stderr, until a file `fixed` exists.
@@ -211,6 +211,51 @@ fn a_refused_set_leaves_the_file_as_it_was() {
     }
     assert_fails(&daemon.cli(&["set", "q.workers", "1"]), 65, "the pools are p");
     assert!(daemon.status()["config"]["error"].is_null());
+}
+
+#[test]
+fn a_fault_elsewhere_in_the_file_is_told_from_one_in_the_change() {
+    let daemon = Daemon::start(ECHO);
+    let own = daemon.cli(&["set", "p.workers", "-1"]).stderr;
+    assert!(own.contains("expected 0 or more") && !own.contains("already"), "{own}");
+    for (fault, line) in
+        [("wrokers = 1", 7), ("queue = [", 7), ("[service]\nlisten = '127.0.0.1:0'", 8)]
+    {
+        let file = format!("{ECHO}[pools.q]\nworkers = 1\ncommand = ['cat']\n{fault}\n");
+        daemon.write("pool.toml", &file);
+        let ran = daemon.cli(&["pause", "p"]);
+        for said in
+            [&format!("pool.toml:{line}: "), "in the file already", "run this command again"]
+        {
+            assert_fails(&ran, 78, said);
+        }
+        assert_eq!(daemon.read("pool.toml"), file);
+    }
+}
+
+#[test]
+fn other_words_for_list_lead_to_it() {
+    let ran = Daemon::new(ECHO).cli(&["search", "x"]);
+    assert_fails(&ran, 2, "'list'");
+    assert!(!ran.stderr.contains("serve"), "{ran:?}");
+}
+
+#[test]
+fn a_command_waits_for_a_daemon_that_is_starting() {
+    let mut daemon = Daemon::new(ECHO);
+    // The lock stands for a daemon that is slow to read its journal.
+    fs::create_dir(daemon.path(".hotpool")).unwrap();
+    let lock = fs::File::create(daemon.path(".hotpool/lock")).unwrap();
+    rustix::fs::fcntl_lock(&lock, rustix::fs::FlockOperation::LockExclusive).unwrap();
+    let mut submit = daemon.command(&["submit", "p", "early", "--wait"]);
+    submit.stdout(Stdio::piped()).stderr(fs::File::create(daemon.path("said")).unwrap());
+    let submit = submit.spawn().unwrap();
+    wait_until("the command to wait", || daemon.read("said").contains("waiting for the daemon"));
+    signal(&submit, Signal::STOP);
+    drop(lock);
+    daemon.serve();
+    signal(&submit, Signal::CONT);
+    assert_eq!(submit.wait_with_output().unwrap().stdout, b"early");
 }
 
 #[test]

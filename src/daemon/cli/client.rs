@@ -23,6 +23,7 @@ use tokio::net::{TcpStream, UnixStream};
 use tower_service::Service;
 
 use super::exit::{Exit, may_pass};
+use super::locate::owner_of;
 use super::options::GlobalOptions;
 use super::term;
 use super::token::Token;
@@ -34,6 +35,8 @@ use crate::daemon::wire::{Problem, Room, RoomQuery, Status};
 
 /// The longest wait for an answer that the daemon gives at once.
 const PATIENCE: Duration = Duration::from_secs(30);
+/// How long a daemon that was started a moment ago gets to show itself, as after `hotpool serve &`.
+const START_GRACE: Duration = Duration::from_secs(2);
 /// How long a command in progress waits for the daemon to come back.
 const RECONNECT_FOR: Duration = Duration::from_secs(120);
 
@@ -71,6 +74,22 @@ async fn connect_unix(path: &Path) -> std::io::Result<UnixStream> {
     UnixStream::connect(&short.path).await
 }
 
+async fn first_listening(sockets: &[PathBuf]) -> Result<Option<&PathBuf>> {
+    for socket in sockets {
+        match connect_unix(socket).await {
+            Ok(_) => return Ok(Some(socket)),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                return Err(Exit::Denied.because(format!(
+                    "no permission to use {}: be the daemon's user, or in the socket's group",
+                    socket.display()
+                )));
+            }
+            Err(_) => {}
+        }
+    }
+    Ok(None)
+}
+
 /// What a status means that is not the daemon's own, but a proxy's or another server's.
 fn foreign(place: &str, status: StatusCode) -> anyhow::Error {
     let message = format!("{place} answered {status}, and the answer is not hotpool's");
@@ -96,21 +115,35 @@ pub fn new_idempotency_key() -> String {
 
 impl Client {
     pub async fn find(options: &GlobalOptions) -> Result<Self> {
+        Self::find_within(START_GRACE, options).await
+    }
+
+    /// Looks for this long, and then for as long as a daemon is seen to be starting.
+    async fn find_within(grace: Duration, options: &GlobalOptions) -> Result<Self> {
         if let Some(url) = &options.url {
             return Self::tcp(url, options);
         }
         let sockets = options.sockets();
-        for socket in &sockets {
-            match connect_unix(socket).await {
-                Ok(_) => return Ok(Self::Unix(socket.clone())),
-                Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                    return Err(Exit::Denied.because(format!(
-                        "no permission to use {}: be the daemon's user, or in the socket's group",
-                        socket.display()
+        let (began, mut has_said) = (Instant::now(), false);
+        loop {
+            if let Some(socket) = first_listening(&sockets).await? {
+                return Ok(Self::Unix(socket.clone()));
+            }
+            let (starting, waited) = (sockets.iter().find_map(|it| owner_of(it)), began.elapsed());
+            match starting {
+                None if waited >= grace => break,
+                Some(pid) if waited >= PATIENCE => {
+                    return Err(Exit::Unreachable.because(format!(
+                        "the daemon, process {pid}, is not listening after {PATIENCE:?}; see its log"
                     )));
                 }
-                Err(_) => {}
+                Some(pid) if waited >= START_GRACE && !has_said && !options.json => {
+                    has_said = true;
+                    term::warn(&format!("waiting for the daemon, process {pid}, to start"));
+                }
+                _ => {}
             }
+            tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let tried: Vec<_> = sockets.iter().map(|socket| socket.display().to_string()).collect();
         Err(Exit::Unreachable.because(format!(
@@ -123,7 +156,7 @@ impl Client {
     /// The daemon and its status, or `None` if none is running and none was named.
     pub async fn find_if_running(options: &GlobalOptions) -> Result<Option<(Self, Status)>> {
         let named = options.socket.is_some() || options.url.is_some();
-        let client = match Self::find(options).await {
+        let client = match Self::find_within(Duration::ZERO, options).await {
             Err(error) if !named && Exit::of(&error) == Exit::Unreachable => return Ok(None),
             found => found?,
         };

@@ -5,6 +5,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use crate::config::{self, Mode, Settings};
+use rustix::process::{FlockType, Pid, fcntl_getlk};
 use toml::de::DeTable;
 
 use super::options::GlobalOptions;
@@ -73,6 +74,17 @@ fn sockets_of(file: &Path) -> Vec<PathBuf> {
     }
     sockets.dedup();
     sockets
+}
+
+/// The process of the daemon that is going to listen on this socket. It locks its state directory
+/// first, and may then take a while to read or upgrade its journal.
+pub fn owner_of(socket: &Path) -> Option<i32> {
+    if socket.file_name()? != "hotpool.sock" {
+        return None;
+    }
+    let lock = std::fs::File::open(socket.with_file_name("lock")).ok()?;
+    let held = fcntl_getlk(&lock, &FlockType::WriteLock.into()).ok()??;
+    Some(Pid::as_raw(held.pid))
 }
 
 /// A path that the API gave as text and, if it is not UTF-8, in base64 too.

@@ -34,6 +34,7 @@ mod wait;
 
 use std::process::ExitCode;
 
+use clap::error::{ContextKind, ContextValue};
 use clap::{CommandFactory, Parser, Subcommand};
 
 use self::options::GlobalOptions;
@@ -94,12 +95,22 @@ enum Verb {
 
 /// Runs the command that the arguments name.
 pub fn main() -> ExitCode {
-    let Cli { verb, options } = Cli::parse();
+    let Cli { verb, options } = Cli::try_parse().unwrap_or_else(|error| redirect(error).exit());
     let result = match verb {
         Verb::Serve => service::serve(&options.config_path(), options.json),
         verb => run(verb, &options),
     };
     exit::report(result, options.json)
+}
+
+/// Points other tools' words for `list` to it. By spelling alone, `search` would lead to `serve`.
+fn redirect(mut error: clap::Error) -> clap::Error {
+    if let Some(ContextValue::String(word)) = error.get(ContextKind::InvalidSubcommand)
+        && ["search", "find", "query", "tasks", "ls", "ps"].contains(&word.as_str())
+    {
+        error.insert(ContextKind::SuggestedSubcommand, ContextValue::String("list".into()));
+    }
+    error
 }
 
 fn run(verb: Verb, options: &GlobalOptions) -> anyhow::Result<()> {

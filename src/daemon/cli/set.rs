@@ -1,5 +1,6 @@
 //! `hotpool set`
 
+use std::fmt::Display;
 use std::fs::File;
 use std::path::Path;
 use std::time::Duration;
@@ -85,7 +86,13 @@ pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> 
     // A file without handlers is for the library, and stays so.
     let parses = |mode| Settings::parse(&old, &path, mode).is_ok();
     let library = daemon.is_none() && !parses(Mode::Client) && parses(Mode::Library);
-    Settings::parse(&new, &path, if library { Mode::Library } else { Mode::Client })?;
+    let check = |text: &str| {
+        let mode = if library { Mode::Library } else { Mode::Client };
+        Ok(Settings::parse(text, &path, mode).map(drop)?)
+    };
+    if let Err(refusal) = check(&new) {
+        return Err(blame(refusal, check(&old), &path));
+    }
     let save = |text: &str| {
         replace(&real, &folder, text).with_context(|| format!("cannot replace {}", real.display()))
     };
@@ -95,7 +102,10 @@ pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> 
             let (theirs, ours) = (&status.config.path, real.display());
             return Err(Exit::Usage.because(format!("the daemon reads {theirs}, not {ours}")));
         }
-        client.post::<Check>("/v1/check", new.clone().into()).await?;
+        let check = async |text: &str| client.post::<Check>("/v1/check", text.into()).await;
+        if let Err(refusal) = check(&new).await {
+            return Err(blame(refusal, check(&old).await.map(drop), &path));
+        }
         let before = client.status().await?.config.reloads.pop().map(|last| last.at);
         save(&new)?;
         let mut applying = std::pin::pin!(apply(client, &path, &new, before));
@@ -125,6 +135,30 @@ pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> 
         Some(changes) => reload::print(&changes, "no change"),
         None => Ok(term::say(&format!("{}: saved; no daemon is running", term::line(&path)))?),
     }
+}
+
+/// Says what to do if the edited file is refused for a fault that it had `before` the edit too.
+fn blame(refusal: anyhow::Error, before: Result<()>, path: &Path) -> anyhow::Error {
+    // The edit may have moved the fault to another line, so only what follows that is compared.
+    let fault = |error: &anyhow::Error| Some(error.to_string().split_once(": ")?.1.to_owned());
+    match before {
+        Err(old) if Exit::of(&old) == Exit::InvalidConfig && fault(&old) == fault(&refusal) => {
+            in_the_way(old, path)
+        }
+        _ => refusal,
+    }
+}
+
+fn in_the_way(fault: impl Display, path: &Path) -> anyhow::Error {
+    let path = std::path::absolute(path).unwrap_or_else(|_| path.into());
+    Exit::InvalidConfig.because(format!(
+        "{fault}\n\
+         nothing was changed: that fault was in the file already, and a file applies whole or not at all\n  \
+         1. mend it in {}, or take back the edit that made it\n  \
+         2. run this command again\n\
+         the rest of that edit applies once the file is mended; `hotpool check FILE` shows what a copy would change",
+        path.display()
+    ))
 }
 
 /// Waits for the saved file to apply, and gives what it changed. `before` is the time of the last
@@ -188,7 +222,7 @@ fn edit(text: &str, edits: &[(&str, Option<&str>)], path: &Path) -> Result<Strin
     let body = text.trim_start_matches('\u{feff}');
     let Ok(mut document) = body.parse::<DocumentMut>() else {
         // This error gives the line without quoting it.
-        Settings::parse(text, path, Mode::Library)?;
+        Settings::parse(text, path, Mode::Library).map_err(|fault| in_the_way(fault, path))?;
         anyhow::bail!("{} cannot be edited", path.display());
     };
     for (key, value) in edits {
