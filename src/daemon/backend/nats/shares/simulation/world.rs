@@ -1,17 +1,17 @@
-//! Many machines and a NATS, on simulated time. `HOTPOOL_SEEDS` makes the runs with faults longer.
+//! Many machines and a NATS, on simulated time.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use fastrand::Rng;
 
-use super::coordinator::{Coordinator, Step};
-use super::demand::Usage;
-use super::member::{Member, TICK};
-use super::messages::{
+use super::super::coordinator::{Coordinator, Step};
+use super::super::demand::Usage;
+use super::super::member::{Member, TICK};
+use super::super::messages::{
     Amount, Answer, BOTH, File, Millis, PER_SECOND, RATE, Report, UNLIMITED, WORKERS,
 };
-use super::table::Table;
+use super::super::table::Table;
 
 /// How long a request to NATS waits for an answer that was lost.
 const TIMEOUT: Millis = 2000;
@@ -36,7 +36,7 @@ struct Task {
     is_excused: bool,
 }
 
-struct Machine {
+pub struct Machine {
     member: Member,
     coordinator: Coordinator,
     is_in_a_step: bool,
@@ -44,17 +44,17 @@ struct Machine {
     /// Its clock's offset, and its milliseconds in a thousand true ones.
     clock: (Millis, u64),
     file: File,
-    workers: u64,
+    pub workers: u64,
     /// Whether it has tasks to start, and how long each takes on average.
-    is_busy: bool,
-    task_time: Millis,
+    pub is_busy: bool,
+    pub task_time: Millis,
     running: Vec<Task>,
-    started: u64,
+    pub started: u64,
     balance: f64,
     last_tick: Millis,
     /// The round that its share rests on.
     round: u64,
-    cut_until: Millis,
+    pub cut_until: Millis,
     frozen_until: Millis,
     dead_until: Millis,
 }
@@ -70,32 +70,32 @@ impl Machine {
 }
 
 #[derive(Debug, Default)]
-struct Cost {
-    messages: usize,
-    writes: usize,
-    reads: usize,
-    bytes: usize,
+pub struct Cost {
+    pub messages: usize,
+    pub writes: usize,
+    pub reads: usize,
+    pub bytes: usize,
 }
 
-struct World {
-    rng: Rng,
-    now: Millis,
+pub struct World {
+    pub rng: Rng,
+    pub now: Millis,
     step: Millis,
     /// The longest that a message takes, and the part that is lost.
-    network: (Millis, f64),
-    machines: Vec<Machine>,
+    pub network: (Millis, f64),
+    pub machines: Vec<Machine>,
     /// The machines that were leading when this step began.
     listening: Vec<usize>,
     /// The bytes of a report, which are much the same for all.
     report_size: Option<usize>,
     events: BTreeMap<(Millis, u64), Event>,
     sent: u64,
-    record: (u64, Arc<Table>),
+    pub record: (u64, Arc<Table>),
     /// The totals of each round that was stored.
     totals: Vec<Amount>,
     down_until: Millis,
-    starts: Vec<Millis>,
-    cost: Cost,
+    pub starts: Vec<Millis>,
+    pub cost: Cost,
 }
 
 fn file(totals: Amount) -> File {
@@ -107,7 +107,7 @@ fn size(value: &impl serde::Serialize) -> usize {
 }
 
 impl World {
-    fn new(seed: u64, machines: usize, totals: Amount) -> Self {
+    pub fn new(seed: u64, machines: usize, totals: Amount) -> Self {
         let mut world = Self {
             rng: Rng::with_seed(seed),
             now: 0,
@@ -128,7 +128,7 @@ impl World {
         world
     }
 
-    fn join(&mut self, totals: Amount) {
+    pub fn join(&mut self, totals: Amount) {
         let id = self.machines.len() as u64;
         let clock = (self.rng.u64(1..1 << 32), self.rng.u64(960..=1040));
         let time = clock.0 + self.now * clock.1 / 1000;
@@ -155,14 +155,14 @@ impl World {
         });
     }
 
-    fn save(&mut self, at: usize, totals: Amount) {
+    pub fn save(&mut self, at: usize, totals: Amount) {
         let machine = &mut self.machines[at];
         machine.file = file(totals);
         machine.member.set_file(machine.time(self.now), file(totals));
     }
 
     /// Kills a daemon with its tasks, and starts it again after a while.
-    fn kill(&mut self, at: usize, pause: Millis) {
+    pub fn kill(&mut self, at: usize, pause: Millis) {
         let (machine, back) = (&mut self.machines[at], self.now + pause + 10);
         let (time, told) = (machine.time(back), machine.member.told_totals());
         machine.member =
@@ -327,7 +327,7 @@ impl World {
     }
 
     /// Lets time pass, and gives the mean number of running tasks and of starts a second.
-    fn run(&mut self, time: Millis) -> (f64, f64) {
+    pub fn run(&mut self, time: Millis) -> (f64, f64) {
         let (steps, starts, mut running) = (time / self.step, self.starts.len(), 0);
         for _ in 0..steps {
             self.now += self.step;
@@ -343,7 +343,7 @@ impl World {
         (running as f64 / steps as f64, (self.starts.len() - starts) as f64 * 1000.0 / time as f64)
     }
 
-    fn disturb(&mut self) {
+    pub fn disturb(&mut self) {
         let (at, length) = (self.rng.usize(..self.machines.len()), self.rng.u64(100..15_000));
         let at = self.record.1.coordinator.filter(|_| self.rng.bool()).map_or(at, |id| id as usize);
         let (machine, until) = (&mut self.machines[at], self.now + length);
@@ -365,154 +365,7 @@ impl World {
         }
     }
 
-    fn shares(&self) -> Vec<u64> {
+    pub fn shares(&self) -> Vec<u64> {
         self.machines.iter().map(|machine| machine.member.share[WORKERS]).collect()
-    }
-}
-
-#[test]
-fn no_mix_of_faults_lets_a_task_start_above_a_total_and_all_of_it_is_used_again_after() {
-    let seeds = std::env::var("HOTPOOL_SEEDS").map_or(12, |seeds| seeds.parse().unwrap());
-    for seed in 0..seeds {
-        println!("seed {seed}");
-        let mut world = World::new(seed, [1, 3, 10][seed as usize % 3], [20, 200 * PER_SECOND]);
-        for _ in 0..60 {
-            let pause = world.rng.u64(1..=60) * 50;
-            world.run(pause);
-            world.disturb();
-        }
-        world.network = (2, 0.0);
-        for machine in &mut world.machines {
-            (machine.is_busy, machine.workers, machine.task_time) = (true, 64, 200);
-        }
-        world.run(31_000);
-        world.save(0, [41, 1000 * PER_SECOND]);
-        world.run(4000);
-        let (running, _) = world.run(5000);
-        assert!(running >= 0.95 * 41.0, "{running} in use: {:?}", world.shares());
-    }
-}
-
-#[test]
-fn a_backlog_uses_all_of_total_workers_however_many_machines_there_are() {
-    for (machines, total) in [(1, 20), (3, 20), (10, 20), (10, 4), (1000, 2500), (1000, 20)] {
-        let mut world = World::new(1, machines, [total, UNLIMITED]);
-        world.run(if machines > 100 { 10_000 } else { 5000 });
-        world.cost = Cost::default();
-        let (running, _) = world.run(30_000);
-        let Cost { messages, writes, reads, bytes } = world.cost;
-        let each = [messages, writes, reads, bytes].map(|count| count as f64 / 30.0);
-        let used = 100.0 * running / total as f64;
-        println!(
-            "{machines} machines use {used:.1}% of {total}; a second: {:.0} messages, \
-             {:.1} writes, {:.1} reads, {:.0} bytes",
-            each[0], each[1], each[2], each[3]
-        );
-        assert!(used >= 95.0);
-        assert!(messages <= 30 * (3 * machines + 10) && writes <= 30 * 8 && reads <= 30 * 30);
-    }
-}
-
-#[test]
-fn one_busy_machine_gets_the_whole_total_and_another_its_half_within_a_second() {
-    let mut world = World::new(2, 3, [20, UNLIMITED]);
-    world.machines[1..].iter_mut().for_each(|machine| machine.is_busy = false);
-    world.run(5000);
-    assert_eq!(world.shares(), [20, 0, 0]);
-    world.join([20, UNLIMITED]);
-    world.run(1000);
-    assert_eq!(world.shares(), [10, 0, 0, 10]);
-    world.machines[0].is_busy = false;
-    world.run(4000);
-    assert_eq!(world.shares(), [0, 0, 0, 20]);
-}
-
-#[test]
-fn total_rate_is_reached_and_never_passed_and_every_machine_has_turns_at_it() {
-    for (machines, per_second) in [(1, 50.0), (3, 50.0), (10, 2.5), (3, 0.1)] {
-        let mut world =
-            World::new(3, machines, [UNLIMITED, (per_second * PER_SECOND as f64) as u64]);
-        world.run(5000);
-        let (_, rate) = world.run(if per_second < 1.0 { 300_000 } else { 60_000 });
-        assert!(rate >= 0.9 * per_second, "{rate} of {per_second}");
-        assert!(world.machines.iter().all(|machine| machine.started > 0));
-        // Each machine with a share may have saved up one start, and a step's worth of another.
-        let saved = per_second.clamp(1.0, machines as f64).floor() + per_second / 100.0;
-        let mut balance = saved - 1.0;
-        for pair in world.starts.windows(2) {
-            balance = saved.min(balance + (pair[1] - pair[0]) as f64 / 1000.0 * per_second) - 1.0;
-            assert!(balance >= -0.1, "a start at {} under {per_second}", pair[1]);
-        }
-    }
-}
-
-#[test]
-fn a_machine_that_cannot_use_its_part_of_the_rate_leaves_it_to_the_others() {
-    let mut world = World::new(4, 2, [UNLIMITED, 100 * PER_SECOND]);
-    world.machines[0].workers = 2;
-    world.run(10_000);
-    assert!(world.run(20_000).1 >= 90.0);
-}
-
-#[test]
-fn the_lowest_file_holds_until_a_save_and_a_save_until_its_machines_are_replaced() {
-    let mut world = World::new(5, 2, [20, UNLIMITED]);
-    let in_force = |world: &mut World| {
-        world.run(15_000);
-        assert_eq!(world.shares().iter().sum::<u64>(), world.record.1.totals[WORKERS]);
-        world.record.1.totals[WORKERS]
-    };
-    world.join([12, UNLIMITED]);
-    world.join([UNLIMITED; 2]);
-    assert_eq!(in_force(&mut world), 12);
-    world.save(0, [30, UNLIMITED]);
-    assert_eq!(in_force(&mut world), 30);
-    world.save(1, [20, 1000 * PER_SECOND]);
-    world.kill(2, 0);
-    assert_eq!(in_force(&mut world), 30, "neither another key's save nor a restart changes it");
-    world.save(0, [5, UNLIMITED]);
-    world.run(1000);
-    world.kill(0, 1 << 40);
-    assert_eq!(in_force(&mut world), 5, "it outlasts the machine that saved it");
-    world.join([25, UNLIMITED]);
-    assert_eq!(in_force(&mut world), 12);
-}
-
-#[test]
-fn a_restarted_daemon_takes_over_its_own_share_without_waiting_for_the_lease() {
-    let mut world = World::new(6, 1, [20, UNLIMITED]);
-    world.run(5000);
-    world.kill(0, 0);
-    world.run(500);
-    assert_eq!(world.shares(), [20]);
-}
-
-#[test]
-fn the_others_keep_their_shares_while_a_dead_coordinator_is_replaced() {
-    let mut world = World::new(7, 3, [21, UNLIMITED]);
-    world.run(5000);
-    world.kill(world.record.1.coordinator.unwrap() as usize, 1 << 40);
-    assert!(world.run(7000).0 >= 0.99 * 14.0);
-    world.run(7000);
-    assert_eq!(world.shares().iter().sum::<u64>(), 21);
-}
-
-#[test]
-fn of_two_saves_that_cross_the_lower_holds_and_one_that_follows_another_replaces_it() {
-    for (cut_off, elsewhere, length) in [(50, 5, 4000), (5, 50, 4000), (50, 5, 20_000)] {
-        let mut world = World::new(8, 3, [20, UNLIMITED]);
-        world.run(5000);
-        let [a, b] = [1, 2].map(|n| (world.record.1.coordinator.unwrap() as usize + n) % 3);
-        world.machines[a].cut_until = world.now + length;
-        world.save(a, [cut_off, UNLIMITED]);
-        world.run(1000);
-        world.save(b, [elsewhere, UNLIMITED]);
-        world.run(length + 5000);
-        assert_eq!(world.record.1.totals[WORKERS], 5);
-        for (at, total) in [(a, 60), (b, 70), (a, 80)] {
-            world.save(at, [total, UNLIMITED]);
-            world.run(100);
-            assert_eq!(world.record.1.totals[WORKERS], total);
-        }
     }
 }
