@@ -72,6 +72,11 @@ impl Names {
         }
     }
 
+    /// The line that a task is in, which is empty if it is in none.
+    fn line(&self, seq: Seq) -> &[InLine] {
+        self.of_task.get(&seq).and_then(|name| self.lines.get(name)).map_or(&[], Vec::as_slice)
+    }
+
     fn line_of(&mut self, seq: Seq) -> Option<(&mut Vec<InLine>, usize)> {
         let line = self.lines.get_mut(self.of_task.get(&seq)?)?;
         let place = line.iter().position(|task| task.seq == seq)?;
@@ -90,13 +95,13 @@ impl Names {
         }
     }
 
-    pub fn is_merged(&mut self, seq: Seq) -> bool {
-        self.line_of(seq).is_some_and(|(line, place)| line[place].is_merged)
+    pub fn is_merged(&self, seq: Seq) -> bool {
+        self.line(seq).iter().any(|task| task.seq == seq && task.is_merged)
     }
 
     /// Whether another task of its name waits for its end.
-    pub fn is_followed(&mut self, seq: Seq) -> bool {
-        self.line_of(seq).is_some_and(|(line, place)| place + 1 < line.len())
+    pub fn is_followed(&self, seq: Seq) -> bool {
+        self.line(seq).last().is_some_and(|last| last.seq != seq)
     }
 
     /// Keeps a task until it is the first of its name, or gives it back if it is.
