@@ -220,7 +220,5 @@ fn a_full_key_in_a_batch_refuses_only_its_own_later_lines(backend: Backend) {
     let keys = ["a", "a", "a", "b", "a", "c", "d", "a"].map(String::from);
     let answers = daemon.post("/v1/pools/p/batch", lines(keys, "x")).lines();
     let codes = Vec::from_iter(answers.iter().map(|line| line["code"].as_str().unwrap_or("id")));
-    assert_eq!(codes[..5], ["id", "id", "key_full", "id", "key_full"]);
-    // In a shared pool, a task that is leaving its line takes two places for an instant.
-    assert!(backend == Backend::Nats || codes[5..] == ["id", "full", "full"], "{codes:?}");
+    assert_eq!(codes, ["id", "id", "key_full", "id", "key_full", "id", "full", "full"]);
 }

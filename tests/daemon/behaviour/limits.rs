@@ -20,6 +20,7 @@ on_both_backends! {
     classes_follow_the_schedule,
     a_removed_pool_accepts_no_more_and_its_tasks_run_when_it_returns,
     submitters_that_wait_for_room_are_bounded_by_max_waiters,
+    submitters_of_many_full_keys_are_bounded_by_max_waiters_together,
     good_tasks_get_past_a_long_run_of_bad_ones,
 }
 
@@ -173,6 +174,23 @@ fn submitters_that_wait_for_room_are_bounded_by_max_waiters(backend: Backend) {
         daemon.reconfigure(&file(1));
     });
     assert_eq!(daemon.get("/v1/pools/p?wait=60s").json()["totals"]["succeeded"], 3);
+}
+
+fn submitters_of_many_full_keys_are_bounded_by_max_waiters_together(backend: Backend) {
+    let limits = "queue_per_key = 1\nmax_waiters = 2\nsubmit_timeout = '50s'";
+    let file = |workers| pool(&format!("workers = {workers}\n{limits}"), CAT);
+    let daemon = backend.start(&file(0));
+    let submit = |key| daemon.post(&format!("{TASKS}?key={key}"), "x");
+    (0..3).for_each(|key| _ = submit(key).expect(202));
+    thread::scope(|scope| {
+        for key in 0..2 {
+            scope.spawn(move || submit(key).expect(202));
+            daemon.wait_pool("p", |pool| pool["blocked"] == key + 1);
+        }
+        // Had it waited for its timeout, so would the other two have.
+        submit(2).expect(429);
+        daemon.reconfigure(&file(1));
+    });
 }
 
 fn good_tasks_get_past_a_long_run_of_bad_ones(backend: Backend) {

@@ -16,9 +16,12 @@ on_both_backends! {
 impl Client {
     #[track_caller]
     pub fn count(&self, query: &str) -> u64 {
-        let page = self.get(&format!("/v1/tasks?count=true&limit=1&{query}")).expect(200).json();
-        assert_eq!(page["count"]["exact"], true);
-        page["count"]["total"].as_u64().unwrap()
+        // A shared pool is counted for a limited time, in which a busy machine may not get through.
+        crate::harness::wait_for("an exact count", || {
+            let page =
+                self.get(&format!("/v1/tasks?count=true&limit=1&{query}")).expect(200).json();
+            page["count"]["total"].as_u64().filter(|_| page["count"]["exact"] == true)
+        })
     }
 }
 

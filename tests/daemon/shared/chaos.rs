@@ -49,7 +49,8 @@ struct Ledger {
     running: HashMap<usize, usize>,
     /// The payload of each of those. That of a task with a key ends in `@KEY`.
     bodies: HashMap<usize, String>,
-    keyed_calls: usize,
+    /// The calls so far with each of the keys.
+    keyed_calls: [usize; KEYS.len()],
     calls: usize,
     payloads: HashSet<String>,
     /// The calls that the rate allows now, and when that was.
@@ -72,12 +73,13 @@ impl Ledger {
         }
         self.running.insert(self.calls, machine);
         self.bodies.insert(self.calls, payload.into());
-        if let Some((key, cap)) = KEYS.iter().find(|(key, _)| key_of(payload) == Some(key)) {
+        if let Some(at) = KEYS.iter().position(|(key, _)| key_of(payload) == Some(key)) {
+            let (key, cap) = &KEYS[at];
             let same = Vec::from_iter(self.bodies.values().filter(|it| key_of(it) == Some(key)));
             if same.len() > *cap {
                 self.excesses.push(format!("{same:?} ran together"));
             }
-            self.keyed_calls += 1;
+            self.keyed_calls[at] += 1;
         }
         self.peak = self.peak.max(self.running.len());
         if self.running.len() > workers {
@@ -133,7 +135,7 @@ impl Cluster {
             most,
             running: HashMap::new(),
             bodies: HashMap::new(),
-            keyed_calls: 0,
+            keyed_calls: [0; KEYS.len()],
             calls: 0,
             payloads: HashSet::new(),
             balance: (f64::MAX, Instant::now()),
@@ -228,6 +230,15 @@ impl Cluster {
         wait_until("more calls", || self.ledger.lock().calls >= calls);
     }
 
+    /// Waits until each key has had more calls than its places and its next task account for.
+    fn wait_keys(&self) {
+        let before = self.ledger.lock().keyed_calls;
+        wait_until("every key's line to move", || {
+            let now = self.ledger.lock().keyed_calls;
+            (0..KEYS.len()).all(|at| now[at] > before[at] + KEYS[at].1 + 1)
+        });
+    }
+
     /// Waits until every machine is under these totals, and holds the ledger to them.
     fn settle(&self, totals: Totals) {
         wait_until("every machine to have its share", || {
@@ -259,8 +270,8 @@ impl Cluster {
     }
 
     fn suffer(&mut self, fault: Fault) {
-        let (machine, stream) =
-            (self.rng.usize(..MACHINES), ["machines", "tasks"][self.rng.usize(..2)]);
+        let machine = self.rng.usize(..MACHINES);
+        let stream = ["machines", "tasks", "notes", "lines"][self.rng.usize(..4)];
         let server = self.leader(stream);
         let last = || std::thread::sleep(LONG_FAULT);
         match fault {
@@ -297,12 +308,21 @@ impl Cluster {
                 self.nats.serve(server, &[]);
             }
             Fault::NewLeaders => {
-                for stream in ["machines", "tasks", "notes"] {
+                for stream in ["machines", "tasks", "notes", "lines"] {
                     self.nats
                         .call(&format!("STREAM.LEADER.STEPDOWN.hotpool~p~{stream}"), &json!({}));
                 }
                 self.nats.call("CONSUMER.LEADER.STEPDOWN.hotpool~p~tasks.default", &json!({}));
             }
+        }
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.daemons.iter().for_each(|daemon| eprintln!("{:?}", daemon.cli(&["status"])));
+            self.nats.print_contents();
         }
     }
 }
@@ -351,8 +371,18 @@ fn run(seed: u64, rounds: usize) {
                 });
             }
         }
-        let mut faults =
-            [CutDaemon, FreezeDaemon, KillDaemon, CutServer, FreezeServer, KillServer, NewLeaders];
+        let mut faults = vec![
+            CutDaemon,
+            FreezeDaemon,
+            KillDaemon,
+            CutServer,
+            FreezeServer,
+            KillServer,
+            NewLeaders,
+        ];
+        if let Ok(only) = std::env::var("HOTPOOL_FAULTS") {
+            faults.retain(|fault| only.contains(&format!("{fault:?}")));
+        }
         let mut totals = cluster.files[0];
         cluster.settle(totals);
         wait_until("the total to be reached", || cluster.ledger.lock().peak >= totals.workers);
@@ -370,7 +400,11 @@ fn run(seed: u64, rounds: usize) {
             }
             println!("seed {seed}, round {round}: {fault:?} under {totals:?}");
             cluster.suffer(fault);
+            let healed = Instant::now();
             cluster.settle(totals);
+            let settled = healed.elapsed();
+            cluster.wait_keys();
+            println!("  shares settled after {settled:.0?}, keys after {:.0?}", healed.elapsed());
             assert_eq!(cluster.ledger.lock().excesses, [""; 0]);
         }
     });
@@ -381,15 +415,16 @@ fn run(seed: u64, rounds: usize) {
         assert!(cluster.ledger.lock().payloads.contains(payload), "{payload} never came");
     }
     let ledger = cluster.ledger.lock();
+    let keyed_calls: usize = ledger.keyed_calls.iter().sum();
     println!(
         "{} tasks, {} calls, {} with keys, at most {} at once",
         accepted.len(),
         ledger.calls,
-        ledger.keyed_calls,
+        keyed_calls,
         ledger.peak
     );
     assert_eq!(ledger.excesses, [""; 0]);
-    assert!(accepted.len() > 60 && ledger.keyed_calls > 40);
+    assert!(accepted.len() > 60 && keyed_calls > 40);
 }
 
 #[test]

@@ -180,3 +180,24 @@ fn a_backlog_of_limited_size_that_is_filled_with_keyed_tasks_drains() {
         daemon.wait_pool("p", |pool| pool["totals"]["succeeded"] == accepted);
     }
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn outcomes_that_pile_up_for_one_callback_refuse_no_submit_for_another() {
+    let nats = Nats::start(1);
+    let callback = "[pools.p.callbacks.well]\nurl = 'http://127.0.0.1:1'\nsecret.file = 'secret'";
+    let mut daemon = Daemon::new(&file(&nats, &format!("workers = 0\n{QUICK}\n{callback}")));
+    daemon.write("secret", "a secret that is long enough to sign with");
+    daemon.serve();
+    wait_connected(&daemon);
+    nats.connect(async |client| {
+        for _ in 0..100 {
+            for _ in 1..1000 {
+                client.publish("hotpool.p.callbacks.gone", "".into()).await.unwrap();
+            }
+            client.request("hotpool.p.callbacks.gone", "".into()).await.unwrap();
+        }
+    });
+    daemon.wait_pool("p", |pool| pool["callbacks"]["undelivered"] == 100_000);
+    daemon.submit_with("p", "callback=well", "x");
+}

@@ -2,6 +2,7 @@
 
 mod budget;
 mod chaos;
+mod contents;
 mod faults;
 mod files;
 mod hosts;
@@ -11,6 +12,7 @@ mod moves;
 pub mod nats;
 mod order;
 mod servers;
+mod stalls;
 mod strays;
 mod tasks;
 mod totals;

@@ -8,12 +8,12 @@ use super::{Nats, batch, drain, file, join};
 use crate::behaviour::keys::keyed;
 use crate::harness::{GATED, wait_until};
 
-fn pool(workers: usize) -> String {
+pub fn pool(workers: usize) -> String {
     format!("workers = {workers}\nper_key = 1\n{GATED}")
 }
 
 /// Waits until a task has left its line, and its message there has gone.
-fn wait_moved(nats: &Nats, message: u64) {
+pub fn wait_moved(nats: &Nats, message: u64) {
     wait_until("the task to move", || {
         nats.call("STREAM.MSG.GET.hotpool~p~tasks", &json!({ "seq": message }))["error"].is_object()
     });

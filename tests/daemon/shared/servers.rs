@@ -13,6 +13,11 @@ use crate::harness::Daemon;
 
 const CAT: &str = "workers = 1\ncommand = ['cat']";
 
+fn is_2_9() -> bool {
+    let version = Command::new(program()).arg("-v").output().unwrap().stdout;
+    String::from_utf8_lossy(&version).contains("v2.9.")
+}
+
 fn runs_a_task(daemon: &Daemon) {
     assert_eq!(daemon.wait(&daemon.submit("p", "x"))["state"], "succeeded");
 }
@@ -103,8 +108,7 @@ fn the_manuals_single_server_syncs_every_write() {
     let manual = include_str!("../../../docs/shared.md");
     let line = manual.lines().find(|line| line.contains("sync_interval")).unwrap();
     let config = line.split('\'').nth(1).unwrap();
-    let version = Command::new(program()).arg("-v").output().unwrap().stdout;
-    if String::from_utf8_lossy(&version).contains("v2.9.") {
+    if is_2_9() {
         // The manual says that this version has no such setting.
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("config"), config).unwrap();
@@ -117,4 +121,25 @@ fn the_manuals_single_server_syncs_every_write() {
     nats.serve(0, &["-c", "config", "-m", "18222"]);
     runs_a_task(&join(&nats, CAT));
     assert_eq!(nats.monitor("jsz")["config"]["sync_always"], true);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn only_a_cluster_of_2_9_refuses_totals_keys_and_names_and_it_runs_a_pool_that_has_none() {
+    let nats = Nats::start(3);
+    let mut daemon = join(&nats, CAT);
+    let with = |setting| file(&nats, &format!("{setting}\n{CAT}"));
+    let is_refusal = |text: String| text.contains("NATS 2.9.") && text.contains("upgrade NATS");
+    assert_eq!(is_refusal(daemon.post(&format!("{TASKS}?unique=n"), "x").text()), is_2_9());
+    for setting in ["total_workers = 1", "total_rate = '9/s'", "per_key = 1"] {
+        assert_eq!(is_refusal(daemon.reconfigure(&with(setting)).text()), is_2_9(), "{setting}");
+        runs_a_task(&daemon);
+    }
+    // A daemon starts before it knows its NATS, so then it is the pool that refuses.
+    daemon.restart();
+    let pool = daemon.wait_pool("p", |pool| pool["shared"]["connected"] == true);
+    assert_eq!(is_refusal(pool["shared"]["error"].to_string()), is_2_9());
+    assert_eq!(is_refusal(daemon.post(TASKS, "x").text()), is_2_9());
+    daemon.reconfigure(&with("")).expect(200);
+    runs_a_task(&daemon);
 }

@@ -113,6 +113,9 @@ impl Admission {
         let deadline = submitter.deadline_for(&backlog.wanted.load().pool.config, *own);
         let (submitter, turn) =
             (Submitter { deadline, ..submitter }, self.names.join(&name.subject));
+        if turn.is_crowded(backlog, &backlog.wanted.load().pool.config) {
+            return Err(submitter.refuse(backlog, &Error::Full));
+        }
         let Some(_turn) = turn.wait(backlog, deadline).await else {
             return Err(submitter.refuse(backlog, &Error::SubmitTimeout));
         };
@@ -164,7 +167,9 @@ impl Admission {
         let (backlog, size, most) = (&self.backlog, task.payload.len(), most.clone()?);
         let most = most.saturating_sub(task.options.most_label_bytes());
         backlog.streams().connection.check_storage()?;
-        backlog.runner.check(backlog.name(), task, backlog.undelivered().count).await?;
+        backlog.check_cluster(task.options.unique.is_some())?;
+        let undelivered = task.options.callback.as_ref().map_or(0, |it| backlog.undelivered_to(it));
+        backlog.runner.check(backlog.name(), task, undelivered).await?;
         if size > most {
             return Err(TaskError::TooLarge(format!(
                 "the payload has {size} bytes, and NATS's max_payload leaves room for {most}"
@@ -199,7 +204,8 @@ impl Admission {
         }
         backlog.streams().connection.check_storage()?;
         let Note { seq, mut record } = note;
-        let Some(task) = record.task.revive(Timestamp::now()) else { return Ok(None) };
+        let revived = record.task.revive(Timestamp::now()).filter(|_| !record.is_lost);
+        let Some(task) = revived else { return Ok(None) };
         (record.task, record.after, record.output) = (task, Some(seq), Default::default());
         record.life = Some(seq);
         let payload = Payload::Held(record.payload.clone());

@@ -1,5 +1,6 @@
 //! One pool's backlog as this daemon knows it: its settings, its streams, and its latest counts.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::{Duration, Instant, SystemTime};
@@ -10,6 +11,7 @@ use tokio::sync::Notify;
 
 use super::connection::{PATIENCE, away};
 use super::notes::{CANCELLED, Notes};
+use super::old_cluster::{OldCluster, needs_atomic_swap};
 use super::provide;
 use super::remembered::{Memory, Remembered};
 use super::share::{Gauge, Identity, Share};
@@ -17,7 +19,7 @@ use super::streams::{Counts, Stream, Streams};
 use super::wanted::Wanted;
 use crate::daemon::backend::interface::Undelivered;
 use crate::daemon::backend::runner::Runner;
-use crate::daemon::task::{Result, Timestamp};
+use crate::daemon::task::{Result, TaskError, Timestamp};
 
 /// What this daemon knows of the room in the backlog.
 #[derive(Default)]
@@ -35,6 +37,12 @@ pub struct Capacity {
     pub blocked: usize,
     /// Those that wait for room in a key's line, or behind another of their key or name.
     pub blocked_apart: usize,
+}
+
+impl Capacity {
+    pub fn waiters(&self) -> usize {
+        self.blocked + self.blocked_apart
+    }
 }
 
 /// What is amiss although NATS answers.
@@ -70,6 +78,9 @@ pub struct Backlog {
     pub freed: Notify,
     /// The stream of the callbacks at the last look.
     callbacks: Mutex<Counts>,
+    /// Its messages for each callback.
+    by_callback: Mutex<HashMap<String, usize>>,
+    old_cluster: ArcSwapOption<OldCluster>,
     last_cancel: Mutex<LastCancel>,
     closed: AtomicBool,
     /// The settings that the streams were last made to fit, and over which connection, since NATS
@@ -93,6 +104,8 @@ impl Backlog {
             in_hand: Default::default(),
             freed: Default::default(),
             callbacks: Default::default(),
+            by_callback: Default::default(),
+            old_cluster: Default::default(),
             last_cancel: Default::default(),
             closed: Default::default(),
             provided: Default::default(),
@@ -146,6 +159,21 @@ impl Backlog {
     pub fn undelivered(&self) -> Undelivered {
         let counts = self.callbacks.lock();
         Undelivered { count: counts.messages, bytes: counts.bytes }
+    }
+
+    /// The outcomes that waited for one callback at the last look.
+    pub fn undelivered_to(&self, callback: &str) -> u64 {
+        self.by_callback.lock().get(callback).map_or(0, |count| *count as u64)
+    }
+
+    /// Fails if this NATS cannot keep what the pool's settings promise, or a task's `unique` name.
+    pub fn check_cluster(&self, is_unique: bool) -> Result<()> {
+        let Some(cluster) = &*self.old_cluster.load() else { return Ok(()) };
+        match needs_atomic_swap(self.name(), &self.wanted.load().pool) {
+            Some(what) => Err(TaskError::Unavailable(cluster.refusal(&what))),
+            None if is_unique => Err(TaskError::Invalid(cluster.refusal("unique"))),
+            None => Ok(()),
+        }
     }
 
     /// The consumers of the tasks, or of the callbacks that this daemon's file names.
@@ -218,6 +246,11 @@ impl Backlog {
             let names = self.consumers_of(Stream::Callbacks);
             let counts = self.streams().count(Stream::Callbacks, &names).await?;
             *self.callbacks.lock() = counts;
+            let by_callback = match counts.messages {
+                0 => HashMap::new(),
+                _ => self.streams().subjects(Stream::Callbacks, ">").await?,
+            };
+            *self.by_callback.lock() = by_callback;
             let (forgotten, connection) =
                 (self.last_cancel.lock().forgotten, self.streams().connection.number());
             let mark = self.streams().last(Stream::Notes, CANCELLED).await?;
@@ -250,6 +283,7 @@ impl Backlog {
             connection.client().await?;
             let (wanted, number) = (self.wanted.load_full(), connection.number());
             provide::provide(streams, &wanted.pool, wanted.retention(&connection.settings)).await?;
+            self.old_cluster.store(OldCluster::of(streams).await?.map(Arc::new));
             self.consumers.store(Arc::new(streams.consumers().await?));
             self.count().await?;
             self.provided.store(Some(Arc::new((wanted, number))));

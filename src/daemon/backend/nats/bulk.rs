@@ -20,8 +20,12 @@ const AT_ONCE: usize = 32;
 /// A task can change its state or come back during a walk, so it walks until it finds no more.
 pub async fn cancel(shared: &NatsPool, mut filter: Filter) -> Result<Cancelled> {
     let backlog = &shared.backlog;
-    // Other machines go on meanwhile, and so must this one's tasks that are not chosen.
-    let pool = backlog.runner.pool(backlog.name()).filter(|_| filter.terms().next().is_none());
+    // Other machines go on meanwhile, and so must this one's gate and its tasks that are not chosen.
+    let takes_all_queued = filter.terms().next().is_none()
+        && filter.states.has(StateName::Queued)
+        && !filter.has_times();
+    let stops_starts = takes_all_queued && backlog.wanted.load().pool.gate.is_none();
+    let pool = backlog.runner.pool(backlog.name()).filter(|_| stops_starts);
     let limiter = pool.map(|pool| pool.limiter("cancel"));
     limiter.iter().for_each(|limiter| limiter.cap(Some(0)));
     let (mut done, mut seen, began) = (Cancelled::default(), HashSet::new(), Timestamp::now());

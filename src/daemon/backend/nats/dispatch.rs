@@ -269,8 +269,8 @@ impl Dispatcher {
         }
         let mut draft = None;
         if let Some(name) = name.as_ref().filter(|_| !pulled.is_overtaken()) {
-            name.mark(&pulled.record, taker, true).await?;
-            draft = name.update(&mut pulled.record).await?;
+            let marked = name.mark(&pulled.record, taker, true).await?;
+            draft = name.update(&mut pulled.record, marked).await?;
         }
         pulled.is_guarded = key.is_some() || name.is_some();
         let Some((mut pulled, verdict)) = self.run(lease, (pool, worker), pulled).await else {
@@ -331,6 +331,9 @@ impl Demand for Arc<Dispatcher> {
         let Some(pool) = pool.filter(|_| backlog.is_active() && wanted.runs_tasks()) else {
             return 0;
         };
+        if backlog.check_cluster(false).is_err() {
+            return 0;
+        }
         let starts = backlog.share.starts();
         let (config, stats, mut held) = (&wanted.pool.config, pool.stats(), self.held.lock());
         let kept: usize = held.workers.values().sum();

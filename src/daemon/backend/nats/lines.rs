@@ -14,7 +14,7 @@ use std::time::Duration;
 
 use async_nats::jetstream::message::StreamMessage;
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::{RwLock, Semaphore};
 
 use super::backlog::Backlog;
 use super::line::{Line, MOST_HOLDERS, line_of};
@@ -28,6 +28,8 @@ use crate::{Config, KeyLimits, KeyStats, Pool};
 
 /// A start is booked up to this long before the rate allows it, to make up for the trips to NATS.
 const LEAD: Duration = Duration::from_millis(10);
+/// A count waits this long for the tasks that are leaving their lines.
+const LONGEST_MOVE: Duration = Duration::from_secs(1);
 /// The lines that are worked on at once.
 pub const AT_ONCE: usize = 16;
 
@@ -50,11 +52,14 @@ pub struct Lines {
     /// The lines that are being woken, each with whether a further round is due, and is to mend.
     waking: Mutex<HashMap<String, Option<bool>>>,
     room: Semaphore,
+    /// Shared by the tasks that are leaving their lines, each of which has two messages meanwhile.
+    leaving: RwLock<()>,
 }
 
 impl Lines {
     pub fn new(backlog: Arc<Backlog>) -> Arc<Self> {
-        Arc::new(Self { backlog, waking: Mutex::default(), room: Semaphore::new(AT_ONCE) })
+        let (waking, leaving) = Default::default();
+        Arc::new(Self { backlog, waking, room: Semaphore::new(AT_ONCE), leaving })
     }
 
     /// Has a line pass on its next task soon, if it may. Calls that come together share the work.
@@ -126,7 +131,7 @@ impl Lines {
             let mut task = PulledTask::new(self.backlog.clone(), record, Arc::default());
             task.resume().await?;
             if task.is_overtaken() {
-                task.report(None).await?;
+                task.try_report(None).await?;
             } else if !task.is_repeat().await? {
                 return Ok(Some(task));
             }
@@ -137,8 +142,15 @@ impl Lines {
     async fn pass_on(&self, mut task: PulledTask) -> Result<()> {
         let (wanted, class) = (self.backlog.wanted.load_full(), &task.record.task.options.class);
         let consumer = consumer_of(&wanted.pool, class.as_deref()).to_owned();
+        let _leaving = self.leaving.read().await;
         task.move_to(&consumer).await?;
         self.backlog.streams().delete(Stream::Tasks, task.record.message).await
+    }
+
+    /// Counts the backlog while this daemon takes no task out of a line, and so counts none twice.
+    pub async fn count_at_rest(&self) -> Result<u64> {
+        let _rest = tokio::time::timeout(LONGEST_MOVE, self.leaving.write()).await;
+        self.backlog.count().await
     }
 
     /// Finishes what a daemon left half done, frees the places of tasks that have ended, and advances.
@@ -151,9 +163,8 @@ impl Lines {
         for task in line.holders.iter().chain(&line.next) {
             match notes.message_of(task).await? {
                 None => ended.push(task),
-                Some(seq) if stuck.is_none() && line.next.as_ref() == Some(task) => {
-                    let message = streams.get(Stream::Tasks, seq).await?;
-                    stuck = message.filter(|message| message.subject.ends_with(subject));
+                Some(message) if message.subject.ends_with(subject) => {
+                    stuck.get_or_insert(message);
                 }
                 Some(_) => {}
             }
@@ -172,23 +183,21 @@ impl Lines {
         self.advance(subject).await
     }
 
-    /// If fewer than `most` of a key's tasks wait, the last message in its line, or 0 for none. They
-    /// stay fewer for as long as that message is the last.
-    pub async fn room_in(&self, subject: &str, most: usize) -> Result<Option<u64>> {
+    /// Whether fewer than `most` of a key's tasks wait.
+    pub async fn has_room(&self, subject: &str, most: usize) -> Result<bool> {
         let streams = self.backlog.streams();
-        let last = streams.last(Stream::Tasks, subject).await?.map_or(0, |last| last.sequence);
         let length = async || {
             Result::<usize>::Ok(streams.subjects(Stream::Tasks, subject).await?.values().sum())
         };
         let in_line = length().await?;
         if in_line + 1 != most {
-            return Ok((in_line < most).then_some(last));
+            return Ok(in_line < most);
         }
         // One more may have left the line, and if it has just now, it was counted there.
         let (_, line) = streams.load::<Line>(subject).await?;
         let is_out =
             line.next.is_some() && streams.get(Stream::Tasks, line.passed).await?.is_none();
-        Ok((!is_out || length().await? < in_line).then_some(last))
+        Ok(!is_out || length().await? < in_line)
     }
 
     /// The keys with the longest lines, at most so many, and the number of keys.
@@ -238,8 +247,12 @@ impl Lines {
             // Once `per_key` is lowered, only the oldest holders may start again.
             let is_over = place.zip(limits.per_key).is_some_and(|(place, cap)| place >= cap);
             if !is_next && place.is_none() {
+                // A task that has moved is usually in the record, so this read may be stale (rule 5).
+                if record.after.is_some() && streams.save(&subject, seq, &line).await?.is_none() {
+                    continue;
+                }
                 return Ok(Turn::None);
-            } else if is_over || is_next && line.is_at_cap(&limits) {
+            } else if is_over || place.is_none() && line.is_at_cap(&limits) {
                 return Ok(Turn::Later(Duration::MAX));
             }
             // This machine's pool knows better than the record whether its own hold still stands.

@@ -62,6 +62,7 @@ impl Machines {
         backlog.is_active()
             && backlog.runner.pool_to_limit(backlog.name()).is_some()
             && !backlog.is_closed()
+            && backlog.check_cluster(false).is_ok()
     }
 
     async fn report(self: Arc<Self>) {

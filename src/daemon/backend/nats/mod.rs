@@ -8,6 +8,9 @@
 //!    note names the message that takes its place.
 //! 3. A message is pulled only for a free worker, and is renewed until it is answered.
 //! 4. A message that comes a second time is checked against its task's note before it runs.
+//! 5. A read can be stale, since a leader that a cluster has replaced goes on answering for some
+//!    seconds. So no task is dropped or sent back, and no place is freed, just because something is
+//!    absent or old: a compare-and-set confirms the read, or a later number does.
 //!
 //! `lines.rs` adds the rules for keys, and `names.rs` those for `unique` names.
 
@@ -22,12 +25,14 @@ mod given_up;
 mod job;
 mod lease;
 mod line;
+mod line_lock;
 mod lines;
 mod list;
 mod live;
 mod machines;
 mod names;
 mod notes;
+mod old_cluster;
 mod places;
 mod pool;
 mod provide;
@@ -60,6 +65,7 @@ use tokio::time::timeout;
 use self::backlog::Backlog;
 use self::connection::Connection;
 use self::notes::{Note, Notes, is_retained};
+use self::old_cluster::{OldCluster, needs_atomic_swap};
 use self::pool::NatsPool;
 use self::record::Record;
 pub use self::remembered::HiddenBacklogs;
@@ -101,11 +107,18 @@ impl Nats {
     }
 
     /// Raises the streams' limits to what a save asks for. If NATS refuses one, it puts the others
-    /// back and gives the reason. If NATS is away the save goes ahead, and the limits follow.
+    /// back and gives the reason, as it does for a setting that this NATS cannot keep. If NATS is
+    /// away the save goes ahead, and the limits follow.
     pub async fn reserve(&self, settings: &Settings) -> Result<(), String> {
-        let mut raised = Vec::new();
+        // A start does not wait for NATS. A pool that then finds its settings unfit says so itself.
+        let (is_start, mut raised) = (self.pools.lock().is_empty(), Vec::new());
         let raise = async {
             for (name, new) in settings.pools.iter().filter(|(_, new)| new.shared) {
+                if let Some(what) = needs_atomic_swap(name, new).filter(|_| !is_start)
+                    && let Some(cluster) = OldCluster::of(&self.notes(name).0).await?
+                {
+                    return Ok(Some(cluster.refusal(&what)));
+                }
                 let Ok(pool) = self.pool(name) else { continue };
                 let (old, nats) = (pool.backlog.wanted.load().clone(), &self.connection.settings);
                 let new =
@@ -283,7 +296,7 @@ impl Backend for Nats {
 
     async fn payload(&self, id: &TaskId) -> Result<Option<Bytes>> {
         let record = self.record(id).await?.filter(|record| record.task.needs_payload());
-        Ok(record.map(|record| record.payload))
+        Ok(record.filter(|record| !record.is_lost).map(|record| record.payload))
     }
 
     async fn cancel_all(&self, pool: &str, filter: &Filter) -> Result<Cancelled> {

@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 
 use super::connection::away;
 use super::notes::{KeyOwner, Notes, TaskRef};
-use super::record::{HEAD_ROOM, Record, digest};
+use super::record::{HEAD_ROOM, Record, digest, unreadable};
 use super::streams::Stream;
 use crate::daemon::budget::Payload;
 use crate::daemon::task::{Options, Result, TaskError, TaskId};
@@ -70,13 +70,31 @@ impl<'a> Name<'a> {
         self.notes.0.load(&self.subject).await
     }
 
+    /// The record, when it is known to have had the number `least`. An older one is stale unless it
+    /// can be stored again, as it can once the record has been removed.
+    async fn load_from(&self, least: u64) -> Result<(u64, Entries)> {
+        loop {
+            let (seq, entries) = self.load().await?;
+            if seq >= least {
+                return Ok((seq, entries));
+            } else if let Some(seq) = self.notes.0.save(&self.subject, seq, &entries).await? {
+                return Ok((seq, entries));
+            }
+        }
+    }
+
+    /// The record from when this task was entered, or a later one.
+    async fn load_with(&self, record: &Record) -> Result<(u64, Entries)> {
+        self.load_from(record.name_after.map_or(0, |before| before + 1)).await
+    }
+
     async fn save(&self, last: u64, entries: &Entries) -> Result<bool> {
         Ok(self.notes.0.save(&self.subject, last, entries).await?.is_some())
     }
 
     async fn draft(&self, entry: &Entry) -> Result<Option<Record>> {
         let Some(seq) = entry.draft else { return Ok(None) };
-        let draft = self.notes.0.get(Stream::Lines, seq).await?;
+        let draft = self.notes.0.get_unless_gone(Stream::Lines, seq).await?;
         self.with_key_stored(draft.and_then(|draft| Record::decode(draft.payload))).await
     }
 
@@ -124,18 +142,15 @@ impl<'a> Name<'a> {
                 return Ok(Standing::Free { after, is_behind });
             };
             let found = match self.draft(newest).await? {
-                None => self.with_key_stored(self.notes.message(message).await?).await?,
+                None => {
+                    let record = Record::decode(message.payload);
+                    self.with_key_stored(record.and_then(|it| it.stored_as(message.sequence)))
+                        .await?
+                }
                 draft => draft,
             };
             let id = newest.task.id.clone();
-            let Some(mut draft) = found else {
-                if self.notes.message_of(&newest.task).await? == Some(message) {
-                    // NATS has lost the message, so that task will never run.
-                    entries.pop();
-                    self.save(after, &entries).await?;
-                }
-                continue;
-            };
+            let mut draft = found.ok_or_else(unreadable)?;
             if let Some(owner) = self.owner(submit, &[]).await? {
                 return Ok(Standing::Repeat(owner));
             }
@@ -188,7 +203,7 @@ impl<'a> Name<'a> {
     pub async fn enter(&self, record: &Record) -> Result<bool> {
         let task = TaskRef::of(record);
         loop {
-            let (seq, entries) = self.load().await?;
+            let (seq, entries) = self.load_from(record.name_after.unwrap_or(0)).await?;
             if entries.iter().any(|entry| entry.task == task) {
                 return Ok(true);
             } else if record.name_after != Some(seq) {
@@ -211,21 +226,22 @@ impl<'a> Name<'a> {
 
     /// Whether an earlier task of the name has yet to end.
     pub async fn is_behind(&self, record: &Record) -> Result<bool> {
-        let (task, (_, entries)) = (TaskRef::of(record), self.load().await?);
+        let (task, (_, entries)) = (TaskRef::of(record), self.load_with(record).await?);
         let at = entries.iter().position(|entry| entry.task == task);
         self.any_unfinished(&entries[..at.unwrap_or(entries.len())]).await
     }
 
-    /// Marks a task as taken by this attempt, or as waiting again after it.
-    pub async fn mark(&self, record: &Record, taker: u64, is_taken: bool) -> Result<()> {
+    /// Marks a task as taken by this attempt, or as waiting again after it. Returns the number of
+    /// the record that has the mark.
+    pub async fn mark(&self, record: &Record, taker: u64, is_taken: bool) -> Result<u64> {
         let task = TaskRef::of(record);
         loop {
-            let (seq, mut entries) = self.load().await?;
-            let Some(entry) = entries.iter_mut().find(|it| it.task == task) else { return Ok(()) };
+            let (seq, mut entries) = self.load_with(record).await?;
+            let Some(entry) = entries.iter_mut().find(|it| it.task == task) else { return Ok(seq) };
             entry.takers.retain(|other| *other != taker);
             entry.takers.extend(is_taken.then_some(taker));
-            if self.save(seq, &entries).await? {
-                return Ok(());
+            if let Some(seq) = self.notes.0.save(&self.subject, seq, &entries).await? {
+                return Ok(seq);
             }
         }
     }
@@ -242,10 +258,11 @@ impl<'a> Name<'a> {
     }
 
     /// Gives a task's record what the last merge brought, and returns the number of that draft.
-    pub async fn update(&self, record: &mut Record) -> Result<Option<u64>> {
+    /// `least` is the last number that the name's record is known to have had.
+    pub async fn update(&self, record: &mut Record, least: u64) -> Result<Option<u64>> {
         let (task, mut missed) = (TaskRef::of(record), None);
         loop {
-            let entry = self.load().await?.1.into_iter().find(|entry| entry.task == task);
+            let entry = self.load_from(least).await?.1.into_iter().find(|entry| entry.task == task);
             let Some(entry) = entry.filter(|entry| entry.draft != missed) else { return Ok(None) };
             if let Some(draft) = self.draft(&entry).await? {
                 (record.task.options, record.payload) = (draft.task.options, draft.payload);
@@ -278,7 +295,7 @@ impl<'a> Name<'a> {
 /// Brings an unfinished task's record up to date, if it has a name.
 pub async fn update(notes: &Notes, record: &mut Record) -> Result<()> {
     match Name::of(notes, record).filter(|_| !record.task.has_ended()) {
-        Some(name) => Box::pin(name.update(record)).await.map(drop),
+        Some(name) => Box::pin(name.update(record, 0)).await.map(drop),
         None => Ok(()),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use async_nats::jetstream::message::PublishMessage;
+use async_nats::jetstream::message::{PublishMessage, StreamMessage};
 use bytes::Bytes;
 use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
@@ -86,18 +86,14 @@ impl Notes {
         Ok(message.and_then(|message| Record::decode(message.payload)?.stored_as(seq)))
     }
 
-    /// Sends a message to the backlog, after any sent before. The second future gives its number,
-    /// or [`contended`] if `last` is given and is not the last on that subject.
+    /// Sends a message to the backlog, after any sent before. The second future gives its number.
     pub async fn enqueue(
         &self,
-        (subject, last): (&str, Option<u64>),
+        subject: &str,
         record: &mut Record,
     ) -> Result<impl Future<Output = Result<u64>> + use<>> {
-        let mut message =
+        let message =
             PublishMessage::build().payload(record.as_message(self.0.max_message().await?));
-        if let Some(last) = last {
-            message = message.expected_last_subject_sequence(last);
-        }
         let stored =
             self.0.connection.send(self.0.subject(Stream::Tasks, subject), message).await?;
         Ok(async { stored.await?.ok_or_else(contended) })
@@ -115,26 +111,55 @@ impl Notes {
         }
     }
 
-    /// The message that now stands for a task, unless that life has ended.
-    pub async fn message_of(&self, task: &TaskRef) -> Result<Option<u64>> {
-        let is_current = |note: &Note| note.record.life >= task.life;
+    /// The message that now stands for a task, unless that life has ended. A task whose message NATS
+    /// has lost is ended here, or its key and its name would wait for it for good.
+    pub async fn message_of(&self, task: &TaskRef) -> Result<Option<StreamMessage>> {
         let mut note = self.latest(&task.id).await?;
-        if !note.as_ref().is_some_and(is_current) {
-            if let Some(message) = self.0.get(Stream::Tasks, task.message).await? {
-                let record = Record::decode(message.payload).filter(|it| it.after.is_some());
-                if note.is_none()
-                    && let Some(mut moved) = record.and_then(|it| it.stored_as(task.message))
-                {
-                    // Its note has been pushed out, and without one its id leads nowhere.
-                    let _ = self.put(&mut moved, 0).await;
+        loop {
+            let has_note = note.is_some();
+            let current = note.filter(|note| note.record.life >= task.life);
+            let seq = match current.as_ref().map(|note| &note.record) {
+                Some(it) if it.life > task.life || it.task.has_ended() => return Ok(None),
+                Some(it) => it.message,
+                None => task.message,
+            };
+            if let Some(message) = self.0.get_unless_gone(Stream::Tasks, seq).await? {
+                if !has_note {
+                    self.restore_note(&message).await;
                 }
-                return Ok(Some(task.message));
+                return Ok(Some(message));
             }
             // A message goes only after a note has come.
             note = self.latest(&task.id).await?;
+            let later = note.as_ref().filter(|note| note.record.life >= task.life);
+            match (current, later) {
+                (_, None) => return Ok(None),
+                (Some(before), Some(now)) if before.seq == now.seq => {
+                    Box::pin(self.end_lost(before)).await?;
+                    note = self.latest(&task.id).await?;
+                }
+                _ => {}
+            }
         }
-        let record = note.map(|note| note.record).filter(|record| record.life == task.life);
-        Ok(record.filter(|record| !record.task.has_ended()).map(|record| record.message))
+    }
+
+    /// Writes a note for a task that has moved, if its own has been pushed out, since without one
+    /// its id leads nowhere.
+    async fn restore_note(&self, message: &StreamMessage) {
+        let record = Record::decode(message.payload.clone()).filter(|it| it.after.is_some());
+        if let Some(mut moved) = record.and_then(|it| it.stored_as(message.sequence)) {
+            let _ = self.put(&mut moved, 0).await;
+        }
+    }
+
+    /// Fails a task whose message is gone, unless a later note has come.
+    async fn end_lost(&self, Note { seq, mut record }: Note) -> Result<()> {
+        record.task.fail_damaged(Timestamp::now());
+        record.is_lost = true;
+        let Some(seq) = self.put(&mut record, seq).await? else { return Ok(()) };
+        let Task { pool, id, .. } = &record.task;
+        tracing::warn!(pool, "{pool}: NATS has lost the message of task {id}, so that has failed");
+        self.announce(seq, &record).await
     }
 
     /// Waits for a task to end, through any absence of NATS.

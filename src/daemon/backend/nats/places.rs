@@ -14,6 +14,7 @@ use futures_util::future::join_all;
 use super::backlog::Backlog;
 use super::connection::{BULK, contended, no_storage};
 use super::line::line_of;
+use super::line_lock::LineLock;
 use super::lines::{Lines, limits};
 use super::record::Record;
 use super::streams::{Counts, Stream, consumer_of};
@@ -35,8 +36,9 @@ const USUAL_HEAD: u64 = 512;
 pub struct Room {
     backlog: Arc<Backlog>,
     lines: Arc<Lines>,
-    /// Held by the first of the submitters that wait for room.
-    turn: tokio::sync::Mutex<()>,
+    /// Held by the first of the submitters that wait for room, with when the last count began that
+    /// may be grounds for a refusal.
+    turn: tokio::sync::Mutex<Option<Instant>>,
     /// The same for each line, with when the last look began that found it full.
     line_turns: Turns<Option<Instant>>,
 }
@@ -70,8 +72,8 @@ pub struct Submitter {
     pub is_bulk: bool,
     /// Its task waits for another of its name, and only then for its key.
     pub is_behind: bool,
-    /// The message that must be the last in its task's line.
-    pub line_end: Option<u64>,
+    /// Its task is stored only if fewer than this many of its key's tasks wait.
+    pub most_in_line: Option<usize>,
 }
 
 impl Submitter {
@@ -131,14 +133,13 @@ impl Room {
         let blocks = config.when_full == WhenFull::Block;
         let deadline = submitter.deadline_for(config, *own);
         let turn = self.line_turns.join(&line);
-        let others = backlog.capacity.lock().blocked_apart;
-        if blocks && turn.ahead() > 0 && turn.ahead() + others >= config.max_waiters {
+        if turn.is_crowded(backlog, config) {
             return refuse(Error::Full, KeyLimit::Waiters);
         }
         let Some(mut full_at) = turn.wait(backlog, deadline).await else {
             return refuse(Error::SubmitTimeout, KeyLimit::Queue);
         };
-        let mut pause = LOOK / 32;
+        let (mut pause, mut blocked) = (LOOK / 32, None);
         loop {
             let began = Instant::now();
             let most = limits(&backlog.wanted.load().pool.config, &record.task.options.key)
@@ -147,9 +148,10 @@ impl Room {
             // One look at NATS serves all who came before it.
             let is_last = !blocks || deadline.has_passed();
             if !(is_last && full_at.is_some_and(|at| at > arrived)) {
-                let line_end = self.lines.room_in(&line, most).await?;
-                if line_end.is_some() {
-                    match store(Submitter { deadline, line_end, ..submitter }).await {
+                if self.lines.has_room(&line, most).await? {
+                    blocked = None;
+                    match store(Submitter { deadline, most_in_line: Some(most), ..submitter }).await
+                    {
                         Err(error) if error == contended() => continue,
                         stored => return stored,
                     }
@@ -162,7 +164,10 @@ impl Room {
                 let why = if blocks { Error::SubmitTimeout } else { Error::Full };
                 return refuse(why, KeyLimit::Queue);
             }
-            let _blocked = Apart::new(backlog);
+            if blocked.is_none() && backlog.capacity.lock().waiters() >= config.max_waiters {
+                return refuse(Error::Full, KeyLimit::Waiters);
+            }
+            blocked.get_or_insert_with(|| Apart::new(backlog));
             deadline.bound(tokio::time::sleep(pause)).await;
             pause = (2 * pause).min(LOOK);
         }
@@ -192,19 +197,23 @@ impl Room {
             let connection = &backlog.streams().connection;
             let room = connection.room_to_send(places.count).await;
             let (mut sent, mut lines) = (Vec::with_capacity(places.count), Vec::new());
+            let mut lock = None;
             for (mut record, payload, own) in records.drain(..places.count) {
                 record.limit = Some(places.limit);
                 let Task { options, .. } = &record.task;
                 let has_line = !submitter.is_behind && has_line(&wanted.pool.config, &record.task);
                 let line = options.key.as_deref().filter(|_| has_line).map(line_of);
                 let consumer = consumer_of(&wanted.pool, options.class.as_deref()).to_owned();
-                let to = line.as_deref().map_or((&*consumer, None), |it| (it, submitter.line_end));
+                let to = line.as_deref().unwrap_or(&consumer);
                 let stored = async {
                     connection.check_storage()?;
                     if record.task.options.key.is_some() {
                         self.check_room_to_move(payload.len()).await?;
                     }
                     record.payload = payload.load().await?;
+                    if let Some((line, most)) = line.as_deref().zip(submitter.most_in_line) {
+                        lock = Some(Box::pin(self.lock_with_room(line, most)).await?);
+                    }
                     backlog.notes.enqueue(to, &mut record).await
                 };
                 sent.push((stored.await, (record, payload, own)));
@@ -227,7 +236,7 @@ impl Room {
                     }
                 }
             }
-            drop((places, room));
+            drop((places, room, lock));
             lines.iter().for_each(|line| self.lines.wake(line));
             let stored = void.iter().filter(|(number, _)| *number > 0);
             join_all(stored.map(|(number, _)| backlog.streams().delete(Stream::Tasks, *number)))
@@ -239,6 +248,12 @@ impl Room {
             }
         }
         answers
+    }
+
+    /// Fails with [`contended`] if another daemon has filled the line.
+    async fn lock_with_room(&self, line: &str, most: usize) -> Result<LineLock> {
+        let lock = LineLock::take(&self.backlog, line).await?;
+        self.lines.has_room(line, most).await?.then_some(lock).ok_or_else(contended)
     }
 
     /// Any task with a key may come to join and leave a line, each time as a second message, which
@@ -283,7 +298,8 @@ impl Room {
         {
             return Ok(places);
         }
-        let patient = config.when_full == WhenFull::Block && waiting < config.max_waiters;
+        let waiters = backlog.capacity.lock().waiters();
+        let patient = config.when_full == WhenFull::Block && waiters < config.max_waiters;
         if !patient && config.when_full == WhenFull::Block && waiting > 0 {
             return refuse(Error::Full);
         }
@@ -297,28 +313,33 @@ impl Room {
         let limit = deadline.0.into_iter().chain(own.map(|own| (since + own).into())).min();
         // First come, first served, and one look at NATS serves all who came before it.
         let after_a_look = Deadline(limit.map(|limit| limit + LOOK));
-        let Some(_turn) = after_a_look.bound(self.turn.lock()).await else {
+        let Some(mut at_rest) = after_a_look.bound(self.turn.lock()).await else {
             return refuse(Error::SubmitTimeout);
         };
         let recent = if patient { pause.min(patience / 2) } else { Duration::ZERO };
         let mut stale = backlog.capacity.lock().counted.is_none_or(|at| at + recent < arrived);
+        let mut is_sure = !config.is_fair_to_keys();
         loop {
             if let Some(places) = self.take(&backlog.wanted.load().pool.config, wanted, submitter) {
                 return Ok(places);
             }
-            if !stale {
-                let left = patience.saturating_sub(since.elapsed());
-                if backlog.runner.shutdown().stopping.is_cancelled() {
-                    return refuse(Error::Closed);
-                } else if !patient {
-                    return refuse(Error::Full);
-                } else if left.is_zero() {
-                    return refuse(Error::SubmitTimeout);
+            let left = patience.saturating_sub(since.elapsed());
+            let is_last = !patient || left.is_zero();
+            if !stale && backlog.runner.shutdown().stopping.is_cancelled() {
+                return refuse(Error::Closed);
+            } else if is_last {
+                if !stale && (is_sure || *at_rest == backlog.capacity.lock().counted) {
+                    return refuse(if patient { Error::SubmitTimeout } else { Error::Full });
                 }
-                tokio::time::sleep(pause.min(left)).await;
-                pause = (2 * pause).min(LOOK);
+                self.lines.count_at_rest().await?;
+                (*at_rest, is_sure) = (backlog.capacity.lock().counted, true);
+            } else {
+                if !stale {
+                    tokio::time::sleep(pause.min(left)).await;
+                    pause = (2 * pause).min(LOOK);
+                }
+                backlog.count().await?;
             }
-            backlog.count().await?;
             stale = false;
         }
     }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -30,6 +30,8 @@ const LATE_LOOKS: usize = 4;
 
 /// The most keys that are shown.
 const BUSIEST: usize = 10;
+/// The pause between two reports on the keys, for each key.
+const REST_PER_KEY: Duration = Duration::from_micros(100);
 
 /// What the last looks at the backlog found.
 #[derive(Default)]
@@ -111,11 +113,12 @@ impl NatsPool {
     /// Keeps the report on keys fresh. It lists them all, so it is made less often the more there are.
     async fn watch_keys(self: Arc<Self>) {
         loop {
-            let (wanted, began) = (self.backlog.wanted.load_full(), Instant::now());
+            let wanted = self.backlog.wanted.load_full();
             let has_lines = wanted.is_shared() && wanted.pool.config.is_fair_to_keys();
             let keys = if has_lines { self.lines.busiest(BUSIEST).await.ok() } else { None };
+            let count = keys.as_ref().map_or(0, |(_, count)| *count as u32);
             self.looks.lock().keys = keys;
-            tokio::time::sleep(LOOK.0.max(tidy::REST * began.elapsed())).await;
+            tokio::time::sleep(LOOK.0.max(REST_PER_KEY * count)).await;
         }
     }
 
@@ -167,7 +170,8 @@ impl NatsPool {
         let storage = self.backlog.streams().connection.check_storage().err();
         let storage = storage.filter(|_| self.backlog.is_active()).map(|error| error.to_string());
         let table = self.backlog.troubles.lock().table.clone().filter(|_| self.backlog.is_active());
-        storage.or_else(|| self.looks.lock().error.clone()).or(table)
+        let cluster = self.backlog.check_cluster(false).err().map(|error| error.to_string());
+        cluster.or(storage).or_else(|| self.looks.lock().error.clone()).or(table)
     }
 
     fn machine_list(&self) -> MachineList {
@@ -192,7 +196,7 @@ impl NatsPool {
             waiting: capacity.counts.waiting(),
             // NATS goes on counting a cancelled task as taken until its delay is over.
             scheduled: set_aside.min(capacity.counts.messages),
-            blocked: capacity.blocked + capacity.blocked_apart,
+            blocked: capacity.waiters(),
             machines,
             keys: looks.keys.clone(),
         })

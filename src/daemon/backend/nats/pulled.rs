@@ -81,9 +81,7 @@ impl PulledTask {
         };
         self.seen = note.seq;
         self.is_accepted |= note.record.life >= self.record.life;
-        if self.record.after != Some(note.seq)
-            && let Some(task) = self.read(note)
-        {
+        if let Some(task) = self.read(note) {
             self.record.task = task;
             self.record.task.recover(Timestamp::now());
         }
@@ -127,8 +125,13 @@ impl PulledTask {
         matches!(self.noted, Noted::Ended)
     }
 
-    /// The note's task, unless the note says that this message has nothing left to do.
+    /// The note's task, unless the note is from before this message, or says that this message has
+    /// nothing left to do.
     fn read(&mut self, note: Note) -> Option<Task> {
+        // If such a note is not really the last, the next compare-and-set will show that.
+        if Some(note.seq) <= self.record.after && note.record.message < self.record.message {
+            return None;
+        }
         if note.record.message != self.record.message || note.record.task.has_ended() {
             self.noted = Noted::Overtaken(Box::new(note));
             return None;
@@ -185,7 +188,8 @@ impl PulledTask {
         }
     }
 
-    async fn try_report(&mut self, mut back_of: Option<&str>) -> Result<AckKind> {
+    /// The same, but it gives up when NATS fails.
+    pub async fn try_report(&mut self, mut back_of: Option<&str>) -> Result<AckKind> {
         let (seq, record) = loop {
             match &self.noted {
                 Noted::Ended => break (self.seen, &self.record),
@@ -259,7 +263,7 @@ impl PulledTask {
             let stored = notes.0.store((Stream::Tasks, subject), message, Worth::OldOutcomes);
             stored.await?.ok_or_else(contended)?
         } else {
-            notes.enqueue((subject, None), &mut next).await?.await?
+            notes.enqueue(subject, &mut next).await?.await?
         };
         match notes.put(&mut next, self.seen).await? {
             Some(_) => self.point_to(&next).await.map(|()| true),

@@ -41,6 +41,9 @@ pub struct Record {
     /// The hashes of its idempotency key and its payload.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub idempotency: Option<(String, String)>,
+    /// Whether NATS has lost its message, and with that its payload.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_lost: bool,
     #[serde(default)]
     output_bytes: usize,
     #[serde(skip)]
@@ -63,6 +66,7 @@ impl Record {
             life: None,
             name_after: None,
             idempotency: idempotency.map(|both| (hex(both.key), hex(both.digest))),
+            is_lost: false,
             output_bytes: 0,
             output: Bytes::new(),
             payload: Bytes::new(),

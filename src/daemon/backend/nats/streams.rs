@@ -40,7 +40,7 @@ pub enum Stream {
     Callbacks,
     /// One record: the table of the machines and their shares.
     Machines,
-    /// The latest record of each key and `unique` name, and the payloads of merges.
+    /// The latest record of each key and `unique` name, the payloads of merges, and locks on lines.
     Lines,
 }
 
@@ -209,7 +209,7 @@ impl Streams {
         Ok(counts)
     }
 
-    /// Reads from the stream's leader, since a replica may be behind.
+    /// Reads from the stream's leader, since a replica may be further behind. Even so, see rule 5.
     async fn read(
         &self,
         stream: Stream,
@@ -230,6 +230,22 @@ impl Streams {
 
     pub async fn get(&self, stream: Stream, seq: u64) -> Result<Option<StreamMessage>> {
         self.read(stream, |which| which.sequence(seq)).await
+    }
+
+    /// Like [`get`](Self::get), for a message that has been stored. It fails, where `get` would say
+    /// `None`, if the server that answers has yet to reach that number.
+    pub async fn get_unless_gone(&self, stream: Stream, seq: u64) -> Result<Option<StreamMessage>> {
+        if let Some(found) = self.get(stream, seq).await? {
+            return Ok(Some(found));
+        } else if let Some(found) = self.next(stream, ">", seq).await? {
+            return Ok(Some(found).filter(|found| found.sequence == seq));
+        }
+        match self.info(stream).await? {
+            Some(info) if info.config.num_replicas > 1 && info.state.last_sequence < seq => {
+                Err(away("the server that answers is behind the others"))
+            }
+            _ => self.get(stream, seq).await,
+        }
     }
 
     /// The last message whose subject ends in `rest`.

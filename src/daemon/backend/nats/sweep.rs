@@ -4,7 +4,7 @@
 //! some that were not. Either would take room in `queue` for good.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use async_nats::jetstream::AckKind;
 use async_nats::jetstream::consumer::Info;
@@ -16,12 +16,11 @@ use super::backlog::Backlog;
 use super::pulled::PulledTask;
 use super::record::Record;
 use super::streams::{OF_LINES, Stream};
+use super::tidy::REST;
 use crate::daemon::task::Result;
 
 /// The wait between two looks, which doubles up to the second while sweeps find nothing.
 const LOOK: (Duration, Duration) = (Duration::from_millis(500), Duration::from_secs(16));
-/// A sweep that finds nothing is followed by a pause at least this many times as long.
-const REST: u32 = 20;
 /// The messages that are settled together.
 const TOGETHER: usize = 16;
 
@@ -38,10 +37,10 @@ pub async fn keep_clear(backlog: Arc<Backlog>, stream: Stream) {
             pause = LOOK.0;
             continue;
         };
-        let (began, pool) = (Instant::now(), backlog.name());
+        let pool = backlog.name();
         pause = match sweep(&backlog, stream, &consumers).await {
-            Ok(0) => (2 * pause).min(LOOK.1).max(REST * began.elapsed()),
-            Ok(found) => {
+            Ok((0, read)) => (2 * pause).min(LOOK.1).max(REST * read),
+            Ok((found, _)) => {
                 let name = backlog.streams().name(stream);
                 tracing::info!(pool, "{pool}: settled {found} messages that were stuck in {name}");
                 LOOK.0
@@ -66,14 +65,21 @@ async fn survey(backlog: &Backlog, stream: Stream) -> Result<Option<Vec<Info>>> 
     let after = streams.count(stream, &[]).await?;
     let throughout = after.messages.saturating_sub(after.last.saturating_sub(before.last));
     let known: u64 = consumers.iter().map(|it| it.num_pending + it.num_ack_pending as u64).sum();
-    let floor = consumers.iter().map(|it| it.ack_floor.stream_sequence).min().unwrap_or(0);
-    let is_passed = in_lines == 0 && after.messages > 0 && after.first <= floor;
+    let mut is_passed = false;
+    for Info { name, ack_floor, .. } in &consumers {
+        let is_below = |seq| seq <= ack_floor.stream_sequence;
+        // The stream's first message may be another consumer's, or in a line.
+        if after.messages > 0 && is_below(after.first) {
+            is_passed |=
+                streams.next(stream, name, 1).await?.is_some_and(|it| is_below(it.sequence));
+        }
+    }
     Ok((throughout > known + in_lines || is_passed).then_some(consumers))
 }
 
-/// Returns how many strays there were.
-async fn sweep(backlog: &Arc<Backlog>, stream: Stream, consumers: &[Info]) -> Result<usize> {
-    let (streams, mut found) = (backlog.streams(), 0);
+/// Returns how many strays there were, and how many messages it has read.
+async fn sweep(backlog: &Arc<Backlog>, stream: Stream, consumers: &[Info]) -> Result<(usize, u32)> {
+    let (streams, mut found, mut read) = (backlog.streams(), 0, 0);
     for consumer in consumers {
         // Above its floor, a callback's stray cannot be told from a delivery that backs off.
         let reach = if stream == Stream::Tasks { consumer.delivered } else { consumer.ack_floor };
@@ -83,7 +89,7 @@ async fn sweep(backlog: &Arc<Backlog>, stream: Stream, consumers: &[Info]) -> Re
             while messages.len() < TOGETHER && !is_done {
                 match streams.next(stream, &consumer.name, from).await? {
                     Some(message) if message.sequence <= reach.stream_sequence => {
-                        from = message.sequence + 1;
+                        (from, read) = (message.sequence + 1, read + 1);
                         messages.push(message);
                     }
                     _ => is_done = true,
@@ -93,7 +99,7 @@ async fn sweep(backlog: &Arc<Backlog>, stream: Stream, consumers: &[Info]) -> Re
             found += try_join_all(settled).await?.into_iter().filter(|was| *was).count();
         }
     }
-    Ok(found)
+    Ok((found, read))
 }
 
 /// Removes a message that has nothing left to do, and sends one that was skipped to the back.

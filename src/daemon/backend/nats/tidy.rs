@@ -2,13 +2,14 @@
 //! done, bring new limits to the lines that stand still, and remove the records that nothing needs.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use async_nats::jetstream::message::StreamMessage;
 use futures_util::{StreamExt, stream};
 use tokio::time::sleep;
 
 use super::backlog::Backlog;
+use super::line_lock::LOCK;
 use super::lines::{AT_ONCE, Lines};
 use super::names::{DRAFT, NAME, Name};
 use super::notes::is_retained;
@@ -18,8 +19,9 @@ use crate::daemon::task::Result;
 
 /// The least wait between two rounds of the lines, and of the records.
 const LOOK: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
-/// A round is followed by a pause this many times as long as what it spent in vain.
-pub const REST: u32 = 10;
+/// A round is followed by a pause this long for each thing that it looked at in vain. The round's
+/// own time is no guide: it is longest after a fault, which is when the next is needed most.
+pub const REST: Duration = Duration::from_millis(5);
 /// A record is left alone for this long, since a submit that is under way may count on it.
 pub const GRACE: Duration = Duration::from_secs(120);
 
@@ -27,18 +29,19 @@ pub async fn keep_tidy(backlog: Arc<Backlog>, lines: Arc<Lines>) {
     let is_leading = || backlog.share.coordinator.lock().is_leading();
     let mend = async {
         loop {
-            let began = Instant::now();
+            let mut count = 0;
             if is_leading()
                 && let Ok(subjects) =
                     backlog.streams().subjects(Stream::Tasks, &format!("{LINE}.*")).await
             {
+                count = subjects.len() as u32;
                 let mend = |subject: String| {
                     let lines = &lines;
                     async move { drop(lines.mend(&subject).await) }
                 };
                 stream::iter(subjects.into_keys()).for_each_concurrent(AT_ONCE, mend).await;
             }
-            sleep(LOOK.0.max(REST * began.elapsed())).await;
+            sleep(LOOK.0.max(REST * count)).await;
         }
     };
     let clear = async {
@@ -50,15 +53,15 @@ pub async fn keep_tidy(backlog: Arc<Backlog>, lines: Arc<Lines>) {
     tokio::join!(mend, clear);
 }
 
-/// Returns the time that went on records which are still needed.
-async fn clear(backlog: &Backlog, lines: &Lines) -> Result<Duration> {
-    let (streams, mut from, mut in_vain) = (backlog.streams(), 1, Duration::ZERO);
+/// Returns how many of the records are still needed.
+async fn clear(backlog: &Backlog, lines: &Lines) -> Result<u32> {
+    let (streams, mut from, mut in_vain) = (backlog.streams(), 1, 0);
     while let Some(message) = streams.next(Stream::Lines, ">", from).await?
         && SystemTime::from(message.time).elapsed().is_ok_and(|age| age > GRACE)
     {
-        let (seq, began) = (message.sequence, Instant::now());
+        let seq = message.sequence;
         if is_needed(backlog, lines, message).await? {
-            in_vain += began.elapsed();
+            in_vain += 1;
         } else {
             streams.delete(Stream::Lines, seq).await?;
         }
@@ -85,6 +88,7 @@ async fn is_needed(backlog: &Backlog, lines: &Lines, message: StreamMessage) -> 
             Some(name) => name.needs(message.sequence).await,
             None => Ok(true),
         },
+        Some(LOCK) => Ok(false),
         _ => Ok(true),
     }
 }

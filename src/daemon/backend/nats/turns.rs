@@ -9,6 +9,7 @@ use tokio::sync::{Mutex as Turn, MutexGuard};
 
 use super::backlog::Backlog;
 use crate::daemon::backend::interface::Deadline;
+use crate::{Config, WhenFull};
 
 /// A submitter waits for its turn this long past its deadline, since those ahead of it may only be
 /// on their way to NATS.
@@ -34,8 +35,15 @@ impl<T: Default> Turns<T> {
 
 impl<T> Place<'_, T> {
     /// The other submitters of this subject.
-    pub fn ahead(&self) -> usize {
+    fn ahead(&self) -> usize {
         self.turn.as_ref().map_or(0, |turn| Arc::strong_count(turn) - 2)
+    }
+
+    /// Whether it may not wait for the others. They count twice, so that one subject's submitters
+    /// take at most about half of `max_waiters`.
+    pub fn is_crowded(&self, backlog: &Backlog, config: &Config) -> bool {
+        let (ahead, all) = (self.ahead(), backlog.capacity.lock().waiters());
+        config.when_full == WhenFull::Block && ahead > 0 && ahead + all >= config.max_waiters
     }
 
     /// `None` if the deadline passes first.
