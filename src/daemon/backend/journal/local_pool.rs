@@ -88,9 +88,11 @@ impl LocalPool {
     pub fn refuse(&self, options: &Options, why: &Error) -> TaskError {
         let error = self.context.runner.refuse(&self.name, why);
         let Some((key, pool)) = options.key.as_deref().zip(self.pool()) else { return error };
+        // Room may have come free since the wait ended, so the limit that is nearer is named.
         let is_full = || {
             let stats = pool.key_stats(key);
-            stats.queue.is_some_and(|cap| stats.queued >= cap)
+            let pool_room = || pool.config().queue.saturating_sub(pool.stats().queued);
+            stats.queue.is_some_and(|cap| stats.queued >= cap || cap - stats.queued < pool_room())
         };
         let (limit, waited) = match *why {
             Error::KeyFull(limit) => (limit, ""),
