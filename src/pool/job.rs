@@ -1,6 +1,5 @@
 //! Tasks that make their own attempts and keep their own results.
 
-use std::any::Any;
 use std::future::poll_fn;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, OnceLock};
@@ -148,7 +147,7 @@ impl std::fmt::Debug for Attempt {
 pub type BoxedJob = Box<dyn DynJob>;
 pub type Attempting<'a> = Pin<Box<dyn Future<Output = Verdict> + Send + 'a>>;
 
-pub trait DynJob: Any + Send {
+pub trait DynJob: Send {
     /// The limit on the next attempt, given the pool's `timeout`.
     fn timeout(&self, pools: Option<Duration>) -> Option<Duration>;
     fn attempt<'a>(&'a mut self, attempt: &'a Attempt) -> Attempting<'a>;

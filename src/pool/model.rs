@@ -5,7 +5,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
 use shuttle::future::{block_on, spawn, yield_now};
-use shuttle::rand::Rng;
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
 
@@ -18,13 +17,8 @@ fn check(scenario: fn()) {
     Runner::new(PctScheduler::new_from_seed(2, 4, 3000), config).run(scenario);
 }
 
-/// Half the time, a pool that has found its tasks to be brief, whose workers run several in a poll.
 fn pool(config: Config) -> Pool {
-    let pool = Pool::new(config).unwrap();
-    if shuttle::rand::thread_rng().gen_bool(0.5) {
-        pool.dispatcher().turn(|state, _| (0..100).for_each(|_| state.workers.note_poll(true)));
-    }
-    pool
+    Pool::new(config).unwrap()
 }
 
 /// Counts from inside the tasks.

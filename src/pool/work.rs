@@ -1,6 +1,6 @@
 //! A task's code, with its type erased, while the pool has it.
 
-use std::any::{Any, TypeId};
+use std::any::Any;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -17,18 +17,7 @@ pub enum Work {
     Job(BoxedJob),
 }
 
-/// Tells one piece of code from another.
-pub type Kind = Option<TypeId>;
-
 impl Work {
-    #[inline]
-    pub fn kind(&self) -> Kind {
-        match self {
-            Work::Future(future) => Some((&**future as &dyn Any).type_id()),
-            Work::Job(job) => Some((&**job as &dyn Any).type_id()),
-        }
-    }
-
     /// Ends a task that no worker has.
     pub fn fail(self, failure: Failure) {
         contain(|| match self {
@@ -60,7 +49,7 @@ pub fn future_cell<F: Future>(future: F, timeout: Option<Duration>) -> Arc<Futur
     Arc::new(TaskCell::new(Submitted { future, extras }))
 }
 
-pub trait WaitingFuture: Any + Send + Sync {
+pub trait WaitingFuture: Send + Sync {
     /// Moves the future into a worker's runner, and returns its own `timeout`.
     fn load(self: Arc<Self>, runner: &mut Option<Box<dyn Runner>>) -> Option<Duration>;
     fn fail(&self, failure: Failure);

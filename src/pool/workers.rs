@@ -14,8 +14,6 @@ use super::effects::Effects;
 /// Waking a worker costs far less than spawning one, so a pool keeps as many parked as it may run
 /// tasks, up to this many.
 const MOST_PARKED: usize = 4096;
-/// Brief polls in a row after which the pool's tasks count as brief.
-const BRIEF_RUN: u32 = 64;
 
 #[derive(Clone, Copy)]
 pub struct WorkerId(u32);
@@ -36,8 +34,6 @@ pub struct Workers {
     yielded: u32,
     /// Tasks that started in this turn, and that no worker has been found for yet.
     unserved: u32,
-    /// How many more polls must be brief before the pool's tasks count as brief.
-    doubt: u32,
     parked: Vec<WorkerId>,
     all: Slab<(Waker, Activity)>,
     other_threads: u32,
@@ -49,7 +45,6 @@ impl Workers {
             coming: 0,
             yielded: 0,
             unserved: 0,
-            doubt: BRIEF_RUN,
             parked: Vec::new(),
             all: Slab::new(),
             other_threads: other_threads as u32,
@@ -162,16 +157,5 @@ impl Workers {
         while !self.parked.is_empty() {
             self.call(effects);
         }
-    }
-
-    #[inline]
-    pub fn note_poll(&mut self, brief: bool) {
-        self.doubt = if brief { self.doubt.saturating_sub(1) } else { BRIEF_RUN };
-    }
-
-    /// Whether the next task's poll is likely to be over in microseconds.
-    #[inline]
-    pub fn polls_are_brief(&self) -> bool {
-        self.doubt == 0
     }
 }

@@ -87,17 +87,19 @@ async fn a_reply_reaches_its_receiver_while_the_next_task_keeps_the_thread() {
     }
 }
 
-/// On paused time every poll counts as brief.
 #[tokio::test(start_paused = true)]
-async fn a_reply_after_a_run_of_brief_tasks_is_heard_before_other_code_begins() {
-    let (pool, heard) = (pool(Config::new(1).queue(2000)), Arc::new(AtomicUsize::new(0)));
-    let ((reply, replied), hearing) = (oneshot::channel(), heard.clone());
-    tokio::spawn(async move { hearing.store(replied.await.unwrap(), SeqCst) });
-    (0..1000).for_each(|_| drop(pool.try_submit(async {}).unwrap()));
-    pool.try_submit(async { reply.send(7) }).unwrap();
-    let next = pool.try_submit(async move { heard.load(SeqCst) }).unwrap();
-    (0..20).for_each(|_| drop(pool.try_submit(async {}).unwrap()));
-    assert_eq!(next.await, Ok(7));
+async fn a_reply_after_a_run_of_brief_tasks_is_heard_before_the_next_task_begins() {
+    for brief in 1000..1003 {
+        let (pool, heard) = (pool(Config::new(1).queue(2000)), Arc::new(AtomicUsize::new(0)));
+        let ((reply, replied), hearing) = (oneshot::channel(), heard.clone());
+        tokio::spawn(async move { hearing.store(replied.await.unwrap(), SeqCst) });
+        // Boxed, the futures are all of one type, and so nothing tells them apart.
+        (0..brief).for_each(|_| drop(pool.try_submit(async { 0usize }.boxed()).unwrap()));
+        pool.try_submit(async { reply.send(7).map_or(0usize, |()| 1) }.boxed()).unwrap();
+        let next = pool.try_submit(async move { heard.load(SeqCst) }.boxed()).unwrap();
+        (0..20).for_each(|_| drop(pool.try_submit(async { 0usize }.boxed()).unwrap()));
+        assert_eq!(next.await, Ok(7));
+    }
 }
 
 #[tokio::test(start_paused = true)]
