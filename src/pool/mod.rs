@@ -12,6 +12,8 @@ mod blocking;
 mod builder;
 mod callbacks;
 mod cell;
+#[cfg(not(all(test, feature = "model")))]
+mod clock;
 mod context;
 mod dispatcher;
 mod effects;

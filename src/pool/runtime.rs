@@ -12,18 +12,19 @@ mod imp {
     use tokio::runtime::{Handle, RuntimeFlavor};
     use tokio::time::Instant;
 
+    use crate::pool::clock::Clock;
     use crate::sched::Time;
 
     pub struct Executor {
         handle: Handle,
-        epoch: Instant,
+        clock: Clock,
         has_timers: OnceLock<bool>,
     }
 
     impl Executor {
         pub fn new(handle: Option<Handle>) -> Option<Self> {
             let handle = handle.or_else(|| Handle::try_current().ok())?;
-            Some(Self { handle, epoch: Instant::now(), has_timers: OnceLock::new() })
+            Some(Self { clock: Clock::new(&handle), handle, has_timers: OnceLock::new() })
         }
 
         pub fn handle(&self) -> &Handle {
@@ -45,11 +46,11 @@ mod imp {
 
         #[inline]
         pub fn now(&self) -> Time {
-            Time::default() + self.epoch.elapsed()
+            self.clock.now()
         }
 
         pub fn instant(&self, time: Time) -> Instant {
-            self.epoch + time.since(Time::default())
+            self.clock.instant(time)
         }
 
         /// Whether the runtime has its time driver. tokio tells that only by a panic.
