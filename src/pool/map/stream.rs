@@ -320,9 +320,9 @@ where
                 // Any other error only followed from the first, which is on its way.
                 this.items = None;
                 this.unfinished.clear();
-                this.results.clear();
-                this.filled = 0;
-                return Poll::Ready(Some(result));
+                this.results.retain(Option::is_some);
+                this.results.push_back(Some(result));
+                this.filled += 1;
             }
         }
     }

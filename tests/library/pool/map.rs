@@ -262,3 +262,12 @@ async fn a_wide_map_in_place_polls_each_future_only_a_few_times() {
     pool.map_borrowed(0..4000, &item).into_vec().await.unwrap();
     assert!(polls.get() <= 3 * 4000, "{} polls", polls.get());
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_unordered_map_in_place_gives_what_had_succeeded_before_its_error() {
+    let pool = pool(Config::new(4));
+    let spawned: Vec<_> = pool.try_map([4, 2, 5, 8], fail_if_odd).unordered().collect().await;
+    let in_place = pool.map_borrowed([4, 2, 5, 8], fail_if_odd).or_else(Err).unordered();
+    assert_eq!(spawned.len(), 3);
+    assert_eq!(in_place.stop_on_error().collect::<Vec<_>>().await, spawned);
+}
