@@ -14,7 +14,7 @@ use super::panic::{Failure, contain, end_of};
 use super::stuck::poll_own;
 use super::submitter::Submitter;
 use super::watch::Watch;
-use crate::sched::{End, Patience};
+use crate::sched::Patience;
 
 pin_project! {
     /// Written by hand, since an `async fn` would keep room for several copies of the future.
@@ -66,8 +66,10 @@ impl<F: Future> Run<'_, F> {
             ready!(poll_own(self.options.dispatcher().id, cx, |cx| self.as_mut().poll_task(cx)));
         let mut this = self.project();
         contain(|| this.future.set(None));
-        let failed = outcome.as_ref().is_ok_and(is_error);
-        this.submitter.end = if failed { End::Failed } else { end_of(&outcome) };
+        this.submitter.end = end_of(&outcome);
+        if outcome.as_ref().is_ok_and(is_error) {
+            this.submitter.fail_by_value();
+        }
         this.submitter.release();
         Poll::Ready(outcome.map_err(|failure| failure.into_error(this.options.resume_panic)))
     }

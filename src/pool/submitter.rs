@@ -16,7 +16,7 @@ use super::state::Holder;
 use super::stuck::poll_own;
 use super::watch::{Start, WakerId, Watch};
 use super::work::Work;
-use crate::sched::{End, Phase, Request, Ticket, Time, Until};
+use crate::sched::{End, Feedback, Phase, Request, Ticket, Time, Until};
 
 /// Dropping it gives back whatever it holds. `P` is the pool, owned or borrowed.
 pub struct Submitter<P: Borrow<Arc<Dispatcher>>> {
@@ -218,6 +218,15 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
             let parent = (parent, waker.clone());
             self.nested = true;
             pool.turn(|state, effects| state.wait_for(parent, ticket, Until::Ended, effects));
+        }
+    }
+
+    /// Counts the task as failed by its own value, which tells an adaptive pool of no overload.
+    #[cold]
+    pub fn fail_by_value(&mut self) {
+        self.end = End::Failed;
+        if let Some(ticket) = self.ticket {
+            self.pool().report(ticket, Feedback::Answered, Duration::ZERO);
         }
     }
 

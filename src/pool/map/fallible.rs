@@ -4,14 +4,17 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
+use std::time::Duration;
 
 use futures_util::future::{Either, select};
 use tracing::instrument::Instrumented;
 
 use crate::pool::cell::TaskCell;
+use crate::pool::dispatcher::Dispatcher;
 use crate::pool::error::Error;
 use crate::pool::job::{Attempt, Job, Verdict};
 use crate::pool::panic::{Failure, catch, contain};
+use crate::sched::Feedback;
 
 pub type IsError<T> = fn(&T) -> bool;
 
@@ -29,9 +32,15 @@ impl<F: Future<Output: Send> + Send + 'static> Job for Fallible<F> {
             catch(|| future.as_mut().poll(cx))?.map(Ok)
         });
         if let Either::Left((result, _)) = select(caught, pin!(attempt.stopped())).await
-            && self.result.insert(result).as_ref().is_ok_and(|value| !(self.is_error)(value))
+            && let Ok(value) = self.result.insert(result)
         {
-            return Verdict::Succeeded;
+            if !(self.is_error)(value) {
+                return Verdict::Succeeded;
+            }
+            // An item's own error is an answer, and no sign of overload.
+            if let Some(pool) = Dispatcher::of(attempt.ticket) {
+                pool.report(attempt.ticket, Feedback::Answered, Duration::ZERO);
+            }
         }
         Verdict::Failed
     }

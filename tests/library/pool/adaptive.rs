@@ -1,3 +1,4 @@
+use futures_util::StreamExt;
 use hotpool::{Feedback, LimitReason, Rate};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
@@ -158,4 +159,27 @@ async fn parents_that_wait_for_children_leave_them_room() {
     let parents = (0..20).map(|_| pool.run(async { pool.run(sleep(CALL)).await }));
     let ended = futures_util::future::join_all(parents).await;
     assert!(ended.iter().all(|end| *end == Ok(Ok(()))) && began.elapsed() < SECOND);
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_errors_of_a_maps_items_are_no_sign_of_overload() {
+    let item = |_| async {
+        sleep(CALL).await;
+        Err::<(), _>("not found")
+    };
+    let limit_after = async |way| {
+        fastrand::seed(1);
+        let pool = pool(adaptive(50));
+        match way {
+            0 => drop(pool.map(0..3000, item).into_vec().await),
+            1 => drop(pool.map(0..3000, item).or_else(|_| Err("pool")).count().await),
+            _ => drop(pool.map_borrowed(0..3000, item).or_else(|_| Err("pool")).count().await),
+        }
+        found(&pool)
+    };
+    let unjudged = limit_after(0).await;
+    assert!(unjudged > 10, "{unjudged}");
+    for way in [1, 2] {
+        assert!(limit_after(way).await >= unjudged / 2);
+    }
 }
