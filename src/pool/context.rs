@@ -1,6 +1,6 @@
 //! What this thread is doing for a pool just now.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 
 use super::panic::{Failure, catch};
 use super::runtime::thread_local;
@@ -26,6 +26,8 @@ pub enum Mode {
 
 thread_local! {
     static CURRENT: Cell<Option<Current>> = const { Cell::new(None) };
+    /// The tasks in whose code the current one is polled in place, outermost first.
+    static AROUND: RefCell<Vec<Ticket>> = const { RefCell::new(Vec::new()) };
     static WOKE: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -34,10 +36,29 @@ impl Current {
     #[inline]
     pub fn enter<R>(self, code: impl FnOnce() -> R) -> Result<R, Failure> {
         let outer = CURRENT.with(|current| current.replace(Some(self)));
+        if let Some(outer) = outer {
+            with_around(|around| around.push(outer.ticket));
+        }
         let result = catch(code);
+        if outer.is_some() {
+            with_around(Vec::pop);
+        }
         CURRENT.with(|current| current.set(outer));
         result
     }
+}
+
+/// `None` on a thread that is ending, and has dropped the list.
+#[cold]
+fn with_around<R>(change: impl FnOnce(&mut Vec<Ticket>) -> R) -> Option<R> {
+    AROUND.try_with(|around| change(&mut around.borrow_mut())).ok()
+}
+
+/// The innermost task of this pool whose code is calling, even through tasks of other pools.
+pub fn enclosing_in(pool: u32) -> Option<Ticket> {
+    let is_ours = |task: &Ticket| task.pool == pool;
+    let around = || with_around(|around| around.iter().copied().rfind(is_ours))?;
+    Some(current()?.ticket).filter(is_ours).or_else(around)
 }
 
 #[inline]

@@ -227,8 +227,13 @@ impl Dispatcher {
         self.turn(|state, _| {
             let is_idle = state.is_idle();
             state.idle_awaited |= !is_idle;
-            is_idle && self.undelivered.0.fetch_or(AWAITED, Ordering::AcqRel) < 2
+            is_idle && self.poll_delivered()
         })
+    }
+
+    /// The same for only the tasks that have ended.
+    pub fn poll_delivered(&self) -> bool {
+        self.undelivered.0.fetch_or(AWAITED, Ordering::AcqRel) < 2
     }
 
     pub fn cancel(self: &Arc<Self>, ticket: Ticket) -> bool {

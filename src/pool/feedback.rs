@@ -29,8 +29,8 @@ impl Pool {
     /// # }
     /// ```
     pub fn report(&self, feedback: Feedback) {
-        if let Some(current) = context::current() {
-            self.dispatcher().report(current.ticket, feedback, std::time::Duration::ZERO);
+        if let Some(task) = context::enclosing_in(self.dispatcher().id) {
+            self.dispatcher().report(task, feedback, std::time::Duration::ZERO);
         }
     }
 

@@ -257,3 +257,16 @@ fn parents_that_fill_the_pool_and_await_children_never_hang() {
         assert!(outcomes.contains(&Ok(())), "one error is enough to end the deadlock");
     });
 }
+
+#[test]
+fn a_task_that_waits_for_the_others_finds_their_outcomes_delivered() {
+    check(|| {
+        let pool = pool(Config::new(3));
+        let others = [(); 2].map(|()| pool.try_submit(yield_now()).unwrap());
+        block_on(pool.run(async {
+            pool.idle().await;
+            assert!(others.iter().all(|other| other.is_finished()));
+        }))
+        .unwrap();
+    });
+}

@@ -1,10 +1,14 @@
 //! Closing a pool, and waiting for it to empty.
 
+use std::collections::BTreeSet;
 use std::pin::pin;
 use std::time::Duration;
 
+use tokio::sync::Notify;
+
 use super::context;
 use super::handle::Pool;
+use super::state::Purpose;
 use crate::sched::{Ticket, Totals};
 
 /// The longest hold that a shutdown with no grace period waits out.
@@ -43,14 +47,21 @@ impl ShutdownReport {
     }
 }
 
-/// Marks one of a pool's tasks as waiting for the others, until this is dropped.
-struct AwaitingOthers<'a>(&'a Pool, Ticket);
+/// Marks one of a pool's tasks as waiting for the others, until they are done or this is dropped.
+struct AwaitingOthers<'a> {
+    pool: &'a Pool,
+    task: Ticket,
+    /// The pool's `others_done` when the wait began.
+    round: u64,
+}
 
 impl Drop for AwaitingOthers<'_> {
     fn drop(&mut self) {
-        self.0.dispatcher().turn(|state, _| {
-            let place = state.awaiting_others.iter().position(|task| *task == self.1);
-            place.map(|place| state.awaiting_others.swap_remove(place))
+        self.pool.dispatcher().turn(|state, _| {
+            if state.others_done == self.round && !state.sched.stop_awaiting_others(Some(self.task))
+            {
+                state.others_awaited = None;
+            }
         });
     }
 }
@@ -80,39 +91,26 @@ impl Pool {
     ///
     /// In one of the pool's own tasks it waits only for those that can end before that one.
     pub async fn idle(&self) {
-        if let Some(caller) = self.calling_task() {
-            return self.others_done(caller).await;
-        }
-        loop {
-            let emptied = pin!(self.dispatcher().idle.notified());
-            if self.dispatcher().poll_idle() {
-                return;
-            }
-            emptied.await;
-        }
+        self.emptied(Purpose::Idle).await;
+    }
+
+    async fn emptied(&self, purpose: Purpose) {
+        let pool = self.dispatcher();
+        let Some(task) = self.calling_task() else {
+            return until(&pool.idle, || pool.poll_idle()).await;
+        };
+        let round = pool.turn(|state, _| {
+            state.sched.await_others(task);
+            state.others_awaited = state.others_awaited.max(Some(purpose));
+            state.others_done
+        });
+        let _awaiting = AwaitingOthers { pool: self, task, round };
+        until(&pool.others_done, || pool.turn(|state, _| state.others_done != round)).await;
+        until(&pool.idle, || pool.poll_delivered()).await;
     }
 
     fn calling_task(&self) -> Option<Ticket> {
-        context::current().map(|task| task.ticket).filter(|task| task.pool == self.dispatcher().id)
-    }
-
-    async fn others_done(&self, caller: Ticket) {
-        let pool = self.dispatcher();
-        pool.turn(|state, _| state.awaiting_others.push(caller));
-        let _awaiting = AwaitingOthers(self, caller);
-        loop {
-            let changed = pin!(pool.others_done.notified());
-            let done = pool.turn(|state, _| {
-                let done = state.others_are_done();
-                state.others_awaited |= !done;
-                state.idle_awaited |= !done;
-                done
-            });
-            if done {
-                return;
-            }
-            changed.await;
-        }
+        context::enclosing_in(self.dispatcher().id)
     }
 
     /// Closes the pool for good, and waits for every accepted task and its callback.
@@ -141,7 +139,11 @@ impl Pool {
         let caller = self.calling_task();
         let (mut report, interrupted) = self.dispatcher().turn(|state, effects| {
             state.cancel_all_waiting(effects);
-            let spared = caller.map(|caller| state.sched.with_parents(caller)).unwrap_or_default();
+            let mut spared = BTreeSet::new();
+            if let Some(caller) = caller {
+                spared = state.sched.behind_others();
+                spared.extend(state.sched.with_parents(caller));
+            }
             let mut running = state.sched.running_tickets();
             running.retain(|task| !spared.contains(task));
             running.iter().for_each(|task| _ = state.cancel(*task, effects));
@@ -159,7 +161,7 @@ impl Pool {
     }
 
     async fn drained(&self) {
-        self.idle().await;
+        self.emptied(Purpose::Shutdown).await;
         // The calling task may have a callback itself.
         if self.calling_task().is_none() {
             self.dispatcher().callbacks.finished().await;
@@ -180,5 +182,16 @@ impl Pool {
             state.cancel_all_waiting(effects);
             ShutdownReport::between(before, state.stats().totals)
         })
+    }
+}
+
+/// Waits for a condition, of whose changes `changed` is notified.
+async fn until(changed: &Notify, holds: impl Fn() -> bool) {
+    loop {
+        let notified = pin!(changed.notified());
+        if holds() {
+            return;
+        }
+        notified.await;
     }
 }

@@ -11,23 +11,26 @@ use super::stuck::poll_own;
 use super::submitter::Submitter;
 use crate::sched::{End, Phase, Ticket, Until};
 
-/// The wait for a worker, and then that worker. A pool that closes takes it back.
+/// The wait for a worker, and then that worker. The pool takes it back when it closes or its limits
+/// change, and the request then waits for another.
 pub struct Standby {
     pool: Pool,
     ticket: Option<Ticket>,
-    refused: Option<End>,
+    /// The one refusal that is kept for the request. Any other may be out of date by then.
+    deadlocked: bool,
 }
 
 impl Standby {
     pub fn new(pool: Pool) -> Self {
-        Self { pool, ticket: None, refused: None }
+        Self { pool, ticket: None, deadlocked: false }
     }
 
     /// Resolves once there is a worker or a refusal.
     pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if self.refused.is_none() {
+        if !self.deadlocked {
             let id = self.pool.dispatcher().id;
-            self.refused = std::task::ready!(poll_own(id, cx, |cx| self.poll_worker(cx))).err();
+            let waited = std::task::ready!(poll_own(id, cx, |cx| self.poll_worker(cx)));
+            self.deadlocked = waited == Err(End::Deadlock);
         }
         Poll::Ready(())
     }
@@ -37,11 +40,14 @@ impl Standby {
         let parent = context::parent_in(pool.id).map(|parent| (parent, cx.waker().clone()));
         let (mut parent, mut waker) = (parent, Some(cx.waker().clone()));
         pool.turn(|state, effects| {
-            let ticket = match self.ticket.filter(|ticket| state.standbys.contains(ticket)) {
+            let ticket = match self.ticket.filter(|ticket| state.standbys.tickets.contains(ticket))
+            {
                 Some(ticket) => ticket,
+                // The scheduler would count the refusal.
+                None if state.sched.is_closed() => return Poll::Ready(Err(End::Closed)),
                 None => *self.ticket.insert(state.sched.submit(&request, Holder::Submitter(None))?),
             };
-            state.standbys.insert(ticket);
+            state.standbys.tickets.insert(ticket);
             state.dispatch(effects);
             state.stop_waiting_for(ticket, effects);
             let entry = state.sched.entry_mut(ticket).expect("it has not been withdrawn");
@@ -63,15 +69,25 @@ impl Standby {
 
     /// Makes a task of what it has, now, and leaves it with nothing.
     pub fn claim(&mut self) -> impl Future<Output = Result<Permit, Error>> + Send + use<> {
-        let (pool, refused) = (self.pool.clone(), self.refused.take());
-        let is_kept =
-            |ticket: &Ticket| pool.dispatcher().turn(|state, _| state.standbys.remove(ticket));
+        let (pool, mut deadlocked) = (self.pool.clone(), std::mem::take(&mut self.deadlocked));
+        let is_kept = |ticket: &Ticket| {
+            pool.dispatcher().turn(|state, effects| {
+                match state.sched.entry(*ticket).map(|entry| entry.phase()) {
+                    Some(Phase::Running) => state.sched.forget_wait(*ticket),
+                    Some(Phase::Ended(_)) => {
+                        deadlocked = state.withdraw(*ticket, effects) == Some(End::Deadlock);
+                    }
+                    _ => {}
+                }
+                state.standbys.tickets.remove(ticket)
+            })
+        };
         let submitter =
             Submitter::new(pool.dispatcher().clone(), self.ticket.take().filter(is_kept));
         async move {
-            match refused {
-                Some(end) => Err(Error::from_end(end, None)),
-                None => pool.task().wait_for_room().acquire_through(submitter).await,
+            match deadlocked {
+                true => Err(Error::Deadlock),
+                false => pool.task().wait_for_room().acquire_through(submitter).await,
             }
         }
     }

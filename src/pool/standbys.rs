@@ -1,16 +1,43 @@
 //! A pool's side of the workers that are kept for requests to come, which count as no tasks.
 
+use std::collections::BTreeSet;
+
 use super::effects::Effects;
 use super::state::{DispatchState, Holder};
-use crate::sched::{DEFAULT_CLASS, End, Phase, Stats, Ticket, Totals};
+use crate::sched::{DEFAULT_CLASS, End, Phase, Stats, Terms, Ticket, Totals};
+
+#[derive(Default)]
+pub struct Standbys {
+    pub tickets: BTreeSet<Ticket>,
+    /// What the scheduler has counted for those that are gone, since it takes them for tasks.
+    miscounted: Totals,
+    /// The scheduler's terms when the standbys were last checked against them.
+    checked: Terms,
+}
+
+/// Adds what the scheduler has counted for a standby in this phase. A deadlock is left out, since
+/// the request will get that outcome.
+fn add_miscount(totals: &mut Totals, phase: Phase) {
+    let accepted = matches!(
+        phase,
+        Phase::Queued | Phase::Running | Phase::Ended(End::Cancelled | End::Dropped | End::Expired)
+    );
+    totals.accepted += u64::from(accepted);
+    match phase {
+        Phase::Ended(end) if end != End::Deadlock => totals.count(end, accepted),
+        _ => {}
+    }
+}
 
 impl DispatchState {
     /// Gives back a standby's place or worker, unless that has been done. Returns how it had ended.
     pub fn withdraw(&mut self, ticket: Ticket, effects: &mut Effects) -> Option<End> {
-        self.standbys.take(&ticket)?;
+        self.standbys.tickets.take(&ticket)?;
         self.stop_waiting_for(ticket, effects);
         let phase = self.sched.entry(ticket)?.phase();
-        self.standbys_withdrawn += u64::from(matches!(phase, Phase::Queued | Phase::Running));
+        let was_accepted = matches!(phase, Phase::Queued | Phase::Running);
+        let last_phase = if was_accepted { Phase::Ended(End::Cancelled) } else { phase };
+        add_miscount(&mut self.standbys.miscounted, last_phase);
         let holder = match phase {
             Phase::Running => self.sched.finish(ticket, End::Cancelled),
             Phase::Ended(_) => self.sched.release(ticket),
@@ -27,25 +54,38 @@ impl DispatchState {
 
     /// For a pool that closes, and so will refuse the requests.
     pub fn withdraw_standbys(&mut self, effects: &mut Effects) {
-        while let Some(&ticket) = self.standbys.last() {
+        while let Some(&ticket) = self.standbys.tickets.last() {
             self.withdraw(ticket, effects);
         }
     }
 
+    /// Takes back the workers that a swap, a lower limit or a hold would now keep from a request.
+    #[inline(never)]
+    pub fn recall_standbys(&mut self, effects: &mut Effects) {
+        if std::mem::replace(&mut self.standbys.checked, self.sched.terms()) != self.sched.terms() {
+            for ticket in self.standbys.tickets.clone() {
+                if self.sched.has_outdated_worker(ticket) {
+                    self.withdraw(ticket, effects);
+                }
+            }
+        }
+    }
+
+    pub fn standby_phases(&self) -> impl Iterator<Item = Phase> {
+        self.standbys.tickets.iter().filter_map(|ticket| Some(self.sched.entry(*ticket)?.phase()))
+    }
+
     /// The scheduler's figures without the standbys, which it takes for tasks of the default class.
     pub fn stats(&self) -> Stats {
-        let mut stats = self.sched.stats();
+        let (mut stats, mut miscounted) = (self.sched.stats(), self.standbys.miscounted);
+        self.standby_phases().for_each(|phase| add_miscount(&mut miscounted, phase));
         let count = |wanted| self.standby_phases().filter(|phase| *phase == wanted).count();
         let (running, queued) = (count(Phase::Running), count(Phase::Queued));
-        let leave_out = |totals: &mut Totals| {
-            totals.accepted -= self.standbys_withdrawn + (running + queued) as u64;
-            totals.cancelled -= self.standbys_withdrawn;
-        };
-        leave_out(&mut stats.totals);
+        stats.totals.subtract(&miscounted);
         (stats.running, stats.queued) = (stats.running - running, stats.queued - queued);
         stats.reserved = running;
         if let Some(class) = stats.classes.get_mut(DEFAULT_CLASS) {
-            leave_out(&mut class.totals);
+            class.totals.subtract(&miscounted);
             (class.running, class.queued) = (class.running - running, class.queued - queued);
         }
         stats

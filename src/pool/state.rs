@@ -1,6 +1,6 @@
 //! All that lies under a pool's lock: the scheduler, and who has each task's code.
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 use std::task::Waker;
 
@@ -10,6 +10,7 @@ use super::context::{Current, Mode};
 use super::effects::{Effect, Effects};
 use super::error::Error;
 use super::generation::Generation;
+use super::standbys::Standbys;
 use super::work::Work;
 use super::workers::{WorkerId, Workers};
 use crate::sched::{End, Phase, Sched, Ticket, Time, Until};
@@ -25,6 +26,13 @@ pub enum Holder {
     Worker(WorkerId),
     /// A worker or submitter that has been told to stop.
     Stopping,
+}
+
+/// Why a task waits for the pool's others.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Idle,
+    Shutdown,
 }
 
 // The fields that every task writes come first, so that they share few cache lines.
@@ -46,14 +54,11 @@ pub struct DispatchState {
     pub draining: BTreeMap<u64, (Arc<Generation>, Time)>,
     /// For each task that another task of this pool waits for, the waker that it waits with.
     child_wakers: BTreeMap<Ticket, Waker>,
-    /// Running tasks that wait for the pool's other tasks to end, once for each such wait.
-    pub awaiting_others: Vec<Ticket>,
-    /// One of those must be told when it can go on.
-    pub others_awaited: bool,
-    /// Places and workers that are kept for a request that has yet to come. They are no tasks.
-    pub standbys: BTreeSet<Ticket>,
-    /// How many standbys the scheduler has counted as accepted and then as cancelled.
-    pub standbys_withdrawn: u64,
+    /// Present while any of the pool's own tasks wait for the others to end.
+    pub others_awaited: Option<Purpose>,
+    /// How many times such tasks have been let go on.
+    pub others_done: u64,
+    pub standbys: Standbys,
 }
 
 impl DispatchState {
@@ -69,10 +74,9 @@ impl DispatchState {
             current,
             draining: BTreeMap::new(),
             child_wakers: BTreeMap::new(),
-            awaiting_others: Vec::new(),
-            others_awaited: false,
-            standbys: BTreeSet::new(),
-            standbys_withdrawn: 0,
+            others_awaited: None,
+            others_done: 0,
+            standbys: Standbys::default(),
         }
     }
 
@@ -230,7 +234,13 @@ impl DispatchState {
     /// Acts on all that the scheduler decided in this turn.
     #[inline]
     pub fn conclude(&mut self, effects: &mut Effects) {
+        if !self.standbys.tickets.is_empty() {
+            self.recall_standbys(effects);
+        }
         self.dispatch(effects);
+        if self.others_awaited.is_some() {
+            self.tell_if_others_are_done(effects);
+        }
         while let Some(parent) = self.sched.next_to_ask() {
             self.signal(parent, effects);
         }
@@ -249,10 +259,6 @@ impl DispatchState {
 
     #[inline(never)]
     fn tell_if_idle(&mut self, effects: &mut Effects) {
-        if self.others_awaited && self.others_are_done() {
-            self.others_awaited = false;
-            effects.push(Effect::OthersDone);
-        }
         if self.is_idle() {
             self.idle_awaited = false;
             effects.push(Effect::Idle);
@@ -263,18 +269,22 @@ impl DispatchState {
     pub fn is_idle(&self) -> bool {
         let unfinished = self.sched.unfinished();
         let accepted = |phase: &Phase| matches!(phase, Phase::Queued | Phase::Running);
-        unfinished <= self.standbys.len()
+        unfinished <= self.standbys.tickets.len()
             && unfinished == self.standby_phases().filter(accepted).count()
     }
 
-    pub fn standby_phases(&self) -> impl Iterator<Item = Phase> {
-        self.standbys.iter().filter_map(|ticket| Some(self.sched.entry(*ticket)?.phase()))
-    }
-
-    /// Whether the tasks that wait for the others have nothing left that could end before them.
-    pub fn others_are_done(&mut self) -> bool {
-        let passive = Vec::from_iter(self.awaiting_others.iter().chain(&self.standbys).copied());
-        self.sched.is_held_up_by(&passive)
+    /// Lets all the tasks that wait for the others go on together, once nothing is left that could
+    /// end before them. A shutdown first frees the tasks that are stuck on children with no worker.
+    #[cold]
+    fn tell_if_others_are_done(&mut self, effects: &mut Effects) {
+        let Some(children) = self.sched.stuck_on(&self.standbys.tickets) else { return };
+        if self.others_awaited == Some(Purpose::Shutdown) && !children.is_empty() {
+            children.into_iter().for_each(|child| _ = self.cancel(child, effects));
+            return self.dispatch(effects);
+        }
+        self.sched.stop_awaiting_others(None);
+        (self.others_awaited, self.others_done) = (None, self.others_done + 1);
+        effects.push(Effect::OthersDone);
     }
 
     #[inline(always)]

@@ -60,6 +60,7 @@ pub use leasing::{Allowed, Headroom};
 #[cfg(feature = "daemon")]
 pub use limits::DOWNSTREAM_OWNER;
 pub use limits::OwnerId;
+pub use running::Terms;
 #[cfg(feature = "serde")]
 pub use settings::HoldBy;
 pub use settings::{

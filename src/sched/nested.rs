@@ -88,25 +88,64 @@ impl<T> Sched<T> {
         chain
     }
 
-    /// Whether no task can get further until one of these does: every other running task waits for
-    /// a child, and no waiting task can start.
-    pub fn is_held_up_by(&mut self, tasks: &[Ticket]) -> bool {
+    /// Notes that this running task waits for the pool's other tasks to end.
+    pub fn await_others(&mut self, task: Ticket) {
+        self.waits.awaiting_others.push(task);
+        self.apply_tuned_limit();
+        self.settle();
+    }
+
+    /// Undoes one call of [`await_others`](Self::await_others), or with `None` all. Says whether any
+    /// is left.
+    pub fn stop_awaiting_others(&mut self, task: Option<Ticket>) -> bool {
+        let awaiting = &mut self.waits.awaiting_others;
+        match task {
+            Some(task) => _ = awaiting.extract_if(.., |other| *other == task).next(),
+            None => awaiting.clear(),
+        }
+        self.apply_tuned_limit();
+        !self.waits.awaiting_others.is_empty()
+    }
+
+    /// The running tasks that wait for the others, and all that wait for one of those.
+    pub fn behind_others(&self) -> BTreeSet<Ticket> {
+        let awaiting = self.waits.awaiting_others.iter().filter(|task| self.runs(**task));
+        awaiting.flat_map(|task| self.with_parents(*task)).collect()
+    }
+
+    /// If no task can get further until one that awaits the others or one of `idle` does, returns
+    /// the waiting children that the other running tasks are stuck on. It may ask about those.
+    pub fn stuck_on(&mut self, idle: &BTreeSet<Ticket>) -> Option<Vec<Ticket>> {
         let running = self.running + self.caller_running;
-        if running > tasks.len() + self.waits.children.len() {
-            return false;
+        if running > self.waits.awaiting_others.len() + idle.len() + self.waits.children.len() {
+            return None;
         }
-        let tasks =
-            tasks.iter().filter(|task| self.entry(**task).is_some_and(|entry| entry.is_running()));
-        let held_up = tasks.map(|task| task.id).chain(self.waits.children.keys().copied());
-        if BTreeSet::from_iter(held_up).len() < running {
-            return false;
+        let idle = idle.iter().copied().filter(|task| self.runs(*task));
+        let passive = BTreeSet::from_iter(idle.chain(self.behind_others()).map(|task| task.id));
+        let parents = self.waits.children.keys().copied().filter(|id| !passive.contains(id));
+        let parents = Vec::from_iter(parents);
+        if passive.len() + parents.len() < running
+            || (self.has_more_to_start() && self.running < self.limit)
+            || !self.waits.all_stuck(parents.iter().copied(), self.now)
+        {
+            return None;
         }
+        let children = parents.iter().flat_map(|parent| &self.waits.children[parent]);
+        let waiting = children.filter(|child| !self.backlog.entries[**child].is_running());
+        Some(waiting.map(|child| self.ticket(*child)).collect())
+    }
+
+    fn runs(&self, task: Ticket) -> bool {
+        self.entry(task).is_some_and(|entry| entry.is_running())
+    }
+
+    /// Whether a free worker would have a task to start, now or in time.
+    fn has_more_to_start(&mut self) -> bool {
         self.backlog.vet_turns(self.now);
         let backlog = &self.backlog;
-        let more_to_start = backlog.classes.iter().any(|class| backlog.candidate(class).is_some())
+        backlog.classes.iter().any(|class| backlog.candidate(class).is_some())
             || (backlog.queued > 0 && backlog.has_sleeping_keys())
-            || !self.scheduled.is_empty();
-        !(more_to_start && self.running < self.limit)
+            || !self.scheduled.is_empty()
     }
 
     /// How many accepted tasks have not ended.

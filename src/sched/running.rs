@@ -8,6 +8,10 @@ use super::list::Id;
 use super::order::{Choice, ClassOrder};
 use super::settings::Schedule;
 use super::state::Sched;
+use super::time::Time;
+
+/// The generation, the limit and the end of any hold.
+pub type Terms = (u64, usize, Option<Time>);
 
 impl<T> Sched<T> {
     /// Restores rule 3.
@@ -148,6 +152,26 @@ impl<T> Sched<T> {
         let tally = &mut self.backlog.classes[usize::from(entry.class)].tally;
         tally.wait.record(self.now.nanos_since(entry.arrived));
         (entry.arrived, entry.begun) = (self.now, true);
+    }
+
+    /// Leaves the time that a task has had its worker so far out of its wait.
+    #[cfg(feature = "tower")]
+    pub fn forget_wait(&mut self, ticket: Ticket) {
+        self.backlog.entries[ticket.id].arrived = self.now;
+    }
+
+    /// All that decides whether a task which has its worker would get it again.
+    pub fn terms(&self) -> Terms {
+        (self.cohorts.current.generation, self.limit, self.held_until)
+    }
+
+    /// Whether this task has a worker that the present [`terms`](Self::terms) would not give it.
+    pub fn has_outdated_worker(&self, ticket: Ticket) -> bool {
+        self.entry(ticket).filter(|entry| entry.is_running()).is_some_and(|entry| {
+            entry.generation() != self.cohorts.current.generation
+                || self.running > self.limit
+                || self.is_held()
+        })
     }
 
     /// Takes some time out of what will count as a running task's run time.

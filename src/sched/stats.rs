@@ -195,6 +195,14 @@ impl Totals {
     }
 
     pub(crate) fn add(&mut self, other: &Totals) {
+        self.combine(other, |own, other| *own += other);
+    }
+
+    pub(crate) fn subtract(&mut self, other: &Totals) {
+        self.combine(other, |own, other| *own -= other);
+    }
+
+    fn combine(&mut self, other: &Totals, change: fn(&mut u64, &u64)) {
         let Totals {
             accepted,
             rejected,
@@ -207,24 +215,24 @@ impl Totals {
             caller_runs,
         } = other;
         let Rejected { full, submit_timeout, closed, unknown_class, deadlock, held } = rejected;
-        self.accepted += accepted;
-        self.succeeded += succeeded;
-        self.failed += failed;
-        self.cancelled += cancelled;
-        self.dropped += dropped;
-        self.expired += expired;
-        self.retried += retried;
-        self.caller_runs += caller_runs;
-        self.rejected.full += full;
-        self.rejected.submit_timeout += submit_timeout;
-        self.rejected.closed += closed;
-        self.rejected.unknown_class += unknown_class;
-        self.rejected.deadlock += deadlock;
-        self.rejected.held += held;
+        change(&mut self.accepted, accepted);
+        change(&mut self.succeeded, succeeded);
+        change(&mut self.failed, failed);
+        change(&mut self.cancelled, cancelled);
+        change(&mut self.dropped, dropped);
+        change(&mut self.expired, expired);
+        change(&mut self.retried, retried);
+        change(&mut self.caller_runs, caller_runs);
+        change(&mut self.rejected.full, full);
+        change(&mut self.rejected.submit_timeout, submit_timeout);
+        change(&mut self.rejected.closed, closed);
+        change(&mut self.rejected.unknown_class, unknown_class);
+        change(&mut self.rejected.deadlock, deadlock);
+        change(&mut self.rejected.held, held);
     }
 
     #[inline]
-    pub(super) fn count(&mut self, end: End, accepted: bool) {
+    pub(crate) fn count(&mut self, end: End, accepted: bool) {
         *match end {
             End::Succeeded => &mut self.succeeded,
             End::Failed => &mut self.failed,

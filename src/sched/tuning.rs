@@ -88,13 +88,13 @@ impl<T> Sched<T> {
     /// The running tasks, but for those that wait for others of this pool. Those put no load on a
     /// downstream, and would keep their children from starting if they counted.
     fn calling(&self) -> usize {
-        self.running.saturating_sub(self.waits.children.len())
+        self.running.saturating_sub(self.waits.waiters())
     }
 
     /// Brings the limit up to date, and says whether it rose. The caller settles.
     pub(super) fn apply_tuned_limit(&mut self) -> bool {
         let Some(tuner) = &self.tuner else { return false };
-        let (cap, before) = (tuner.limit() + self.waits.children.len(), self.limit);
+        let (cap, before) = (tuner.limit() + self.waits.waiters(), self.limit);
         self.limits.set_cap(tuner.owner, Some(cap).filter(|cap| *cap < self.config.workers));
         self.limit = self.limits.lowest(self.config.workers);
         self.limit > before

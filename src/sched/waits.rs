@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use super::entry::Ticket;
 use super::list::Id;
 use super::time::Time;
 
@@ -27,6 +28,8 @@ pub enum Finding {
 pub struct Waits {
     pub children: BTreeMap<Id, BTreeSet<Id>>,
     pub parents: BTreeMap<Id, (Id, Until)>,
+    /// Running tasks that wait for all the others to end, once for each such wait.
+    pub awaiting_others: Vec<Ticket>,
     pub findings: BTreeMap<Id, Finding>,
     /// Parents that have been asked, until the scheduler's user has been told.
     pub to_ask: Vec<Id>,
@@ -42,6 +45,11 @@ impl Waits {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.parents.is_empty() && self.findings.is_empty()
+    }
+
+    /// How many running tasks wait for others of the pool. One that does so in two ways counts twice.
+    pub fn waiters(&self) -> usize {
+        self.children.len() + self.awaiting_others.len()
     }
 
     pub fn add(&mut self, parent: Id, child: Id, until: Until) {

@@ -225,3 +225,69 @@ async fn the_futures_that_a_grace_period_interrupts_are_gone_when_it_returns() {
     assert_eq!((report.interrupted, gate.running(), report.totals.cancelled), (4, 0, 3));
     assert_eq!((report.still_running, report.totals.accepted), (1, report.totals.ended() + 1));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_in_a_task_waits_for_a_parent_and_for_the_backlog_behind_it() {
+    for (patience, abandoned) in [(Some(SECOND), 0), (None, 1)] {
+        let (pool, gate) = (pool(Config::new(2)), Gate::new());
+        let (stopping, turn) = (pool.clone(), gate.task(0));
+        let stop = pool.try_submit(async move { (turn.await, stopping.shutdown().await).1 });
+        let inner = pool.clone();
+        let parent = pool.try_submit(async move {
+            let child = inner.submit(async {}).await.unwrap();
+            match patience {
+                Some(patience) => drop(tokio::time::timeout(patience, child).await),
+                None => assert_eq!(child.await, Err(Error::Cancelled)),
+            }
+            tokio::time::sleep(SECOND).await;
+        });
+        (0..9).for_each(|_| drop(pool.try_submit(async {}).unwrap()));
+        settle().await;
+        gate.open();
+        let report = within_bound(stop.unwrap()).await.unwrap();
+        assert_eq!((report.finished, report.abandoned), (11 - abandoned, abandoned));
+        assert_eq!(parent.unwrap().await, Ok(()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_shutdown_in_a_task_takes_up_none_of_an_adaptive_limit() {
+    let pool = pool(Config::new(200).adaptive(true).queue(1000));
+    while pool.stats().limit > 1 {
+        let overloaded = async {
+            tokio::time::sleep(SECOND).await;
+            pool.report(hotpool::Feedback::Overloaded);
+        };
+        within_bound(pool.run(overloaded)).await.unwrap();
+        assert!(pool.stats().totals.accepted < 10_000, "the limit never fell");
+    }
+    let stop = pool.run(async {
+        (0..5).for_each(|_| drop(pool.try_submit(async {}).unwrap()));
+        pool.shutdown().await
+    });
+    let report = within_bound(stop).await.unwrap();
+    assert_eq!((report.finished, report.abandoned), (5, 0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn tasks_that_waited_for_the_others_together_go_on_together() {
+    let (pool, both) = (pool(Config::new(4)), tokio::sync::Barrier::new(2));
+    pool.submit(tokio::time::sleep(5 * SECOND)).await.unwrap();
+    let inside = async |grace| {
+        let report = pool.shutdown_within(grace).await;
+        both.wait().await;
+        report.interrupted
+    };
+    let (short, long) = (pool.acquire().await, pool.acquire().await);
+    let (mut short, mut long) = (short.unwrap(), long.unwrap());
+    let all = async { tokio::join!(short.run(inside(SECOND)), long.run(inside(60 * SECOND))) };
+    assert_eq!(within_bound(all).await, (Ok(1), Ok(0)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_task_can_shut_its_pool_down_from_inside_a_task_of_another() {
+    let (outer, inner) = (pool(Config::new(2)), pool(Config::new(1)));
+    outer.submit(tokio::time::sleep(SECOND)).await.unwrap();
+    let report = within_bound(outer.run(inner.run(outer.shutdown()))).await.unwrap().unwrap();
+    assert_eq!((report.finished, report.is_clean()), (1, true));
+}

@@ -137,3 +137,54 @@ async fn a_task_that_readies_a_service_on_its_own_full_pool_gets_an_error() {
     let service = PoolLayer::new(pool.clone()).backpressure().layer(inner);
     assert_eq!(within_bound(pool.run(service.oneshot(()))).await, Ok(Err(Error::Deadlock)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn services_that_are_ready_already_keep_to_a_shrink_a_cap_and_a_hold() {
+    let changes: [fn(&Pool); 3] = [
+        |pool| _ = pool.reconfigure(Config::new(1)).unwrap(),
+        |pool| pool.cap(Some(1)),
+        |pool| pool.hold(60 * SECOND),
+    ];
+    for (change, allowed) in changes.into_iter().zip([1, 1, 0]) {
+        let (pool, gate) = (pool(Config::new(4)), Gate::new());
+        let inner = service_fn({
+            let gate = gate.clone();
+            move |number| futures_util::FutureExt::map(gate.task(number), Ok::<_, Error>)
+        });
+        let mut services = vec![PoolLayer::new(pool.clone()).backpressure().layer(inner); 4];
+        for service in &mut services {
+            service.ready().await.unwrap();
+        }
+        change(&pool);
+        assert_eq!(pool.stats().draining, []);
+        let calls = Vec::from_iter(services.iter_mut().map(|ready| tokio::spawn(ready.call(7))));
+        settle().await;
+        assert_eq!(gate.running(), allowed);
+        gate.open();
+        for call in calls {
+            assert_eq!(within_bound(call).await.unwrap(), Ok(7));
+        }
+        assert_eq!((pool.stats().totals.accepted, pool.stats().totals.ended()), (4, 4));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn nothing_that_befell_a_service_before_its_request_counts_against_the_request() {
+    let pool = pool(Config::new(1).queue_timeout(SECOND));
+    let inner = service_fn(|()| async { Ok::<_, Error>(()) });
+    let mut service = PoolLayer::new(pool.clone()).backpressure().layer(inner);
+    pool.close();
+    service.ready().await.unwrap();
+    pool.reopen();
+    assert_eq!(service.call(()).await, Ok(()));
+    let busy = pool.acquire().await.unwrap();
+    within_bound(service.ready()).await.unwrap();
+    drop(busy);
+    assert_eq!(service.call(()).await, Ok(()));
+    service.ready().await.unwrap();
+    tokio::time::sleep(600 * SECOND).await;
+    assert_eq!(service.call(()).await, Ok(()));
+    let stats = pool.stats();
+    assert_eq!((stats.totals.accepted, stats.totals.expired), (4, 0));
+    assert_eq!((stats.totals.rejected.total(), stats.wait.sum()), (0, Duration::ZERO));
+}
