@@ -10,12 +10,13 @@ use arc_swap::ArcSwap;
 use parking_lot::RwLock;
 use tokio::sync::Notify;
 
+use super::batch::Batches;
 use super::callbacks::Callbacks;
 use super::context;
 use super::effects::{Effect, Effects};
 use super::generation::{Generation, Resources, Swap};
 use super::panic::contain;
-use super::runtime::{Executor, Mutex};
+use super::runtime::{Executor, Mutex, OwnCacheLines};
 use super::state::DispatchState;
 use super::workers::Workers;
 use crate::sched::{Config, Feedback, Sched, Ticket, Time};
@@ -36,6 +37,7 @@ pub struct Dispatcher {
     /// Counts the turns that signalled a running task, so that whoever polls one can tell without
     /// the lock that there is no news for it.
     signals: AtomicU64,
+    pub batches: Batches,
     pub executor: Executor,
     /// The number that this pool's tickets carry.
     pub id: u32,
@@ -64,9 +66,6 @@ impl Drop for Dispatcher {
 /// Somebody waits for the last outcomes to be delivered.
 const AWAITED: u64 = 1;
 
-#[repr(align(128))]
-struct OwnCacheLines<T>(T);
-
 /// Seconds since 1970, or 0 on tokio's paused time, so that a test runs alike at any time of day.
 fn wall_clock() -> f64 {
     let (before, now) = (Instant::now(), tokio::time::Instant::now().into_std());
@@ -88,9 +87,12 @@ impl Dispatcher {
         let workers = Workers::new(executor.other_threads());
         let current = Arc::new(Generation { number: 1, config: Arc::new(config), resources });
         let keys = sched.key_hasher();
+        let batches = Batches::new(executor.other_threads());
+        let state = DispatchState::new(sched, workers, batches.clone(), current.clone());
         let pool = Arc::new(Self {
-            generation: ArcSwap::new(current.clone()),
-            state: OwnCacheLines(Mutex::new(DispatchState::new(sched, workers, current))),
+            generation: ArcSwap::new(current),
+            state: OwnCacheLines(Mutex::new(state)),
+            batches,
             undelivered: OwnCacheLines(AtomicU64::new(0)),
             signals: AtomicU64::new(0),
             has_other_threads: executor.other_threads() > 0,
@@ -115,16 +117,20 @@ impl Dispatcher {
         POOLS.read().get(&ticket.pool)?.upgrade()
     }
 
-    /// Takes a turn of the lock, then does whatever followed from it.
+    /// Takes a turn of the lock, then does whatever followed from it. The turn begins by closing
+    /// every batch, so that it sees all that the workers have done.
     #[inline]
     pub fn turn<R>(
         self: &Arc<Self>,
         change: impl FnOnce(&mut DispatchState, &mut Effects) -> R,
     ) -> R {
-        self.turn_at(self.executor.now(), change)
+        self.turn_at(self.executor.now(), |state, effects| {
+            state.close_batches(effects);
+            change(state, effects)
+        })
     }
 
-    /// The same, for a caller that has read the clock already.
+    /// The same, for a caller that has read the clock already, and closes the batches that it must.
     #[inline(always)]
     pub fn turn_at<R>(
         self: &Arc<Self>,
@@ -149,8 +155,14 @@ impl Dispatcher {
             state.signalled = false;
             self.signals.fetch_add(1, Ordering::Relaxed);
         }
-        if effects.outcomes > 0 {
-            self.undelivered.0.fetch_add(2 * u64::from(effects.outcomes), Ordering::Relaxed);
+        self.will_deliver(effects.outcomes);
+    }
+
+    /// So many outcomes keep the pool from being idle, until each is [`delivered`](Self::delivered).
+    #[inline]
+    pub fn will_deliver(&self, outcomes: u32) {
+        if outcomes > 0 {
+            self.undelivered.0.fetch_add(2 * u64::from(outcomes), Ordering::Relaxed);
         }
     }
 

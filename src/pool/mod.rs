@@ -8,6 +8,7 @@
 //! narrower stores to the same bytes. Hence `inline(always)` and results written in place, on the
 //! path of a plain task.
 
+mod batch;
 mod blocking;
 mod builder;
 mod callbacks;

@@ -1,6 +1,7 @@
 //! The pool on a model checker, which tries many orders of its threads' steps and fails one that
 //! hangs. Run with `cargo test --lib --no-default-features --features model model`.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
@@ -8,7 +9,7 @@ use shuttle::future::{block_on, spawn, yield_now};
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
 
-use crate::{Attempt, Config, Error, Job, Pool, Verdict, WhenFull};
+use crate::{Attempt, Config, Error, Job, Pool, Task, Verdict, WhenFull};
 
 fn check(scenario: fn()) {
     let mut config = shuttle::Config::new();
@@ -268,5 +269,72 @@ fn a_task_that_waits_for_the_others_finds_their_outcomes_delivered() {
             assert!(others.iter().all(|other| other.is_finished()));
         }))
         .unwrap();
+    });
+}
+
+/// With more tasks than workers, and all of them futures, the pool opens batches.
+fn backlog(pool: &Pool, meter: &Arc<Meter>, count: usize) -> Vec<Task<()>> {
+    Vec::from_iter((0..count).map(|_| pool.try_submit(metered(meter.clone())).unwrap()))
+}
+
+#[test]
+fn a_backlog_runs_to_its_end_with_nobody_looking() {
+    check(|| {
+        let (pool, meter) = (pool(Config::new(3)), Arc::<Meter>::default());
+        assert!(backlog(&pool, &meter, 10).into_iter().all(|task| block_on(task).is_ok()));
+        let stats = pool.stats();
+        assert_eq!((stats.totals.succeeded, stats.wait.count(), stats.run.count()), (10, 10, 10));
+        assert!(meter.started.load(SeqCst) == 10 && meter.peak.load(SeqCst) <= 3);
+    });
+}
+
+#[test]
+fn a_task_whose_result_is_known_has_freed_its_place_and_is_counted() {
+    check(|| {
+        let config = Config::new(2).queue(4).when_full(WhenFull::Reject);
+        let (pool, meter) = (pool(config), Arc::<Meter>::default());
+        let mut tasks = VecDeque::from(backlog(&pool, &meter, 6));
+        for ended in 1..=6 {
+            block_on(tasks.pop_front().unwrap()).unwrap();
+            tasks.extend(backlog(&pool, &meter, 1));
+            assert!(ended % 3 > 0 || pool.stats().totals.succeeded >= ended);
+        }
+    });
+}
+
+#[test]
+fn no_worker_stays_free_behind_tasks_that_never_end() {
+    check(|| {
+        let (pool, meter) = (pool(Config::new(3)), Arc::<Meter>::default());
+        let barrier = Arc::new(shuttle::sync::Barrier::new(3));
+        drop(backlog(&pool, &meter, 6));
+        let stuck = [(); 3].map(|()| {
+            let barrier = barrier.clone();
+            pool.try_submit(async move { barrier.wait() }).unwrap()
+        });
+        assert!(stuck.into_iter().all(|task| block_on(task).is_ok()));
+    });
+}
+
+#[test]
+fn a_cancel_and_a_shrink_reach_the_tasks_of_a_backlog_wherever_they_are() {
+    check(|| {
+        let (pool, meter) = (pool(Config::new(3)), Arc::<Meter>::default());
+        let holder = pool.try_acquire().unwrap();
+        let first = backlog(&pool, &meter, 4);
+        let endless = pool.try_submit(std::future::pending::<()>()).unwrap();
+        let rest = backlog(&pool, &meter, 6);
+        first.into_iter().for_each(|task| block_on(task).unwrap());
+        assert!(endless.cancel());
+        assert_eq!(block_on(endless), Err(Error::Cancelled));
+        thread::yield_now();
+        pool.reconfigure(Config::new(1)).unwrap();
+        let stats = pool.stats();
+        while pool.stats().running > 1 {
+            thread::yield_now();
+        }
+        assert_eq!(meter.started.load(SeqCst), stats.totals.succeeded as usize + stats.running - 1);
+        drop(holder);
+        assert!(rest.into_iter().all(|task| block_on(task).is_ok()));
     });
 }

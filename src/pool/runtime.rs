@@ -1,10 +1,14 @@
 //! The pool's few demands on threads and the executor, so that a model checker can stand in.
 
-pub use imp::{Executor, Mutex, thread_local};
+pub use imp::{Executor, Mutex, thread_local, thread_number};
+
+#[repr(align(128))]
+pub struct OwnCacheLines<T>(pub T);
 
 #[cfg(not(all(test, feature = "model")))]
 mod imp {
     use std::sync::OnceLock;
+    use std::sync::atomic::{AtomicU32, Ordering};
     pub use std::thread_local;
     use std::time::Duration;
 
@@ -14,6 +18,14 @@ mod imp {
 
     use crate::pool::clock::Clock;
     use crate::sched::Time;
+
+    /// Threads are numbered as they first ask, so those of one runtime mostly have numbers in a row.
+    #[inline]
+    pub fn thread_number() -> u32 {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        thread_local!(static NUMBER: u32 = NEXT.fetch_add(1, Ordering::Relaxed));
+        NUMBER.with(|number| *number)
+    }
 
     pub struct Executor {
         handle: Handle,
@@ -85,6 +97,11 @@ mod imp {
         pub fn lock(&self) -> shuttle::sync::MutexGuard<'_, T> {
             self.0.lock().expect("no model panics under a lock")
         }
+    }
+
+    /// A worker may find itself on either of two threads whenever it looks.
+    pub fn thread_number() -> u32 {
+        shuttle::rand::Rng::gen_range(&mut shuttle::rand::thread_rng(), 0..2)
     }
 
     /// Its clock stands still.

@@ -6,12 +6,13 @@ use std::task::Waker;
 
 use tokio::sync::oneshot;
 
+use super::batch::{Batches, OpenBatches};
 use super::context::{Current, Mode};
 use super::effects::{Effect, Effects};
 use super::error::Error;
 use super::generation::Generation;
 use super::standbys::Standbys;
-use super::work::Work;
+use super::work::{WaitingFuture, Work};
 use super::workers::{WorkerId, Workers};
 use crate::sched::{End, Phase, Sched, Ticket, Time, Until};
 
@@ -23,9 +24,23 @@ pub enum Holder {
     Offered(Box<(Work, oneshot::Sender<()>)>),
     /// The pool, until a worker takes it.
     Pool(Work),
+    /// A thread's batch, or a worker that has taken it from there.
+    Batch,
     Worker(WorkerId),
     /// A worker or submitter that has been told to stop.
     Stopping,
+}
+
+impl Holder {
+    /// Takes the code for a batch, if the pool has it and it is a future.
+    #[inline]
+    pub fn lend(&mut self) -> Option<Arc<dyn WaitingFuture>> {
+        match std::mem::replace(self, Holder::Batch) {
+            Holder::Pool(Work::Future(future)) => return Some(future),
+            other => *self = other,
+        }
+        None
+    }
 }
 
 /// Why a task waits for the pool's others.
@@ -42,6 +57,7 @@ pub struct DispatchState {
     pub ready: VecDeque<Ticket>,
     pub workers: Workers,
     pub sched: Sched<Holder>,
+    pub batches: OpenBatches,
     /// By when the timer task will look at the scheduler again, if there is one.
     pub timer_due: Option<Time>,
     pub idle_awaited: bool,
@@ -62,11 +78,17 @@ pub struct DispatchState {
 }
 
 impl DispatchState {
-    pub fn new(sched: Sched<Holder>, workers: Workers, current: Arc<Generation>) -> Self {
+    pub fn new(
+        sched: Sched<Holder>,
+        workers: Workers,
+        batches: Batches,
+        current: Arc<Generation>,
+    ) -> Self {
         Self {
             ready: VecDeque::new(),
             workers,
             sched,
+            batches: OpenBatches::new(batches),
             timer_due: None,
             idle_awaited: false,
             signalled: false,

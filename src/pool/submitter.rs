@@ -156,6 +156,14 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
             now,
             #[inline(always)]
             |state, effects| {
+                if !state.batches.is_empty()
+                    && (parent.is_some()
+                        || (self.ticket.is_none()
+                            && !(matches!(want, Want::HandOver(_))
+                                && state.sched.would_only_wait(request))))
+                {
+                    state.close_batches(effects);
+                }
                 // It is put back below, if the submitter still has anything to give back.
                 let ticket = match self.ticket.take() {
                     Some(ticket) => ticket,
@@ -199,6 +207,9 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
                     let timeout = state.generation(generation).config.timeout;
                     granted(Grant { timeout, ..grant });
                     return Poll::Ready(Ok(()));
+                }
+                if wants_worker {
+                    state.batches.last_awaited = Some(ticket);
                 }
                 if let Some(parent) = parent {
                     self.nested = true;

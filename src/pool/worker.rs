@@ -7,7 +7,9 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker, ready};
+use std::time::Duration;
 
+use super::batch::{Finished, Lent};
 use super::context::{self, Current, Mode};
 use super::dispatcher::Dispatcher;
 use super::effects::Effects;
@@ -16,9 +18,9 @@ use super::job::{Attempt, BoxedJob, Stop, Verdict};
 use super::panic::{Failure, contain, end_of};
 use super::state::{DispatchState, Holder};
 use super::watch::{Start, Watch};
-use super::work::{Runner, Work};
+use super::work::{Runner, WaitingFuture, Work};
 use super::workers::WorkerId;
-use crate::sched::{End, Ticket};
+use crate::sched::{End, Ticket, Time};
 
 pub fn spawn(pool: &Arc<Dispatcher>) {
     let worker = Worker {
@@ -27,8 +29,8 @@ pub fn spawn(pool: &Arc<Dispatcher>) {
         runner: None,
         watch: None,
         job: None,
-        ticket: None,
-        away: true,
+        task: None,
+        away: Some(Step::Park),
         retired: false,
     };
     pool.executor.spawn(worker.run());
@@ -43,14 +45,14 @@ struct Worker {
     watch: Option<Watch>,
     job: Option<BoxedJob>,
     /// The task that is in `job`, or else in `runner`.
-    ticket: Option<Ticket>,
-    /// It has yielded or parked, and has taken no task since.
-    away: bool,
+    task: Option<Start>,
+    /// How it ended its last poll, unless it has taken a task since. A new worker counts as parked.
+    away: Option<Step>,
     retired: bool,
 }
 
 /// How a worker with no task ends its poll.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 enum Step {
     Yield,
     Park,
@@ -80,8 +82,8 @@ impl Worker {
         mut outcome: Result<(), Failure>,
         next_job: &mut Option<JobStart>,
     ) -> Poll<()> {
-        if self.away {
-            match self.arrive(cx.waker(), next_job) {
+        if let Some(last_step) = self.away.take() {
+            match self.arrive(last_step == Step::Yield, cx.waker(), next_job) {
                 Err(step) => return self.take_step(step, cx),
                 Ok(()) if next_job.is_some() => return Poll::Ready(()),
                 Ok(()) => {}
@@ -105,74 +107,120 @@ impl Worker {
             Step::Yield => cx.waker().wake_by_ref(),
             Step::Park => drop(self.runner.take_if(|runner| runner.is_large())),
         }
-        self.away = true;
+        self.away = Some(step);
         Poll::Pending
     }
 
-    /// Takes the oldest task that has started, to run it in this poll.
+    /// Takes a task that has started, to run it in this poll.
     #[inline(always)]
-    fn arrive(&mut self, waker: &Waker, next_job: &mut Option<JobStart>) -> Result<(), Step> {
-        let Self { pool, id, ticket, job, .. } = self;
-        let mut future = None;
+    fn arrive(
+        &mut self,
+        has_yielded: bool,
+        waker: &Waker,
+        next_job: &mut Option<JobStart>,
+    ) -> Result<(), Step> {
+        // No signal can be for a task that is still to be taken, so an early count misses none.
+        let (at, signals) = (self.pool.executor.now(), self.pool.signals());
+        let lent = self.id.filter(|_| has_yielded).and_then(|id| self.pool.batches.take(id, at));
+        match lent {
+            Some(Lent { ticket, future, timeout }) => {
+                self.load(future, Start { ticket, at, signals }, timeout);
+                Ok(())
+            }
+            None => self.take_from_pool(at, has_yielded, waker, next_job),
+        }
+    }
+
+    #[inline(always)]
+    fn take_from_pool(
+        &mut self,
+        now: Time,
+        has_yielded: bool,
+        waker: &Waker,
+        next_job: &mut Option<JobStart>,
+    ) -> Result<(), Step> {
+        let Self { pool, id, task, job, .. } = self;
+        let (own_batch, mut future) = (pool.batches.own(), None);
+        context::replace_woke(false);
         let taken = pool.turn_at(
-            pool.executor.now(),
+            now,
             #[inline(always)]
             |state, effects| {
                 let id = *id.get_or_insert_with(|| state.workers.join(waker.clone()));
-                if !state.workers.arrive(id) {
+                if has_yielded {
+                    state.workers.come_back();
+                } else if !state.workers.answer_call(id) {
                     return Err(Step::Park);
                 }
-                let next = *ticket.insert(state.next_for(id, effects)?);
-                let start = Start { ticket: next, at: state.sched.now(), signals: pool.signals() };
-                let entry = state.sched.entry_mut(next).expect("a ready task");
+                let workers_here = own_batch.map_or(0, |own| state.close_due_batches(own, effects));
+                let ticket = state.next_for(id, effects)?;
+                let start = Start { ticket, at: state.sched.now(), signals: pool.signals() };
+                let entry = state.sched.entry_mut(ticket).expect("a ready task");
                 let (number, generation) = (entry.attempt(), entry.generation());
                 let holder = std::mem::replace(&mut entry.load, Holder::Worker(id));
-                state.sched.begin(next);
+                state.sched.begin(ticket);
                 let generation = state.generation(generation);
                 match holder {
                     Holder::Pool(Work::Future(code)) => {
-                        future = Some((code, start, generation.config.timeout))
+                        future = Some((code, start, generation.config.timeout));
+                        // Twice as many, or a batch could never grow.
+                        if let Some(own) = own_batch {
+                            state.open_batch(own, 2 * workers_here);
+                        }
                     }
                     Holder::Pool(Work::Job(code)) => {
-                        *job = Some(code);
-                        *next_job = Some((start, Attempt::new(number, generation.clone(), next)));
+                        (*task, *job) = (Some(start), Some(code));
+                        *next_job = Some((start, Attempt::new(number, generation.clone(), ticket)));
                     }
                     _ => unreachable!("the pool has its code"),
                 }
                 Ok(())
             },
         );
-        context::replace_woke(false);
-        self.away = taken.is_err();
+        if taken.is_ok() {
+            // A submitter that the turn let in must not wait for this task.
+            self.pool.free_woken();
+        }
         if let Some((future, start, timeout)) = future {
-            let timeout = future.load(&mut self.runner).or(timeout);
-            self.watch = Some(Watch::new(start, timeout, None));
+            self.load(future, start, timeout);
         }
         taken
+    }
+
+    #[inline(always)]
+    fn load(&mut self, future: Arc<dyn WaitingFuture>, start: Start, timeout: Option<Duration>) {
+        let timeout = future.load(&mut self.runner).or(timeout);
+        (self.task, self.watch) = (Some(start), Some(Watch::new(start, timeout, None)));
     }
 
     /// Hands back the last task, unless it has gone back to wait. With `deliver`, somebody is there
     /// to be told its outcome.
     #[inline(always)]
     fn end_task(&mut self, outcome: Result<(), Failure>, deliver: bool) -> Step {
-        let (id, ticket) = (self.id.expect("it has arrived"), self.ticket.take());
-        let end = end_of(&outcome);
-        let step = self.pool.turn_at(
-            self.pool.executor.now(),
-            #[inline(always)]
-            |state, effects| {
-                if let Some(ticket) = ticket {
-                    state.sched.finish(ticket, end);
-                    state.dispatch(effects);
-                }
-                effects.outcomes += u32::from(deliver);
-                if state.ready.is_empty() {
-                    return state.rest(id, effects);
-                }
-                state.workers.step_aside(id);
+        let (id, at, end) =
+            (self.id.expect("it has arrived"), self.pool.executor.now(), end_of(&outcome));
+        let finished =
+            self.task.take().map(|task| Finished { ticket: task.ticket, end, began: task.at, at });
+        self.pool.will_deliver(deliver.into());
+        let step = match finished {
+            Some(finished) if self.job.is_none() && self.pool.batches.finish(finished) => {
                 Step::Yield
-            },
-        );
+            }
+            _ => self.pool.turn_at(
+                at,
+                #[inline(always)]
+                |state, effects| {
+                    if let Some(finished) = finished {
+                        state.finish(finished, effects);
+                    }
+                    if state.ready.is_empty() {
+                        return state.rest(id, effects);
+                    }
+                    state.workers.step_aside();
+                    Step::Yield
+                },
+            ),
+        };
         // Whatever this thread woke runs when the worker's poll ends, which is now.
         context::replace_woke(false);
         if deliver {
@@ -221,7 +269,7 @@ impl Worker {
                 .job
                 .take_if(|_| matches!(holder, Holder::Worker(_)))
                 .ok_or(Error::Cancelled)?;
-            (*holder, self.ticket) = (Holder::Pool(Work::Job(job)), None);
+            (*holder, self.task) = (Holder::Pool(Work::Job(job)), None);
             state.sched.retry(start.ticket, backoff);
             Ok(())
         })
@@ -234,7 +282,7 @@ impl Drop for Worker {
             return;
         }
         self.pool.lose_runtime();
-        if let Some(ticket) = self.ticket {
+        if let Some(Start { ticket, .. }) = self.task {
             self.runner.as_mut().map(|runner| runner.stop());
             self.pool.turn(|state, effects| {
                 state.sched.finish(ticket, End::Cancelled);
@@ -250,26 +298,28 @@ impl DispatchState {
     /// The ready task that this worker takes, or what else it does.
     #[inline(always)]
     fn next_for(&mut self, id: WorkerId, effects: &mut Effects) -> Result<Ticket, Step> {
-        while !self.runtime_gone
-            && let Some(&ticket) = self.ready.front()
-        {
-            let Some(Holder::Pool(_)) = self.sched.entry(ticket).map(|entry| &entry.load) else {
-                // It was cancelled, or taken already.
-                self.ready.pop_front();
-                continue;
-            };
-            // The task that this worker takes may keep it long, so another must be sure to come
-            // for the rest. This one will, and the one that it calls runs first.
-            if self.ready.len() > 1 && self.workers.may_all_be_stranded() {
-                self.workers.call(effects);
-                self.workers.step_aside(id);
-                return Err(Step::Yield);
-            }
-            self.ready.pop_front();
-            self.workers.task_taken();
-            return Ok(ticket);
+        self.drop_stale_tickets();
+        // Only with every batch closed are the counts exact, and is it sure that there is no task.
+        if self.ready.is_empty() || !self.workers.have_yielded_for(self.ready.len() - 1) {
+            self.close_batches(effects);
         }
-        Err(self.rest(id, effects))
+        if self.runtime_gone || self.ready.is_empty() {
+            return Err(self.rest(id, effects));
+        }
+        // The task that this worker takes may keep it long, so another must be sure to come for the
+        // rest. This one will, and the one that it calls runs first.
+        if self.ready.len() > 1 && self.workers.may_all_be_stranded() {
+            self.workers.call(effects);
+            self.workers.step_aside();
+            return Err(Step::Yield);
+        }
+        Ok(self.ready.pop_front().expect("it is not empty"))
+    }
+
+    /// Passes over the tasks at the front that were cancelled after they had started.
+    #[inline(always)]
+    fn drop_stale_tickets(&mut self) {
+        while self.ready.pop_front_if(|ticket| self.sched.entry(*ticket).is_none()).is_some() {}
     }
 
     /// What a worker does when there is no task for it.

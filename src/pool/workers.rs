@@ -18,69 +18,63 @@ const MOST_PARKED: usize = 4096;
 #[derive(Clone, Copy)]
 pub struct WorkerId(u32);
 
-#[derive(Clone, Copy, PartialEq)]
-enum Activity {
-    Parked,
-    Called,
-    /// It is in a run queue that any thread can take it from.
-    Yielded,
-    Busy,
-}
-
 #[repr(C)]
 pub struct Workers {
-    /// Workers that are called, spawned or have yielded, and so will look for a task soon.
-    coming: u32,
-    yielded: u32,
+    /// Workers that have been woken or spawned to look for a task.
+    called: u32,
+    /// Workers that will look for a task soon, from a run queue that any thread can take them from,
+    /// less those that batches have tasks for. An open batch may know of more, so it can be negative.
+    yielded: i32,
     /// Tasks that started in this turn, and that no worker has been found for yet.
     unserved: u32,
-    parked: Vec<WorkerId>,
-    all: Slab<(Waker, Activity)>,
     other_threads: u32,
+    parked: Vec<WorkerId>,
+    all: Slab<Known>,
+}
+
+struct Known {
+    waker: Waker,
+    is_parked: bool,
 }
 
 impl Workers {
     pub fn new(other_threads: usize) -> Self {
         Self {
-            coming: 0,
+            called: 0,
             yielded: 0,
             unserved: 0,
+            other_threads: other_threads as u32,
             parked: Vec::new(),
             all: Slab::new(),
-            other_threads: other_threads as u32,
         }
     }
 
     /// Takes on a worker that was spawned.
     pub fn join(&mut self, waker: Waker) -> WorkerId {
-        WorkerId(self.all.insert((waker, Activity::Called)) as u32)
+        WorkerId(self.all.insert(Known { waker, is_parked: false }) as u32)
     }
 
     pub fn leave(&mut self, id: WorkerId) -> Waker {
-        self.all.remove(id.0 as usize).0
+        self.all.remove(id.0 as usize).waker
     }
 
     pub fn waker(&self, id: WorkerId) -> Waker {
-        self.all[id.0 as usize].0.clone()
+        self.all[id.0 as usize].waker.clone()
     }
 
+    /// Notes that tokio has polled a worker that had yielded.
     #[inline]
-    fn activity(&mut self, id: WorkerId) -> &mut Activity {
-        &mut self.all[id.0 as usize].1
+    pub fn come_back(&mut self) {
+        self.yielded -= 1;
     }
 
-    /// Notes that tokio has polled a worker that had no task. False if it is still parked, and only
-    /// something left over from an earlier task woke it.
+    /// Notes that tokio has polled a worker that was parked or is new. False if it is still parked,
+    /// and only something left over from an earlier task woke it.
     #[inline]
-    pub fn arrive(&mut self, id: WorkerId) -> bool {
-        let before = *self.activity(id);
-        if before == Activity::Parked {
-            return false;
-        }
-        self.coming -= 1;
-        self.yielded -= u32::from(before == Activity::Yielded);
-        *self.activity(id) = Activity::Busy;
-        true
+    pub fn answer_call(&mut self, id: WorkerId) -> bool {
+        let was_called = !self.all[id.0 as usize].is_parked;
+        self.called -= u32::from(was_called);
+        was_called
     }
 
     #[inline]
@@ -88,18 +82,28 @@ impl Workers {
         self.unserved += 1;
     }
 
+    /// Notes that a worker will come back for a task after the runtime's other tasks.
     #[inline]
-    pub fn task_taken(&mut self) {
+    pub fn step_aside(&mut self) {
+        self.yielded += 1;
         self.unserved = self.unserved.saturating_sub(1);
     }
 
-    /// Notes that this worker will come back for a task after the runtime's other tasks.
+    /// Whether so many tasks will each get a worker that has yielded, and none has been called.
     #[inline]
-    pub fn step_aside(&mut self, id: WorkerId) {
-        *self.activity(id) = Activity::Yielded;
-        self.coming += 1;
-        self.yielded += 1;
-        self.task_taken();
+    pub fn have_yielded_for(&self, tasks: usize) -> bool {
+        self.called == 0 && i64::from(self.yielded) >= tasks as i64
+    }
+
+    /// Leaves so many of the workers that have yielded to a batch.
+    #[inline]
+    pub fn set_aside(&mut self, workers: usize) {
+        self.yielded -= workers as i32;
+    }
+
+    #[inline]
+    pub fn put_back(&mut self, workers: usize) {
+        self.yielded += workers as i32;
     }
 
     fn most_parked(&self, limit: usize) -> usize {
@@ -118,7 +122,7 @@ impl Workers {
         if self.parked.len() >= self.most_parked(limit) {
             return false;
         }
-        *self.activity(id) = Activity::Parked;
+        self.all[id.0 as usize].is_parked = true;
         self.parked.push(id);
         true
     }
@@ -126,7 +130,7 @@ impl Workers {
     /// Whether every worker that is coming may be stranded.
     #[inline]
     pub fn may_all_be_stranded(&self) -> bool {
-        self.yielded == 0 && self.coming <= self.other_threads
+        self.yielded <= 0 && self.called <= self.other_threads
     }
 
     /// Calls a worker for each task that started in this turn, unless so many are coming that all
@@ -134,7 +138,9 @@ impl Workers {
     #[inline]
     pub fn call_for(&mut self, ready: usize, effects: &mut Effects) {
         if self.unserved > 0 {
-            let lacking = (ready as u32 + self.other_threads).saturating_sub(self.coming);
+            let lacking = (ready as u32 + self.other_threads)
+                .saturating_sub(self.called)
+                .saturating_add_signed(-self.yielded);
             for _ in 0..std::mem::take(&mut self.unserved).min(lacking) {
                 self.call(effects);
             }
@@ -142,10 +148,10 @@ impl Workers {
     }
 
     pub fn call(&mut self, effects: &mut Effects) {
-        self.coming += 1;
+        self.called += 1;
         match self.parked.pop() {
             Some(id) => {
-                *self.activity(id) = Activity::Called;
+                self.all[id.0 as usize].is_parked = false;
                 effects.wake(self.waker(id));
             }
             None => effects.workers_to_spawn += 1,

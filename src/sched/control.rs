@@ -20,7 +20,7 @@ impl<T> Sched<T> {
         }
         self.bucket = TokenBucket::carry_over(self.bucket.take(), &config, self.now);
         self.limits.paused = config.paused;
-        self.config = config;
+        (self.is_plain, self.config) = (config.is_plain(), config);
         self.configure_tuner();
         self.apply_limits();
     }

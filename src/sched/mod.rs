@@ -35,6 +35,7 @@ mod line;
 mod list;
 mod nested;
 pub mod order;
+mod plain;
 pub mod rate;
 mod report;
 mod room;

@@ -148,10 +148,18 @@ impl<T> Sched<T> {
     /// The code of a task that has its worker is about to run. Its wait ends and its run begins.
     #[inline]
     pub fn begin(&mut self, ticket: Ticket) {
+        self.begin_at(ticket, self.now);
+    }
+
+    /// The same, told afterwards. Told twice in one attempt, it does nothing more.
+    #[inline]
+    pub fn begin_at(&mut self, ticket: Ticket, at: Time) {
         let entry = &mut self.backlog.entries[ticket.id];
-        let tally = &mut self.backlog.classes[usize::from(entry.class)].tally;
-        tally.wait.record(self.now.nanos_since(entry.arrived));
-        (entry.arrived, entry.begun) = (self.now, true);
+        if !entry.begun {
+            let tally = &mut self.backlog.classes[usize::from(entry.class)].tally;
+            tally.wait.record(at.nanos_since(entry.arrived));
+            (entry.arrived, entry.begun) = (at, true);
+        }
     }
 
     /// Leaves the time that a task has had its worker so far out of its wait.
@@ -188,6 +196,14 @@ impl<T> Sched<T> {
     pub fn finish(&mut self, ticket: Ticket, end: End) -> T {
         self.end_running(ticket.id, end);
         self.release(ticket)
+    }
+
+    /// The same, told afterwards. The time since does not count as the task's run time.
+    #[inline(always)]
+    pub fn finish_at(&mut self, ticket: Ticket, end: End, at: Time) -> T {
+        self.set_time(at);
+        self.backlog.entries[ticket.id].arrived.0 += self.now.0 - at.0;
+        self.finish(ticket, end)
     }
 
     fn end_running(&mut self, id: Id, end: End) {

@@ -28,6 +28,8 @@ pub struct Sched<T> {
     pub(super) changes: VecDeque<Ticket>,
     pub(super) backlog: Backlog<T>,
     pub(super) config: Config,
+    /// What [`Config::is_plain`] says of it.
+    pub(super) is_plain: bool,
     /// The lower of `config.workers` and the lowest cap.
     pub(super) limit: usize,
     pub(super) limits: Limits,
@@ -62,6 +64,7 @@ impl<T> Sched<T> {
             changes: VecDeque::new(),
             backlog: Backlog::new(&config),
             limit: if config.paused { 0 } else { config.workers },
+            is_plain: config.is_plain(),
             limits: Limits::new(config.paused),
             held_until: None,
             probe_depth: None,

@@ -29,6 +29,9 @@ fn random_config(random: &mut Rng) -> Config {
     config.when_full = random
         .choice([WhenFull::Block, WhenFull::Reject, WhenFull::DropOldest, WhenFull::CallerRuns])
         .unwrap();
+    if random.u8(..6) == 0 {
+        return config.burst(1).max_waiters(random.usize(0..6));
+    }
     config.schedule =
         random.choice([Schedule::Fifo, Schedule::Priority, Schedule::Weighted]).unwrap();
     let named = if random.u8(..4) == 0 { 0 } else { random.usize(2..=4) };
@@ -214,7 +217,9 @@ impl World {
         self.submitted += 1;
         let number = self.submitted;
         let hash = key.map(|key| self.sched.key_hasher().hash_one(key));
-        let request = Request { class: Some(class), key: hash, key_name: key, delay, patience };
+        let named = Some(class).filter(|class| *class != "default" || self.random.bool());
+        let request = Request { class: named, key: hash, key_name: key, delay, patience };
+        let (only_waits, tasks_before) = (self.sched.would_only_wait(&request), self.tasks.len());
         let has_share = self.has_scheduled_share(key, delay.is_some(), patience);
         match self.sched.submit(&request, number) {
             Ok(ticket) => {
@@ -268,6 +273,10 @@ impl World {
                 self.totals.count(end, false);
             }
         }
+        if only_waits {
+            assert!(self.tasks[&number].waits() && self.tasks.len() == tasks_before + 1);
+            self.seen.insert("only waits".into());
+        }
     }
 
     fn pick(&mut self, which: fn(&Known) -> bool) -> Option<usize> {
@@ -278,6 +287,9 @@ impl World {
 
     pub fn finish(&mut self) {
         let Some(number) = self.pick(Known::runs) else { return };
+        if self.sched.has_plain_backlog() && self.random.bool() {
+            return self.finish_late(number);
+        }
         let task = self.tasks.get_mut(&number).unwrap();
         self.sched.begin(task.ticket);
         if self.random.u8(..10) == 0 {
@@ -295,6 +307,20 @@ impl World {
             self.tasks.remove(&number);
             self.totals.succeeded += 1;
         }
+    }
+
+    /// Tells of a task's beginning and end afterwards, as a batch does.
+    fn finish_late(&mut self, number: usize) {
+        let (ticket, before) = (self.tasks.remove(&number).unwrap().ticket, self.sched.stats());
+        let (began, ended) = (self.now - TICK * 3, self.now - TICK);
+        (0..2).for_each(|_| self.sched.begin_at(ticket, began));
+        assert_eq!(self.sched.finish_at(ticket, End::Succeeded, ended), number);
+        self.totals.succeeded += 1;
+        let after = self.sched.stats();
+        assert_eq!(after.wait.since(&before.wait).count(), 1);
+        assert_eq!(after.run.since(&before.run).sum(), TICK * 2);
+        assert!(after.running <= before.running, "one end started more than one task");
+        self.seen.insert("finished late".into());
     }
 
     fn cancel(&mut self) {
