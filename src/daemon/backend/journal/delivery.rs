@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::context::JournalContext;
-use super::outcome_memory::CallbackMemory;
+use super::outcome_memory::{AtHand, CallbackMemory};
 use super::quota::{Account, Charge};
 use super::store::{PendingDelivery, Store};
 use crate::daemon::backend::runner::{Delivered, Delivery};
@@ -17,7 +17,12 @@ use crate::{Attempt, Error, Job, Verdict};
 const UNREADABLE: Duration = Duration::from_secs(1);
 
 /// Starts on a delivery that is on disk.
-pub fn enqueue(context: &Arc<JournalContext>, backlog: &Arc<Account>, pending: PendingDelivery) {
+pub fn enqueue(
+    context: &Arc<JournalContext>,
+    backlog: &Arc<Account>,
+    pending: PendingDelivery,
+    at_hand: Option<Box<AtHand>>,
+) {
     let PendingDelivery { turn, pool, callback, attempts, size, wait } = pending;
     let (outbox, names) = (context.runner.outbox(&pool, &callback), (pool, callback));
     let mut all = context.callbacks.lock();
@@ -33,6 +38,8 @@ pub fn enqueue(context: &Arc<JournalContext>, backlog: &Arc<Account>, pending: P
         turn,
         charge,
         memory,
+        at_hand: at_hand.map(|outcome| (outcome, wait.since)),
+        is_sound: false,
         cause: None,
         work: None,
     };
@@ -46,7 +53,7 @@ pub async fn resend(
     turn: i64,
 ) -> Result<bool> {
     let writer = context.writer.clone();
-    let start = move |pending: Option<_>| pending.map(|it| enqueue(&context, &backlog, it));
+    let start = move |pending: Option<_>| pending.map(|it| enqueue(&context, &backlog, it, None));
     Ok(writer.change(move |store| store.resend(turn, Timestamp::now()), start).await?.is_some())
 }
 
@@ -57,8 +64,12 @@ struct DeliveryJob {
     turn: i64,
     charge: Charge,
     memory: CallbackMemory,
+    /// What the first try sends, and when that was due.
+    at_hand: Option<(Box<AtHand>, Timestamp)>,
     /// Why it was given up.
     cause: Option<String>,
+    /// Whether a try has had the outcome to send. If none has, its row is damaged or gone.
+    is_sound: bool,
     /// Held from the start of a try until its result has reached the writer.
     work: Option<TaskTrackerToken>,
 }
@@ -74,11 +85,16 @@ impl Job for DeliveryJob {
             runner.outbox(&self.names.0, &self.names.1).hold(UNREADABLE);
             return Verdict::Requeue;
         }
-        let Ok(found) = writer.read(move |store| store.delivery(turn)).await else {
+        let found = match self.at_hand.take() {
+            Some((outcome, first_try)) => Ok(Some((outcome.task, outcome.output, first_try))),
+            None => writer.read(move |store| store.delivery(turn)).await,
+        };
+        let Ok(found) = found else {
             runner.outbox(&self.names.0, &self.names.1).hold(UNREADABLE);
             return Verdict::Requeue;
         };
         let Some((task, output, first_try)) = found else { return Verdict::Succeeded };
+        self.is_sound = true;
         memory.fit(size, &output);
         let (id, number) = (format!("{}-{turn}", task.id), attempt.number());
         match runner.deliver(Delivery { id, task, output, number, first_try }).await {
@@ -100,7 +116,7 @@ impl Job for DeliveryJob {
     }
 
     fn ended(self, outcome: Result<(), Error>) {
-        let Self { context, names, turn, charge, cause, work: _work, .. } = self;
+        let Self { context, names, turn, charge, cause, is_sound, work: _work, .. } = self;
         let cause = match outcome {
             Ok(()) => None,
             // Only the end of the runtime cancels a delivery, which then stays in the journal.
@@ -111,7 +127,9 @@ impl Job for DeliveryJob {
             callback.undelivered.count -= 1;
             callback.undelivered.bytes -= u64::from(charge.bytes);
         });
+        let size = charge.bytes as usize;
         let write = move |store: &mut Store| match &cause {
+            None if is_sound => store.forget_sent_delivery(turn, size),
             None => store.forget_delivery(turn),
             Some(cause) => store.give_up_delivery(turn, cause, Timestamp::now()),
         };

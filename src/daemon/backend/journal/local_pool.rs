@@ -388,7 +388,8 @@ impl Write for EndWrite {
         let (Outcome { task, output, payload }, context) = (*outcome, &local.context);
         context.runner.ended(&task);
         if let Some(pending) = delivery {
-            delivery::enqueue(context, &local.backlog, *pending);
+            let at_hand = context.outcome_memory.keep_at_hand(&task, &output);
+            delivery::enqueue(context, &local.backlog, *pending, at_hand);
         }
         let mut live = local.live.lock();
         let (watchers, next) =

@@ -100,7 +100,7 @@ impl Journal {
         self.read(|pools, store| {
             pools.recover(store, None)?;
             let damaged = store.each_delivery(|pending| {
-                delivery::enqueue(&pools.context, &pools.get(&pending.pool).backlog, pending);
+                delivery::enqueue(&pools.context, &pools.get(&pending.pool).backlog, pending, None);
             })?;
             for turn in damaged {
                 pools

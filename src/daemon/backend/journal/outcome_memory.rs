@@ -6,6 +6,7 @@ use bytes::Bytes;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::daemon::budget::counted;
+use crate::daemon::task::Task;
 
 /// An outcome up to this size is not counted, since its connection costs more.
 const SMALL: usize = 4 << 10;
@@ -15,10 +16,20 @@ const DELIVERIES: (usize, usize) = (36 << 20, 12 << 20);
 const MOST_GROWTH: usize = 8;
 /// For outputs that are handed to waiting requests without a read.
 const HANDED_OVER: usize = 8 << 20;
+/// For small outcomes that wait for their first try at a callback, which then needs no read.
+const AT_HAND: usize = 4 << 20;
 
 pub struct OutcomeMemory {
     deliveries: Arc<Semaphore>,
     handed_over: Arc<Semaphore>,
+    at_hand: Arc<Semaphore>,
+}
+
+/// An outcome that is on disk, and in memory too.
+pub struct AtHand {
+    pub task: Task,
+    pub output: Bytes,
+    _memory: OwnedSemaphorePermit,
 }
 
 /// One callback's part.
@@ -32,7 +43,11 @@ pub struct DeliveryMemory(Vec<OwnedSemaphorePermit>);
 impl Default for OutcomeMemory {
     fn default() -> Self {
         let semaphore = |bytes| Arc::new(Semaphore::new(bytes));
-        Self { deliveries: semaphore(DELIVERIES.0), handed_over: semaphore(HANDED_OVER) }
+        Self {
+            deliveries: semaphore(DELIVERIES.0),
+            handed_over: semaphore(HANDED_OVER),
+            at_hand: semaphore(AT_HAND),
+        }
     }
 }
 
@@ -52,6 +67,16 @@ impl OutcomeMemory {
             }
         }
         memory
+    }
+
+    /// A copy of an outcome for its callback, if it is small and there is room.
+    pub fn keep_at_hand(&self, task: &Task, output: &Bytes) -> Option<Box<AtHand>> {
+        let size = Some(task.size() + output.len()).filter(|size| *size <= SMALL)?;
+        let bytes = (size_of::<AtHand>() + size) as u32;
+        let _memory = self.at_hand.clone().try_acquire_many_owned(bytes).ok()?;
+        // A stored outcome has no `input`, and the output may be part of a larger buffer.
+        let (task, output) = (Task { input: None, ..task.clone() }, Bytes::copy_from_slice(output));
+        Some(Box::new(AtHand { task, output, _memory }))
     }
 
     /// The same output, which counts until its last copy is dropped. `None` if there is no room.

@@ -10,7 +10,7 @@ use super::tables::{Seq, Store};
 use crate::daemon::task::{INPUT_BYTES, input_of};
 
 /// The largest body that stands in a row. With the other columns, it fits in a page.
-const INLINE: usize = 3 << 10;
+pub(super) const INLINE: usize = 3 << 10;
 
 /// What a row holds of a payload or an output.
 #[derive(Clone)]

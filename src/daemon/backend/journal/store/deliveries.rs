@@ -6,7 +6,7 @@ use bytes::Bytes;
 use rusqlite::types::ValueRef;
 use rusqlite::{Result, Row};
 
-use super::bodies::{Apart, Body};
+use super::bodies::{Apart, Body, INLINE};
 use super::columns::{self, int, text, time};
 use super::rows::{DELIVERIES, Stored, report_damage};
 use super::tables::{PAGE, Seq, Store, each};
@@ -136,6 +136,16 @@ impl Store {
             (row.given_up, row.error, row.first_try) = (None, None, now);
             (row.pending.attempts, row.pending.wait) = (0, Wait::new(now, Duration::ZERO));
         })
+    }
+
+    /// Forgets a delivery of this size that has just been sent. A small one is all in its row, which
+    /// need not be read.
+    pub fn forget_sent_delivery(&mut self, turn: i64, size: usize) -> Result<()> {
+        if size > INLINE {
+            return self.forget_delivery(turn);
+        }
+        self.count_written(size);
+        self.run(&DELIVERIES.delete, [turn]).map(drop)
     }
 
     pub fn forget_delivery(&mut self, turn: i64) -> Result<()> {
