@@ -56,6 +56,9 @@ pub trait Runner: Send + Sync {
     /// file names the callback.
     fn outbox(&self, pool: &str, callback: &str) -> Pool;
 
+    /// Starts none of a callback's deliveries for at least this long.
+    fn hold_outbox(&self, pool: &str, callback: &str, pause: Duration);
+
     /// Tries once to send an outcome.
     async fn deliver(&self, delivery: Delivery) -> Delivered;
 

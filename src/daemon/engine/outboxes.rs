@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
@@ -24,6 +25,19 @@ pub struct Outbox {
     pub pool: Pool,
     address: Mutex<Option<Arc<Address>>>,
     health: Mutex<OutboxHealth>,
+    /// Held from a look at the pool's hold until that has been lengthened.
+    holding: Mutex<()>,
+}
+
+impl Outbox {
+    /// Starts no delivery for at least this long. Deliveries are answered in any order, so a short
+    /// `Retry-After` must not undo a long one.
+    pub fn hold(&self, pause: Duration) {
+        let _holding = self.holding.lock();
+        if self.pool.stats().held_for < Some(pause) {
+            self.pool.hold(pause);
+        }
+    }
 }
 
 #[derive(Default)]
@@ -69,7 +83,8 @@ impl Outboxes {
             let builder =
                 Pool::builder(Config::new(if_new())).name(format!("{pool}.callbacks.{name}"));
             let pool = builder.build().expect("the settings are valid, and this is the runtime");
-            Arc::new(Outbox { pool, address: Mutex::default(), health: Mutex::default() })
+            let (address, health, holding) = Default::default();
+            Arc::new(Outbox { pool, address, health, holding })
         };
         self.0.lock().entry((pool.into(), name.into())).or_insert_with(make).clone()
     }
@@ -104,7 +119,7 @@ impl Outboxes {
         let outcome =
             address.callback.send(&id, body.expect("an outcome is plain data").into()).await;
         if let Outcome::Hold(pause, _) = outcome {
-            outbox.pool.hold(pause);
+            outbox.hold(pause);
         }
         let cause = outcome.error().map(|error| format!("{error:.LONGEST_ERROR$}"));
         let was_failing =
@@ -134,5 +149,19 @@ impl Outboxes {
             );
         }
         Delivered::GivenUp(cause)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn a_short_hold_does_not_undo_a_long_one() {
+        let (outbox, seconds) = (Outboxes::default().get("p", "c"), Duration::from_secs);
+        for (asked, in_force) in [(5, 5), (3600, 3600), (1, 3600)] {
+            outbox.hold(seconds(asked));
+            assert_eq!(outbox.pool.stats().held_for, Some(seconds(in_force)));
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Runs tasks on their pools' handlers, whichever backend hands them out.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use bytes::Bytes;
@@ -254,6 +255,10 @@ impl Runner for TaskRunner {
 
     fn outbox(&self, pool: &str, callback: &str) -> Pool {
         self.outboxes.get(pool, callback).pool.clone()
+    }
+
+    fn hold_outbox(&self, pool: &str, callback: &str, pause: Duration) {
+        self.outboxes.get(pool, callback).hold(pause);
     }
 
     async fn deliver(&self, delivery: Delivery) -> Delivered {

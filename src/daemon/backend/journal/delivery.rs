@@ -82,7 +82,7 @@ impl Job for DeliveryJob {
         let mut memory = outcome_memory.for_delivery(&self.memory, size).await;
         self.work = Some(shutdown.work.token());
         if shutdown.stopping.is_cancelled() {
-            runner.outbox(&self.names.0, &self.names.1).hold(UNREADABLE);
+            runner.hold_outbox(&self.names.0, &self.names.1, UNREADABLE);
             return Verdict::Requeue;
         }
         let found = match self.at_hand.take() {
@@ -90,7 +90,7 @@ impl Job for DeliveryJob {
             None => writer.read(move |store| store.delivery(turn)).await,
         };
         let Ok(found) = found else {
-            runner.outbox(&self.names.0, &self.names.1).hold(UNREADABLE);
+            runner.hold_outbox(&self.names.0, &self.names.1, UNREADABLE);
             return Verdict::Requeue;
         };
         let Some((task, output, first_try)) = found else { return Verdict::Succeeded };

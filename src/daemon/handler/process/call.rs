@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::output::TaskLog;
 use super::send;
-use super::worker::{Call, State, Worker};
+use super::worker::{Call, Worker, WorkerState};
 use crate::daemon::handler::capture::MAX_STDERR;
 use crate::daemon::handler::child::memory;
 use crate::daemon::handler::outcome::{Outcome, Reply, Request};
@@ -151,7 +151,7 @@ impl CallGuard<'_> {
         batch.is_some() && calls.values().any(|call| call.batch == batch && is_wanted(call))
     }
 
-    fn give_up(&self, state: &mut State) {
+    fn give_up(&self, state: &mut WorkerState) {
         if let Some(call) = state.calls.get_mut(self.id) {
             call.is_stuck = true;
             if std::mem::take(&mut call.has_progress) {

@@ -37,10 +37,10 @@ pub struct Worker {
     /// Whether it may be given more tasks. `changed` is told when that ends.
     is_fit: AtomicBool,
     changed: Arc<Notify>,
-    pub(super) state: Mutex<State>,
+    pub(super) state: Mutex<WorkerState>,
 }
 
-pub(super) struct State {
+pub(super) struct WorkerState {
     stdin: Option<Sender>,
     /// Lines for the worker, of which the first `sent` bytes have gone.
     pub(super) outgoing: Vec<u8>,
@@ -104,7 +104,7 @@ impl Worker {
         (stdin, stdout, stderr): (Sender, Receiver, Receiver),
         changed: Arc<Notify>,
     ) -> Self {
-        let state = State {
+        let state = WorkerState {
             stdin: Some(stdin),
             outgoing: Vec::new(),
             sent: 0,
@@ -180,7 +180,7 @@ impl Worker {
         self.begin_end(&mut state, End::Forced);
     }
 
-    fn begin_end(&self, state: &mut State, end: End) {
+    fn begin_end(&self, state: &mut WorkerState, end: End) {
         if state.end.is_none() {
             state.end = Some(end);
             state.supervisor.wake_by_ref();
@@ -188,7 +188,7 @@ impl Worker {
         }
     }
 
-    pub(super) fn end_if_only_stuck(&self, state: &mut State) {
+    pub(super) fn end_if_only_stuck(&self, state: &mut WorkerState) {
         let mut open = state.calls.values().filter(|call| call.reply.is_none()).peekable();
         if open.peek().is_some() && open.all(|call| call.is_stuck) {
             self.begin_end(state, End::Forced);
@@ -210,7 +210,8 @@ impl Worker {
 
     pub async fn pump_stderr(&self) -> std::convert::Infallible {
         // The lock keeps a task from ending between a read and its place in that task's log.
-        let read = |state: &mut State| self.stderr.read(|text| self.print(&mut state.calls, text));
+        let read =
+            |state: &mut WorkerState| self.stderr.read(|text| self.print(&mut state.calls, text));
         while self.stderr.readable().await && read(&mut self.state.lock()) {
             tokio::task::coop::consume_budget().await;
         }
@@ -225,7 +226,7 @@ impl Worker {
     }
 
     /// Does the I/O that no task is there to do, until `done` gives a value.
-    async fn attend<T>(&self, done: impl Fn(&State) -> Option<T>) -> T {
+    async fn attend<T>(&self, done: impl Fn(&WorkerState) -> Option<T>) -> T {
         poll_fn(|cx| {
             let mut state = self.state.lock();
             state.supervisor.clone_from(cx.waker());
@@ -263,7 +264,7 @@ impl Worker {
 
     /// Writes and reads all that the pipes allow, and has them wake `waker` for more. Doing both
     /// keeps a chatty worker and a large payload from waiting for each other.
-    pub(super) fn exchange(&self, state: &mut State, waker: &Waker) {
+    pub(super) fn exchange(&self, state: &mut WorkerState, waker: &Waker) {
         let cx = &mut Context::from_waker(waker);
         let mut is_broken = false;
         while !state.is_gathering
@@ -297,7 +298,7 @@ impl Worker {
         }
     }
 
-    fn hear(&self, state: &mut State, running: &Waker) {
+    fn hear(&self, state: &mut WorkerState, running: &Waker) {
         let max_output = self.spec.tuning.load().max_output;
         state.lines.limit = max_line(max_output);
         while let Some(line) = state.lines.pop() {
@@ -314,7 +315,7 @@ impl Worker {
         state.lines.relax(IDLE_BUFFER);
     }
 
-    fn act_on(&self, said: Said, state: &mut State, running: &Waker) {
+    fn act_on(&self, said: Said, state: &mut WorkerState, running: &Waker) {
         const HELD: &str = "the reader names only tasks that the worker holds";
         match said {
             Said::Ready => {

@@ -73,7 +73,7 @@ impl Queued {
 
 pub type Read = Box<dyn FnOnce(&mut JournalFile) + Send>;
 
-pub struct State {
+pub struct InboxState {
     writes: VecDeque<Queued>,
     background: VecDeque<Queued>,
     arrivals: u64,
@@ -91,7 +91,7 @@ pub struct State {
     pub closed: bool,
 }
 
-impl State {
+impl InboxState {
     pub fn unwritten(&self) -> usize {
         self.writes.len() + self.background.len()
     }
@@ -118,7 +118,7 @@ enum Thread {
 }
 
 pub struct Inbox {
-    pub state: Mutex<State>,
+    pub state: Mutex<InboxState>,
     wake: Condvar,
     /// The bytes of the writes that wait, but for those in the background.
     pub bytes: AtomicUsize,
@@ -129,7 +129,7 @@ pub struct Inbox {
 
 impl Inbox {
     pub fn new(retention: Retention) -> Self {
-        let state = Mutex::new(State {
+        let state = Mutex::new(InboxState {
             writes: VecDeque::new(),
             background: VecDeque::new(),
             arrivals: 0,
@@ -163,7 +163,7 @@ impl Inbox {
         self.rouse(state, is_sooner);
     }
 
-    pub fn rouse(&self, mut state: MutexGuard<State>, urgent: bool) {
+    pub fn rouse(&self, mut state: MutexGuard<InboxState>, urgent: bool) {
         if state.thread == Thread::Asleep || urgent && state.thread == Thread::Lingering {
             state.thread = Thread::Busy;
             drop(state);
@@ -176,7 +176,7 @@ impl Inbox {
         &self,
         next_commit: Instant,
         next_upkeep: Instant,
-    ) -> (MutexGuard<'_, State>, bool) {
+    ) -> (MutexGuard<'_, InboxState>, bool) {
         let mut state = self.state.lock();
         loop {
             let now = Instant::now();
@@ -247,7 +247,11 @@ impl Inbox {
         self.set_reason(|state| &mut state.no_new_tasks, why)
     }
 
-    fn set_reason(&self, field: fn(&mut State) -> &mut Option<String>, why: Option<&str>) -> bool {
+    fn set_reason(
+        &self,
+        field: fn(&mut InboxState) -> &mut Option<String>,
+        why: Option<&str>,
+    ) -> bool {
         let (mut state, mut refused) = (self.state.lock(), Vec::new());
         if field(&mut state).as_deref() == why {
             return false;
