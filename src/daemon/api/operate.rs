@@ -13,10 +13,12 @@ use super::headers;
 use super::narrow;
 use super::reply::{self, Answer};
 use super::request::{self, Name, Request, bad};
+use crate::daemon::backend::{TotalChange, TotalKey};
 use crate::daemon::budget::{BLOCK, Charge, Priority};
 use crate::daemon::wire::{
     Change, Check, Code, ConfigStatus, Health, History, HistoryQuery, Orphaned, Pool, Problem,
-    Reload, ReloadRequest, Room, RoomQuery, Status, Timestamp, WaitQuery, encode_bytes,
+    Reload, ReloadRequest, Room, RoomQuery, Status, Timestamp, TotalQuery, TotalSet, TotalState,
+    WaitQuery, encode_bytes,
 };
 
 /// Show a pool, or wait for it to empty
@@ -57,6 +59,31 @@ pub async fn room(api: Daemon, Name(name): Name, request: Request) -> Answer {
         pool.queue = pool.queued + free.min(own_free.unwrap_or(free));
     }
     reply::json(api.spool(), Room::of(pool, api.reloader.settings().service.retain_size)).await
+}
+
+/// Make this machine's value of a total hold on all machines
+#[utoipa::path(
+    post, path = "/v1/pools/{pool}/totals", tag = "operate", params(("pool" = String, Path), TotalQuery),
+    responses((status = 200, body = TotalSet, description = "Whether the value is in force.")),
+)]
+pub async fn set_total(api: Daemon, Name(name): Name, request: Request) -> Answer {
+    let TotalQuery { key } = request.query()?;
+    let total = match key.as_str() {
+        "total_workers" => TotalKey::Workers,
+        "total_rate" => TotalKey::Rate,
+        _ => return Err(bad(format!("key is {key:?}, expected total_workers or total_rate"))),
+    };
+    api.engine.pool(&name)?;
+    let (state, summary) = match api.engine.set_total(&name, total).await {
+        Some(TotalChange::InForce(summary)) => (TotalState::InForce, summary),
+        Some(TotalChange::Unconfirmed(summary)) => (TotalState::Unconfirmed, summary),
+        Some(TotalChange::Overruled(summary)) => (TotalState::Overruled, summary),
+        None => (
+            TotalState::NotShared,
+            format!("{name}: it is not shared here, so any other machines keep their {key}"),
+        ),
+    };
+    reply::json(api.vital_spool(), TotalSet { state, summary }).await
 }
 
 /// Get a pool's last five minutes

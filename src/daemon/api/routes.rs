@@ -32,6 +32,7 @@ fn table() -> Vec<Route> {
         vital(Need::Read, routes!(operate::history)),
         vital(Need::Operate, routes!(operate::reload)),
         vital(Need::Operate, routes!(operate::check)),
+        vital(Need::Operate, routes!(operate::set_total)),
         vital(Need::Metrics, routes!(operate::metrics)).narrowed(),
         seated(Need::Submit, routes!(tasks::submit)),
         seated(Need::Submit, routes!(batch::submit_batch)),

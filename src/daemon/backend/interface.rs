@@ -73,6 +73,12 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// Makes the value in this machine's file the total of all machines. `None` if the pool is
+    /// not shared.
+    async fn set_total(&self, _pool: &str, _key: TotalKey) -> Option<TotalChange> {
+        None
+    }
+
     /// More of a task's live log, from a machine whose log is not `own`.
     async fn log_elsewhere(
         &self,
@@ -330,6 +336,8 @@ pub struct MachineList {
     pub total_rate: Option<f64>,
     /// Whether this machine starts nothing, since it has no word of its share.
     pub lacks_lease: bool,
+    /// Whether it has been without news of the others for too long.
+    pub is_stale: bool,
     pub each: Vec<Machine>,
     /// A sentence for each way in which their files differ.
     pub differences: Vec<String>,
@@ -351,11 +359,33 @@ pub struct Machine {
     pub name: String,
     pub is_this: bool,
     pub workers: usize,
+    /// Its own `rate`, in starts a second.
+    pub rate: Option<f64>,
+    /// The workers that it could put to use now.
+    pub wants: usize,
+    pub is_held: bool,
     pub share: Option<usize>,
     pub rate_share: Option<f64>,
     pub running: usize,
     /// For how long it has not reported, if that is too long.
     pub silent: Option<Duration>,
+    /// For how much longer its share is kept for it, if it is silent.
+    pub reserved_for: Option<Duration>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum TotalKey {
+    Workers,
+    Rate,
+}
+
+/// What became of a change to a total, with a sentence that says so.
+pub enum TotalChange {
+    InForce(String),
+    /// NATS is not known to have it yet.
+    Unconfirmed(String),
+    /// Another change crossed it.
+    Overruled(String),
 }
 
 #[derive(Clone, Copy, Default)]

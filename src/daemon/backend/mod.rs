@@ -14,6 +14,6 @@ pub use batch_order::BatchOrder;
 pub use filter::{Count, Filter, States};
 pub use interface::{
     Accepted, Backend, Deadline, Detail, End, Found, GivenUp, NewTask, Page, READ_BYTES, Reply,
-    Retried, Round, SharedBacklog, Submission, Undelivered, Want,
+    Retried, Round, SharedBacklog, Submission, TotalChange, TotalKey, Undelivered, Want,
 };
 pub use runner::{Delivered, Delivery, Handout, Runner, Shutdown};

@@ -22,6 +22,12 @@ pub trait Runner: Send + Sync {
     /// The same, even for a pool with only a gate, which runs no task but does obey limits.
     fn pool_to_limit(&self, name: &str) -> Option<Pool>;
 
+    /// Whether a pool holds back its starts, since its downstream is failing.
+    fn is_held(&self, name: &str) -> bool;
+
+    /// Notes whether a pool's `total_workers` is 0, for which its gate has no request wait.
+    fn note_paused_by_total(&self, name: &str, is_paused: bool);
+
     /// Says whether a pool takes this new task, if it has room. `undelivered` counts the outcomes
     /// that wait for the task's callback.
     async fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()>;

@@ -7,8 +7,16 @@ use crate::daemon::wire::{Machine, SharedStatus};
 const MOST_LISTED: usize = 20;
 
 pub fn notes(shared: &SharedStatus) -> Vec<String> {
-    let running: usize = shared.machines.iter().map(|machine| machine.running).sum();
-    let workers = shared.total_workers.map(|total| format!("{running}/{total} running in all"));
+    let (heard, silent): (Vec<&Machine>, Vec<&Machine>) =
+        shared.machines.iter().partition(|machine| machine.silent_seconds.is_none());
+    let running: usize = heard.iter().map(|machine| machine.running).sum();
+    let workers = shared.total_workers.map(|total| match silent.len() {
+        0 => format!("{running}/{total} running in all"),
+        count => format!(
+            "{running}/{total} running, not counting {}",
+            term::count(count as u64, "silent machine")
+        ),
+    });
     let rate = shared.total_rate.map(|total| format!("total_rate {}", per_second(total)));
     let limits = match Vec::from_iter(workers.into_iter().chain(rate)) {
         totals if totals.is_empty() => "workers and rate are per machine".into(),
@@ -19,7 +27,8 @@ pub fn notes(shared: &SharedStatus) -> Vec<String> {
     let mut notes = vec![format!("shared backlog of {backlog}; {limits}{away}")];
     notes.extend(shared.error.iter().map(|error| format!("FAILING: {error}")));
     let mut machines = Vec::from_iter(&shared.machines);
-    machines.sort_by_key(|machine| (!machine.this, machine.silent_seconds.is_none()));
+    machines
+        .sort_by_key(|machine| (!machine.this, machine.silent_seconds.is_none(), !machine.held));
     notes.extend(machines.iter().take(MOST_LISTED).map(|machine| line(machine)));
     let more = machines.len().saturating_sub(MOST_LISTED);
     notes.extend((more > 0).then(|| format!("  and {more} more; --json lists them all")));
@@ -34,13 +43,18 @@ fn line(machine: &Machine) -> String {
     let share = Vec::from_iter(share.into_iter().chain(machine.rate_share.map(per_second)));
     let share =
         if share.is_empty() { String::new() } else { format!(", share {}", share.join(" and ")) };
-    let silent = machine.silent_seconds.map(|time| format!("; SILENT for {}", term::seconds(time)));
+    if let Some(silent) = machine.silent_seconds.map(term::seconds) {
+        let kept = machine.reserved_seconds.map(term::seconds);
+        let kept = kept.map(|left| format!(", which the others get in {left}")).unwrap_or_default();
+        return format!("  {name}: SILENT for {silent}; it had {running} running{share}{kept}");
+    }
     // The machines do not tell each other why.
     let workers = match workers {
         0 => "starts nothing (paused, stopping or workers 0)".into(),
         workers => format!("workers {workers}"),
     };
-    format!("  {name}{this}: {running} running{share}, {workers}{}", silent.unwrap_or_default())
+    let held = if machine.held { "; HELD" } else { "" };
+    format!("  {name}{this}: {running} running{share}, {workers}{held}")
 }
 
 fn per_second(rate: f64) -> String {

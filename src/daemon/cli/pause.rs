@@ -33,7 +33,18 @@ pub async fn run(args: Args, paused: bool, options: &GlobalOptions) -> Result<()
                 paused && pool.running > 0,
                 &*format!("its running {}s go on to their end", pool.noun()),
             ),
-            (paused && pool.shared.is_some(), "it is shared, and the other machines go on"),
+            (
+                paused && pool.shared.is_some(),
+                &*format!(
+                    "it is shared, and the other machines go on; `hotpool set {}.total_workers 0` \
+                     pauses them all",
+                    pool.name
+                ),
+            ),
+            (
+                !paused && pool.shared.as_ref().is_some_and(|it| it.total_workers == Some(0)),
+                "total_workers is 0, so it still starts nothing",
+            ),
             (!paused && pool.workers == 0, "workers is 0, so it still starts nothing"),
         ];
         for (_, caveat) in caveats.iter().filter(|(applies, _)| *applies) {

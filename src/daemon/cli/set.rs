@@ -9,19 +9,21 @@ use crate::config::{self, Mode, Settings};
 use anyhow::{Context, Result};
 use toml_edit::{DocumentMut, InlineTable, Item, Key, Table, TableLike, Value};
 
-use super::client::Client;
+use super::client::{Client, segment};
 use super::exit::Exit;
 use super::locate::{LOCAL_FILE, file_of, folder_of};
 use super::options::GlobalOptions;
 use super::replace::replace;
 use super::{reload, term};
-use crate::daemon::wire::{Change, Check, Timestamp};
+use crate::daemon::wire::{Change, Check, Timestamp, TotalSet, TotalState};
 
 /// How long another `set` is kept waiting. The daemon has read this save by then, and may be
 /// starting workers for it.
 const LOCK_PATIENCE: Duration = Duration::from_millis(500);
 /// How long the daemon gets to see that a refused change has been taken back.
 const UNDO_PATIENCE: Duration = Duration::from_secs(2);
+/// The keys that hold on all machines, where the value in force need not be this file's.
+const TOTALS: [&str; 2] = ["total_workers", "total_rate"];
 
 /// Change settings in the file, and wait for the swap
 ///
@@ -96,7 +98,7 @@ pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> 
     let save = |text: &str| {
         replace(&real, &folder, text).with_context(|| format!("cannot replace {}", real.display()))
     };
-    let mut changes = None;
+    let (mut changes, mut totals) = (None, Vec::new());
     if let Some((client, status)) = &daemon {
         if file_of(status).canonicalize().ok().as_ref() != Some(&real) {
             let (theirs, ours) = (&status.config.path, real.display());
@@ -124,17 +126,49 @@ pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> 
             let _ = tokio::time::timeout(UNDO_PATIENCE, reload::request(client, Vec::new())).await;
         }
         changes = Some(applied?);
+        folder.unlock()?;
+        totals = set_totals(client, edits).await?;
     } else {
         save(&new)?;
     }
     let path = path.display().to_string();
     match changes {
         _ if options.json => {
-            Ok(term::json(&serde_json::json!({ "path": path, "changes": changes }))?)
+            let mut answer = serde_json::json!({ "path": path, "changes": changes });
+            if !totals.is_empty() {
+                answer["totals"] = serde_json::json!(totals);
+            }
+            term::json(&answer)?
         }
-        Some(changes) => reload::print(&changes, "no change"),
-        None => Ok(term::say(&format!("{}: saved; no daemon is running", term::line(&path)))?),
+        Some(changes) if changes.is_empty() && !totals.is_empty() => {}
+        Some(changes) => reload::print(&changes, "no change")?,
+        None => term::say(&format!("{}: saved; no daemon is running", term::line(&path)))?,
     }
+    for TotalSet { state, summary } in totals {
+        match state {
+            TotalState::Overruled => return Err(Exit::Refused.because(summary)),
+            TotalState::Unconfirmed => term::warn(&summary),
+            _ if options.json => {}
+            TotalState::InForce | TotalState::NotShared => term::say(&term::line(&summary))?,
+        }
+    }
+    Ok(())
+}
+
+/// Has each total among the edited keys hold on all machines, even if the file had that value.
+async fn set_totals(client: &Client, edits: &[(&str, Option<&str>)]) -> Result<Vec<TotalSet>> {
+    let mut answers = Vec::new();
+    for (key, _) in edits {
+        let names = names_in(key);
+        let names = Vec::from_iter(names.iter().map(String::as_str));
+        if let [pool, key] | ["pools", pool, key] = names[..]
+            && TOTALS.contains(&key)
+        {
+            let path = format!("/v1/pools/{}/totals?key={key}", segment(pool));
+            answers.push(client.post(&path, Vec::new()).await?);
+        }
+    }
+    Ok(answers)
 }
 
 /// Says what to do if the edited file is refused for a fault that it had `before` the edit too.
@@ -258,7 +292,10 @@ fn edit(text: &str, edits: &[(&str, Option<&str>)], path: &Path) -> Result<Strin
                 inner.ok_or_else(|| refuse(&format!("cannot be set: {name} is not a table")))?;
         }
         let Some(value) = value else {
-            table.remove(last).ok_or_else(|| refuse("is not in the file"))?;
+            let is_total = matches!(names[..], ["pools", _]) && TOTALS.contains(&last);
+            if table.remove(last).is_none() && !is_total {
+                return Err(refuse("is not in the file"));
+            }
             continue;
         };
         let mut value: Value = value.trim().parse().unwrap_or_else(|_| (*value).into());

@@ -31,7 +31,7 @@ use self::runner::TaskRunner;
 use self::tasks::Tasks;
 use self::undelivered::GivenUpDeliveries;
 pub use self::view::PoolView;
-use super::backend::Shutdown;
+use super::backend::{Shutdown, TotalChange, TotalKey};
 use super::budget::Budget;
 use super::handler::Context;
 use super::live::Progress;
@@ -96,6 +96,12 @@ impl Engine {
             .values()
             .map(|member| PoolView::new(member, &self.backends, &self.runner.outboxes))
             .collect()
+    }
+
+    /// Makes the file's value of a total hold on all machines. `None` if the pool is not shared.
+    pub async fn set_total(&self, pool: &str, key: TotalKey) -> Option<TotalChange> {
+        let member = self.runner.pools.get(pool)?;
+        self.backends.of_pool(&member.settings).set_total(pool, key).await
     }
 
     /// What the worker of a running task last reported.

@@ -1,5 +1,6 @@
 //! What the engine keeps with each pool.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
@@ -30,12 +31,22 @@ pub struct Lasting {
     pub totals: Mutex<Totals>,
     pub gate: GateState,
     stop: OnceLock<Limiter>,
+    is_paused_by_total: AtomicBool,
 }
 
 impl Lasting {
     /// Lets no more of the pool's tasks start.
     pub fn stop(&self, pool: &Pool) {
         self.stop.get_or_init(|| pool.limiter("stop")).cap(Some(0));
+    }
+
+    /// Whether `total_workers` is 0, which need not be in this machine's file.
+    pub fn is_paused_by_total(&self) -> bool {
+        self.is_paused_by_total.load(Relaxed)
+    }
+
+    pub fn set_paused_by_total(&self, is_paused: bool) {
+        self.is_paused_by_total.store(is_paused, Relaxed);
     }
 
     pub fn is_stopped(&self) -> bool {

@@ -128,6 +128,20 @@ impl Runner for TaskRunner {
         self.pools.get(name).map(|member| member.pool.clone())
     }
 
+    fn is_held(&self, name: &str) -> bool {
+        self.pools.get(name).is_some_and(|member| {
+            let lasting = &member.resources.lasting;
+            let is_only_gate = member.settings.is_only_gate();
+            (if is_only_gate { &lasting.gate.breaker } else { &lasting.breaker }).hold().is_some()
+        })
+    }
+
+    fn note_paused_by_total(&self, name: &str, is_paused: bool) {
+        if let Some(member) = self.pools.get(name) {
+            member.resources.lasting.set_paused_by_total(is_paused);
+        }
+    }
+
     async fn check(&self, pool: &str, task: &NewTask, undelivered: u64) -> Result<()> {
         let Member { settings, resources, .. } = &*self.open_member(pool)?;
         task.options.check()?;

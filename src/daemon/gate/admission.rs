@@ -112,6 +112,7 @@ impl Admission {
         let reason = match resources.handler.get() {
             _ if resources.lasting.is_stopped() => return Some(stopping()),
             _ if config.is_paused() => "it is paused",
+            _ if resources.lasting.is_paused_by_total() => "total_workers is 0",
             None => "it has not started",
             Some(_) => return None,
         };

@@ -1,8 +1,10 @@
 //! What to do about a pool: first about any trouble, and only then about its size.
 
 use super::sample::Resize;
+use super::shared::Fleet;
 use super::slowdown::Slowdown;
 use super::trend::Pace;
+use crate::daemon::backend::SharedBacklog;
 use crate::daemon::handler::Downstream;
 use crate::daemon::wire::Pool;
 use crate::sched::ADAPTIVE_OWNER;
@@ -27,12 +29,13 @@ pub struct Findings {
     pub resize: Option<Resize>,
     pub downstream: Downstream,
     pub adaptive: Option<AdaptiveStats>,
+    pub fleet: Fleet,
 }
 
 /// What to change. A healthy pool that keeps up gets no advice.
 pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> {
-    if config.is_paused() {
-        return paused(pool, config);
+    if config.is_paused() || findings.fleet.total_workers == Some(0) {
+        return paused(pool, config, &findings.fleet);
     }
     let mut advice = troubles(pool, findings);
     // After a freeze, or in a hang, there is no run time to size or forecast by.
@@ -58,6 +61,9 @@ pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> 
         ));
         return advice;
     }
+    if findings.fleet.is_out_of_touch {
+        return advice;
+    }
     // Failures that come back at once, or hang, say nothing of what the load needs.
     let Pool { recent, .. } = pool;
     let may_grow = findings.slowdown.is_none()
@@ -73,10 +79,11 @@ fn is_only_gate(pool: &Pool) -> bool {
     pool.handler == "gate"
 }
 
-fn paused(pool: &Pool, config: &Config) -> Vec<String> {
+fn paused(pool: &Pool, config: &Config, fleet: &Fleet) -> Vec<String> {
     let why = match pool.workers {
         // Neither can be changed until the pool is in the file again.
         _ if pool.removed => None,
+        _ if !config.is_paused() => None,
         0 => Some("workers is 0, so the pool is paused".into()),
         _ => Some(format!(
             "paused, so no {} starts until `hotpool resume {}`",
@@ -87,7 +94,13 @@ fn paused(pool: &Pool, config: &Config) -> Vec<String> {
     let expiry = config.queue_timeout.map(|most| {
         format!("queue_timeout still counts: tasks expire after {}", time(most.as_secs_f64()))
     });
-    why.into_iter().chain(expiry).collect()
+    let everywhere = (fleet.total_workers == Some(0)).then(|| {
+        format!(
+            "total_workers is 0, so all machines are paused until `hotpool set {}.total_workers N`",
+            pool.name
+        )
+    });
+    why.into_iter().chain(everywhere).chain(expiry).collect()
 }
 
 fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
@@ -167,6 +180,18 @@ fn by_trials(found: AdaptiveStats, pool: &Pool, run: f64, may_grow: bool) -> Opt
     })
 }
 
+/// The total that holds a shared pool back, if one does, with the tasks a second that it allows.
+/// `alone` is what this machine could serve but for its share of `total_rate`.
+fn binding_total(pool: &Pool, fleet: &Fleet, run: f64, alone: f64) -> Option<(&'static str, f64)> {
+    let is_at_share = pool.limited_by.as_ref().is_some_and(|by| by.owner == SharedBacklog::OWNER)
+        && pool.running >= pool.limit;
+    let workers = fleet.total_workers.filter(|_| is_at_share);
+    let rate = fleet.total_rate.filter(|(_, share)| *share < alone);
+    let workers = workers.map(|total| ("total_workers", total as f64 / run));
+    let rate = rate.map(|(total, _)| ("total_rate", total));
+    workers.into_iter().chain(rate).min_by(|a, b| a.1.total_cmp(&b.1))
+}
+
 /// By Little's law, workers needed = tasks a second × seconds a task.
 fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> Vec<String> {
     let Pool { workers, running, queued, recent, .. } = pool;
@@ -207,7 +232,15 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
     // A client that paces itself, as `submit --lines` does, shows only in a queue that stays full.
     let is_paced = pool.when_full == "block" && *queued >= pool.queue;
     let is_holding_submitters = pool.blocked > 0 || is_paced && recent.rejected_per_second == 0.0;
-    if by_rate < by_workers {
+    let (fleet, alone) = (&findings.fleet, by_workers.min(by_rate));
+    let total = binding_total(pool, fleet, run, alone);
+    let all_workers = workers + fleet.others.iter().map(|peer| peer.workers).sum::<usize>();
+    if let Some((key, allowed)) = total {
+        let allowed = rate(allowed);
+        advice.push(format!(
+            "{key} allows {allowed} on all machines together, so more workers here would not help"
+        ));
+    } else if by_rate < by_workers {
         advice.push(format!("rate allows {}, so more workers would not help", rate(by_rate)));
     } else if let Some(limit) = key_limit.filter(|_| *running < pool.limit && *queued > 0) {
         advice.push(format!("the queued tasks wait for {limit}, so more workers would not help"));
@@ -223,15 +256,22 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
             time(run),
             rate(by_workers),
         ));
-    } else if needed > *workers as f64 {
+    } else if needed > all_workers as f64 {
         let (demand, run) = (rate(demand), time(sized_for));
-        advice.push(format!("{demand} at {run} need {needed} workers; you have {workers}"));
+        let on_all = if fleet.others.is_empty() { "" } else { " on all machines" };
+        advice.push(format!(
+            "{demand} at {run} need {needed} workers; you have {all_workers}{on_all}"
+        ));
     }
     // More workers may slow each other, so the old run time would promise too much.
     let is_known = findings.resize != Some(Resize::Unmeasured) || by_rate < by_workers;
     // A gate ends a wait long before its queue would.
     if *queued > 0 && is_known && !is_only_gate(pool) {
-        let wait = |tasks: usize| time(tasks as f64 / by_workers.min(by_rate));
+        // The queue of a shared pool is that of all its machines.
+        let by_shares = fleet.total_workers.map_or(f64::INFINITY, |total| total as f64 / run);
+        let by_shares = by_shares.min(fleet.total_rate.map_or(f64::INFINITY, |(total, _)| total));
+        let served = (alone + fleet.served_by_others(run)).min(by_shares);
+        let wait = |tasks: usize| time(tasks as f64 / served);
         let full = format!("a full queue of {} means a wait of {}", pool.queue, wait(pool.queue));
         let now =
             (*queued < pool.queue).then(|| format!("{queued} queued take {}; ", wait(*queued)));
@@ -269,8 +309,9 @@ fn rate(per_second: f64) -> String {
 mod tests {
     use crate::Rate;
 
+    use super::super::shared::Peer;
     use super::*;
-    use crate::daemon::wire::{Hold, Recent};
+    use crate::daemon::wire::{Hold, LimitedBy, Recent};
 
     /// Four busy workers, offered 100 tasks a second.
     fn overloaded() -> Pool {
@@ -289,6 +330,52 @@ mod tests {
 
     fn at_100_ms(pool: &Pool, config: Config) -> Vec<String> {
         advise(pool, &config, &Findings { run: Some(0.1), ..Findings::default() })
+    }
+
+    /// The advice on a machine with two others like it, whose tasks take 100 ms.
+    fn among_three(pool: &Pool, config: Config, fleet: Fleet) -> Vec<String> {
+        let rate = fleet.total_rate.map_or(f64::INFINITY, |(_, share)| share);
+        let peer = || Peer { workers: pool.workers, usable: pool.limit, rate };
+        let fleet = Fleet { others: vec![peer(), peer()], ..fleet };
+        advise(pool, &config, &Findings { run: Some(0.1), fleet, ..Findings::default() })
+    }
+
+    #[test]
+    fn a_shared_queue_is_measured_against_all_machines() {
+        assert_eq!(
+            among_three(&overloaded(), Config::new(4), Fleet::default()),
+            ["a full queue of 400 means a wait of 3.3 s"]
+        );
+    }
+
+    #[test]
+    fn a_total_that_binds_is_named_in_place_of_this_machines_limits() {
+        let limited_by = Some(LimitedBy { owner: SharedBacklog::OWNER.into(), reason: None });
+        let at_share = Pool { limit: 2, running: 2, limited_by, ..overloaded() };
+        let fleet = Fleet { total_workers: Some(6), ..Fleet::default() };
+        assert_eq!(
+            among_three(&at_share, Config::new(4).adaptive(true), fleet),
+            [
+                "total_workers allows 60 tasks/s on all machines together, so more workers here \
+                 would not help",
+                "a full queue of 400 means a wait of 6.7 s"
+            ]
+        );
+        let fleet = Fleet { total_rate: Some((6.0, 2.0)), ..Fleet::default() };
+        let idling = Pool { running: 0, ..overloaded() };
+        let advice = among_three(&idling, Config::new(4).per_key(1), fleet);
+        assert!(advice[0].starts_with("total_rate allows 6 tasks/s"), "{advice:?}");
+        assert!(advice[1].ends_with("a wait of 67 s"), "{advice:?}");
+    }
+
+    #[test]
+    fn a_fleet_that_is_paused_or_without_nats_gets_no_forecast() {
+        let (idling, config) = (Pool { running: 0, ..overloaded() }, || Config::new(4).per_key(1));
+        let away = Fleet { is_out_of_touch: true, ..Fleet::default() };
+        assert_eq!(among_three(&idling, config(), away), [""; 0]);
+        let paused = Fleet { total_workers: Some(0), ..Fleet::default() };
+        let advice = among_three(&idling, config(), paused);
+        assert!(matches!(&advice[..], [only] if only.contains("all machines are paused")));
     }
 
     #[test]

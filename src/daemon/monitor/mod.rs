@@ -301,7 +301,8 @@ impl Monitor {
         // Tasks longer than the window leave none to measure within it.
         let run = pool.recent.run.or_else(|| latency(&stats.run)).map(|run| run.mean_seconds);
         let downstream = view.downstream.clone();
-        let findings = Findings { run, downstream, adaptive: stats.adaptive, ..findings };
+        let fleet = view.shared.as_ref().map(shared::Fleet::of).unwrap_or_default();
+        let findings = Findings { run, downstream, fleet, adaptive: stats.adaptive, ..findings };
         pool.advice =
             [view.worker_notes.clone(), advice::advise(&pool, &config, &findings)].concat();
         pool

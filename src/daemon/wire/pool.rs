@@ -233,8 +233,41 @@ pub struct Machine {
     /// Its share of `total_rate`, in starts a second; null if there is no such limit.
     pub rate_share: Option<f64>,
     pub running: usize,
-    /// Null unless it has stopped reporting.
+    /// Whether it holds back its starts, since its downstream is failing.
+    #[serde(default)]
+    pub held: bool,
+    /// Null unless there is no news of it. Its other figures are then from its last report.
     pub silent_seconds: Option<f64>,
+    /// Null unless it is silent, and its share is kept from the others for this much longer.
+    pub reserved_seconds: Option<f64>,
+}
+
+#[derive(Debug, Clone, Default, Serialize, Deserialize, IntoParams)]
+#[serde(deny_unknown_fields)]
+#[into_params(parameter_in = Query)]
+pub struct TotalQuery {
+    /// `total_workers` or `total_rate`.
+    pub key: String,
+}
+
+/// What became of a request to set a total.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+pub struct TotalSet {
+    pub state: TotalState,
+    /// A sentence that says so.
+    pub summary: String,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum TotalState {
+    InForce,
+    /// NATS is not known to have it yet, and the daemon keeps trying.
+    Unconfirmed,
+    /// A change on another machine crossed it.
+    Overruled,
+    /// This machine does not share the pool, and so has no say.
+    NotShared,
 }
 
 /// Counts since the daemon started. Reloads do not reset them.

@@ -15,6 +15,7 @@ mod servers;
 mod stalls;
 mod strays;
 mod tasks;
+mod total_changes;
 mod totals;
 
 use serde_json::Value;

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::{Nats, batch, drain, file, join};
 use crate::behaviour::backend::time;
-use crate::harness::{Client, Daemon, GATED, Mock, Signal, wait_until};
+use crate::harness::{Client, Daemon, GATED, Mock, Signal, wait_for, wait_until};
 
 fn pool(totals: &str) -> String {
     format!("workers = 16\n{totals}\n{GATED}")
@@ -65,7 +65,7 @@ fn a_save_on_one_machine_changes_the_total_on_all_and_a_restart_does_not() {
     numbered(&without, 30);
     first.wait_pool("p", |pool| each(pool, "running") == [1, 1]);
     without.wait_pool("p", |pool| {
-        pool["shared"]["differences"][0].to_string().ends_with("2 is in force\"")
+        pool["shared"]["differences"][0].to_string().contains("; 2 (from the file of ")
     });
 
     without.reconfigure(&file(&nats, &pool("total_workers = 8"))).expect(200);
@@ -75,7 +75,6 @@ fn a_save_on_one_machine_changes_the_total_on_all_and_a_restart_does_not() {
     [&first, &without].iter().for_each(|daemon| daemon.write("gate", ""));
     first.wait_pool("p", |pool| each(pool, "running") == [0, 0]);
     without.restart();
-    // Until it has had an answer, a save of its own would count as crossing the other's.
     without.wait_pool("p", |pool| {
         pool["limited_by"]["reason"] == "total_workers is 0 for all machines"
             && each(pool, "share") == [0, 0]
@@ -106,6 +105,54 @@ fn a_share_comes_back_from_a_daemon_that_stops_and_from_one_that_falls_silent() 
     freezes.signal(Signal::CONT);
     freezes.wait_pool("p", |pool| pool["running"] == 0 && each(pool, "share") == [0, 3]);
     assert_eq!(started(&[&freezes]).len(), 3, "it started a task on a lease that had run out");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn status_marks_a_silent_machine_and_passes_nothing_old_for_new_without_nats() {
+    let mut nats = Nats::start(1);
+    let file = file(&nats, &pool("total_workers = 6")).replace("'2s'", "'10m'");
+    let [mut dies, _lives, watches] = [(); 3].map(|()| Daemon::start(&file));
+    watches.wait_pool("p", |pool| each(pool, "share") == [2, 2, 2]);
+    numbered(&watches, 30);
+    watches.wait_pool("p", |pool| each(pool, "running") == [2, 2, 2]);
+    let says = |words: &str| {
+        wait_for(words, || Some(watches.cli(&["status"]).ok()).filter(|it| it.contains(words)))
+    };
+    dies.kill();
+    let status = says("it had 2 running, share 2, which the others get in ");
+    assert!(status.contains("4/6 running, not counting 1 silent machine"), "{status}");
+    nats.kill(0);
+    let status = says("2/6 running, not counting 2 silent machines");
+    assert!(!status.contains("the others get"), "{status}");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn status_shows_that_another_machine_is_held() {
+    let nats = Nats::start(1);
+    let failing = Mock::start(|_, _| hyper::StatusCode::INTERNAL_SERVER_ERROR);
+    let [held, watches] = [4, 0].map(|workers| {
+        join(&nats, &format!("workers = {workers}\nretries = 99\nurl = '{}'", failing.url))
+    });
+    numbered(&held, 50);
+    wait_until("the hold to be shown", || watches.cli(&["status"]).ok().contains("4; HELD"));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn every_gate_answers_503_while_total_workers_is_0() {
+    let (nats, upstream) = (Nats::start(1), Mock::start(|_, _| ()));
+    let gate = format!("[pools.p.gate]\nlisten = 'gate.sock'\nupstream = '{}'", upstream.url);
+    let daemons = [(); 2].map(|()| join(&nats, &format!("workers = 8\n{gate}")));
+    let call = |daemon: &Daemon| Client::Unix(daemon.path("gate.sock")).get("/");
+    daemons[0].cli(&["set", "p.total_workers", "0"]).ok();
+    for daemon in &daemons {
+        daemon.wait_pool("p", |pool| pool["advice"].to_string().contains("machines are paused"));
+        assert_eq!(call(daemon).expect(503).json()["code"], "held");
+    }
+    daemons[1].cli(&["set", "--unset", "p.total_workers"]).ok();
+    call(&daemons[1]).expect(200);
 }
 
 #[test]

@@ -107,7 +107,7 @@ function keyRow({ key, running, queued, scheduled, blocked, waits_for, hold }) {
 function machineRow({ name, running, share, workers, silent_seconds, ...machine }) {
   const load = `${count(running)} / ${count(share ?? workers)} running${machine.this ? ", this one" : ""}`;
   const silence = silent_seconds !== null && el("span", "red", `silent for ${time(silent_seconds)}`);
-  return el("li", { "data-key": name }, el("b", "line", name), el("span", "quiet", load), silence);
+  return el("li", { "data-key": name }, el("b", "line", name), el("span", "quiet", load), silence || (machine.held && el("span", "red", "held")));
 }
 
 /** @type {(name: string, pool: Pool | undefined) => void} */

@@ -19,6 +19,7 @@ export type Machine = {
   workers: number;
   share: number | null;
   running: number;
+  held: boolean;
   silent_seconds: number | null;
 };
 type Shared = {

@@ -14,9 +14,10 @@ use super::backlog::Backlog;
 use super::connection::{AGAIN, away};
 use super::remembered::Memory;
 use super::share::{amount, now};
-use super::shares::{Step, TICK, Table, UNLIMITED};
+use super::shares::{Answer, Member, Step, TICK, Table, UNLIMITED};
 use super::storage::Worth;
 use super::streams::Stream;
+use super::totals;
 use crate::daemon::task::{Result, TaskError};
 
 /// The table's subject in its stream.
@@ -72,6 +73,9 @@ impl Machines {
             if answers.is_none() && takes_part {
                 answers = self.subscribe(format!("answers.{:x}", share.id)).await;
             }
+            let is_paused = (takes_part || wanted.is_shared()) && share.member(Member::is_paused);
+            backlog.runner.note_paused_by_total(backlog.name(), is_paused);
+            self.remember_totals();
             let config = &wanted.pool.config;
             // During a stop, only the requests that wait at a gate still start.
             let is_stopping = backlog.runner.shutdown().stopping.is_cancelled();
@@ -82,7 +86,8 @@ impl Machines {
             } else {
                 0
             };
-            if let Some(report) = share.tick(most, waiting, !takes_part) {
+            let is_held = backlog.runner.is_held(backlog.name());
+            if let Some(report) = share.tick(most, waiting, is_held, !takes_part) {
                 let body = encode(&report);
                 share.coordinator.lock().hear(report);
                 self.heard.notify_one();
@@ -98,9 +103,7 @@ impl Machines {
             };
             tokio::select! {
                 Some(answer) = async { answers.as_mut()?.next().await } => {
-                    serde_json::from_slice(&answer.payload).into_iter().for_each(|it| share.hear(&it));
-                    let in_force = share.member(|member| member.in_force);
-                    backlog.remembered.update(|memory| memory.map(|it| Memory { in_force, ..it }));
+                    serde_json::from_slice(&answer.payload).into_iter().for_each(|it| self.hear(&it));
                     backlog.freed.notify_one();
                     self.heard.notify_one();
                 }
@@ -108,6 +111,20 @@ impl Machines {
                 () = sleep(pause) => {}
             }
         }
+    }
+
+    fn hear(&self, answer: &Answer) {
+        let share = &self.backlog.share;
+        let before = share.member(|member| member.totals.clone());
+        share.hear(answer);
+        if let Some(after) = share.member(|member| member.totals.clone()) {
+            totals::log_changes(self.backlog.name(), before.as_ref(), &after);
+        }
+    }
+
+    pub fn remember_totals(&self) {
+        let known = || self.backlog.share.member(|member| member.known);
+        self.backlog.remembered.update(|memory| memory.map(|it| Memory { totals: known(), ..it }));
     }
 
     async fn coordinate(self: Arc<Self>) {
@@ -173,7 +190,7 @@ impl Machines {
         }
         // Under a total, no task starts without the table.
         let is_needed =
-            table.totals != [UNLIMITED; 2] || !backlog.share.member(|it| it.has_joined());
+            table.totals() != [UNLIMITED; 2] || !backlog.share.member(|it| it.has_joined());
         let is_needed = is_needed && backlog.unfinished() > 0;
         let worth = if is_needed { Worth::OldOutcomes } else { Worth::Spare };
         let message = PublishMessage::build().payload(body).expected_last_subject_sequence(after);

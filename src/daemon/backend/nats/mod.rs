@@ -47,6 +47,7 @@ mod storage;
 mod streams;
 mod sweep;
 mod tidy;
+mod totals;
 mod turns;
 mod upkeep;
 mod wanted;
@@ -76,7 +77,7 @@ use self::wanted::Wanted;
 use super::filter::{Count, Filter};
 use super::interface::{
     Backend, Cancelled, Found, GivenUp, Page, READ_BYTES, Retried, Round, SharedBacklog,
-    Submission, Undelivered, Want,
+    Submission, TotalChange, TotalKey, Undelivered, Want,
 };
 use super::runner::Runner;
 use crate::Config;
@@ -343,6 +344,11 @@ impl Backend for Nats {
 
     fn shared_backlog(&self, pool: &str) -> Option<SharedBacklog> {
         self.pools.lock().get(pool)?.status()
+    }
+
+    async fn set_total(&self, pool: &str, key: TotalKey) -> Option<TotalChange> {
+        let pool = self.pools.lock().get(pool)?.clone();
+        pool.set_total(key).await
     }
 
     async fn log_elsewhere(

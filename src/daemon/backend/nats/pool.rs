@@ -18,9 +18,9 @@ use super::remembered::Memory;
 use super::streams::Stream;
 use super::upkeep::Upkeep;
 use super::wanted::Wanted;
-use super::{live, status, sweep, tidy};
+use super::{live, status, sweep, tidy, totals};
 use crate::KeyStats;
-use crate::daemon::backend::interface::{MachineList, SharedBacklog};
+use crate::daemon::backend::interface::{MachineList, SharedBacklog, TotalChange, TotalKey};
 
 /// How often the backlog is counted, if it is shared or has tasks left, and if not.
 const LOOK: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
@@ -160,9 +160,12 @@ impl NatsPool {
 
     /// Changes what is remembered of a pool that this daemon has shared, and brings it up to date.
     fn remember(&self, change: impl FnOnce(Memory) -> Option<Memory>) {
-        let told = self.backlog.share.member(|member| member.told_totals());
-        let update = |memory: Memory| change(Memory { totals: told.or(memory.totals), ..memory });
-        self.backlog.remembered.update(|memory| memory.and_then(update));
+        self.backlog.remembered.update(|memory| memory.and_then(change));
+        self.machines.remember_totals();
+    }
+
+    pub async fn set_total(&self, key: TotalKey) -> Option<TotalChange> {
+        totals::set(&self.backlog, &self.machines, key).await
     }
 
     /// Why tasks are refused or do not start, apart from the absence of NATS.
@@ -178,7 +181,7 @@ impl NatsPool {
         if !self.backlog.is_active() {
             return MachineList::default();
         }
-        let mut machines = status::machines(&self.backlog.share);
+        let mut machines = status::machines(self.backlog.name(), &self.backlog.share);
         machines.differences.extend(self.backlog.troubles.lock().retention.clone());
         machines
     }

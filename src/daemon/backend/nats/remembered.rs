@@ -10,17 +10,14 @@ use std::path::{Path, PathBuf};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::shares::{Amount, Retention};
+use super::shares::{Recollection, Retention};
 
 const FOLDER: &str = "shared";
 
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Memory {
-    /// The totals of its file, as the other machines last heard them.
-    pub totals: Option<Amount>,
-    /// Whether each total was in force at the last word, by any machine's file.
-    pub in_force: [bool; 2],
+    pub totals: Recollection,
     /// The highest retention that its file has had since the streams were last made to fit.
     pub retention: Retention,
     /// The unfinished tasks at a clean stop.
@@ -83,6 +80,7 @@ impl HiddenBacklogs {
     pub fn find(state_dir: &Path) -> Self {
         let notice = |pool: String| {
             let remembered = Remembered::load(state_dir, &pool);
+            remembered.update(|it| it.map(|it| Memory { totals: it.totals.unshared(), ..it }));
             let had = match remembered.get()?.backlog {
                 Some(0) => return None,
                 Some(tasks) => format!("had a backlog of {tasks} in NATS at the last stop"),

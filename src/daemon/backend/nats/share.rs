@@ -111,7 +111,7 @@ impl Held {
 
 impl Share {
     pub fn new(Identity { id, name }: Identity, memory: Memory) -> Self {
-        let member = Member::new(id, name, (memory.totals, memory.in_force), now());
+        let member = Member::new(id, name, memory.totals, now());
         let (held, coordinator) = (Held { member, limiter: None }, Coordinator::new(id));
         let (busy, pulled) = Default::default();
         Self { id, held: Mutex::new(held), coordinator: Mutex::new(coordinator), busy, pulled }
@@ -132,6 +132,15 @@ impl Share {
         read(&self.held.lock().member)
     }
 
+    /// Has the file's value of a total hold on all machines, if the file shares the pool.
+    pub fn save(&self, kind: usize) {
+        let mut held = self.held.lock();
+        if held.member.file().shared {
+            held.member.save(now(), kind);
+            held.enforce();
+        }
+    }
+
     /// How many more tasks the share lets start about now. Until it is known whether the pool has
     /// a total, that is none.
     pub fn starts(&self) -> usize {
@@ -144,7 +153,7 @@ impl Share {
     }
 
     /// Gives the report to send, if it is time for one. `waiting` is the shared backlog's.
-    pub fn tick(&self, most: Amount, waiting: u64, leaving: bool) -> Option<Report> {
+    pub fn tick(&self, most: Amount, waiting: u64, is_held: bool, leaving: bool) -> Option<Report> {
         let (mut held, now) = (self.held.lock(), now());
         let headroom = held.limiter.as_ref().map(|limiter| limiter.headroom(LEAD));
         let Headroom { limit, running, waiting: here, started, .. } = headroom.unwrap_or_default();
@@ -156,6 +165,7 @@ impl Share {
             waiting: waiting + here as u64,
             pulled: self.pulled.look(),
             started,
+            is_held,
         };
         let before = held.member.share;
         let report = held.member.tick(now, &usage, leaving);

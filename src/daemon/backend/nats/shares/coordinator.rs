@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::messages::{Answer, Millis, Report};
-use super::table::Table;
+use super::table::{QUIET, Table};
 
 /// How long reports are gathered for a round, if one is urgent and if not.
 const GATHER: (Millis, Millis) = (20, 500);
@@ -39,6 +39,8 @@ pub struct Coordinator {
     /// The table as it was last read or stored, and that record's number.
     pub table: Arc<Table>,
     number: u64,
+    /// When it first saw that record.
+    seen_at: Millis,
     /// While it leads: when its last round began, or when it took over.
     last_round: Option<Millis>,
     reports: BTreeMap<u64, Report>,
@@ -54,6 +56,7 @@ impl Coordinator {
             id,
             table: Arc::default(),
             number: 0,
+            seen_at: 0,
             last_round: None,
             reports: BTreeMap::new(),
             is_urgent: false,
@@ -66,6 +69,12 @@ impl Coordinator {
     /// Whether it should be given the other machines' reports. Its own machine's it always needs.
     pub fn is_leading(&self) -> bool {
         self.last_round.is_some()
+    }
+
+    /// How long ago it last saw a new table, if that is so long that the table may mislead.
+    pub fn staleness(&self, now: Millis) -> Option<Millis> {
+        let age = now.saturating_sub(self.seen_at);
+        (self.number > 0 && age >= look_period(self.table.machines.len()) + QUIET).then_some(age)
     }
 
     pub fn hear(&mut self, report: Report) {
@@ -124,12 +133,19 @@ impl Coordinator {
         // Machines that started together do not go on reading together.
         let period = look_period(table.machines.len());
         self.read_at = now + period - now.wrapping_add(self.id) % period;
-        (self.number, self.table) = (number, table);
+        self.keep(now, number, table);
     }
 
     pub fn stored(&mut self, now: Millis, number: u64, table: Arc<Table>) {
         if table.coordinator.is_none() {
             self.stand_down(now);
+        }
+        self.keep(now, number, table);
+    }
+
+    fn keep(&mut self, now: Millis, number: u64, table: Arc<Table>) {
+        if number != self.number {
+            self.seen_at = now;
         }
         (self.number, self.table) = (number, table);
     }

@@ -21,6 +21,7 @@ pub struct Usage {
     pub pulled: u64,
     /// Counts the starts under a share.
     pub started: u64,
+    pub is_held: bool,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -70,6 +71,7 @@ impl Demand {
             running: usage.running,
             pulled: this.pulled.max(last.pulled),
             started: usage.started,
+            is_held: usage.is_held,
         }
     }
 }

@@ -1,8 +1,10 @@
 //! One machine's lease on its share.
 
+use serde::{Deserialize, Serialize};
+
 use super::demand::{Demand, Usage};
 use super::messages::{
-    Amount, Answer, BOTH, File, Load, Millis, Origin, RATE, Report, UNLIMITED, WORKERS,
+    Amount, Answer, BOTH, File, Load, Millis, Origin, RATE, Report, Total, UNLIMITED, WORKERS,
 };
 
 /// How often a machine that is under a total should look at its pool.
@@ -12,15 +14,39 @@ const PERIOD: (Millis, Millis) = (1000, 250);
 /// A lease lasts for `ack_wait`, but no less than it takes to replace a dead coordinator.
 const SHORTEST_LEASE: Millis = 6000;
 
+/// What a machine knows of the totals, which it keeps across restarts.
+#[derive(Debug, Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct Recollection {
+    /// The totals in its file, while it shares the pool.
+    file: Option<Amount>,
+    origins: [Origin; 2],
+    /// The totals at the last answer, and the rounds of their last saves.
+    in_force: Amount,
+    last_saves: [u64; 2],
+}
+
+impl Default for Recollection {
+    fn default() -> Self {
+        let (origins, in_force) = ([Origin::Known; 2], [UNLIMITED; 2]);
+        Self { file: None, origins, in_force, last_saves: [0; 2] }
+    }
+}
+
+impl Recollection {
+    /// Follows a file that does not share the pool. Such a file cannot have totals, so their
+    /// absence from it is no change to them, now or when it shares the pool again.
+    pub fn unshared(self) -> Self {
+        Self { file: None, origins: [Origin::Known; 2], ..self }
+    }
+}
+
 pub struct Member {
     id: u64,
     name: String,
     file: File,
-    origins: [Origin; 2],
-    /// The totals in its file when the pool was last shared, if it ever was.
-    last_totals: Option<Amount>,
-    /// Whether each total was in force at the last answer, in this run or an earlier one.
-    pub in_force: [bool; 2],
+    pub known: Recollection,
+    /// The totals in the last answer that this run has had.
+    pub totals: Option<[Total; 2]>,
     /// When it was made. Adding that to its count of starts tells one run from the next.
     born: Millis,
     demand: Demand,
@@ -37,19 +63,13 @@ pub struct Member {
 }
 
 impl Member {
-    pub fn new(
-        id: u64,
-        name: String,
-        (last_totals, in_force): (Option<Amount>, [bool; 2]),
-        now: Millis,
-    ) -> Self {
+    pub fn new(id: u64, name: String, known: Recollection, now: Millis) -> Self {
         Self {
             id,
             name,
             file: File { totals: [UNLIMITED; 2], ..File::default() },
-            origins: [Origin::Known; 2],
-            last_totals,
-            in_force,
+            known,
+            totals: None,
             born: now,
             demand: Demand::default(),
             share: [UNLIMITED; 2],
@@ -64,23 +84,40 @@ impl Member {
     /// Takes on a file. A total that it lowers or brings in binds this machine at once, as does one
     /// that was in force when it last shared the pool.
     pub fn set_file(&mut self, now: Millis, file: File) {
-        let heard = self.heard.map(|(_, round)| round).or(self.file.shared.then_some(0));
-        for kind in BOTH.into_iter().filter(|_| file.shared) {
-            let total = file.totals[kind];
-            match self.last_totals.map(|last| last[kind]) {
-                None => self.origins[kind] = Origin::New,
-                Some(last) if last != total => {
-                    self.origins[kind] = Origin::Saved { at: now, heard }
-                }
-                Some(_) if self.file.shared => continue,
+        let (last, was_shared) = (self.known.file, self.file.shared);
+        self.file = file;
+        if !self.file.shared {
+            self.known = self.known.unshared();
+            return;
+        }
+        for kind in BOTH {
+            match last {
+                None => self.known.origins[kind] = Origin::New,
+                Some(last) if last[kind] != self.file.totals[kind] => self.save(now, kind),
+                Some(_) if was_shared => continue,
                 Some(_) => {}
             }
-            let is_bound = total != UNLIMITED || self.in_force[kind];
-            let share = &mut self.share[kind];
-            *share = if *share == UNLIMITED && is_bound { 0 } else { total.min(*share) };
+            self.bind(kind);
         }
-        self.last_totals = Some(file.totals).filter(|_| file.shared).or(self.last_totals);
-        self.file = file;
+        self.known.file = Some(self.file.totals);
+    }
+
+    /// Has the value in its file, which must share the pool, become the total of all machines.
+    pub fn save(&mut self, now: Millis, kind: usize) {
+        self.known.origins[kind] = Origin::Saved { at: now, heard: self.known.last_saves[kind] };
+        self.bind(kind);
+    }
+
+    fn bind(&mut self, kind: usize) {
+        self.share[kind] = match self.share[kind] {
+            UNLIMITED if self.is_bound(kind) => 0,
+            share => share.min(self.file.totals[kind]),
+        };
+    }
+
+    fn is_bound(&self, kind: usize) -> bool {
+        self.file.totals[kind] != UNLIMITED
+            || self.file.shared && self.known.in_force[kind] != UNLIMITED
     }
 
     pub fn file(&self) -> &File {
@@ -101,9 +138,18 @@ impl Member {
         self.share != [UNLIMITED; 2]
     }
 
-    /// The totals in its file, once the table has them.
-    pub fn told_totals(&self) -> Option<Amount> {
-        self.last_totals.filter(|_| self.origins == [Origin::Known; 2])
+    /// When a total was saved here, unless the table is known to have that save.
+    pub fn unconfirmed_save(&self, kind: usize) -> Option<Millis> {
+        match self.known.origins[kind] {
+            Origin::Saved { at, .. } => Some(at),
+            Origin::Known | Origin::New => None,
+        }
+    }
+
+    /// Whether `total_workers` is 0, at the last answer or by a save here since.
+    pub fn is_paused(&self) -> bool {
+        self.known.in_force[WORKERS] == 0
+            || self.unconfirmed_save(WORKERS).is_some() && self.file.totals[WORKERS] == 0
     }
 
     fn lease(&self) -> Millis {
@@ -117,10 +163,7 @@ impl Member {
             self.share = self.share.map(|share| if share == UNLIMITED { share } else { 0 });
         }
         if leaving && !self.is_listed() {
-            let is_bound = |kind: usize| {
-                self.file.totals[kind] != UNLIMITED || self.file.shared && self.in_force[kind]
-            };
-            self.share = BOTH.map(|kind| if is_bound(kind) { 0 } else { UNLIMITED });
+            self.share = BOTH.map(|kind| if self.is_bound(kind) { 0 } else { UNLIMITED });
             return None;
         }
         let load = self.demand.observe(now, usage, self.share);
@@ -135,7 +178,7 @@ impl Member {
             });
             let has_news = has_news
                 || (load.most, leaving) != (last.load.most, last.leaving)
-                || self.origins != [Origin::Known; 2]
+                || self.known.origins != [Origin::Known; 2]
                 || self.file != last.file;
             let period = match () {
                 () if has_news && is_answered || leaving && !last.leaving => 1,
@@ -154,7 +197,8 @@ impl Member {
             sent: now,
             lease: self.lease(),
             file: self.file.clone(),
-            origins: self.origins,
+            origins: self.known.origins,
+            recalls: self.known.in_force,
             holds,
             load,
             urgent,
@@ -177,8 +221,10 @@ impl Member {
         for kind in BOTH {
             let mut share = answer.share[kind];
             // The answer knows nothing of a save that came after the report.
-            if is_latest && [Origin::Known, report.origins[kind]].contains(&self.origins[kind]) {
-                self.origins[kind] = Origin::Known;
+            if is_latest
+                && [Origin::Known, report.origins[kind]].contains(&self.known.origins[kind])
+            {
+                self.known.origins[kind] = Origin::Known;
                 self.booked[kind] = self.booked[kind].max(share);
             } else {
                 // Rule 1.
@@ -186,7 +232,9 @@ impl Member {
             }
             self.share[kind] = share;
         }
-        self.in_force = answer.share.map(|share| share != UNLIMITED);
+        self.known.in_force = answer.totals.each_ref().map(|total| total.value);
+        self.known.last_saves = answer.totals.each_ref().map(|total| total.last_save);
+        self.totals = Some(answer.totals.clone());
         // Rule 3, with a tenth to spare for clocks that run at different speeds.
         self.until = answer.sent + self.lease() / 10 * 9;
         (self.heard, self.balance) = (Some((answer.sent, answer.round)), answer.balance);

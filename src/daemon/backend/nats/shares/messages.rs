@@ -53,11 +53,28 @@ impl Retention {
 pub enum Origin {
     /// The other machines have heard of it before.
     Known,
-    /// The machine has never been in this pool.
+    /// The machine has just begun to share the pool, for the first time or again.
     New,
-    /// A save changed it at this moment, when the machine had heard of this round. A file that was
-    /// edited before the daemon started has no round, and counts as the latest change.
-    Saved { at: Millis, heard: Option<u64> },
+    /// Somebody changed it at this moment, when the machine had heard of the save in this round.
+    Saved { at: Millis, heard: u64 },
+}
+
+/// A total that is in force.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub struct Total {
+    pub value: u64,
+    /// `None` if the pool has never had such a total.
+    pub source: Option<Source>,
+    /// The round of its last save, or 0.
+    pub last_save: u64,
+}
+
+/// How a total got its value, and the name of the machine that it came from.
+#[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
+pub enum Source {
+    Saved(String),
+    File(String),
+    Recalled(String),
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
@@ -71,6 +88,8 @@ pub struct Load {
     pub pulled: u64,
     /// Changes whenever it starts a task under a share.
     pub started: u64,
+    /// Whether it holds back its starts, since its downstream is failing.
+    pub is_held: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -83,6 +102,8 @@ pub struct Report {
     pub lease: Millis,
     pub file: File,
     pub origins: [Origin; 2],
+    /// The totals that were in force at its last answer.
+    pub recalls: Amount,
     /// Its share, or what it has running if that is more.
     pub holds: Amount,
     pub load: Load,
@@ -91,11 +112,12 @@ pub struct Report {
     pub leaving: bool,
 }
 
-#[derive(Debug, Clone, Copy, Serialize, Deserialize)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct Answer {
     /// The last report that the table has from the machine. One report may get several answers.
     pub sent: Millis,
     pub round: u64,
+    pub totals: [Total; 2],
     pub share: Amount,
     /// The part of a start that comes with a share of the rate, if the machine had none.
     pub balance: f64,

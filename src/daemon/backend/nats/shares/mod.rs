@@ -9,6 +9,7 @@
 //! 2. A share is never more than the total less what is booked for the others.
 //! 3. A machine counts its lease from before it sent a report, and the table from after that came,
 //!    so the machine stops starting first.
+//! 4. A total rises only by a save: somebody changed its key, on a machine that was sharing the pool.
 //!
 //! None of this needs there to be just one coordinator, since only one can store the next table.
 
@@ -20,11 +21,13 @@ mod messages;
 #[cfg(test)]
 mod simulation;
 mod table;
+mod total;
 
 pub use self::coordinator::{Coordinator, Step, look_period};
 pub use self::demand::Usage;
-pub use self::member::{Member, TICK};
+pub use self::member::{Member, Recollection, TICK};
 pub use self::messages::{
-    Amount, Answer, File, PER_SECOND, RATE, Report, Retention, UNLIMITED, WORKERS,
+    Amount, Answer, BOTH, File, PER_SECOND, RATE, Report, Retention, Source, Total, UNLIMITED,
+    WORKERS,
 };
 pub use self::table::Table;

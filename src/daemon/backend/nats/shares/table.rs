@@ -6,11 +6,13 @@ use serde::{Deserialize, Serialize};
 
 use super::divide::{divide, parts};
 use super::messages::{
-    Amount, Answer, BOTH, File, Load, Millis, Origin, PER_SECOND, RATE, Report, UNLIMITED, WORKERS,
+    Amount, Answer, BOTH, File, Load, Millis, Origin, PER_SECOND, RATE, Report, Total, UNLIMITED,
+    WORKERS,
 };
+use super::total::KeptTotal;
 
 /// A machine that has been silent for this long keeps what is booked for it, and gets no more.
-const QUIET: Millis = 3000;
+pub const QUIET: Millis = 3000;
 /// A new table adds to no share for this long, in case it replaces one that NATS has lost.
 const SETTLING: Millis = 1500;
 /// With too few parts to go round, a machine's turn lasts this long, and this for each machine.
@@ -22,12 +24,7 @@ const MOST_MACHINES: usize = 2000;
 pub struct Table {
     pub coordinator: Option<u64>,
     round: u64,
-    /// The totals in force.
-    pub totals: Amount,
-    /// Whether each was set by a save. If not, it is the lowest in the machines' files.
-    is_saved: [bool; 2],
-    /// The round in which each was last saved, and the machine, unless two saves crossed.
-    last_save: [(u64, Option<u64>); 2],
+    kept: [KeptTotal; 2],
     settling: Millis,
     /// At least this long has passed since a machine started a task under a share.
     since_start: Millis,
@@ -41,12 +38,12 @@ pub struct Entry {
     pub name: String,
     file: usize,
     sent: Millis,
-    lease: Millis,
+    pub lease: Millis,
     /// At least this long has passed since it sent that report.
     pub silent: Millis,
     pub load: Load,
     pub share: Amount,
-    booked: Amount,
+    pub booked: Amount,
     /// When it saved each total, for as long as its reports say so.
     saved: [Option<Millis>; 2],
     /// Whether it is new to the pool since each total was last saved.
@@ -77,9 +74,7 @@ impl Default for Table {
         Self {
             coordinator: None,
             round: 0,
-            totals: [UNLIMITED; 2],
-            is_saved: [false; 2],
-            last_save: [(0, None); 2],
+            kept: Default::default(),
             settling: SETTLING,
             since_start: Millis::MAX,
             machines: BTreeMap::new(),
@@ -93,6 +88,15 @@ impl Table {
     pub fn decode(json: &[u8]) -> Option<Self> {
         let table: Self = serde_json::from_slice(json).ok()?;
         table.machines.values().all(|entry| entry.file < table.files.len()).then_some(table)
+    }
+
+    /// The totals in force.
+    pub fn totals(&self) -> Amount {
+        BOTH.map(|kind| self.total(kind).value)
+    }
+
+    pub fn total(&self, kind: usize) -> &Total {
+        &self.kept[kind].total
     }
 
     pub fn file_of(&self, entry: &Entry) -> &File {
@@ -114,6 +118,7 @@ impl Table {
     ) -> Vec<(u64, Answer)> {
         (self.coordinator, self.round) = (Some(coordinator), self.round + 1);
         self.pass(elapsed);
+        let before = self.kept.clone();
         let (mut to_answer, mut unlisted) = (BTreeSet::new(), Vec::new());
         for report in reports {
             let (machine, sent) = (report.machine, report.sent);
@@ -135,11 +140,11 @@ impl Table {
         }
         self.remove(|_, entry| entry.silent >= entry.lease);
         self.forget_unused_files();
-        if self.last_save.iter().any(|(round, _)| *round == self.round) {
-            // All hear of a save at once, so that one which follows it is known to be later.
+        BOTH.into_iter().for_each(|kind| self.follow_files(kind));
+        if BOTH.into_iter().any(|kind| *self.total(kind) != before[kind].total) {
+            // All hear of a change at once, so that a save which follows it is known to be later.
             to_answer.extend(self.machines.keys());
         }
-        BOTH.into_iter().for_each(|kind| self.choose_total(kind));
         let line = self.line();
         BOTH.into_iter().for_each(|kind| self.share_out(kind, &line, &mut to_answer));
         self.answers(&to_answer, &unlisted)
@@ -167,27 +172,24 @@ impl Table {
     }
 
     fn enter(&mut self, report: Report) {
-        let Report { machine, name, sent, lease, file, origins, holds, load, .. } = report;
+        let Report { machine, name, sent, lease, file, origins, recalls, holds, load, .. } = report;
         let fresh = Entry { turn: self.round, load, ..Entry::default() };
         let mut entry = self.machines.remove(&machine).unwrap_or(fresh);
         if entry.load.started != load.started {
             self.since_start = 0;
         }
-        for kind in BOTH {
+        for kind in BOTH.into_iter().filter(|_| file.shared) {
+            // What a machine recalls is news only if it is not simply what its file says.
+            if recalls[kind] < file.totals[kind] {
+                self.kept[kind].recall(recalls[kind], &name);
+            }
             match origins[kind] {
                 Origin::Known => entry.saved[kind] = None,
                 Origin::New => entry.is_new[kind] = true,
                 // A report is repeated until it is answered, by when there may be a later save.
                 Origin::Saved { at, .. } if entry.saved[kind].replace(at) == Some(at) => {}
                 Origin::Saved { heard, .. } => {
-                    // Of two saves that knew nothing of each other, either may be the later.
-                    let (round, by) = self.last_save[kind];
-                    let has_crossed = self.is_saved[kind]
-                        && by != Some(machine)
-                        && heard.is_some_and(|heard| heard < round);
-                    let most = if has_crossed { self.totals[kind] } else { UNLIMITED };
-                    (self.totals[kind], self.is_saved[kind]) = (file.totals[kind].min(most), true);
-                    self.last_save[kind] = (self.round, Some(machine).filter(|_| !has_crossed));
+                    self.kept[kind].save(file.totals[kind], (machine, &name), heard, self.round);
                     let all = self.machines.values_mut().chain([&mut entry]);
                     all.for_each(|entry| entry.is_new[kind] = false);
                 }
@@ -209,19 +211,16 @@ impl Table {
         }
     }
 
-    /// A saved total outlasts the machine that saved it, but not the replacement of the machines.
-    fn choose_total(&mut self, kind: usize) {
-        let is_in_a_file = self.files().any(|file| file.totals[kind] == self.totals[kind]);
-        if !is_in_a_file && self.machines.values().any(|entry| entry.is_new[kind]) {
-            self.is_saved[kind] = false;
-        }
-        let lowest = self.files().map(|file| file.totals[kind]).min();
-        self.totals[kind] = lowest.filter(|_| !self.is_saved[kind]).unwrap_or(self.totals[kind]);
+    fn follow_files(&mut self, kind: usize) {
+        let files = self.machines.values().map(|entry| (&self.files[entry.file], &*entry.name));
+        let files = files.filter(|(file, _)| file.shared);
+        let has_newcomer = self.machines.values().any(|entry| entry.is_new[kind]);
+        self.kept[kind].follow(files.map(|(file, name)| (file.totals[kind], name)), has_newcomer);
     }
 
     /// The parts of a total that quiet machines do not hold.
     fn parts_to_divide(&self, kind: usize) -> u64 {
-        let (count, size) = parts(kind, self.totals[kind]);
+        let (count, size) = parts(kind, self.totals()[kind]);
         let quiet = self.machines.values().filter(|entry| entry.is_quiet());
         let held: u128 = quiet.map(|entry| entry.counts_for(kind).div_ceil(size.into())).sum();
         u128::from(count).saturating_sub(held) as u64
@@ -230,10 +229,11 @@ impl Table {
     /// The machines that are to have a share. A share is of use only with some of each total, so one
     /// line serves both.
     fn line(&mut self) -> Vec<u64> {
-        let limited = BOTH.into_iter().filter(|kind| self.totals[*kind] != UNLIMITED);
+        let limited = BOTH.into_iter().filter(|kind| self.totals()[*kind] != UNLIMITED);
         let Some(places) = limited.map(|kind| self.parts_to_divide(kind) as usize).min() else {
             return Vec::new();
         };
+        let totals = self.totals();
         let turn = TURN.0 + TURN.1 * self.machines.len() as Millis;
         let able = self.machines.iter_mut();
         let able = able.filter(|(_, entry)| !entry.is_quiet() && entry.load.most[WORKERS] > 0);
@@ -247,8 +247,8 @@ impl Table {
         }
         able.sort_by_key(|(_, it)| (is_idle(it), is_idle(it) && it.share.contains(&0), it.turn));
         // An idle machine is given only what the busy ones do not want.
-        let spare = BOTH.into_iter().filter(|kind| self.totals[*kind] != UNLIMITED).map(|kind| {
-            let (count, size) = parts(kind, self.totals[kind]);
+        let spare = BOTH.into_iter().filter(|kind| totals[*kind] != UNLIMITED).map(|kind| {
+            let (count, size) = parts(kind, totals[kind]);
             let wanted = able[..busy].iter().map(|(_, Entry { load, .. })| {
                 load.wants[kind].min(load.most[kind]).div_ceil(size).max(1)
             });
@@ -259,7 +259,7 @@ impl Table {
     }
 
     fn share_out(&mut self, kind: usize, line: &[u64], changed: &mut BTreeSet<u64>) {
-        let (total, (_, size)) = (self.totals[kind], parts(kind, self.totals[kind]));
+        let (total, (_, size)) = (self.totals()[kind], parts(kind, self.totals()[kind]));
         let mut targets = BTreeMap::new();
         if total != UNLIMITED {
             let loads = line.iter().map(|id| self.machines[id].load);
@@ -293,13 +293,14 @@ impl Table {
     fn answers(&self, to: &BTreeSet<u64>, unlisted: &[(u64, Millis)]) -> Vec<(u64, Answer)> {
         let (round, vacant) = (self.round, self.coordinator.is_none());
         // A slow rate goes whole from machine to machine, and with it the wait for the next start.
-        let balance = match parts(RATE, self.totals[RATE]) {
+        let balance = match parts(RATE, self.totals()[RATE]) {
             (1, rate) => self.since_start as f64 / 1000.0 * rate as f64 / PER_SECOND as f64,
             _ => 0.0,
         };
         let answer = |sent, share, rank| Answer {
             sent,
             round,
+            totals: BOTH.map(|kind| self.total(kind).clone()),
             share,
             balance: balance.min(1.0),
             rank,
@@ -312,7 +313,7 @@ impl Table {
             }
             rank += usize::from(!entry.is_quiet() && self.coordinator != Some(*id));
         }
-        let nothing = self.totals.map(|total| if total == UNLIMITED { total } else { 0 });
+        let nothing = self.totals().map(|total| if total == UNLIMITED { total } else { 0 });
         answers.extend(unlisted.iter().map(|(id, sent)| (*id, answer(*sent, nothing, rank))));
         answers
     }

@@ -89,14 +89,19 @@ fn a_machine_that_cannot_use_its_part_of_the_rate_leaves_it_to_the_others() {
     assert!(world.run(20_000).1 >= 90.0);
 }
 
+/// The `total_workers` that is in force, and all shared out, once the leases of the dead are over.
+fn in_force(world: &mut World) -> u64 {
+    world.run(15_000);
+    let total = world.record.1.totals()[WORKERS];
+    assert_eq!(world.shares().iter().sum::<u64>(), total);
+    total
+}
+
+const FOR_GOOD: u64 = 1 << 40;
+
 #[test]
-fn the_lowest_file_holds_until_a_save_and_a_save_until_its_machines_are_replaced() {
+fn the_lowest_file_holds_until_a_save_and_a_save_until_the_next() {
     let mut world = World::new(5, 2, [20, UNLIMITED]);
-    let in_force = |world: &mut World| {
-        world.run(15_000);
-        assert_eq!(world.shares().iter().sum::<u64>(), world.record.1.totals[WORKERS]);
-        world.record.1.totals[WORKERS]
-    };
     world.join([12, UNLIMITED]);
     world.join([UNLIMITED; 2]);
     assert_eq!(in_force(&mut world), 12);
@@ -104,13 +109,64 @@ fn the_lowest_file_holds_until_a_save_and_a_save_until_its_machines_are_replaced
     assert_eq!(in_force(&mut world), 30);
     world.save(1, [20, 1000 * PER_SECOND]);
     world.kill(2, 0);
-    assert_eq!(in_force(&mut world), 30, "neither another key's save nor a restart changes it");
-    world.save(0, [5, UNLIMITED]);
-    world.run(1000);
-    world.kill(0, 1 << 40);
-    assert_eq!(in_force(&mut world), 5, "it outlasts the machine that saved it");
-    world.join([25, UNLIMITED]);
+    world.join([20, UNLIMITED]);
+    assert_eq!(in_force(&mut world), 30, "no other key's save, restart or new machine changes it");
+    world.set_again(1, WORKERS);
+    assert_eq!(in_force(&mut world), 20);
+}
+
+#[test]
+fn a_total_does_not_rise_when_the_machine_that_it_came_from_is_gone() {
+    let mut world = World::new(9, 3, [20, UNLIMITED]);
+    world.join([12, UNLIMITED]);
+    world.run(5000);
+    world.kill(3, FOR_GOOD);
     assert_eq!(in_force(&mut world), 12);
+    world.save(0, [2, UNLIMITED]);
+    world.run(1000);
+    world.join([20, UNLIMITED]);
+    world.kill(0, FOR_GOOD);
+    assert_eq!(in_force(&mut world), 2);
+    world.lose_table();
+    assert_eq!(in_force(&mut world), 2, "the machines remember what NATS has lost");
+}
+
+#[test]
+fn turning_shared_off_and_on_changes_no_total() {
+    let mut world = World::new(10, 3, [3, UNLIMITED]);
+    world.run(5000);
+    for totals in [[UNLIMITED; 2], [20, UNLIMITED]] {
+        world.share_again(0, totals);
+        assert_eq!(in_force(&mut world), 3);
+    }
+}
+
+#[test]
+fn a_replaced_fleet_falls_to_its_files_by_itself_and_rises_to_them_on_request() {
+    for (saved, unasked) in [(50, 20), (5, 5)] {
+        let mut world = World::new(11, 1, [10, UNLIMITED]);
+        world.save(0, [saved, UNLIMITED]);
+        world.run(5000);
+        world.join([20, UNLIMITED]);
+        world.kill(0, FOR_GOOD);
+        assert_eq!(in_force(&mut world), unasked);
+        world.set_again(1, WORKERS);
+        assert_eq!(in_force(&mut world), 20);
+    }
+}
+
+#[test]
+fn a_save_that_reached_nobody_outlasts_a_restart_but_does_not_lift_a_later_one() {
+    for (meanwhile, total) in [(20, 50), (2, 2)] {
+        let mut world = World::new(12, 2, [20, UNLIMITED]);
+        world.run(5000);
+        world.machines[0].cut_until = world.now + 12_000;
+        world.save(0, [50, UNLIMITED]);
+        world.kill(0, 0);
+        world.save(1, [meanwhile, UNLIMITED]);
+        world.run(10_000);
+        assert_eq!(in_force(&mut world), total);
+    }
 }
 
 #[test]
@@ -126,7 +182,7 @@ fn a_restarted_daemon_takes_over_its_own_share_without_waiting_for_the_lease() {
 fn the_others_keep_their_shares_while_a_dead_coordinator_is_replaced() {
     let mut world = World::new(7, 3, [21, UNLIMITED]);
     world.run(5000);
-    world.kill(world.record.1.coordinator.unwrap() as usize, 1 << 40);
+    world.kill(world.record.1.coordinator.unwrap() as usize, FOR_GOOD);
     assert!(world.run(7000).0 >= 0.99 * 14.0);
     world.run(7000);
     assert_eq!(world.shares().iter().sum::<u64>(), 21);
@@ -143,11 +199,11 @@ fn of_two_saves_that_cross_the_lower_holds_and_one_that_follows_another_replaces
         world.run(1000);
         world.save(b, [elsewhere, UNLIMITED]);
         world.run(length + 5000);
-        assert_eq!(world.record.1.totals[WORKERS], 5);
+        assert_eq!(world.record.1.totals()[WORKERS], 5);
         for (at, total) in [(a, 60), (b, 70), (a, 80)] {
             world.save(at, [total, UNLIMITED]);
             world.run(100);
-            assert_eq!(world.record.1.totals[WORKERS], total);
+            assert_eq!(world.record.1.totals()[WORKERS], total);
         }
     }
 }

@@ -93,6 +93,8 @@ pub struct World {
     pub record: (u64, Arc<Table>),
     /// The totals of each round that was stored.
     totals: Vec<Amount>,
+    /// The values that somebody has saved for each total, and that it has not yet risen to.
+    saves: [Vec<u64>; 2],
     down_until: Millis,
     pub starts: Vec<Millis>,
     pub cost: Cost,
@@ -120,6 +122,7 @@ impl World {
             sent: 0,
             record: Default::default(),
             totals: vec![totals],
+            saves: Default::default(),
             down_until: 0,
             starts: Vec::new(),
             cost: Cost::default(),
@@ -157,16 +160,40 @@ impl World {
 
     pub fn save(&mut self, at: usize, totals: Amount) {
         let machine = &mut self.machines[at];
+        for kind in BOTH.into_iter().filter(|kind| totals[*kind] != machine.file.totals[*kind]) {
+            self.saves[kind].push(totals[kind]);
+        }
         machine.file = file(totals);
         machine.member.set_file(machine.time(self.now), file(totals));
+    }
+
+    /// Does what `hotpool set` does with a value that the file already has.
+    pub fn set_again(&mut self, at: usize, kind: usize) {
+        let machine = &mut self.machines[at];
+        self.saves[kind].push(machine.file.totals[kind]);
+        machine.member.save(machine.time(self.now), kind);
+    }
+
+    /// Turns `shared` off, which takes the totals out of the file, and on again with these.
+    pub fn share_again(&mut self, at: usize, totals: Amount) {
+        let machine = &mut self.machines[at];
+        let time = machine.time(self.now);
+        machine.member.set_file(time, File { shared: false, ..file([UNLIMITED; 2]) });
+        machine.file = file(totals);
+        machine.member.set_file(time, file(totals));
+    }
+
+    /// Has NATS come back without the table.
+    pub fn lose_table(&mut self) {
+        self.record = Default::default();
+        self.machines.iter_mut().for_each(|machine| machine.round = 0);
     }
 
     /// Kills a daemon with its tasks, and starts it again after a while.
     pub fn kill(&mut self, at: usize, pause: Millis) {
         let (machine, back) = (&mut self.machines[at], self.now + pause + 10);
-        let (time, told) = (machine.time(back), machine.member.told_totals());
-        machine.member =
-            Member::new(at as u64, "again".into(), (told, machine.member.in_force), time);
+        let time = machine.time(back);
+        machine.member = Member::new(at as u64, "again".into(), machine.member.known, time);
         machine.member.set_file(time, machine.file.clone());
         (machine.coordinator, machine.is_in_a_step) = (Coordinator::new(at as u64), false);
         (machine.dead_until, machine.life, machine.started) = (back, machine.life + 1, 0);
@@ -254,9 +281,20 @@ impl World {
         if after != self.record.0 {
             return Done::Failed;
         }
-        self.totals.push(table.totals);
+        self.check_rises(table.totals());
+        self.totals.push(table.totals());
         self.record = (after + 1, table.clone());
         Done::Stored(after + 1, table, answers)
+    }
+
+    /// Checks that a total rises only to what somebody saved, and only once for each save.
+    fn check_rises(&mut self, new: Amount) {
+        let old = self.record.1.totals();
+        for kind in BOTH.into_iter().filter(|kind| new[*kind] > old[*kind]) {
+            let save = self.saves[kind].iter().position(|value| *value == new[kind]);
+            let save = save.unwrap_or_else(|| panic!("{old:?} rose to {new:?} at {}", self.now));
+            self.saves[kind].swap_remove(save);
+        }
     }
 
     /// Checks a start against the highest total since the machine last heard of it.
@@ -347,7 +385,7 @@ impl World {
         let (at, length) = (self.rng.usize(..self.machines.len()), self.rng.u64(100..15_000));
         let at = self.record.1.coordinator.filter(|_| self.rng.bool()).map_or(at, |id| id as usize);
         let (machine, until) = (&mut self.machines[at], self.now + length);
-        match self.rng.u8(..9) {
+        match self.rng.u8(..12) {
             _ if self.now < machine.dead_until => {}
             0 => machine.cut_until = until,
             1 => machine.frozen_until = until,
@@ -357,6 +395,12 @@ impl World {
             5 => machine.workers = self.rng.u64(..30),
             6 => machine.task_time = [20, 200, 3000, 20_000][self.rng.usize(..4)],
             7 => self.network = [(2, 0.0), (300, 0.05), (2500, 0.2)][self.rng.usize(..3)],
+            8 if machine.file.totals[WORKERS] != UNLIMITED => self.set_again(at, WORKERS),
+            9 => {
+                let totals = [machine.file.totals, [UNLIMITED; 2]][self.rng.usize(..2)];
+                self.share_again(at, totals);
+            }
+            10 if self.machines.len() < 12 => self.join(self.totals[0]),
             _ => {
                 let rate = [PER_SECOND / 3, 7 * PER_SECOND, 200 * PER_SECOND][self.rng.usize(..3)];
                 let workers = self.rng.u64(..40);
