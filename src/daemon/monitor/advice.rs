@@ -354,7 +354,7 @@ mod tests {
         let at_share = Pool { limit: 2, running: 2, limited_by, ..overloaded() };
         let fleet = Fleet { total_workers: Some(6), ..Fleet::default() };
         assert_eq!(
-            among_three(&at_share, Config::new(4).adaptive(true), fleet),
+            among_three(&at_share, Config::new(4), fleet),
             [
                 "total_workers allows 60 tasks/s on all machines together, so more workers here \
                  would not help",

@@ -124,7 +124,7 @@ fn status_marks_a_silent_machine_and_passes_nothing_old_for_new_without_nats() {
     assert!(status.contains("4/6 running, not counting 1 silent machine"), "{status}");
     nats.kill(0);
     let status = says("2/6 running, not counting 2 silent machines");
-    assert!(!status.contains("the others get"), "{status}");
+    assert_eq!(status.matches("it had 2 running, share 2\n").count(), 2, "{status}");
 }
 
 #[test]

@@ -27,10 +27,9 @@ pub fn machines(pool: &str, share: &Share) -> MachineList {
         let is_this = *id == share.id;
         let is_silent = !is_this && (entry.is_quiet() || staleness.is_some());
         // What is booked for a silent machine is kept from the others until its lease ends.
-        let is_reserved = is_silent && staleness.is_none();
         let held = match () {
             () if is_this => own,
-            () if is_reserved => entry.booked,
+            () if is_silent => entry.booked,
             () => entry.share,
         };
         Machine {
@@ -44,7 +43,7 @@ pub fn machines(pool: &str, share: &Share) -> MachineList {
             rate_share: per_second_of(held),
             running: entry.load.running as usize,
             silent: is_silent.then(|| Duration::from_millis(entry.silent + staleness.unwrap_or(0))),
-            reserved_for: (is_reserved && held != [UNLIMITED; 2])
+            reserved_for: (is_silent && staleness.is_none() && held != [UNLIMITED; 2])
                 .then(|| Duration::from_millis(entry.lease.saturating_sub(entry.silent))),
         }
     });
