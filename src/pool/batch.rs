@@ -105,11 +105,6 @@ impl OpenBatches {
     pub fn new(all: Batches) -> Self {
         Self { open: Vec::new(), last_awaited: None, all }
     }
-
-    #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.open.is_empty()
-    }
 }
 
 impl DispatchState {
@@ -192,6 +187,10 @@ impl DispatchState {
     /// Ends a task that a worker has run. Its beginning may still lie in another thread's batch.
     #[inline(always)]
     pub fn finish(&mut self, Finished { ticket, end, began, at }: Finished, effects: &mut Effects) {
+        // The worker would otherwise park, only to be called again at the end of the turn.
+        if self.sched.waiting() == 0 {
+            self.close_inbox(effects);
+        }
         self.sched.begin_at(ticket, began);
         self.sched.finish_at(ticket, end, at);
         self.dispatch(effects);

@@ -15,6 +15,7 @@ use super::callbacks::Callbacks;
 use super::context;
 use super::effects::{Effect, Effects};
 use super::generation::{Generation, Resources, Swap};
+use super::inbox::Inbox;
 use super::panic::contain;
 use super::runtime::{Executor, Mutex, OwnCacheLines};
 use super::state::DispatchState;
@@ -38,6 +39,7 @@ pub struct Dispatcher {
     /// the lock that there is no news for it.
     signals: AtomicU64,
     pub batches: Batches,
+    pub inbox: Arc<Inbox>,
     pub executor: Executor,
     /// The number that this pool's tickets carry.
     pub id: u32,
@@ -88,11 +90,14 @@ impl Dispatcher {
         let current = Arc::new(Generation { number: 1, config: Arc::new(config), resources });
         let keys = sched.key_hasher();
         let batches = Batches::new(executor.other_threads());
-        let state = DispatchState::new(sched, workers, batches.clone(), current.clone());
+        let inbox = Inbox::new(executor.other_threads());
+        let state =
+            DispatchState::new(sched, workers, batches.clone(), inbox.clone(), current.clone());
         let pool = Arc::new(Self {
             generation: ArcSwap::new(current),
             state: OwnCacheLines(Mutex::new(state)),
             batches,
+            inbox,
             undelivered: OwnCacheLines(AtomicU64::new(0)),
             signals: AtomicU64::new(0),
             has_other_threads: executor.other_threads() > 0,
@@ -118,19 +123,20 @@ impl Dispatcher {
     }
 
     /// Takes a turn of the lock, then does whatever followed from it. The turn begins by closing
-    /// every batch, so that it sees all that the workers have done.
+    /// the inbox and every batch, so that it sees all that submitters and workers have done.
     #[inline]
     pub fn turn<R>(
         self: &Arc<Self>,
         change: impl FnOnce(&mut DispatchState, &mut Effects) -> R,
     ) -> R {
         self.turn_at(self.executor.now(), |state, effects| {
+            state.close_inbox(effects);
             state.close_batches(effects);
             change(state, effects)
         })
     }
 
-    /// The same, for a caller that has read the clock already, and closes the batches that it must.
+    /// The same, for a caller that has read the clock already, and closes what it must.
     #[inline(always)]
     pub fn turn_at<R>(
         self: &Arc<Self>,

@@ -23,6 +23,7 @@ mod feedback;
 mod generation;
 mod group;
 mod handle;
+mod inbox;
 mod job;
 mod keys;
 mod limiter;

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
+use futures_util::{StreamExt, stream};
 use shuttle::future::{block_on, spawn, yield_now};
 use shuttle::scheduler::{PctScheduler, RandomScheduler};
 use shuttle::{Runner, thread};
@@ -336,5 +337,35 @@ fn a_cancel_and_a_shrink_reach_the_tasks_of_a_backlog_wherever_they_are() {
         assert_eq!(meter.started.load(SeqCst), stats.totals.succeeded as usize + stats.running - 1);
         drop(holder);
         assert!(rest.into_iter().all(|task| block_on(task).is_ok()));
+    });
+}
+
+#[test]
+fn submitters_never_pass_the_queues_bound_even_as_it_shrinks() {
+    check(|| {
+        let pool = pool(Config::new(1).queue(6));
+        let _holder = pool.try_acquire().unwrap();
+        let fill = |pool: &Pool| (0..4).filter(|_| pool.try_submit(async {}).is_ok()).count();
+        let other = pool.clone();
+        let other = thread::spawn(move || fill(&other));
+        let own = fill(&pool);
+        let carried = pool.reconfigure(Config::new(1).queue(1)).unwrap().carried;
+        let accepted = own + other.join().unwrap();
+        assert!((4..=6).contains(&accepted) && accepted == carried);
+        assert_eq!((fill(&pool), pool.stats().queued), (0, accepted));
+    });
+}
+
+#[test]
+fn one_worker_starts_tasks_in_the_order_of_their_submits_by_any_way_in() {
+    check(|| {
+        let (pool, started) = (pool(Config::new(1).queue(5)), Arc::new(AtomicUsize::new(0)));
+        let submit = async |number| {
+            let started = started.clone();
+            let way = if number % 5 == 4 { pool.task().class("default") } else { pool.task() };
+            way.submit(async move { started.fetch_add(1, SeqCst) == number }).await.unwrap()
+        };
+        let tasks: Vec<_> = block_on(stream::iter(0..12).then(submit).collect());
+        assert!(tasks.into_iter().all(|task| block_on(task) == Ok(true)));
     });
 }

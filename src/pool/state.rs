@@ -11,6 +11,7 @@ use super::context::{Current, Mode};
 use super::effects::{Effect, Effects};
 use super::error::Error;
 use super::generation::Generation;
+use super::inbox::Inbox;
 use super::standbys::Standbys;
 use super::work::{WaitingFuture, Work};
 use super::workers::{WorkerId, Workers};
@@ -56,8 +57,11 @@ pub struct DispatchState {
     /// Tasks that the scheduler has started, and that have yet to meet a worker.
     pub ready: VecDeque<Ticket>,
     pub workers: Workers,
+    /// The address in the waker of the last plain submit.
+    pub last_submitter: usize,
     pub sched: Sched<Holder>,
     pub batches: OpenBatches,
+    pub inbox: Arc<Inbox>,
     /// By when the timer task will look at the scheduler again, if there is one.
     pub timer_due: Option<Time>,
     pub idle_awaited: bool,
@@ -82,13 +86,16 @@ impl DispatchState {
         sched: Sched<Holder>,
         workers: Workers,
         batches: Batches,
+        inbox: Arc<Inbox>,
         current: Arc<Generation>,
     ) -> Self {
         Self {
             ready: VecDeque::new(),
             workers,
+            last_submitter: 0,
             sched,
             batches: OpenBatches::new(batches),
+            inbox,
             timer_due: None,
             idle_awaited: false,
             signalled: false,
@@ -260,6 +267,9 @@ impl DispatchState {
             self.recall_standbys(effects);
         }
         self.dispatch(effects);
+        if self.sched.waiting() == 0 {
+            self.close_inbox(effects);
+        }
         if self.others_awaited.is_some() {
             self.tell_if_others_are_done(effects);
         }

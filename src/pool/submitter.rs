@@ -152,17 +152,31 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
         // Looking at a task again decides nothing that depends on the time, unless it begins.
         let timed = self.ticket.is_none() || matches!(want, Want::Worker) || parent.is_some();
         let now = if timed { pool.executor.now() } else { Time::default() };
+        let is_new = self.ticket.is_none();
+        if let Want::HandOver(work) = want
+            && is_new
+            && parent.is_none()
+            && request.is_plain()
+            && pool.inbox.is_open()
+            && let Some(ticket) = pool.inbox.submit(work, now)
+        {
+            let start = Start { ticket, at: now, signals: 0 };
+            granted(Grant { start, caller_runs: false, timeout: None });
+            return Poll::Ready(Ok(()));
+        }
         pool.turn_at(
             now,
             #[inline(always)]
             |state, effects| {
-                if !state.batches.is_empty()
-                    && (parent.is_some()
-                        || (self.ticket.is_none()
-                            && !(matches!(want, Want::HandOver(_))
-                                && state.sched.would_only_wait(request))))
-                {
-                    state.close_batches(effects);
+                if is_new || parent.is_some() {
+                    state.close_inbox(effects);
+                    // An end that a batch has yet to tell of must be no reason for a refusal.
+                    let is_safe = parent.is_none()
+                        && matches!(want, Want::HandOver(_))
+                        && state.sched.would_only_wait(request);
+                    if !is_safe {
+                        state.close_batches(effects);
+                    }
                 }
                 // It is put back below, if the submitter still has anything to give back.
                 let ticket = match self.ticket.take() {
@@ -187,6 +201,9 @@ impl<P: Borrow<Arc<Dispatcher>>> Submitter<P> {
                     match want {
                         Want::HandOver(work) if !grant.caller_runs => {
                             state.hand_over(ticket, work.take().expect("the task's code"), effects);
+                            if parent.is_none() && request.is_plain() {
+                                state.open_inbox(waker.data().addr());
+                            }
                         }
                         _ => self.ticket = Some(ticket),
                     }

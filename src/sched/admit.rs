@@ -52,7 +52,7 @@ impl<T> Sched<T> {
     }
 
     #[inline]
-    fn place(&mut self, id: Id, request: &Request) {
+    pub(super) fn place(&mut self, id: Id, request: &Request) {
         let patience = request.patience;
         #[cfg(feature = "daemon")]
         if patience == Patience::PastDownstream {
@@ -140,11 +140,8 @@ impl<T> Sched<T> {
         load: T,
     ) -> Ticket {
         let class = request.class.map_or(0, |name| self.backlog.class_or_new(name));
-        // Expiry looks at the head of a class's queue, so the queue must stay in order of age.
-        let ahead = self.backlog.classes[usize::from(class)].queued.tail();
-        let ahead = ahead.map(|id| &self.backlog.entries[id]);
-        let earliest = ahead.map_or(Time(i64::MIN), |ahead| ahead.since.max(ahead.arrived));
-        let id = self.insert(class, request, load, earliest.max(self.now - waited));
+        let arrived = self.backlog.in_order_of_age(class, self.now - waited);
+        let id = self.insert(class, request, load, arrived);
         self.backlog.totals_of(id).accepted += 1;
         let entry = &mut self.backlog.entries[id];
         entry.attempts = attempts;

@@ -274,6 +274,14 @@ impl<T> Backlog<T> {
         Candidate { id, order: self.entries[id].order }
     }
 
+    /// The earliest that a task which joins this class's queue may count as having arrived, from
+    /// `at` on. Expiry looks only at the head, so the queue must stay in order of age.
+    #[inline]
+    pub fn in_order_of_age(&self, class: u16, at: Time) -> Time {
+        let ahead = self.classes[usize::from(class)].queued.tail().map(|id| &self.entries[id]);
+        ahead.map_or(at, |ahead| at.max(ahead.since).max(ahead.arrived))
+    }
+
     /// The counters of this task's class.
     #[inline]
     pub fn totals_of(&mut self, id: Id) -> &mut Totals {

@@ -1,8 +1,10 @@
-//! When the scheduler can be told late that a task has begun or ended.
+//! When the scheduler can be told late that a task has been submitted, has begun or has ended.
 
 use super::admit::{Patience, Request};
+use super::entry::{Entry, Ticket};
 use super::settings::{Config, WhenFull};
 use super::state::Sched;
+use super::time::Time;
 
 impl Config {
     /// Whether tasks start in the order of their arrival, as workers come free, and by nothing else.
@@ -18,6 +20,24 @@ impl Config {
             ..Config::new(self.workers)
         };
         *self == any
+    }
+}
+
+impl Request<'_> {
+    /// Whether it simply joins the end of a queue that has room.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        use Patience::{AsConfigured, NoWait, Wait};
+        matches!(
+            self,
+            Request {
+                class: None,
+                key: None,
+                key_name: _,
+                delay: None,
+                patience: AsConfigured | NoWait | Wait
+            }
+        )
     }
 }
 
@@ -38,17 +58,40 @@ impl<T> Sched<T> {
     /// that has yet to be told can change only how long it waits.
     #[inline]
     pub fn would_only_wait(&self, request: &Request) -> bool {
-        let Request { class: None, key: None, key_name: _, delay: None, patience } = request else {
-            return false;
-        };
-        let blocks = match patience {
+        let blocks = match request.patience {
             Patience::AsConfigured => self.config.when_full == WhenFull::Block,
-            Patience::Wait => true,
-            Patience::NoWait => false,
-            _ => return false,
+            patience => patience == Patience::Wait,
         };
         let may_wait = self.backlog.blocked + self.caller_running < self.config.max_waiters;
-        self.has_plain_backlog()
+        request.is_plain()
+            && self.has_plain_backlog()
             && (self.backlog.queued < self.config.queue || (blocks && may_wait))
+    }
+
+    /// How many [plain](Request::is_plain) requests are sure to be accepted, as long as nothing but
+    /// the ends of tasks comes between.
+    #[inline]
+    pub fn plain_room(&self) -> usize {
+        let is_sure = self.has_plain_backlog() && self.backlog.blocked == 0;
+        if is_sure { self.config.queue.saturating_sub(self.backlog.queued) } else { 0 }
+    }
+
+    /// A ticket for a task to come. It counts for nothing until it is used or released.
+    #[inline]
+    pub fn issue_ticket(&mut self, load: T) -> Ticket {
+        self.version = self.version.wrapping_add(1);
+        let id = self.backlog.entries.insert(Entry::new(load, self.version, 0, None, self.now));
+        self.ticket(id)
+    }
+
+    /// Takes a plain task that came at this time, within [`plain_room`](Self::plain_room).
+    #[inline]
+    pub fn submit_with(&mut self, ticket: Ticket, at: Time) {
+        self.set_time(at);
+        let arrived = self.backlog.in_order_of_age(0, at);
+        let entry = &mut self.backlog.entries[ticket.id];
+        (entry.arrived, entry.since) = (arrived, arrived);
+        self.backlog.classes[0].tasks += 1;
+        self.place(ticket.id, &Request::default());
     }
 }

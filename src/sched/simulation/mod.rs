@@ -35,6 +35,6 @@ fn the_rules_hold_after_every_step() {
         assert!(world.sched.is_idle() && world.sched.backlog.entries.iter().next().is_none());
         seen.extend(world.seen);
     }
-    // Each phase, each end that a waiting task can meet, and the two paths of a plain backlog.
-    assert_eq!(seen.len(), 16, "{seen:?}");
+    // Each phase, each end that a waiting task can meet, and the three paths of a plain backlog.
+    assert_eq!(seen.len(), 17, "{seen:?}");
 }

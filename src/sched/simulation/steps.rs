@@ -221,7 +221,18 @@ impl World {
         let request = Request { class: named, key: hash, key_name: key, delay, patience };
         let (only_waits, tasks_before) = (self.sched.would_only_wait(&request), self.tasks.len());
         let has_share = self.has_scheduled_share(key, delay.is_some(), patience);
-        match self.sched.submit(&request, number) {
+        let in_advance = request.is_plain() && self.sched.plain_room() > 0 && self.random.bool();
+        let submitted = if in_advance {
+            let [unused, ticket] = [0, number].map(|load| self.sched.issue_ticket(load));
+            self.sched.release(unused);
+            self.sched.submit_with(ticket, self.now);
+            assert_eq!(self.sched.entry(ticket).unwrap().phase(), Phase::Queued);
+            self.seen.insert("ticket in advance".into());
+            Ok(ticket)
+        } else {
+            self.sched.submit(&request, number)
+        };
+        match submitted {
             Ok(ticket) => {
                 assert!(!has_share, "over its share of max_scheduled");
                 assert!(
