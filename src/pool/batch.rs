@@ -196,3 +196,34 @@ impl DispatchState {
         self.dispatch(effects);
     }
 }
+
+#[cfg(all(test, not(feature = "model")))]
+mod tests {
+    use super::*;
+    use crate::sched::OwnerId;
+    use crate::{Config, Pool};
+
+    #[test]
+    fn tasks_lent_to_a_thread_that_is_held_up_go_back_to_the_front_of_the_line() {
+        let runtime =
+            tokio::runtime::Builder::new_multi_thread().worker_threads(2).build().unwrap();
+        let _inside = runtime.enter();
+        let pool = Pool::new(Config::new(3)).unwrap();
+        pool.cap(Some(0));
+        let tickets = [(); 4].map(|()| pool.try_submit(async {}).unwrap().ticket());
+        // It all happens in one turn, so that no worker comes between.
+        pool.dispatcher().turn(|state, effects| {
+            state.sched.cap(OwnerId::BUILT_IN, None);
+            state.dispatch(effects);
+            state.workers.put_back(3);
+            state.open_batch(0, 2);
+            state.close_due_batches(1, effects);
+            assert_eq!(state.ready, &tickets[2..3]);
+            state.sched.set_time(state.sched.now() + 2 * LONGEST_OPEN);
+            state.close_due_batches(1, effects);
+            assert_eq!(state.ready, &tickets[..3]);
+            state.workers.set_aside(3);
+            state.cancel_all_waiting(effects);
+        });
+    }
+}

@@ -202,39 +202,6 @@ async fn a_result_arrives_while_its_worker_burns_cpu_on_the_next_task() {
     join([tokio::spawn(rounds)]).await;
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 2)]
-async fn a_task_that_keeps_its_thread_holds_up_none_behind_it_in_an_endless_backlog() {
-    const ROUND: usize = 1000;
-    let pool = pool(Config::new(32).queue(2 * ROUND));
-    let feeding = pool.clone();
-    let feeder = std::thread::spawn(move || {
-        let brief = || feeding.task().submit_from_thread(async { std::hint::black_box(()) });
-        while brief().is_ok() {}
-    });
-    for _ in 0..20 {
-        let (ran, has_run) = mpsc::channel();
-        let hog = async move { (0..64).all(|_| has_run.recv_timeout(60 * SECOND).is_ok()) };
-        // They are all queued at once, so that the hog's thread is lent some of those behind it.
-        pool.cap(Some(0));
-        let beyond = pool.task().beyond_queue();
-        (0..ROUND).for_each(|_| drop(beyond.try_submit(async {}).unwrap()));
-        let hog = beyond.try_submit(hog).unwrap();
-        for ran in std::iter::repeat_n(ran, 64) {
-            beyond.try_submit(async move { ran.send(()) }).unwrap();
-        }
-        // This keeps the other thread from ever running dry, and so from stealing.
-        let busy = tokio::spawn(std::future::poll_fn(|cx| {
-            cx.waker().wake_by_ref();
-            std::task::Poll::<()>::Pending
-        }));
-        pool.cap(None);
-        assert_eq!(hog.await, Ok(true));
-        busy.abort();
-    }
-    pool.close();
-    feeder.join().unwrap();
-}
-
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn one_worker_takes_a_backlog_in_order_and_every_task_is_timed() {
     let (pool, gate) = (pool(Config::new(1).queue(100)), Gate::new());
