@@ -194,16 +194,13 @@ fn time_spent_down_counts_towards_queue_timeout(backend: Backend) {
 }
 
 fn time_spent_running_before_a_stop_does_not_count_towards_queue_timeout(backend: Backend) {
-    let file = |limit| {
-        format!("[service]\nstop_timeout = '1ms'\n{}", gated(&format!("workers = 1\n{limit}")))
-    };
-    let mut daemon = backend.start(&file(""));
+    let pool = gated("workers = 1\nqueue_timeout = '10s'");
+    let mut daemon = backend.start(&format!("[service]\nstop_timeout = '1ms'\n{pool}"));
     let id = daemon.submit("p", "a");
     let accepted = time(&daemon.wait_state(&id, "running")["accepted_at"]);
     // The limit is far more than a restart takes, and less than the task has run.
     wait_until("the time to pass", || accepted.elapsed().is_ok_and(|ran| ran.as_secs() > 10));
     assert!(daemon.stop().success());
-    daemon.save(&file("queue_timeout = '10s'"));
     daemon.write("gate", "");
     daemon.serve();
     assert_eq!(progress(&daemon.wait(&id)), ("succeeded", 1));

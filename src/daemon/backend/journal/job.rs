@@ -182,8 +182,15 @@ impl Job for LocalJob {
     }
 
     fn ended(mut self, outcome: Result<(), Error>) {
-        // The end of the runtime cancels every job too, and those tasks must stay in the journal.
-        if matches!(outcome, Err(Error::Cancelled))
+        let stays_in_journal = match outcome {
+            // The end of the runtime cancels every job too.
+            Err(Error::Cancelled) => true,
+            // The pool takes the time that an interrupted task ran for a wait. The next start judges
+            // by the stored time, which leaves that out.
+            Err(Error::Expired) => self.local.context.runner.shutdown().interrupt.is_cancelled(),
+            _ => false,
+        };
+        if stays_in_journal
             && !matches!(self.local.live.lock().place(self.seq), Some(Place::Cancelling))
         {
             return self.retrying(0, Duration::ZERO);
