@@ -240,13 +240,26 @@ fn other_words_for_list_lead_to_it() {
     assert!(!ran.stderr.contains("serve"), "{ran:?}");
 }
 
-#[test]
-fn a_command_waits_for_a_daemon_that_is_starting() {
-    let mut daemon = Daemon::new(ECHO);
-    // The lock stands for a daemon that is slow to read its journal.
+/// Holds the lock, as a daemon does that is slow to read its journal.
+fn seem_to_start(daemon: &Daemon) -> fs::File {
     fs::create_dir(daemon.path(".hotpool")).unwrap();
     let lock = fs::File::create(daemon.path(".hotpool/lock")).unwrap();
     rustix::fs::fcntl_lock(&lock, rustix::fs::FlockOperation::LockExclusive).unwrap();
+    lock
+}
+
+#[test]
+fn a_pause_does_not_take_a_daemon_that_is_slow_to_start_for_none() {
+    let daemon = Daemon::new(ECHO);
+    let _lock = seem_to_start(&daemon);
+    assert_fails(&daemon.cli(&["pause", "p"]), 69, "is not listening after");
+    assert_eq!(daemon.read("pool.toml"), ECHO);
+}
+
+#[test]
+fn a_command_waits_for_a_daemon_that_is_starting() {
+    let mut daemon = Daemon::new(ECHO);
+    let lock = seem_to_start(&daemon);
     let mut submit = daemon.command(&["submit", "p", "early", "--wait"]);
     submit.stdout(Stdio::piped()).stderr(fs::File::create(daemon.path("said")).unwrap());
     let submit = submit.spawn().unwrap();

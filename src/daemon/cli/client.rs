@@ -113,25 +113,34 @@ pub fn new_idempotency_key() -> String {
     format!("hotpool~{seconds:08x}~{:032x}", u128::from_le_bytes(bytes))
 }
 
+fn no_daemon(options: &GlobalOptions) -> anyhow::Error {
+    let tried = Vec::from_iter(options.sockets().iter().map(|it| it.display().to_string()));
+    Exit::Unreachable.because(format!(
+        "no daemon is listening on {}; start one with `hotpool serve`, or name it with \
+         --config, --socket or --url",
+        tried.join(" or ")
+    ))
+}
+
 impl Client {
     pub async fn find(options: &GlobalOptions) -> Result<Self> {
-        Self::find_within(START_GRACE, options).await
+        Self::find_within(START_GRACE, options).await?.ok_or_else(|| no_daemon(options))
     }
 
     /// Looks for this long, and then for as long as a daemon is seen to be starting.
-    async fn find_within(grace: Duration, options: &GlobalOptions) -> Result<Self> {
+    async fn find_within(grace: Duration, options: &GlobalOptions) -> Result<Option<Self>> {
         if let Some(url) = &options.url {
-            return Self::tcp(url, options);
+            return Self::tcp(url, options).map(Some);
         }
         let sockets = options.sockets();
         let (began, mut has_said) = (Instant::now(), false);
         loop {
             if let Some(socket) = first_listening(&sockets).await? {
-                return Ok(Self::Unix(socket.clone()));
+                return Ok(Some(Self::Unix(socket.clone())));
             }
             let (starting, waited) = (sockets.iter().find_map(|it| owner_of(it)), began.elapsed());
             match starting {
-                None if waited >= grace => break,
+                None if waited >= grace => return Ok(None),
                 Some(pid) if waited >= PATIENCE => {
                     return Err(Exit::Unreachable.because(format!(
                         "the daemon, process {pid}, is not listening after {PATIENCE:?}; see its log"
@@ -145,20 +154,14 @@ impl Client {
             }
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let tried: Vec<_> = sockets.iter().map(|socket| socket.display().to_string()).collect();
-        Err(Exit::Unreachable.because(format!(
-            "no daemon is listening on {}; start one with `hotpool serve`, or name it with \
-             --config, --socket or --url",
-            tried.join(" or ")
-        )))
     }
 
     /// The daemon and its status, or `None` if none is running and none was named.
     pub async fn find_if_running(options: &GlobalOptions) -> Result<Option<(Self, Status)>> {
-        let named = options.socket.is_some() || options.url.is_some();
-        let client = match Self::find_within(Duration::ZERO, options).await {
-            Err(error) if !named && Exit::of(&error) == Exit::Unreachable => return Ok(None),
-            found => found?,
+        let client = match Self::find_within(Duration::ZERO, options).await? {
+            Some(client) => client,
+            None if options.socket.is_some() => return Err(no_daemon(options)),
+            None => return Ok(None),
         };
         let status = client.status().await?;
         Ok(Some((client, status)))
