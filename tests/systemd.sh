@@ -271,6 +271,11 @@ if [[ $older ]]; then
   step "the backlog keeps its order, each task runs once, and what had ended is kept"
   eventually test -s old-waiting-1.started -a -s old-waiting-2.started
   holds /v1/pools/gated '.running == 2 and .queued == 98'
+  # Each task that ends must let in the very next one.
+  for n in {1..98}; do
+    touch "old-waiting-$n"
+    eventually test -s "old-waiting-$((n + 2)).started"
+  done
   touch "${names[@]}"
   for id in $backlog; do succeeds "$id"; done
   for name in "${names[@]}"; do is "$name $(wc -l <"$name.started")" "$name 1"; done
