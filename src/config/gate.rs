@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::net::SocketAddr;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::path::PathBuf;
 
-use http::HeaderName;
+use http::{HeaderName, Uri};
 
 use super::change::{Change, Show, compare};
 use super::de::{TextOr, keys};
@@ -59,6 +59,19 @@ impl Listen {
     pub fn is_any_port(&self) -> bool {
         matches!(self, Self::Tcp(address) if address.port() == 0)
     }
+
+    /// Whether a URL leads here, as far as can be told without looking up a name.
+    fn is_reached_by(&self, url: &str) -> bool {
+        let (Self::Tcp(own), Ok(url)) = (self, url.parse::<Uri>()) else { return false };
+        let usual_port = if url.scheme_str() == Some("https") { 443 } else { 80 };
+        let host = url.host().unwrap_or_default().trim_matches(['[', ']']);
+        let is_local = host.eq_ignore_ascii_case("localhost");
+        let ip = if is_local { Ok(Ipv4Addr::LOCALHOST.into()) } else { host.parse::<IpAddr>() };
+        let takes_loopback =
+            |ip: IpAddr| own.ip().is_unspecified() && ip.is_ipv4() == own.is_ipv4();
+        url.port_u16().unwrap_or(usual_port) == own.port()
+            && ip.is_ok_and(|ip| ip == own.ip() || ip.is_loopback() && takes_loopback(ip))
+    }
 }
 
 impl fmt::Display for Listen {
@@ -90,6 +103,13 @@ pub(super) fn check(
                 "holds a ? or #, but each request has its own query",
             ));
         }
+        let listen = listen(&table.listen, machine)?;
+        if listen.is_reached_by(&address) {
+            return Err(Fault::new(
+                "upstream",
+                "is the gate's own address, so requests would loop",
+            ));
+        }
         let headers = machine.within("headers", || {
             let mut names = table.headers.iter().flatten().map(|(name, _)| name);
             match names.find(|name| HOP_BY_HOP.contains(&name.to_ascii_lowercase().as_str())) {
@@ -99,7 +119,7 @@ pub(super) fn check(
         })?;
         let ca_file = url::ca_file(&address, table.ca_file.as_deref(), machine)?;
         Ok(GateSettings {
-            listen: listen(&table.listen, machine)?,
+            listen,
             upstream: UrlSettings { url: address, health, headers, ca_file, max_hold },
             key_header: header_name("key_header", table.key_header.as_deref())?,
             class_header: header_name("class_header", table.class_header.as_deref())?,
