@@ -27,6 +27,15 @@ impl Pool {
             .turn(|state, _| state.sched.hold_key(hash, Some(key), pause + patience, Some(pause)));
     }
 
+    /// Counts the running tasks of these keys of another pool against `per_key`, until the next call.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn set_running_elsewhere(&self, keys: &[KeyStats]) {
+        let hasher = &self.dispatcher().keys;
+        let by_key =
+            keys.iter().filter_map(|it| Some((hasher.hash_one(it.name.as_ref()?), it.running)));
+        self.dispatcher().turn(|state, _| state.sched.set_running_elsewhere(by_key));
+    }
+
     fn hold_hashed(&self, hash: u64, name: Option<&str>, duration: Duration) {
         self.dispatcher().turn(|state, _| state.sched.hold_key(hash, name, duration, None));
     }

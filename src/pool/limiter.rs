@@ -42,6 +42,14 @@ impl Limiter {
         }
     }
 
+    /// Says whether the cap leaves room for just one probe, which no adaptive limit stops.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn set_probing(&self, is_probing: bool) {
+        if let Some(pool) = self.pool.upgrade() {
+            pool.turn(|state, _| state.sched.set_probing(self.id, is_probing));
+        }
+    }
+
     /// Lifts the hold of every key.
     #[cfg(feature = "daemon")]
     pub(crate) fn lift_key_holds(&self) {

@@ -147,20 +147,22 @@ impl TaskBuilder<'_> {
         Ok(Permit::new(submitter, &grant, &self))
     }
 
+    /// As [`acquire`](Self::acquire), for a task with no key that the downstream's cap and hold are
+    /// not meant for. It takes no room in the queue, and its wait counts from `waited` ago.
+    #[cfg(feature = "daemon")]
+    pub(crate) async fn acquire_past_downstream(
+        mut self,
+        waited: Duration,
+    ) -> Result<Permit, Error> {
+        let waited_millis = waited.as_millis().try_into().unwrap_or(u32::MAX);
+        self.request.patience = Patience::PastDownstream { waited_millis };
+        self.acquire().await
+    }
+
     /// A worker if the task can start at once, and otherwise [`Error::Full`]. It never gets ahead
     /// of a task whose turn it is, and works on any thread.
-    pub fn try_acquire(self) -> Result<Permit, Error> {
-        self.acquire_at_once(Patience::NoQueue)
-    }
-
-    /// The same for a task with no key that the downstream's cap and hold are not meant for.
-    #[cfg(feature = "daemon")]
-    pub(crate) fn try_acquire_past_downstream(self) -> Result<Permit, Error> {
-        self.acquire_at_once(Patience::PastDownstream)
-    }
-
-    fn acquire_at_once(mut self, patience: Patience) -> Result<Permit, Error> {
-        self.request.patience = patience;
+    pub fn try_acquire(mut self) -> Result<Permit, Error> {
+        self.request.patience = Patience::NoQueue;
         let mut submitter = Submitter::new(self.dispatcher().clone(), None);
         let grant = submitter.at_once(&self.request, Want::Worker)?;
         Ok(Permit::new(submitter, &grant, &self))

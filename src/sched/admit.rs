@@ -34,10 +34,9 @@ pub enum Patience {
     Wait,
     /// Join the queue even if it is full.
     BeyondQueue,
-    /// Take a worker that only the downstream's cap or hold keeps free, or nothing. The task goes
-    /// elsewhere than those that wait, and has no key.
+    /// Wait outside the queue, and outside the downstream's cap and hold; see `passing.rs`.
     #[cfg(feature = "daemon")]
-    PastDownstream,
+    PastDownstream { waited_millis: u32 },
 }
 
 impl<T> Sched<T> {
@@ -55,9 +54,8 @@ impl<T> Sched<T> {
     pub(super) fn place(&mut self, id: Id, request: &Request) {
         let patience = request.patience;
         #[cfg(feature = "daemon")]
-        if patience == Patience::PastDownstream {
-            self.start_past_downstream(id);
-            return;
+        if let Patience::PastDownstream { waited_millis } = patience {
+            return self.join_passing(id, Duration::from_millis(waited_millis.into()));
         }
         if let Some(delay) = request.delay {
             self.backlog.totals_of(id).accepted += 1;
@@ -103,24 +101,6 @@ impl<T> Sched<T> {
         if self.backlog.entries[id].phase == Phase::Blocked {
             self.overflow(id, patience);
         }
-    }
-
-    /// Starts a new task or refuses it. `workers`, the rate and all other owners bind.
-    #[cfg(feature = "daemon")]
-    #[cold]
-    fn start_past_downstream(&mut self, id: Id) {
-        let now = self.now;
-        if self.running < self.config.workers
-            && self.limits.allow_past_downstream(self.running, now)
-            && self.lease.as_ref().is_none_or(|lease| lease.allows(now))
-            && self.bucket.as_mut().is_none_or(|bucket| bucket.take(now))
-        {
-            self.lease.iter_mut().for_each(|lease| lease.spend(now));
-            self.backlog.totals_of(id).accepted += 1;
-            return self.start(id, Phase::Running);
-        }
-        self.backlog.push(id, Phase::Blocked);
-        self.end_waiting(id, End::Full);
     }
 
     /// Refuses a blocked task, unless it can have a worker now.

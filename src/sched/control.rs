@@ -88,6 +88,25 @@ impl<T> Sched<T> {
         self.probe_depth = self.limits.probe_depth();
     }
 
+    /// Says whether this owner's cap leaves room for just one probe, which no adaptive limit stops.
+    #[cfg(feature = "daemon")]
+    pub fn set_probing(&mut self, owner: OwnerId, is_probing: bool) {
+        self.limits.set_probing(owner, is_probing);
+        self.apply_limits();
+    }
+
+    /// Says how many tasks of each key run in another pool, and count against `per_key` here.
+    #[cfg(feature = "daemon")]
+    pub fn set_running_elsewhere(&mut self, by_key: impl Iterator<Item = (u64, usize)>) {
+        let counts = &mut self.backlog.rules.running_elsewhere;
+        *counts = Default::default();
+        by_key.for_each(|(hash, running)| *counts.entry(hash).or_default() += running);
+        for key in Vec::from_iter(self.backlog.at_cap.iter(&mut self.backlog.keys)) {
+            self.backlog.place_key(key);
+        }
+        self.settle();
+    }
+
     fn apply_limits(&mut self) {
         self.probe_depth = self.limits.probe_depth();
         self.limit = self.limits.lowest(self.config.workers);
@@ -150,6 +169,10 @@ impl<T> Sched<T> {
             while let Some(id) = self.backlog.classes[class].queued.head() {
                 self.end_waiting(id, End::Cancelled);
             }
+        }
+        #[cfg(feature = "daemon")]
+        while let Some(&id) = self.passing.waiting.front() {
+            self.end_waiting(id, End::Cancelled);
         }
         while let Some((_, &id)) = self.scheduled.first_key_value() {
             self.end_waiting(id, End::Cancelled);

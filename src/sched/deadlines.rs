@@ -28,6 +28,8 @@ impl<T> Sched<T> {
     fn earliest_deadline(&self) -> Option<Time> {
         let deadlines = [
             self.held_until,
+            #[cfg(feature = "daemon")]
+            self.limits.hold_past_downstream(self.now).filter(|_| self.passing_count() > 0),
             self.waits.look_again,
             self.backlog.key_deadline(),
             self.stall_due(),

@@ -62,7 +62,7 @@ impl<T> Sched<T> {
         Headroom {
             limit: if self.is_held() { 0 } else { limit },
             running: self.running,
-            waiting: self.backlog.queued + self.backlog.blocked,
+            waiting: self.backlog.queued + self.backlog.blocked + self.passing_count(),
             started: self.lease.as_ref().map_or(0, |lease| lease.started),
             starts,
         }

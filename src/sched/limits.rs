@@ -1,6 +1,7 @@
 //! The caps and holds that sit beside a pool's settings, one of each for each owner.
 
 use super::time::Time;
+use super::tuning::ADAPTIVE_OWNER;
 
 /// The name under which the daemon limits a pool whose downstream is in trouble.
 #[cfg(feature = "daemon")]
@@ -21,6 +22,7 @@ struct Owner {
     cap: Option<usize>,
     held_until: Option<Time>,
     probe_depth: Option<f64>,
+    is_probing: bool,
 }
 
 pub struct Limits {
@@ -40,7 +42,8 @@ impl Limits {
     pub fn add(&mut self, name: &'static str) -> OwnerId {
         let id = OwnerId(self.next_id);
         self.next_id += 1;
-        self.owners.push(Owner { id, name, cap: None, held_until: None, probe_depth: None });
+        let (cap, held_until, probe_depth, is_probing) = Default::default();
+        self.owners.push(Owner { id, name, cap, held_until, probe_depth, is_probing });
         id
     }
 
@@ -61,6 +64,11 @@ impl Limits {
         self.owner(id).probe_depth = depth;
     }
 
+    #[cfg(feature = "daemon")]
+    pub fn set_probing(&mut self, id: OwnerId, is_probing: bool) {
+        self.owner(id).is_probing = is_probing;
+    }
+
     /// How far along the queue the next task should be taken from, if not from its head.
     pub fn probe_depth(&self) -> Option<f64> {
         self.owners.iter().find_map(|owner| owner.probe_depth).filter(|depth| *depth > 0.0)
@@ -72,7 +80,10 @@ impl Limits {
 
     /// The lowest cap, and who set it.
     pub fn cap(&self) -> Option<(usize, &'static str)> {
-        let caps = self.owners.iter().filter_map(|owner| Some((owner.cap?, owner.name)));
+        // An adaptive limit falls below the calls that hang, and only a probe can end the hold.
+        let is_probing = self.owners.iter().any(|owner| owner.is_probing);
+        let owners = self.owners.iter().filter(|owner| !is_probing || owner.name != ADAPTIVE_OWNER);
+        let caps = owners.filter_map(|owner| Some((owner.cap?, owner.name)));
         self.paused.then_some((0, "pause")).into_iter().chain(caps).min_by_key(|(cap, _)| *cap)
     }
 
@@ -95,6 +106,13 @@ impl Limits {
         let allows =
             |it: &Owner| it.cap.is_none_or(|cap| running < cap) && it.held_until <= Some(now);
         !self.paused && others.all(allows)
+    }
+
+    /// The end of the latest hold that has yet to pass, but for the downstream's.
+    #[cfg(feature = "daemon")]
+    pub fn hold_past_downstream(&self, now: Time) -> Option<Time> {
+        let others = self.owners.iter().filter(|owner| owner.name != DOWNSTREAM_OWNER);
+        others.filter_map(|owner| owner.held_until).max().filter(|until| *until > now)
     }
 
     /// The end of the latest hold that has yet to pass, and who set it.

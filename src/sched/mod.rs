@@ -5,7 +5,7 @@
 //!
 //! 1. Each accepted task is scheduled, queued or running, or has ended exactly once.
 //! 2. No task has started while `running` was at the limit, except under `caller-runs`, or past
-//!    a limit that is meant for another downstream (`Patience::PastDownstream`).
+//!    a limit that is meant for another downstream (`passing.rs`).
 //! 3. No worker is free while a task could start, and no submitter is blocked while there is room.
 //! 4. Tasks of one class, and while keys take turns of one key, start in the order in which they
 //!    were accepted.
@@ -35,6 +35,8 @@ mod line;
 mod list;
 mod nested;
 pub mod order;
+#[cfg(feature = "daemon")]
+mod passing;
 mod plain;
 pub mod rate;
 mod report;

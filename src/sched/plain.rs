@@ -47,6 +47,7 @@ impl<T> Sched<T> {
     pub fn has_plain_backlog(&self) -> bool {
         self.is_plain
             && self.backlog.queued > 0
+            && self.passing_count() == 0
             && self.backlog.keys.len() == 0
             && self.deadline().is_none()
             && self.waits.is_empty()

@@ -20,7 +20,7 @@ impl<T> Sched<T> {
             limited_by: cap.map(|(_, owner)| owner),
             adaptive: self.tuner.as_ref().map(|tuner| tuner.stats(self.now)),
             running: self.running,
-            queued: self.backlog.queued,
+            queued: self.backlog.queued + self.passing_count(),
             scheduled: self.scheduled.len(),
             blocked: self.backlog.blocked,
             caller_running: self.caller_running,

@@ -46,6 +46,10 @@ impl<T> Sched<T> {
         if self.config.queue_timeout.is_some() {
             self.expire();
         }
+        #[cfg(feature = "daemon")]
+        if self.passing_count() > 0 && !self.passing.went_last {
+            self.start_passing();
+        }
         let (mut awaited, mut lease_awaited) = (false, false);
         while self.running < self.limit
             && self.backlog.queued + self.backlog.blocked > 0
@@ -75,6 +79,10 @@ impl<T> Sched<T> {
             self.backlog.remove(id);
             self.start(id, Phase::Running);
             self.note(id);
+            #[cfg(feature = "daemon")]
+            if self.passing.went_last {
+                self.passing.went_last = false;
+            }
         }
         if let Some(bucket) = &mut self.bucket {
             bucket.awaited = awaited;
@@ -82,6 +90,8 @@ impl<T> Sched<T> {
         if let Some(lease) = &mut self.lease {
             lease.set_awaited(lease_awaited, self.now);
         }
+        #[cfg(feature = "daemon")]
+        while self.passing_count() > 0 && self.start_passing() {}
     }
 
     /// The waiting task that should take a free worker, and the choice of its class if any was made.

@@ -45,6 +45,8 @@ pub struct Sched<T> {
     pub(super) shut_down: Option<Duration>,
     pub(super) scheduled: BTreeMap<(Time, u64), Id>,
     pub(super) waits: Waits,
+    #[cfg(feature = "daemon")]
+    pub(super) passing: super::passing::Passing,
     pub(super) start_order: ClassOrder,
     pub(super) admit_order: ClassOrder,
     pub(super) cohorts: Cohorts,
@@ -77,6 +79,8 @@ impl<T> Sched<T> {
             shut_down: None,
             scheduled: BTreeMap::new(),
             waits: Waits::default(),
+            #[cfg(feature = "daemon")]
+            passing: Default::default(),
             start_order: ClassOrder::default(),
             admit_order: ClassOrder::default(),
             cohorts: Cohorts::new(),
@@ -101,6 +105,11 @@ impl<T> Sched<T> {
     }
 
     pub(super) fn end_waiting(&mut self, id: Id, end: End) {
+        #[cfg(feature = "daemon")]
+        if self.passing.remove(id) {
+            self.end(id, end, true);
+            return self.note(id);
+        }
         let entry = &mut self.backlog.entries[id];
         let accepted = entry.phase != Phase::Blocked;
         if entry.phase == Phase::Scheduled {
@@ -181,6 +190,15 @@ impl<T> Sched<T> {
     /// Accepted tasks that do not run.
     #[inline]
     pub fn waiting(&self) -> usize {
-        self.backlog.queued + self.scheduled.len()
+        self.backlog.queued + self.scheduled.len() + self.passing_count()
+    }
+
+    /// The tasks that wait outside the queue, to pass the downstream's limits.
+    #[inline]
+    pub(super) fn passing_count(&self) -> usize {
+        #[cfg(feature = "daemon")]
+        return self.passing.waiting.len();
+        #[cfg(not(feature = "daemon"))]
+        0
     }
 }

@@ -210,7 +210,7 @@ fn a_tasks_own_timeout_counts_towards_an_outage_only_if_it_is_at_least_the_pools
 }
 
 #[test]
-fn a_restart_in_an_outage_probes_at_once_and_keeps_the_hold() {
+fn a_restart_in_an_outage_keeps_the_hold() {
     let (mock, up) = down_with(StatusCode::INTERNAL_SERVER_ERROR);
     let daemon = start(&format!("url = '{}'", mock.url), 1, &[("x", 50)]);
     let failed = |pool: &Value| pool["totals"]["failed"].as_u64().unwrap();

@@ -193,7 +193,8 @@ impl Applier {
             if let Some(old) = old {
                 old.resources.handler.retire();
                 if old.settings.handler == member.settings.handler {
-                    old.resources.lasting.breaker.restart(&member.pool);
+                    let health = handler.get().and_then(|handler| handler.health());
+                    old.resources.lasting.breaker.restart(&member.pool, health);
                 } else {
                     old.resources.lasting.breaker.reset();
                 }

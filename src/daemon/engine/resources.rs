@@ -4,7 +4,6 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio_util::task::TaskTracker;
 
 use super::start::HandlerStart;
@@ -67,31 +66,20 @@ pub struct GateState {
     pub waiting: TaskTracker,
     /// What `breaker` limits if the pool has a handler too, so that it holds back no task.
     pub line: OnceLock<Pool>,
-    /// Counts the requests that are through the line, and wait to pass tasks that are held back.
+    /// Counts the requests that are through the line, and wait for a worker outside the queue.
     pub passing: TaskTracker,
-    pub worker_freed: Notify,
 }
 
 impl Default for GateState {
     fn default() -> Self {
-        let (requests, address, idle, waiting, line, passing, worker_freed) = Default::default();
-        Self {
-            breaker: Breaker::for_gate(),
-            requests,
-            address,
-            idle,
-            waiting,
-            line,
-            passing,
-            worker_freed,
-        }
+        let (requests, address, idle, waiting, line, passing) = Default::default();
+        Self { breaker: Breaker::for_gate(), requests, address, idle, waiting, line, passing }
     }
 }
 
 impl GateState {
     /// The requests that are queued, and that wait for room, where the pool does not see them.
     pub fn waiting_aside(&self) -> (usize, usize) {
-        let line = self.line.get().map(Pool::stats);
-        line.map_or((0, 0), |line| (line.queued + self.passing.len(), line.blocked))
+        self.line.get().map(Pool::stats).map_or((0, 0), |line| (line.queued, line.blocked))
     }
 }

@@ -1,5 +1,6 @@
 //! A pool as status and metrics show it.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use super::backends::Backends;
@@ -113,12 +114,23 @@ impl PoolView {
 
     /// The requests that wait in a queue of the gate's own.
     pub fn queued_at_gate(&self) -> usize {
-        self.lasting.gate.waiting_aside().0
+        self.lasting.gate.waiting_aside().0 + self.lasting.gate.passing.len()
     }
 
     /// The busiest and the held keys. In a shared pool, the busiest are those of all machines.
     pub fn keys(&self, most: usize) -> KeyReport {
         let mut report = self.pool.keys(most);
+        if let Some(at_gate) = self.lasting.gate.line.get().map(|line| line.keys(most)) {
+            report.held_count += at_gate.held_count;
+            for key in at_gate.held {
+                match report.held.iter().any(|listed| listed.name == key.name) {
+                    true => report.held_count -= 1,
+                    false => report.held.push(key),
+                }
+            }
+            report.held.sort_by_key(|key| Reverse(key.held_for));
+            report.held.truncate(most);
+        }
         if let Some((busiest, count)) = self.shared.as_ref().and_then(|it| it.keys.as_ref()) {
             report.busiest = busiest.iter().take(most).cloned().collect();
             report.active_count = *count;

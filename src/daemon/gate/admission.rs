@@ -13,9 +13,9 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 use super::clock::{Alarm, CHECK};
+use super::error::{Cause, GateError};
 use super::patience::{self, Patience};
-use super::refusal::{Cause, Refusal};
-use super::sharing::{Claim, Sharing};
+use super::sharing::{KeyAndClass, Sharing};
 use super::slot::{Asked, Counter, Slot};
 use crate::config::DEFAULT_TIMEOUT;
 use crate::daemon::engine::{GateState, PoolMember};
@@ -49,7 +49,7 @@ impl Admission {
     }
 
     /// The pool that the gate's breaker limits.
-    fn guarded(&self) -> &Pool {
+    pub fn guarded(&self) -> &Pool {
         self.sharing.as_ref().map_or(&self.member.pool, |sharing| &sharing.line)
     }
 
@@ -71,7 +71,7 @@ impl Admission {
         let (stats, passing) = (pool.stats(), self.state().passing.len());
         is_full(self.guarded())
             || passing > 0 && pool.config().rate.is_none()
-            || passing + stats.queued + stats.blocked > 0 && stats.running >= stats.workers
+            || stats.queued + stats.blocked > 0 && stats.running >= stats.workers
     }
 
     fn count(&self, counter: Counter) {
@@ -81,12 +81,12 @@ impl Admission {
     /// Waits for a worker. It gives `None` if `hung_up` ends first.
     pub async fn admit(
         &self,
-        Asked { upstream, target, key }: Asked<'_>,
+        Asked { upstream, guarded, target, key }: Asked<'_>,
         class: Option<&str>,
         alarm: &mut Alarm,
         hung_up: impl Future<Output = ()>,
-    ) -> Result<Option<Slot<'_>>, Refusal> {
-        let (config, claim) = (&self.member.settings.config, Claim { key, class });
+    ) -> Result<Option<Slot<'_>>, GateError> {
+        let (config, labels) = (&self.member.settings.config, KeyAndClass { key, class });
         let refuse = |refusal| {
             self.count(|totals| &mut totals.rejected.held);
             refusal
@@ -97,16 +97,18 @@ impl Admission {
         let mut probe = None;
         if let Some(refusal) = self.hold(config, key) {
             // A held gate lets one call through now and then, and only that can end its hold.
-            if upstream.suspects.lock().is_spared(target) {
-                self.state().breaker.probe_now();
+            let (mut suspects, now) = (upstream.suspects.lock(), Instant::now());
+            if suspects.may_probe(target, now) {
+                self.state().breaker.probe_now(guarded);
             }
-            probe = Some(claim.on(self.guarded()).try_acquire().map_err(|_| refuse(refusal))?);
+            probe = Some(labels.on(guarded).try_acquire().map_err(|_| refuse(refusal))?);
+            suspects.probed(target, now);
         }
-        self.wait(claim, probe, alarm, hung_up).await
+        self.wait(labels, probe, alarm, hung_up).await
     }
 
     /// Why the pool starts nothing, if so.
-    fn standstill(&self, config: &Config) -> Option<Refusal> {
+    fn standstill(&self, config: &Config) -> Option<GateError> {
         let resources = &self.member.resources;
         // What keeps a handler from starting is for the log and the status, since it names files.
         let reason = match resources.handler.get() {
@@ -120,44 +122,40 @@ impl Admission {
     }
 
     /// Why only a probe may go to the upstream, if so.
-    fn hold(&self, config: &Config, key: Option<&str>) -> Option<Refusal> {
+    fn hold(&self, config: &Config, key: Option<&str>) -> Option<GateError> {
         let breaker = &self.state().breaker;
         if let Some((reason, left)) = breaker.hold() {
             return Some(self.held(&reason, left));
         }
         let key = key.filter(|_| config.hold_by == HoldBy::Key)?;
         let (reason, left) = breaker.key_hold(self.guarded(), key)?;
-        Some(Refusal::held(format!("key {key:?} is held: {reason}"), left))
+        Some(GateError::held(format!("key {key:?} is held: {reason}"), left))
     }
 
-    fn held(&self, reason: &str, left: Duration) -> Refusal {
-        Refusal::held(format!("pool {} is held: {reason}", self.pool_name()), left)
+    fn held(&self, reason: &str, left: Duration) -> GateError {
+        GateError::held(format!("pool {} is held: {reason}", self.pool_name()), left)
     }
 
     /// `probe` is a worker of the [guarded](Self::guarded) pool.
     async fn wait(
         &self,
-        claim: Claim<'_>,
+        labels: KeyAndClass<'_>,
         probe: Option<Permit>,
         alarm: &mut Alarm,
         hung_up: impl Future<Output = ()>,
-    ) -> Result<Option<Slot<'_>>, Refusal> {
+    ) -> Result<Option<Slot<'_>>, GateError> {
         let is_probe = probe.is_some();
-        let is_accepted = AtomicBool::new(false);
-        let accept = || {
-            if !is_accepted.swap(true, Relaxed) {
-                self.count(|totals| &mut totals.accepted);
-            }
-        };
+        let acceptance = Acceptance { admission: self, is_open: AtomicBool::new(false) };
+        let accept = || acceptance.open();
         let acquire = async {
             match (&self.sharing, probe) {
                 (Some(sharing), probe) => {
-                    let (turn, permit) = Box::pin(sharing.acquire(claim, probe, accept)).await?;
+                    let (turn, permit) = Box::pin(sharing.acquire(labels, probe, accept)).await?;
                     Ok((Some(turn), permit))
                 }
                 (None, Some(probe)) => Ok((None, probe)),
                 (None, None) => {
-                    Ok((None, claim.on(&self.member.pool).acquire_noting(accept).await?))
+                    Ok((None, labels.on(&self.member.pool).acquire_noting(accept).await?))
                 }
             }
         };
@@ -169,7 +167,7 @@ impl Admission {
             tokio::select! {
                 biased;
                 () = &mut hung_up => Unserved::HungUp,
-                unserved = self.lose_patience(claim.key, is_probe, since, alarm) => unserved,
+                unserved = self.lose_patience(labels.key, is_probe, since, alarm) => unserved,
             }
         };
         let error = tokio::select! {
@@ -177,8 +175,9 @@ impl Admission {
             acquired = acquire => match acquired {
                 Ok(worker) => {
                     accept();
+                    acceptance.close();
                     // The worker may have come just as the client left.
-                    let slot = Slot::new(&self.member, self.guarded(), worker, since);
+                    let slot = Slot::new(self.state(), worker, since);
                     return Ok((since.is_none() || hung_up.now_or_never().is_none()).then_some(slot));
                 }
                 Err(error) => Unserved::Refused(error),
@@ -188,7 +187,7 @@ impl Admission {
         if matches!(error, Unserved::Refused(Error::Dropped | Error::Expired)) {
             accept();
         }
-        self.turn_away(error, is_accepted.load(Relaxed)).map_or(Ok(None), Err)
+        self.turn_away(error, acceptance.close()).map_or(Ok(None), Err)
     }
 
     /// Ends once the pool is held, or the wait has been too long. The pool's own `queue_timeout`
@@ -244,7 +243,7 @@ impl Admission {
     }
 
     /// Counts a request that got no worker, and gives the answer to it.
-    fn turn_away(&self, why: Unserved, is_accepted: bool) -> Option<Refusal> {
+    fn turn_away(&self, why: Unserved, is_accepted: bool) -> Option<GateError> {
         let error = match why {
             Unserved::HungUp if !is_accepted => return None,
             Unserved::Held(refusal) if !is_accepted => {
@@ -264,7 +263,10 @@ impl Admission {
         let (cause, counter): (_, Counter) = match error {
             Error::Expired => (Cause::Expired, |totals| &mut totals.expired),
             Error::Dropped => (Cause::Full, |totals| &mut totals.dropped),
-            _ if is_accepted => (Cause::Stopping, |totals| &mut totals.cancelled),
+            Error::Closed | Error::Cancelled if is_accepted => {
+                (Cause::Stopping, |totals| &mut totals.cancelled)
+            }
+            _ if is_accepted => (Cause::Full, |totals| &mut totals.dropped),
             Error::Closed => (Cause::Stopping, |totals| &mut totals.rejected.closed),
             Error::UnknownClass(_) => (Cause::BadRequest, |all| &mut all.rejected.unknown_class),
             Error::SubmitTimeout => (Cause::Full, |totals| &mut totals.rejected.submit_timeout),
@@ -272,7 +274,7 @@ impl Admission {
         };
         self.count(counter);
         let name = self.pool_name();
-        Some(Refusal::new(
+        Some(GateError::new(
             cause,
             match error {
                 Error::Expired => format!("{name}: the request got no worker in time"),
@@ -282,13 +284,41 @@ impl Admission {
     }
 }
 
-fn stopping() -> Refusal {
-    Refusal::new(Cause::Stopping, "the daemon is stopping")
+/// Counts a waiting request as accepted, and as cancelled if its wait is dropped, as it is when the
+/// client's token is revoked.
+struct Acceptance<'a> {
+    admission: &'a Admission,
+    is_open: AtomicBool,
+}
+
+impl Acceptance<'_> {
+    fn open(&self) {
+        if !self.is_open.swap(true, Relaxed) {
+            self.admission.count(|totals| &mut totals.accepted);
+        }
+    }
+
+    /// Leaves it to the caller to count the request's end, and says whether it was accepted.
+    fn close(&self) -> bool {
+        self.is_open.swap(false, Relaxed)
+    }
+}
+
+impl Drop for Acceptance<'_> {
+    fn drop(&mut self) {
+        if self.close() {
+            self.admission.count(|totals| &mut totals.cancelled);
+        }
+    }
+}
+
+fn stopping() -> GateError {
+    GateError::new(Cause::Stopping, "the daemon is stopping")
 }
 
 /// Why a wait ended with no worker.
 enum Unserved {
     HungUp,
-    Held(Refusal),
+    Held(GateError),
     Refused(Error),
 }

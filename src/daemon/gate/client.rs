@@ -6,7 +6,8 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use rustix::net::sockopt::set_socket_linger;
+use rustix::io::ioctl_fionread;
+use rustix::net::sockopt::{set_socket_linger, socket_error};
 use tokio::io::{AsyncRead, AsyncWrite, AsyncWriteExt, Interest, Ready};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -16,6 +17,9 @@ use crate::daemon::handler::http::unacknowledged;
 /// tokio takes the end of the input for urgent data, and reports it although bytes before it are
 /// unread. Urgent data itself is never reported, since the socket was not registered for it.
 const INPUT_ENDED: Interest = Interest::PRIORITY;
+
+/// With less than this unread, a socket's receive buffer is not full.
+const MAY_BE_FULL: u64 = 16 * 1024;
 
 pub trait Stream: AsyncRead + AsyncWrite + AsFd + Unpin + Send + Sync + 'static {
     fn ready(&self, interest: Interest) -> impl Future<Output = io::Result<Ready>> + Send;
@@ -68,11 +72,27 @@ impl<S: Stream> Client<S> {
     /// letter with which every reply begins, which a closed socket refuses.
     pub async fn hung_up(&mut self) {
         let _ = self.stream.ready(INPUT_ENDED).await;
+        if self.send_first_letter().await.is_ok() {
+            let _ = self.stream.ready(Interest::ERROR).await;
+        }
+    }
+
+    /// Whether a client whose upload was kept waiting is known to have gone.
+    ///
+    /// The end of its input is stuck behind the rest of the body, which its kernel goes on sending
+    /// after a close. The first letter of the reply makes that kernel reset the connection instead.
+    /// From this machine the reset comes at once, and from another it leaves the request unfinished.
+    pub async fn has_left_mid_upload(&mut self) -> bool {
+        ioctl_fionread(&self.stream).is_ok_and(|unread| unread >= MAY_BE_FULL)
+            && (self.send_first_letter().await.is_err() || socket_error(&self.stream) != Ok(Ok(())))
+    }
+
+    async fn send_first_letter(&mut self) -> io::Result<()> {
         if !self.is_ahead {
-            let Ok(()) = self.stream.write_all(b"H").await else { return };
+            self.stream.write_all(b"H").await?;
             self.is_ahead = true;
         }
-        let _ = self.stream.ready(Interest::ERROR).await;
+        Ok(())
     }
 
     pub fn has_ended_input(&self) -> bool {

@@ -8,7 +8,7 @@ use hyper::HeaderMap;
 use hyper::header::{HeaderName, HeaderValue};
 use hyper::http::uri::Authority;
 
-use super::refusal::{Cause, Refusal};
+use super::error::{Cause, GateError};
 use crate::config::Right;
 use crate::daemon::access::{Access, bearer, check_origin};
 use crate::daemon::api::Client;
@@ -36,25 +36,33 @@ impl Guard {
     }
 
     /// It notes with `client` whose token it has, so that a reload which revokes that cuts it off.
-    pub fn check(&self, pool: &str, fields: &[Header<'_>], client: &Client) -> Result<(), Refusal> {
+    pub fn check(
+        &self,
+        pool: &str,
+        fields: &[Header<'_>],
+        client: &Client,
+    ) -> Result<(), GateError> {
         let value = |name: &str| {
             fields.iter().find(|field| field.name.eq_ignore_ascii_case(name)).map(|it| it.value)
         };
         // A page can also send a GET with no `Origin`, as for an image.
         let is_foreign = matches!(value("sec-fetch-site"), Some(b"cross-site" | b"same-site"));
         if is_foreign || (value("origin").is_some() && check_origin(&to_map(fields)).is_err()) {
-            return Err(Refusal::new(Cause::Forbidden, "other sites' pages may not use this gate"));
+            return Err(GateError::new(
+                Cause::Forbidden,
+                "other sites' pages may not use this gate",
+            ));
         }
         match self.exposure {
             // A site can point its own name at 127.0.0.1, which makes its pages same-origin.
-            Exposure::Loopback if !value("host").is_none_or(is_local) => Err(Refusal::new(
+            Exposure::Loopback if !value("host").is_none_or(is_local) => Err(GateError::new(
                 Cause::Forbidden,
                 "this gate adds headers, so call it by its IP address or as localhost",
             )),
             Exposure::Network => self.check_token(pool, fields, client).map_err(|problem| {
                 let is_unknown = problem.code == Code::Unauthorized;
                 let cause = if is_unknown { Cause::Unauthorized } else { Cause::Forbidden };
-                Refusal::new(cause, problem.detail)
+                GateError::new(cause, problem.detail)
             }),
             Exposure::Loopback | Exposure::Unix => Ok(()),
         }

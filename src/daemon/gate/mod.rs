@@ -7,12 +7,12 @@
 mod admission;
 mod client;
 mod clock;
+mod error;
 mod exchange;
 mod guard;
 mod http1;
 mod path;
 mod patience;
-mod refusal;
 mod request;
 mod response;
 mod route;

@@ -2,12 +2,12 @@
 
 use httparse::{Header, Status};
 
+use super::error::{Cause, GateError};
 use super::guard::Guard;
 use super::http1::{
     Body, Field, Framing, Hop, Malformed, Output, elements, field_slots, is_same_name,
 };
 use super::path::may_climb;
-use super::refusal::{Cause, Refusal};
 use super::route::Route;
 use super::suspects::Target;
 use super::upstream::Upstream;
@@ -72,7 +72,7 @@ pub fn translate(
     (guard, client): (&Guard, &api::Client),
     labels: &mut Labels,
     output: &mut Output,
-) -> Result<Option<Request>, Refusal> {
+) -> Result<Option<Request>, GateError> {
     let (mut slots, mut head) = (field_slots(), httparse::Request::new(&mut []));
     let head_length = match head.parse_with_uninit_headers(input, &mut slots) {
         Ok(Status::Complete(length)) => length,
@@ -80,7 +80,7 @@ pub fn translate(
         Err(httparse::Error::TooManyHeaders) => return Err(head_too_large()),
         Err(error) => {
             let detail = format!("this is not a request in plain HTTP/1.1: {error}");
-            return Err(Refusal::new(Cause::BadRequest, detail));
+            return Err(GateError::new(Cause::BadRequest, detail));
         }
     };
     let (method, version) = (head.method.unwrap_or_default(), head.version.unwrap_or_default());
@@ -93,7 +93,7 @@ pub fn translate(
     }
     // The one would open a way to any host, and the other would echo the gate's `headers`.
     if method == "CONNECT" || method.eq_ignore_ascii_case("TRACE") {
-        return Err(Refusal::new(Cause::NotImplemented, format!("a gate passes no {method}")));
+        return Err(GateError::new(Cause::NotImplemented, format!("a gate passes no {method}")));
     }
     if !upstream.lent.is_empty() {
         guard.check(route.admission.pool_name(), fields, client)?;
@@ -145,15 +145,15 @@ pub fn translate(
     Ok(Some(request))
 }
 
-pub fn head_too_large() -> Refusal {
-    Refusal::new(Cause::HeadTooLarge, "a request's head may have 64 KiB and 256 fields")
+pub fn head_too_large() -> GateError {
+    GateError::new(Cause::HeadTooLarge, "a request's head may have 64 KiB and 256 fields")
 }
 
 fn read_label(
     name: Option<&str>,
     fields: &[Header<'_>],
     label: &mut String,
-) -> Result<(), Refusal> {
+) -> Result<(), GateError> {
     label.clear();
     let Some(name) = name else { return Ok(()) };
     let mut given = fields.iter().filter(|field| field.name.eq_ignore_ascii_case(name));
@@ -162,7 +162,7 @@ fn read_label(
         Ok(text) if text.len() <= MAX_NAME && given.next().is_none() => label.push_str(text),
         _ => {
             let detail = format!("{name} must come once, with up to {MAX_NAME} bytes of UTF-8");
-            return Err(Refusal::new(Cause::BadRequest, detail));
+            return Err(GateError::new(Cause::BadRequest, detail));
         }
     }
     Ok(())

@@ -5,8 +5,8 @@ use std::time::Duration;
 use httparse::{Header, ParserConfig, Status};
 use hyper::StatusCode;
 
+use super::error::write_date;
 use super::http1::{Field, Framing, Hop, Malformed, Output, field_slots};
-use super::refusal::write_date;
 use super::request::Request;
 use super::upstream::Upstream;
 use crate::daemon::handler::http::retry_after;

@@ -5,6 +5,8 @@ use std::sync::Arc;
 use tokio_util::sync::CancellationToken;
 
 use super::admission::Admission;
+use super::slot::Asked;
+use super::suspects::Target;
 use super::upstream::Upstream;
 use crate::config::GateSettings;
 use crate::daemon::engine::PoolMember;
@@ -29,6 +31,10 @@ impl Route {
             key_header: settings.key_header.clone(),
             class_header: settings.class_header.clone(),
         }
+    }
+
+    pub(super) fn asked<'a>(&'a self, target: Target, key: Option<&'a str>) -> Asked<'a> {
+        Asked { upstream: &self.upstream, guarded: self.admission.guarded(), target, key }
     }
 
     pub fn member(&self) -> Arc<PoolMember> {

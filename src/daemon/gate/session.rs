@@ -10,14 +10,16 @@ use tokio_util::task::TaskTracker;
 
 use super::client::{Client, Stream};
 use super::clock::{Alarm, CHECK, Clock, Party};
+use super::error::{Cause, GateError, write_date};
 use super::exchange::{Break, Exchange, Outgoing};
 use super::guard::Exposure;
 use super::http1::{Body, Framing, Malformed, Output};
-use super::refusal::{Cause, Refusal, write_date};
+use super::patience;
 use super::request::{self, Labels, Request};
 use super::route::Route;
 use super::server::Gate;
 use super::slot::{Asked, Slot};
+use super::suspects::Lead;
 use crate::daemon::api::{self, Transport, Turn};
 use crate::daemon::handler::http::trouble;
 use crate::daemon::handler::{Outcome, timed_out_after};
@@ -59,7 +61,7 @@ struct Session<'a, S> {
 
 /// Why a request has no whole reply from the upstream.
 enum Unanswered {
-    Refused(Refusal),
+    Refused(GateError),
     /// The client has part of a reply, and learns by the close that it is not whole.
     Cut,
     /// It has left, or has stopped reading.
@@ -68,7 +70,7 @@ enum Unanswered {
     Again,
 }
 
-impl<T: Into<Refusal>> From<T> for Unanswered {
+impl<T: Into<GateError>> From<T> for Unanswered {
     fn from(refusal: T) -> Self {
         Self::Refused(refusal.into())
     }
@@ -106,13 +108,13 @@ impl<'a, S: Stream> Session<'a, S> {
         }
     }
 
-    fn translate(&mut self, route: &Route) -> Result<Option<Request>, Refusal> {
+    fn translate(&mut self, route: &Route) -> Result<Option<Request>, GateError> {
         let (input, output) = (self.client.input.unread(), &mut self.outgoing.output);
         request::translate(input, route, (&self.gate.guard, self.watched), &mut self.labels, output)
     }
 
     /// It gives `None` if the client closes first.
-    async fn read_head(&mut self) -> Option<Result<(Arc<Route>, Request), Refusal>> {
+    async fn read_head(&mut self) -> Option<Result<(Arc<Route>, Request), GateError>> {
         let mut seen = 0;
         loop {
             // Parsing again only after a new line keeps a head that trickles in from costing much.
@@ -169,7 +171,7 @@ impl<'a, S: Stream> Session<'a, S> {
 
     async fn pass(&mut self, route: &Arc<Route>, request: &mut Request) -> Result<(), Unanswered> {
         let (key, class) = (self.labels.key(), self.labels.class());
-        let asked = Asked { upstream: &route.upstream, target: request.target, key };
+        let asked = route.asked(request.target, key);
         let admitted =
             route.admission.admit(asked, class, &mut self.alarm, self.client.hung_up()).await;
         // A request that has waited through a reload goes where the file now says. If the address
@@ -187,6 +189,9 @@ impl<'a, S: Stream> Session<'a, S> {
         self.client.input.consume(request.head_length);
         request.expects_continue &= !self.outgoing.take_from(&mut self.client)?;
         let mut slot = admitted?.ok_or(Unanswered::ClientGone)?;
+        if slot.waited >= patience::SHORTEST && self.client.has_left_mid_upload().await {
+            return Err(Unanswered::ClientGone);
+        }
         self.send(moved.as_ref().unwrap_or(route), request, &mut slot).await
     }
 
@@ -198,7 +203,8 @@ impl<'a, S: Stream> Session<'a, S> {
     ) -> Result<(), Unanswered> {
         let Self { gate, client, outgoing, labels, alarm, .. } = self;
         let upstream = &*route.upstream;
-        let asked = Asked { upstream, target: request.target, key: labels.key() };
+        let asked = route.asked(request.target, labels.key());
+        let lead = upstream.suspects.lock().lead();
         let (mut kept, mut now) = (upstream.connections.reuse().await, slot.began);
         loop {
             let mut connection = match kept.take() {
@@ -231,7 +237,7 @@ impl<'a, S: Stream> Session<'a, S> {
                         continue;
                     }
                     slot.discount(idle);
-                    return Err(explain(cause, slot, asked, blames_upstream));
+                    return Err(explain(cause, slot, (asked, lead), blames_upstream));
                 }
             };
             route.admission.note_client(slot.waited, || exchange.client().seems_gone());
@@ -256,7 +262,7 @@ impl<'a, S: Stream> Session<'a, S> {
                 Err(cause) => {
                     // A stream that breaks or falls silent says little about new requests.
                     let is_sized = matches!(response.framing, Framing::Length(_));
-                    explain(cause, slot, asked, is_sized && blames_upstream);
+                    explain(cause, slot, (asked, lead), is_sized && blames_upstream);
                     return Err(Unanswered::Cut);
                 }
             }
@@ -287,13 +293,18 @@ impl<'a, S: Stream> Session<'a, S> {
 }
 
 /// Counts an exchange that broke off, and gives the answer for a client that has none yet.
-fn explain(cause: Break, slot: &mut Slot<'_>, asked: Asked<'_>, blames: bool) -> Unanswered {
+fn explain(
+    cause: Break,
+    slot: &mut Slot<'_>,
+    (asked, lead): (Asked<'_>, Lead),
+    blames: bool,
+) -> Unanswered {
     let host = asked.upstream.connections.host();
     let (cause, outcome) = match cause {
         Break::ClientLeft => return Unanswered::ClientGone,
         Break::BadRequest(malformed) => return malformed.into(),
         Break::ClientSlow => {
-            return Refusal::new(Cause::SlowClient, "the request's body came too slowly").into();
+            return GateError::new(Cause::SlowClient, "the request's body came too slowly").into();
         }
         Break::NoReply => {
             let text = format!("no reply from {host}: it closed the connection");
@@ -304,14 +315,19 @@ fn explain(cause: Break, slot: &mut Slot<'_>, asked: Asked<'_>, blames: bool) ->
         }
         Break::TimedOut(limit) => (Cause::TimedOut, timed_out_after(limit)),
     };
-    if blames {
-        return blame(slot, asked, cause, outcome).into();
+    if !blames {
+        slot.fail();
+    } else if cause == Cause::TimedOut
+        && asked.upstream.suspects.lock().hangs_alone(asked.target, lead)
+    {
+        slot.hung_alone(asked, &outcome);
+    } else {
+        slot.broke(asked, &outcome);
     }
-    slot.fail();
-    Refusal::new(cause, outcome.cause().unwrap_or_default()).into()
+    GateError::new(cause, outcome.cause().unwrap_or_default()).into()
 }
 
-fn blame(slot: &mut Slot<'_>, asked: Asked<'_>, cause: Cause, outcome: Outcome) -> Refusal {
+fn blame(slot: &mut Slot<'_>, asked: Asked<'_>, cause: Cause, outcome: Outcome) -> GateError {
     slot.broke(asked, &outcome);
-    Refusal::new(cause, outcome.cause().unwrap_or_default())
+    GateError::new(cause, outcome.cause().unwrap_or_default())
 }

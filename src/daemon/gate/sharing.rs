@@ -2,32 +2,36 @@
 //!
 //! The two share the pool's limits, and each has a downstream with a health of its own. The
 //! handler's breaker limits the pool, and the gate's limits a second pool, the line, of which each
-//! running request also has a worker: its turn. While both are well, a request waits in the pool's
-//! queue, and its turn is there for the taking. Otherwise it waits for its turn first, and then
-//! passes the tasks that are held back.
+//! running request also has a worker: its turn. A request gets the two in one of two ways.
+//!
+//! - While both downstreams are well, it waits in the pool's queue like a task, and its turn is
+//!   there for the taking.
+//! - Otherwise it waits for its turn in the line, which applies its key's limits. It then waits for
+//!   a worker outside the pool's queue and the handler's limits, as `sched/passing.rs` describes.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
-use tokio::time::{sleep, timeout};
+use tokio::time::Instant;
 
 use crate::daemon::engine::{Lasting, PoolMember};
 use crate::{Config, Error, Permit, Pool, TaskBuilder};
 
-/// How often a waiting request looks for a change that does not wake it.
-const LOOK: Duration = Duration::from_millis(50);
-
-/// A request's key and class.
 #[derive(Clone, Copy)]
-pub struct Claim<'a> {
+pub struct KeyAndClass<'a> {
     pub key: Option<&'a str>,
     pub class: Option<&'a str>,
 }
 
-impl<'a> Claim<'a> {
+impl<'a> KeyAndClass<'a> {
     pub fn on(self, pool: &'a Pool) -> TaskBuilder<'a> {
         let task = self.key.map_or(pool.task(), |key| pool.task().named_key(key));
         self.class.map_or(task, |class| task.class(class))
+    }
+
+    fn without_key(self) -> Self {
+        Self { key: None, ..self }
     }
 
     fn is_held_in(self, pool: &Pool) -> bool {
@@ -35,14 +39,14 @@ impl<'a> Claim<'a> {
     }
 }
 
-/// A running request's place in the line. It must be dropped before the request's worker, or a
-/// task could take that worker in spite of the handler's breaker.
-pub struct Turn {
+/// A running request's turn. It must be dropped before the request's worker, or a task could take
+/// that worker in spite of the handler's breaker.
+pub struct LineTurn {
     _permit: Permit,
     lasting: Arc<Lasting>,
 }
 
-impl Drop for Turn {
+impl Drop for LineTurn {
     fn drop(&mut self) {
         self.lasting.breaker.leave_out(-1);
     }
@@ -51,8 +55,6 @@ impl Drop for Turn {
 pub struct Sharing {
     member: Arc<PoolMember>,
     pub line: Pool,
-    /// A key's rate is spent in both pools, so a turn cannot be counted on to be there.
-    has_key_rates: bool,
 }
 
 impl Sharing {
@@ -63,89 +65,100 @@ impl Sharing {
             return None;
         }
         let config = Config { adaptive: false, rate: None, ..member.settings.config.clone() };
-        let has_key_rates = config.rate_per_key.is_some()
-            || config.keys.values().any(|key| key.rate_per_key.is_some());
         let build = || Pool::builder(config.clone()).name(member.pool.name()).build();
         let line = member.resources.lasting.gate.line.get_or_init(|| build().expect(CHECKED));
         if *line.config() != config {
             line.reconfigure(config).expect(CHECKED);
         }
-        Some(Self { member: member.clone(), line: line.clone(), has_key_rates })
+        Some(Self { member: member.clone(), line: line.clone() })
     }
 
-    /// Waits for a turn, unless one is given, and for a worker.
+    /// Waits for a worker and for a turn, which a `probe` has already.
     pub async fn acquire(
         &self,
-        claim: Claim<'_>,
-        mut turn: Option<Permit>,
+        labels: KeyAndClass<'_>,
+        probe: Option<Permit>,
         accepted: impl Fn(),
-    ) -> Result<(Turn, Permit), Error> {
-        let lasting = &self.member.resources.lasting;
-        loop {
-            if turn.is_none() && self.needs_turn_first(claim) {
-                turn = Some(claim.on(&self.line).acquire_noting(&accepted).await?);
-            }
-            let worker = if lasting.breaker.is_limiting() {
+    ) -> Result<(LineTurn, Permit), Error> {
+        let (since, has_had_place) = (Instant::now(), AtomicBool::new(false));
+        if let Some(turn) = probe {
+            accepted();
+            return self.pass_tasks(labels, turn, since).await;
+        }
+        // A request that moves from one queue to the other is not refused for lack of room.
+        let wait_in = |pool| {
+            let task = labels.on(pool);
+            let task = if has_had_place.load(Relaxed) { task.beyond_queue() } else { task };
+            task.acquire_noting(|| {
+                has_had_place.store(true, Relaxed);
                 accepted();
-                self.pass_tasks(claim).await
-            } else {
-                self.queue(claim, &mut turn, &accepted).await
-            };
-            let Some(worker) = worker.transpose()? else { continue };
-            if let Some(_permit) = turn.take().or_else(|| claim.on(&self.line).try_acquire().ok()) {
-                lasting.breaker.leave_out(1);
-                return Ok((Turn { _permit, lasting: lasting.clone() }, worker));
-            }
-            // Those who have the turns may be waiting for this worker.
-            drop(worker);
-            sleep(LOOK).await;
-        }
-    }
-
-    fn needs_turn_first(&self, claim: Claim<'_>) -> bool {
-        let Lasting { breaker, gate, .. } = &*self.member.resources.lasting;
-        self.has_key_rates
-            || breaker.is_limiting()
-            || gate.breaker.is_limiting()
-            || claim.is_held_in(&self.member.pool)
-            || claim.is_held_in(&self.line)
-    }
-
-    /// Waits among the tasks. It gives `None` once the handler's breaker holds those back.
-    async fn queue(
-        &self,
-        claim: Claim<'_>,
-        turn: &mut Option<Permit>,
-        accepted: impl Fn(),
-    ) -> Option<Result<Permit, Error>> {
-        let PoolMember { pool, resources, .. } = &*self.member;
-        let queued = Claim { key: claim.key.filter(|_| !claim.is_held_in(pool)), ..claim };
-        let held_back = async {
-            while !resources.lasting.breaker.is_limiting() && !queued.is_held_in(pool) {
-                // Otherwise those in the line would go through the queue only a few at a time.
-                turn.take_if(|_| !self.needs_turn_first(claim));
-                sleep(LOOK).await;
-            }
+            })
         };
-        tokio::select! {
-            biased;
-            worker = queued.on(pool).acquire_noting(accepted) => Some(worker),
-            () = held_back => None,
+        loop {
+            // Trouble is looked for first, so that no worker is begun only to be given back.
+            let worker = tokio::select! {
+                biased;
+                () = self.until_trouble(labels) => None,
+                worker = wait_in(&self.member.pool) => Some(worker?.set_aside()),
+            };
+            let has_had_worker = worker.is_some();
+            if let Some(both) = worker.and_then(|it| Some(self.join(self.free_turn(labels)?, it))) {
+                return Ok(both);
+            }
+            let turn = wait_in(&self.line).await?;
+            // Once the trouble is over, each gives its turn to the next, and so all return together.
+            if has_had_worker || self.is_in_trouble(labels) {
+                return self.pass_tasks(labels, turn, since).await;
+            }
         }
     }
 
-    /// Takes a worker that the tasks may not use. If there is none, it waits a moment for one to
-    /// come free, and gives `None`.
-    async fn pass_tasks(&self, claim: Claim<'_>) -> Option<Result<Permit, Error>> {
-        let PoolMember { pool, resources, .. } = &*self.member;
-        match (Claim { key: None, ..claim }).on(pool).try_acquire_past_downstream() {
-            Err(Error::Full) => {
-                let gate = &resources.lasting.gate;
-                let _counted = gate.passing.token();
-                let _ = timeout(LOOK, gate.worker_freed.notified()).await;
-                None
+    fn is_in_trouble(&self, labels: KeyAndClass<'_>) -> bool {
+        let Lasting { breaker, gate, .. } = &*self.member.resources.lasting;
+        breaker.is_limiting()
+            || gate.breaker.is_limiting()
+            || labels.is_held_in(&self.member.pool)
+            || labels.is_held_in(&self.line)
+    }
+
+    async fn until_trouble(&self, labels: KeyAndClass<'_>) {
+        let Lasting { breaker, gate, .. } = &*self.member.resources.lasting;
+        loop {
+            let (of_handler, of_gate) = (breaker.new_limit(), gate.breaker.new_limit());
+            if self.is_in_trouble(labels) {
+                return;
             }
-            worker => Some(worker),
+            tokio::select! {
+                biased;
+                () = of_handler => {}
+                () = of_gate => {}
+            }
         }
+    }
+
+    /// A turn for a request that has been through the pool's queue, and so has kept to its key's
+    /// limits. The line counts it against those too if it can, in case trouble comes.
+    fn free_turn(&self, labels: KeyAndClass<'_>) -> Option<Permit> {
+        let take = |labels: KeyAndClass<'_>| labels.on(&self.line).try_acquire().ok();
+        take(labels)
+            .or_else(|| (!labels.is_held_in(&self.line)).then(|| take(labels.without_key()))?)
+    }
+
+    async fn pass_tasks(
+        &self,
+        labels: KeyAndClass<'_>,
+        turn: Permit,
+        since: Instant,
+    ) -> Result<(LineTurn, Permit), Error> {
+        let PoolMember { pool, resources, .. } = &*self.member;
+        let _counted = resources.lasting.gate.passing.token();
+        let worker = labels.without_key().on(pool).acquire_past_downstream(since.elapsed()).await?;
+        Ok(self.join(turn, worker))
+    }
+
+    fn join(&self, turn: Permit, worker: Permit) -> (LineTurn, Permit) {
+        let lasting = self.member.resources.lasting.clone();
+        lasting.breaker.leave_out(1);
+        (LineTurn { _permit: turn, lasting }, worker)
     }
 }

@@ -5,10 +5,10 @@ use std::time::Duration;
 use hyper::StatusCode;
 use tokio::time::Instant;
 
-use super::sharing::Turn;
+use super::sharing::LineTurn;
 use super::suspects::{Suspect, Target};
 use super::upstream::Upstream;
-use crate::daemon::engine::{GateState, PoolMember};
+use crate::daemon::engine::GateState;
 use crate::daemon::handler::{Outcome, Sent};
 use crate::{Feedback, Permit, Pool, Totals};
 
@@ -19,6 +19,8 @@ const NEGLIGIBLE: Duration = Duration::from_millis(1);
 #[derive(Clone, Copy)]
 pub struct Asked<'a> {
     pub upstream: &'a Upstream,
+    /// The pool that the gate's breaker limits. A reload can change it while the request waits.
+    pub guarded: &'a Pool,
     pub target: Target,
     pub key: Option<&'a str>,
 }
@@ -29,38 +31,22 @@ pub type Counter = fn(&mut Totals) -> &mut u64;
 /// A request's worker. Dropping it counts the request, as cancelled unless something else is known.
 pub struct Slot<'a> {
     state: &'a GateState,
-    /// The pool that the gate's breaker limits.
-    guarded: &'a Pool,
-    _turn: Option<Turn>,
+    _turn: Option<LineTurn>,
     permit: Permit,
-    /// It comes after the permit, so that the worker is free by the time that this is dropped.
-    _wake: Option<WakeOnDrop<'a>>,
     pub began: Instant,
     pub waited: Duration,
     ending: Counter,
 }
 
-/// Wakes a request that waits to pass the pool's tasks.
-struct WakeOnDrop<'a>(&'a GateState);
-
-impl Drop for WakeOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.worker_freed.notify_one();
-    }
-}
-
 impl<'a> Slot<'a> {
     pub fn new(
-        member: &'a PoolMember,
-        guarded: &'a Pool,
-        (turn, permit): (Option<Turn>, Permit),
+        state: &'a GateState,
+        (turn, permit): (Option<LineTurn>, Permit),
         waiting_since: Option<Instant>,
     ) -> Self {
-        let (state, began) = (&member.resources.lasting.gate, Instant::now());
+        let began = Instant::now();
         Self {
             state,
-            guarded,
-            _wake: turn.as_ref().map(|_| WakeOnDrop(state)),
             _turn: turn,
             permit: permit.set_aside(),
             began,
@@ -83,17 +69,13 @@ impl<'a> Slot<'a> {
     }
 
     /// Takes in the head of a reply, which is `trouble` or else shows the upstream at work.
-    pub fn answered(
-        &mut self,
-        Asked { upstream, target, key }: Asked<'_>,
-        status: StatusCode,
-        trouble: Option<Outcome>,
-    ) {
+    pub fn answered(&mut self, asked: Asked<'_>, status: StatusCode, trouble: Option<Outcome>) {
+        let Asked { upstream, target, .. } = asked;
         let Some(outcome) = trouble else {
             upstream.suspects.lock().served(target);
             self.ending = |totals| &mut totals.succeeded;
             self.permit.succeed();
-            return self.settle(upstream, key, target.path, &Outcome::Succeeded);
+            return self.settle(asked, target.path, &Outcome::Succeeded);
         };
         // The request asked for what this upstream never does, whatever its health.
         if status == StatusCode::NOT_IMPLEMENTED {
@@ -104,22 +86,30 @@ impl<'a> Slot<'a> {
         let is_own = suspect != Suspect::Upstream && status.is_server_error();
         // Any other 5xx may mean that a heavy path is the first to suffer from overload.
         if suspect != Suspect::PathAgain || status != StatusCode::INTERNAL_SERVER_ERROR {
-            self.report(&outcome, key);
+            self.report(&outcome, asked);
         }
         self.fail();
-        self.settle(upstream, key, if is_own { target.path } else { fastrand::u64(..) }, &outcome);
+        self.settle(asked, if is_own { target.path } else { fastrand::u64(..) }, &outcome);
     }
 
     /// Takes in a failure that says something of the upstream's health.
-    pub fn broke(&mut self, Asked { upstream, target, key }: Asked<'_>, outcome: &Outcome) {
-        upstream.suspects.lock().failed(target);
-        self.report(outcome, key);
+    pub fn broke(&mut self, asked: Asked<'_>, outcome: &Outcome) {
+        asked.upstream.suspects.lock().failed(asked.target);
+        self.report(outcome, asked);
         self.fail();
-        self.settle(upstream, key, fastrand::u64(..), outcome);
+        self.settle(asked, fastrand::u64(..), outcome);
     }
 
-    fn report(&self, outcome: &Outcome, key: Option<&str>) {
-        self.permit.report(self.state.breaker.feedback(&self.guarded.config(), key, outcome));
+    /// Takes in a timeout on a route that hangs while the rest of the upstream works. It is no
+    /// sign of an outage, and a lower limit would only leave no room beside the calls that hang.
+    pub fn hung_alone(&mut self, asked: Asked<'_>, outcome: &Outcome) {
+        asked.upstream.suspects.lock().failed(asked.target);
+        self.fail();
+        self.state.breaker.note_timeout(outcome.cause().unwrap_or_default());
+    }
+
+    fn report(&self, outcome: &Outcome, Asked { guarded, key, .. }: Asked<'_>) {
+        self.permit.report(self.state.breaker.feedback(&guarded.config(), key, outcome));
     }
 
     /// Makes it count as failed, whoever is to blame.
@@ -130,12 +120,12 @@ impl<'a> Slot<'a> {
         self.permit.report(Feedback::Unrelated);
     }
 
-    fn settle(&self, upstream: &Upstream, key: Option<&str>, id: u64, outcome: &Outcome) {
+    fn settle(&self, Asked { upstream, guarded, key, .. }: Asked<'_>, id: u64, outcome: &Outcome) {
         // A probe costs only a request that would have been refused, so it may come as often as
         // that of a task with retries.
         let sent =
             Sent { id: &id.to_ne_bytes(), key, repeatable: true, health: upstream.health.as_ref() };
-        self.state.breaker.settle(self.guarded, sent, outcome, self.began.into_std());
+        self.state.breaker.settle(guarded, sent, outcome, self.began.into_std());
     }
 }
 

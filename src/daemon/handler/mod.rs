@@ -15,7 +15,7 @@ mod url;
 pub use callback::Callback;
 pub use child::Context;
 pub use dispatch::Handler;
-pub use downstream::{Breaker, Downstream, Sent};
+pub use downstream::{Breaker, Downstream, MAX_FREE_GAP, Sent};
 pub use outcome::{Outcome, Request};
 pub use timer::timed_out_after;
 pub use url::Health;

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use crate::KeyStats;
 use crate::daemon::engine::PoolMember;
 
 /// The name under which a pool leaves workers to the requests of the one before it.
@@ -27,7 +28,9 @@ impl Handover {
         for new in came.into_iter().filter(|new| self.taken_from(new) > 0) {
             let (this, limiter) = (self.clone(), new.pool.limiter(OWNER));
             let follow = move || {
-                let taken = this.taken_from(&new);
+                let (taken, keys) = (this.taken_from(&new), this.keys_before(&new));
+                let line = new.resources.lasting.gate.line.get();
+                line.into_iter().chain([&new.pool]).for_each(|it| it.set_running_elsewhere(&keys));
                 limiter.cap(Some(new.pool.config().workers.saturating_sub(taken)));
                 taken > 0
             };
@@ -40,21 +43,33 @@ impl Handover {
         }
     }
 
-    /// The workers that pools before this one may yet use at its upstream.
-    fn taken_from(&self, new: &PoolMember) -> usize {
+    /// The pools before this one that may still have requests at its upstream.
+    fn before(&self, new: &PoolMember) -> Vec<Arc<PoolMember>> {
         let mut draining = self.0.lock();
         draining.retain(|old| workers_of(old) > 0);
         let earlier = draining.iter().take_while(|old| !is_same(old, new));
+        earlier.filter(|old| upstream(old) == upstream(new)).cloned().collect()
+    }
+
+    /// The keys whose requests run in those pools.
+    fn keys_before(&self, new: &PoolMember) -> Vec<KeyStats> {
+        let keys_of = |old: &Arc<PoolMember>| {
+            let line = old.resources.lasting.gate.line.get();
+            let pool = line.filter(|_| !old.settings.is_only_gate()).unwrap_or(&old.pool);
+            pool.keys(workers_of(old)).busiest
+        };
+        self.before(new).iter().flat_map(keys_of).collect()
+    }
+
+    /// The workers that those pools may yet use.
+    fn taken_from(&self, new: &PoolMember) -> usize {
         let taken = |old: &Arc<PoolMember>| {
             // Two pools cannot share these limits, so they do not start requests at the same time.
             let goes_first = !old.resources.lasting.gate.waiting.is_empty()
                 && (has_rate_or_key_limits(old) || has_rate_or_key_limits(new));
             if goes_first { usize::MAX } else { workers_of(old) }
         };
-        earlier
-            .filter(|old| upstream(old) == upstream(new))
-            .map(taken)
-            .fold(0, usize::saturating_add)
+        self.before(new).iter().map(taken).fold(0, usize::saturating_add)
     }
 }
 

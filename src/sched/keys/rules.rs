@@ -20,6 +20,8 @@ pub struct KeyRules {
     in_order: Vec<u64>,
     pub rates: KeyRates,
     pub holds: Holds,
+    /// The tasks of each key that another pool runs, which count against `per_key` too.
+    pub running_elsewhere: ByHash<usize>,
     pub hasher: RandomState,
 }
 
@@ -55,7 +57,8 @@ impl KeyRules {
     }
 
     pub fn is_at_cap(&self, hash: u64, holders: u32) -> bool {
-        self.limits(hash).per_key.is_some_and(|cap| holders as usize >= cap)
+        let elsewhere = || self.running_elsewhere.get(&hash).unwrap_or(&0);
+        self.limits(hash).per_key.is_some_and(|cap| holders as usize + elsewhere() >= cap)
     }
 
     /// What keeps a key from starting a task now, if anything does.

@@ -60,8 +60,12 @@ fn beyond_loopback_headers_are_lent_only_for_a_token_that_may_submit_to_the_pool
     let upstream = Upstream::new();
     let mut file = config(&upstream.url, "workers = 1", &format!("listen = '0.0.0.0:0'\n{LENDS}"));
     file += "[pools.other]\nworkers = 1\ncommand = ['true']\n";
-    let tokens =
-        [("shop", "submit", "api"), ("reader", "read", "api"), ("next", "submit", "other")];
+    let tokens = [
+        ("shop", "submit", "api"),
+        ("twin", "submit", "api"),
+        ("reader", "read", "api"),
+        ("next", "submit", "other"),
+    ];
     for (name, right, pool) in tokens {
         file += &format!("[tokens.{name}]\nsecret.file = '{name}'\nallow = ['{right}']\n");
         file += &format!("pools = ['{pool}']\n");
@@ -84,6 +88,14 @@ fn beyond_loopback_headers_are_lent_only_for_a_token_that_may_submit_to_the_pool
     rig.daemon.write("shop", secret("rotated"));
     rig.daemon.post("/v1/reload", "").expect(200);
     assert_eq!(client.rest(), "", "a token that is revoked loses its stream");
+
+    let (_running, _server) = (with("twin"), rig.upstream.accept());
+    let mut waiting = with("rotated");
+    rig.wait_queued(1);
+    rig.daemon.write("shop", secret("again"));
+    rig.daemon.post("/v1/reload", "").expect(200);
+    assert_eq!(waiting.rest(), "");
+    assert_eq!(rig.daemon.pool("api")["totals"]["cancelled"], 1, "a dropped wait never ended");
 }
 
 #[test]
@@ -125,6 +137,8 @@ fn a_mistake_in_the_table_is_named() {
         (config(url, "workers = 1", "headers.Upgrade = 'h2c'"), "is set by hotpool"),
         (config(url, &format!("workers = 1\n{LENDS}"), ""), "the gate's own table"),
         (config(url, "workers = 1\nwhen_full = 'caller-runs'", ""), "past the gate's limit"),
+        (config(url, "workers = 1", "listen = '127.0.0.1:1'"), "is the gate's own address"),
+        (config("http://localhost/a", "workers = 1", "listen = '0.0.0.0:80'"), "own address"),
         (config(url, "workers = 1", &second), "is the same as pools.api.gate.listen"),
     ] {
         let checked = Daemon::new(&file).cli(&["check"]);

@@ -4,7 +4,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 
-use super::rig::{OK, Peer, Rig, address, config};
+use super::rig::{Peer, Rig, address, config};
 use crate::harness::{Daemon, Mock, PATIENCE, wait_until};
 
 const ADAPTIVE: &str = "workers = 20\nadaptive = true";
@@ -29,15 +29,8 @@ fn an_upstream_that_sends_its_head_and_then_fails_lowers_the_limit() {
 #[test]
 fn one_broken_path_does_not_lower_the_limit() {
     let rig = Rig::start(ADAPTIVE, "");
-    let (first, (mut client, mut server)) = (limit(&rig.daemon), rig.running("/good"));
-    server.send(OK);
-    client.expect_ok();
-    for _ in 0..20 {
-        let mut client = rig.get("/broken");
-        server.head();
-        server.send("HTTP/1.1 500 Oops\r\nContent-Length: 0\r\n\r\n");
-        assert_eq!(client.head().status(), 500);
-    }
+    let first = limit(&rig.daemon);
+    rig.break_one_path();
     assert_eq!(limit(&rig.daemon), first);
 }
 

@@ -100,6 +100,31 @@ fn a_waiting_client_that_hangs_up_leaves_the_queue_and_one_that_only_stops_sendi
 }
 
 #[test]
+fn a_large_upload_that_waited_is_sent_only_if_its_client_is_still_there() {
+    const SIZE: usize = 400_000;
+    let rig = Rig::start("workers = 1", "");
+    let (_client, mut server) = rig.running("/");
+    let upload = |path| {
+        let mut client = rig.send(&format!("PUT {path} HTTP/1.1\r\nHost: a\r\n"));
+        client.send(format!("Content-Length: {SIZE}\r\n\r\n{}", "x".repeat(SIZE)));
+        client
+    };
+    let leaving = upload("/gone");
+    rig.wait_queued(1);
+    let mut staying = upload("/stays");
+    rig.wait_queued(2);
+    let queued = Instant::now();
+    wait_until("a real wait", || queued.elapsed().as_millis() > 60);
+    drop(leaving);
+    server.send(OK);
+    assert_eq!(server.head().path(), "/stays");
+    server.bytes(SIZE);
+    server.send(OK);
+    staying.expect_ok();
+    assert_eq!(rig.total("cancelled"), 1);
+}
+
+#[test]
 fn a_request_that_was_sent_keeps_its_worker_until_the_upstream_has_answered() {
     let rig = Rig::start("workers = 1\nqueue_timeout = '700ms'", "");
     let (client, mut server) = rig.running("/");

@@ -87,15 +87,7 @@ fn a_health_address_keeps_requests_from_probing() {
 #[test]
 fn one_broken_path_does_not_shut_out_the_others() {
     let rig = Rig::start("workers = 1", "");
-    let (mut client, mut server) = rig.running("/good");
-    server.send(OK);
-    client.expect_ok();
-    for _ in 0..20 {
-        let mut client = rig.get("/broken");
-        server.head();
-        server.send("HTTP/1.1 500 Oops\r\nContent-Length: 0\r\n\r\n");
-        assert_eq!(client.head().status(), 500);
-    }
+    rig.break_one_path();
     assert!(rig.daemon.pool("api")["hold"].is_null());
 }
 
@@ -125,11 +117,7 @@ fn a_paused_pool_gives_503_at_once() {
 fn a_hold_that_a_broken_route_began_never_turns_away_a_path_that_has_not_failed() {
     for paths in [["/broken"; 5], ["/a/1", "/a/2", "/a/3", "/a/4", "/a/5"]] {
         let rig = Rig::start("workers = 4", "");
-        for path in paths {
-            let (mut client, mut server) = rig.running(path);
-            server.send("HTTP/1.1 500 Oops\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
-            assert_eq!(client.head().status(), 500);
-        }
+        paths.iter().for_each(|path| rig.exchange(path, 500));
         rig.daemon.wait_pool("api", |pool| pool["running"] == 0 && !pool["hold"].is_null());
         let (mut client, mut server) = rig.running("/good");
         server.send(OK);
@@ -159,4 +147,25 @@ fn while_a_keys_probe_runs_its_clients_are_told_to_come_back_soon() {
     rig.daemon.wait_pool("api", |pool| pool["held_keys"][0]["hold"]["remaining_seconds"] == 0.0);
     let _probe = (get(), rig.upstream.accept());
     assert_eq!(get().expect_refusal(503, "held").all("retry-after"), ["1"]);
+}
+
+#[test]
+fn one_route_that_hangs_neither_holds_nor_limits_the_gate() {
+    for adaptive in ["", "adaptive = true\nmin_workers = 9"] {
+        let rig = Rig::start(&format!("workers = 20\ntimeout = '3s'\n{adaptive}"), "");
+        let mut hung = Vec::from_iter((0..6).map(|id| rig.running(&format!("/report/{id}"))));
+        (0..8).for_each(|_| rig.exchange("/good", 200));
+        hung.iter_mut().for_each(|(client, _)| _ = client.expect_refusal(504, "timed_out"));
+        let pool = rig.daemon.pool("api");
+        assert!(pool["hold"].is_null() && pool["limited_by"]["owner"] != "downstream", "{pool}");
+    }
+}
+
+#[test]
+fn a_probe_that_hangs_does_not_keep_the_gate_held() {
+    let rig = Rig::start("workers = 4", "");
+    (0..5).for_each(|_| rig.exchange("/broken", 500));
+    let _hung = rig.running("/hangs");
+    rig.get("/hangs").expect_refusal(503, "held");
+    (0..3).for_each(|_| rig.exchange("/good", 200));
 }

@@ -154,11 +154,7 @@ fn a_renamed_pool_takes_only_the_workers_that_the_old_one_has_left() {
     let renamed = config(&rig.upstream.url, "workers = 2", "").replace("pools.api", "pools.new");
     rig.daemon.reconfigure(&renamed).expect(200);
     let address = rig.daemon.pool("new")["gate"].as_str().unwrap().parse().unwrap();
-    let _clients = [(); 2].map(|()| {
-        let mut client = Peer::connect(address);
-        client.send("GET / HTTP/1.1\r\nHost: a\r\n\r\n");
-        client
-    });
+    let _clients = [(); 2].map(|()| Peer::get(address, ""));
     let pool = rig.daemon.wait_pool("new", |pool| pool["totals"]["accepted"] == 2);
     assert_eq!(pool["running"], 0);
     first.1.send(OK);
@@ -166,6 +162,21 @@ fn a_renamed_pool_takes_only_the_workers_that_the_old_one_has_left() {
     assert_eq!(pool["running"], 1);
     drop(second);
     rig.daemon.wait_pool("new", |pool| pool["running"] == 2 && pool["limited_by"].is_null());
+}
+
+#[test]
+fn a_renamed_pool_counts_the_old_ones_requests_against_per_key() {
+    let (pool, gate) = ("workers = 9\nper_key = 1", "key_header = 'x-key'");
+    let rig = Rig::start(pool, gate);
+    let (_client, mut server) = (rig.get_with("/", "x-key: a\r\n"), rig.upstream.accept());
+    let renamed = config(&rig.upstream.url, pool, gate).replace("pools.api", "pools.new");
+    rig.daemon.reconfigure(&renamed).expect(200);
+    let address = rig.daemon.pool("new")["gate"].as_str().unwrap().parse().unwrap();
+    let _clients = ["a", "b"].map(|key| Peer::get(address, &format!("x-key: {key}\r\n")));
+    let pool = rig.daemon.wait_pool("new", |pool| pool["totals"]["accepted"] == 2);
+    assert!(pool["running"] == 1 && pool["queued"] == 1, "{pool}");
+    server.send(OK);
+    rig.daemon.wait_pool("new", |pool| pool["running"] == 2);
 }
 
 #[test]

@@ -8,6 +8,11 @@ use crate::harness::{Daemon, PATIENCE, wait_for};
 
 pub const OK: &str = "HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok";
 
+/// A reply with no body, after which the connection is not used again. `fields` are whole lines.
+pub fn closing(status: u16, fields: &str) -> String {
+    format!("HTTP/1.1 {status} X\r\n{fields}Connection: close\r\nContent-Length: 0\r\n\r\n")
+}
+
 /// A pool `api`, with `pool` among its keys and `gate` among its gate's.
 pub fn config(upstream: &str, pool: &str, gate: &str) -> String {
     let listen = if gate.contains("listen") { "" } else { "listen = '127.0.0.1:0'" };
@@ -58,6 +63,27 @@ impl Rig {
         let (client, mut server) = (self.get(path), self.upstream.accept());
         assert_eq!(server.head().path(), path);
         (client, server)
+    }
+
+    /// Has one path served, and then another fail 20 times.
+    pub fn break_one_path(&self) {
+        let (mut client, mut server) = self.running("/good");
+        server.send(OK);
+        client.expect_ok();
+        for _ in 0..20 {
+            let mut client = self.get("/broken");
+            server.head();
+            server.send("HTTP/1.1 500 Oops\r\nContent-Length: 0\r\n\r\n");
+            assert_eq!(client.head().status(), 500);
+        }
+    }
+
+    /// A whole request, on a connection to the upstream that the reply closes.
+    #[track_caller]
+    pub fn exchange(&self, path: &str, status: u16) {
+        let (mut client, mut server) = self.running(path);
+        server.send(closing(status, ""));
+        assert_eq!(client.head().status(), status);
     }
 
     #[track_caller]
@@ -129,6 +155,13 @@ impl Peer {
 
     pub fn connect(address: SocketAddr) -> Self {
         Self::new(TcpStream::connect(address).unwrap())
+    }
+
+    /// A client that has asked for `/`. `fields` are whole lines.
+    pub fn get(address: SocketAddr, fields: &str) -> Self {
+        let mut client = Self::connect(address);
+        client.send(format!("GET / HTTP/1.1\r\nHost: a\r\n{fields}\r\n"));
+        client
     }
 
     pub fn stream(&self) -> &TcpStream {

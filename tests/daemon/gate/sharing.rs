@@ -1,8 +1,13 @@
 //! A pool with a gate and a handler. They share the limit, and each downstream has its own health.
 
-use hyper::StatusCode;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Instant;
 
-use super::rig::{OK, Rig, address, config};
+use hyper::StatusCode;
+use serde_json::Value;
+
+use super::rig::{OK, Peer, Rig, address, closing, config};
 use crate::harness::{Client, Daemon, GATED, Mock, wait_until};
 
 /// A `url` that asks for a long pause at every call.
@@ -78,11 +83,7 @@ fn a_held_gate_holds_no_task() {
 #[test]
 fn a_held_gate_gets_its_probe_through_a_backlog_of_tasks() {
     let rig = Rig::start(&format!("workers = 1\n{GATED}"), "");
-    for _ in 0..5 {
-        let (mut client, mut server) = rig.running("/");
-        server.send("HTTP/1.1 500 Oops\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
-        client.head();
-    }
+    (0..5).for_each(|_| rig.exchange("/", 500));
     rig.daemon.submit("api", "a");
     rig.daemon.wait_started(1);
     let mut probe = rig.get("/untried");
@@ -115,4 +116,106 @@ fn requests_return_to_the_pools_queue_together_once_the_handler_is_well() {
         server.head();
         server.send(OK);
     }
+}
+
+/// The sum or the count of one of the pool's histograms.
+fn histogram(rig: &Rig, name: &str) -> f64 {
+    let metrics = rig.daemon.get("/metrics").text();
+    let line = metrics.lines().find(|line| line.contains(name)).unwrap();
+    line.rsplit(' ').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn requests_that_waited_as_the_upstream_failed_count_as_no_runs() {
+    let rig = Rig::start(&format!("workers = 1\n{GATED}"), "");
+    let (_first, mut server) = rig.running("/");
+    let mut waiting = Vec::from_iter((0..20).map(|_| rig.get("/")));
+    rig.wait_queued(20);
+    server.send(closing(429, "Retry-After: 200\r\n"));
+    waiting.iter_mut().for_each(|client| _ = client.expect_refusal(503, "held"));
+    assert_eq!(histogram(&rig, "run_seconds_count{"), 1.0);
+}
+
+#[test]
+fn requests_and_the_backlog_of_a_limited_handler_take_turns_at_the_rate() {
+    // After one refusal the limit rises by one for each answer, so the handler stays limited.
+    let calls = AtomicUsize::new(0);
+    let mock = Mock::start(move |_, _| match calls.fetch_add(1, SeqCst) {
+        0 => StatusCode::TOO_MANY_REQUESTS,
+        _ => StatusCode::OK,
+    });
+    let pool = format!("workers = 900\nrate = '10/s'\nburst = 1\nurl = '{}'", mock.url);
+    let rig = Rig::start(&pool, "");
+    rig.daemon.post("/v1/pools/api/batch", "{\"payload\":\"\"}\n".repeat(800)).expect(200);
+    let succeeded = |pool: &Value| pool["totals"]["succeeded"].as_u64().unwrap();
+    rig.daemon.wait_pool("api", |pool| succeeded(pool) >= 12);
+    let (address, before) = (address(&rig.daemon), succeeded(&rig.daemon.pool("api")));
+    let _clients = [(); 20].map(|()| Peer::get(address, ""));
+    let _servers = [(); 20].map(|()| rig.upstream.accept());
+    let pool = rig.daemon.pool("api");
+    assert!(succeeded(&pool) >= before + 3 && !pool["limited_by"].is_null(), "{pool}");
+}
+
+#[test]
+fn a_key_that_waits_for_its_rate_keeps_no_other_keys_request_waiting() {
+    let pool = "workers = 2\nrate_per_key = '1/h'\nburst_per_key = 2\nqueue_timeout = '1h'";
+    let rig = Rig::start(&format!("{pool}\ncommand = ['true']"), "key_header = 'x-key'");
+    (0..2).for_each(|_| _ = rig.daemon.wait(&rig.daemon.submit_with("api", "key=a", "")));
+    let _waiting = [(); 2].map(|()| rig.get_with("/a", "x-key: a\r\n"));
+    rig.wait_queued(2);
+    let _other = rig.get_with("/b", "x-key: b\r\n");
+    assert_eq!(rig.upstream.accept().head().path(), "/b");
+}
+
+#[test]
+fn a_queue_that_is_full_of_tasks_gives_429() {
+    let pool = "workers = 1\nqueue = 1\nwhen_full = 'reject'\nrate_per_key = '9/s'";
+    let rig = Rig::start(&format!("{pool}\n{GATED}"), "");
+    rig.daemon.submit("api", "a");
+    rig.daemon.wait_started(1);
+    rig.daemon.submit("api", "b");
+    rig.get("/").expect_refusal(429, "full");
+    assert_eq!(rig.daemon.pool("api")["totals"]["rejected"], 1);
+}
+
+#[test]
+fn a_request_that_waited_while_a_handler_was_added_holds_the_gate_and_no_task() {
+    let rig = Rig::start("workers = 1", "");
+    let ((_first, mut server), mut waiting) = (rig.running("/"), rig.get("/"));
+    rig.wait_queued(1);
+    let with_handler = config(&rig.upstream.url, "workers = 1\ncommand = ['true']", "");
+    rig.daemon.reconfigure(&with_handler).expect(200);
+    server.send(OK);
+    server.head();
+    server.send(closing(429, "Retry-After: 200\r\n"));
+    waiting.head();
+    assert_eq!(rig.daemon.wait(&rig.daemon.submit("api", ""))["state"], "succeeded");
+    rig.get("/").expect_refusal(503, "held");
+}
+
+#[test]
+fn status_shows_a_key_that_the_gate_holds() {
+    let rig =
+        Rig::start("workers = 1\nhold_by = 'key'\ncommand = ['true']", "key_header = 'x-key'");
+    let (mut client, mut server) = (rig.get_with("/", "x-key: a\r\n"), rig.upstream.accept());
+    server.head();
+    server.send(closing(429, "Retry-After: 200\r\n"));
+    client.head();
+    let pool = rig.daemon.pool("api");
+    assert!(pool["held_key_count"] == 1 && pool["held_keys"][0]["key"] == "a", "{pool}");
+}
+
+#[test]
+fn a_wait_in_the_gates_own_queue_is_measured() {
+    let refusing = refusing();
+    let rig = Rig::start(&format!("workers = 1\nurl = '{}'", refusing.url), "");
+    rig.daemon.submit("api", "");
+    rig.daemon.wait_pool("api", |pool| !pool["hold"].is_null());
+    let ((_first, mut server), _second) = (rig.running("/"), rig.get("/"));
+    rig.wait_queued(2);
+    let (before, queued) = (histogram(&rig, "wait_seconds_sum{"), Instant::now());
+    wait_until("a real wait", || queued.elapsed().as_millis() > 300);
+    server.send(OK);
+    server.head();
+    assert!(histogram(&rig, "wait_seconds_sum{") >= before + 0.29);
 }

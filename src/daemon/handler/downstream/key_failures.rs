@@ -7,9 +7,10 @@
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
+use super::call::Call;
 use super::excuses::{Excuses, SharedRoom};
 use super::key_policy::MAX_KEYS;
-use super::policy::{Call, THRESHOLD, probe_gap};
+use super::policy::{THRESHOLD, probe_gap};
 
 /// Failures of several keys that lie this close together are the pool's.
 const TOGETHER: Duration = Duration::from_secs(10);
@@ -100,6 +101,13 @@ impl KeyFailures {
         others.count() + 1 >= THRESHOLD && self.cause(key).is_none()
     }
 
+    /// Forgets the failures of the keys that are not held.
+    pub fn only_held(mut self) -> Self {
+        self.failing.retain(|_, state| state.hold.is_some());
+        self.latest.clear();
+        self
+    }
+
     pub fn held_keys(&self) -> impl Iterator<Item = &str> {
         self.failing.iter().filter(|(_, state)| state.hold.is_some()).map(|(key, _)| &**key)
     }
@@ -113,7 +121,7 @@ impl KeyFailures {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::daemon::handler::downstream::policy::Signal;
+    use crate::daemon::handler::downstream::call::Signal;
 
     /// A call of a task with no retries, which takes no time.
     fn call(task: u64, began: Instant) -> Call {

@@ -6,8 +6,9 @@
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 
+use super::call::Call;
 use super::excuses::{Excuses, SharedRoom};
-use super::policy::{Call, THRESHOLD};
+use super::policy::THRESHOLD;
 
 /// A key's pause doubles with each round of refusals and halves with each answer, within these.
 const MIN_PAUSE: Duration = Duration::from_millis(100);
@@ -98,6 +99,11 @@ impl KeyPolicy {
         self.refused.get(key).map_or(Duration::ZERO, |state| state.held_until - now)
     }
 
+    /// The keys whose holds have not run out.
+    pub fn held_keys(&self, now: Instant) -> impl Iterator<Item = &str> {
+        self.refused.iter().filter(move |(_, state)| state.held_until > now).map(|(key, _)| &**key)
+    }
+
     /// Why this key was last held, if that hold has not run out.
     pub fn cause(&self, key: &str, now: Instant) -> Option<&str> {
         self.refused.get(key).filter(|state| state.held_until > now).map(|state| &*state.cause)
@@ -107,7 +113,7 @@ impl KeyPolicy {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::daemon::handler::downstream::policy::Signal;
+    use crate::daemon::handler::downstream::call::Signal;
 
     struct Calls(KeyPolicy, Instant);
 

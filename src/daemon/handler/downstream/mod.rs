@@ -1,6 +1,8 @@
 //! What a pool does about a downstream in trouble.
 
 mod breaker;
+mod call;
+mod capacity;
 mod excuses;
 mod key_failures;
 mod key_policy;
@@ -9,3 +11,4 @@ mod policy;
 mod simulation;
 
 pub use breaker::{Breaker, Downstream, Sent};
+pub use policy::MAX_FREE_GAP;

@@ -3,9 +3,10 @@
 //! docs/outages.md states the same rules under the same numbers.
 //!
 //! 1. A call that was not taken costs its task nothing. The limit drops to the calls that are still
-//!    running; with none, the pool pauses.
+//!    running; with none, the pool pauses. It rests there if a rise draws `Retry-After` again.
 //! 2. A call that failed costs its task an attempt. Five failures among fewer than 20 answers halve
-//!    the limit for a while, unless the pool is adaptive.
+//!    the limit for a while, unless the pool is adaptive. A call that hung beside quick answers is
+//!    not counted.
 //! 3. Five failures in a row, or five pauses, hold the pool. It probes with one task at a time,
 //!    and does not wait for a probe that has run for a minute.
 //! 4. A probe that is answered ends the hold. The limit starts at 1, and each answer adds one.
@@ -16,6 +17,8 @@
 
 use std::time::{Duration, Instant};
 
+use super::call::{Call, Signal};
+use super::capacity::Capacity;
 use super::excuses::Excuses;
 
 /// The bad calls that rules 2 and 3 wait for, and the most that rule 5 makes of that.
@@ -25,6 +28,8 @@ const MAX_THRESHOLD: usize = 80;
 const WINDOW: usize = 20;
 /// This many answers in a row show that failures have stopped.
 const CLEAN_STREAK: usize = 100;
+/// A call that fails after so many times as long as an answer takes has hung.
+const HUNG: u32 = 20;
 /// The least time for which rule 5 raises the threshold.
 const TOLERANCE: Duration = Duration::from_secs(30);
 
@@ -53,40 +58,6 @@ const RELAPSE: Duration = Duration::from_secs(120);
 /// The pause between tries of a command that cannot be started.
 const RESTART_PAUSE: Duration = Duration::from_millis(500);
 
-/// What one call showed.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum Signal {
-    /// The downstream dealt with the task, whether or not the task succeeded.
-    Answered,
-    /// It did not take the task, and may have asked for a pause.
-    Refused(Option<Duration>),
-    /// It could not be reached.
-    Unreachable,
-    /// It failed or hung, and may have acted on the task.
-    Failed,
-    /// The command could not be started.
-    Unstartable,
-    /// This machine can start nothing for a while.
-    Starved(Duration),
-}
-
-/// A call that has ended, and the pool at that moment.
-#[derive(Debug, Clone, Copy)]
-pub struct Call {
-    pub task: u64,
-    pub began: Instant,
-    pub signal: Signal,
-    /// Whether the task may be sent again after the downstream may have acted on it.
-    pub repeatable: bool,
-    pub workers: usize,
-    /// The pool finds for itself how many calls the downstream takes, so no ceiling binds it.
-    pub adaptive: bool,
-    /// The tasks that are running, this one included. An answer needs it only in a hold.
-    pub running: usize,
-    /// Whether the pool has no other task.
-    pub alone: bool,
-}
-
 /// The time from a call that failed to the next probe, after so many probes have failed.
 pub fn probe_gap(failed_probes: usize, call: &Call) -> Duration {
     let gap = Duration::from_millis(PROBE_GAPS[failed_probes.min(PROBE_GAPS.len() - 1)]);
@@ -100,6 +71,8 @@ pub struct Limits {
     pub paused_until: Option<Instant>,
     /// How far along the untried tasks the next is taken, from 0 to 1, if not the backlog's head.
     pub probe_at: Option<f64>,
+    /// The cap leaves room for just one probe.
+    pub is_probing: bool,
 }
 
 #[derive(Default)]
@@ -112,10 +85,12 @@ pub struct Policy {
     asked_until: Option<Instant>,
     stall: Option<Stall>,
     excuses: Excuses,
+    capacity: Capacity,
 
     /// The pause of rule 1, and how many have come in a row.
     pause: Duration,
     pauses: usize,
+    /// Or the end of the pause that it asked for.
     last_refusal: Option<Instant>,
     /// The answers since the limit last grew cautiously.
     credit: usize,
@@ -123,6 +98,8 @@ pub struct Policy {
     /// The tasks that have failed since the last answer. One task's retries are no outage.
     failed_in_a_row: Vec<u64>,
     answered_in_a_row: usize,
+    /// When the call that was last answered began, and how long it took.
+    last_answer: Option<(Instant, Duration)>,
     /// Rule 2's count, of the calls that began since `window_began`.
     failures: usize,
     answers: usize,
@@ -133,8 +110,6 @@ pub struct Policy {
 
     last_trouble: Option<Instant>,
     stay: Duration,
-    /// How long the latest call that was answered under a limit took.
-    answer_time: Duration,
     /// Whether no call has been answered since the probe that ended the last hold.
     only_probe_answered: bool,
     recovered_at: Option<Instant>,
@@ -214,7 +189,10 @@ impl Policy {
                     && self.excuses.excuse_failure(call.task, now)
             }
             Signal::Refused(pause) => {
-                pause.into_iter().for_each(|pause| self.ask_pause(pause, now));
+                if let Some(pause) = pause {
+                    self.capacity.refused(running, self.cap.unwrap_or(workers), pause, now);
+                    self.ask_pause(pause, now);
+                }
                 self.not_taken(call, now);
                 self.excuses.excuse_refusal(call.task, now)
             }
@@ -239,6 +217,7 @@ impl Policy {
     /// waiting. The wait for the next step doubles.
     pub fn tick(&mut self, now: Instant) {
         let is_paused = self.limits().paused_until.is_some_and(|until| until > now);
+        let is_resting = self.ceiling.is_some() || self.capacity.ceiling(now).is_some();
         let Some(stall) = &mut self.stall else { return };
         if is_paused {
             stall.since = now;
@@ -249,7 +228,7 @@ impl Policy {
                 hold.overdue = (hold.not_awaited() + 1).max(stall.running);
             }
         } else if let Some(cap) = self.cap
-            && now - stall.since >= self.ceiling.map_or(stall.patience, |_| MAX_STAY)
+            && now - stall.since >= if is_resting { MAX_STAY } else { stall.patience }
         {
             (stall.since, stall.patience) = (now, (2 * stall.patience).min(MAX_STAY));
             self.cap = Some(cap + 1).filter(|cap| *cap < stall.workers);
@@ -257,43 +236,46 @@ impl Policy {
         }
     }
 
-    /// Ends a pause that the rules chose.
-    pub fn end_pause(&mut self) {
-        self.resume_at = None;
+    /// Makes a hold's next probe due, beside the calls that are `running`.
+    pub fn probe_now(&mut self, running: usize) {
+        if let Some(hold) = &mut self.hold {
+            (hold.overdue, self.resume_at) = (running, None);
+        }
     }
 
-    /// Takes in that the handler was restarted in a hold. The next probe is due, and does not wait
-    /// for the calls that are `running`.
+    /// The same for a handler that was restarted, which also ends a pause that was asked for.
     pub fn restarted(&mut self, running: usize) {
-        (self.resume_at, self.asked_until) = (None, None);
-        if let Some(hold) = &mut self.hold {
-            hold.overdue = running;
-        }
+        self.asked_until = None;
+        self.probe_now(running);
     }
 
     /// Takes in that the `health` address has come back, which makes the next probe due.
     pub fn health_returned(&mut self) {
-        self.end_pause();
         // No call has ended for a while only because none was allowed to start.
-        if let Some(hold) = &mut self.hold {
-            hold.overdue = 0;
-        }
+        self.probe_now(0);
     }
 
     pub fn limits(&self) -> Limits {
         let probe_at = self.probe_at.filter(|_| self.hold.is_some() || self.keep_place);
         let cap = self.hold.as_ref().map(|hold| hold.not_awaited() + 1).or(self.cap);
-        Limits { cap, paused_until: self.resume_at.max(self.asked_until), probe_at }
+        let paused_until = self.resume_at.max(self.asked_until);
+        Limits { cap, paused_until, probe_at, is_probing: self.is_probing() }
     }
 
     /// How much longer the limit stays at its ceiling, if it is there.
     pub fn rest_left(&self, now: Instant) -> Option<Duration> {
-        let is_reached = |ceiling: &Ceiling| self.hold.is_none() && self.cap == Some(ceiling.limit);
-        self.end_of(&self.ceiling.filter(is_reached)?).checked_duration_since(now)
+        let cap = self.cap.filter(|_| self.hold.is_none())?;
+        self.ceilings(now).filter(|(limit, _)| cap >= *limit).map(|(_, end)| end - now).max()
+    }
+
+    /// The limits that are not to be passed for now, each with the time at which that ends.
+    fn ceilings(&self, now: Instant) -> impl Iterator<Item = (usize, Instant)> {
+        let halved = self.ceiling.map(|ceiling| (ceiling.limit, self.end_of(&ceiling)));
+        halved.filter(|(_, end)| now < *end).into_iter().chain(self.capacity.ceiling(now))
     }
 
     fn end_of(&self, ceiling: &Ceiling) -> Instant {
-        ceiling.since + self.stay.max(5 * self.answer_time)
+        ceiling.since + self.last_answer.map_or(self.stay, |(_, took)| self.stay.max(5 * took))
     }
 
     /// Whether the pool is held by rule 3.
@@ -324,6 +306,7 @@ impl Policy {
 
     fn answered(&mut self, call: &Call, now: Instant) {
         self.excuses.answered(call.task, call.began, now);
+        self.last_answer = Some((call.began, now - call.began));
         // A call from before the hold says nothing about the downstream as it is now.
         if self.hold.as_ref().is_some_and(|hold| call.began < hold.since) {
             return;
@@ -331,7 +314,7 @@ impl Policy {
         (self.pause, self.pauses) = (self.pause / 2, 0);
         self.failed_in_a_row.clear();
         if let Some(hold) = self.hold.take() {
-            return self.recover(&hold, now);
+            return self.recover(&hold, call, now);
         }
         self.only_probe_answered = false;
         self.answered_in_a_row += 1;
@@ -350,13 +333,13 @@ impl Policy {
 
     /// Rule 4.
     fn grow(&mut self, call: &Call, now: Instant) {
-        let Some(cap) = self.cap else { return };
+        // The calls that end in a pause are those that the downstream had room for, and no more.
+        let Some(cap) = self.cap.filter(|_| !self.is_asked_to_pause(now)) else { return };
         let took = now - call.began;
-        self.answer_time = took;
         self.ceiling = self.ceiling.filter(|ceiling| now < self.end_of(ceiling));
         let cautious = self.last_refusal.is_some_and(|at| now - at < CAUTION.max(2 * took));
         self.credit += 1;
-        if self.ceiling.is_none_or(|ceiling| call.adaptive || cap < ceiling.limit)
+        if (call.adaptive || self.ceilings(now).all(|(limit, _)| cap < limit))
             && (!cautious || self.credit >= cap.max(10))
         {
             (self.cap, self.credit) = (Some(cap + 1), 0);
@@ -368,7 +351,7 @@ impl Policy {
 
     /// Rule 1.
     fn not_taken(&mut self, call: &Call, now: Instant) {
-        self.last_refusal = Some(now);
+        self.last_refusal = self.asked_until.max(Some(now));
         if std::mem::take(&mut self.answered_in_a_row) > 0 && self.keep_place {
             // As the backlog shrinks, one share of it moves up into the bad tasks ahead.
             self.probe_at = self.probe_at.map(|place| place + 0.03).filter(|place| *place < 1.0);
@@ -413,8 +396,16 @@ impl Policy {
             return;
         }
         (self.answered_in_a_row, self.keep_place) = (0, false);
-        self.failed_in_a_row.push(call.task);
-        self.failures += usize::from(Some(call.began) >= self.window_began);
+        // A call that hung while a later one was answered quickly did not suffer from load. If such
+        // calls fill the limit, only they can end, so that five in a row are no outage either.
+        let hung_alone = self
+            .last_answer
+            .is_some_and(|(began, took)| began > call.began && now - call.began > HUNG * took);
+        let leaves_no_room = call.adaptive || self.cap.is_some_and(|cap| call.running > cap);
+        if !hung_alone || !leaves_no_room {
+            self.failed_in_a_row.push(call.task);
+        }
+        self.failures += usize::from(!hung_alone && Some(call.began) >= self.window_began);
         if self.failed_in_a_row.len() >= self.threshold() {
             self.resume_at = Some(now + Duration::from_millis(PROBE_GAPS[0]));
             self.begin_hold(call, true, now);
@@ -485,9 +476,11 @@ impl Policy {
     }
 
     /// Rule 4, as a probe is answered.
-    fn recover(&mut self, hold: &Hold, now: Instant) {
+    fn recover(&mut self, hold: &Hold, call: &Call, now: Instant) {
         let head_is_bad = std::mem::replace(&mut self.only_probe_answered, true);
-        (self.cap, self.resume_at, self.recovered_at) = (Some(hold.older + 1), None, Some(now));
+        // The calls that still run may hang, so the limit leaves room for one beside them.
+        (self.cap, self.resume_at, self.recovered_at) =
+            (Some(call.running.max(1)), None, Some(now));
         self.begin_window(now);
         if hold.failed_probes > 1 {
             self.false_alarms = 0;

@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::policy::{Call, Policy, Signal};
+use super::call::{Call, Signal};
+use super::policy::Policy;
 
 const HOUR: f64 = 3600.0;
 const REFUSED: Signal = Signal::Refused(None);
@@ -378,6 +379,54 @@ fn a_downstream_that_refuses_above_a_concurrency_is_kept_full_and_not_hammered()
             && it.end < 1.2 * 20.0
             && it.refusals < workers + tasks / 6);
     }
+}
+
+#[test]
+fn a_downstream_that_asks_for_a_pause_above_a_concurrency_is_seldom_made_to() {
+    for (workers, capacity) in [(100, 10), (11, 10), (8, 1), (200, 100)] {
+        for (pause, took) in [(10.0, 0.4), (1.0, 0.05), (30.0, 3.0)] {
+            let asks = (Signal::Refused(Some(Duration::from_secs_f64(pause))), 0.002);
+            let limited =
+                || move |call: Arrival| if call.busy < capacity { (GOOD.0, took) } else { asks };
+            let tasks = (50.0 * pause / took) as usize * capacity;
+            expect!(simulate(backlog(workers, tasks), limited), |it| it.failed == 0
+                && it.end < 1.25 * 50.0 * pause);
+        }
+    }
+}
+
+#[test]
+fn a_quota_that_asks_for_a_pause_is_still_used() {
+    for (quota, took) in [(100, 0.05), (100, 0.4), (1000, 0.4), (10, 2.0)] {
+        let downstream = || {
+            let mut used = BTreeMap::new();
+            move |call: Arrival| {
+                let used = used.entry((call.time / 10.0) as u64).or_insert(0);
+                *used += 1;
+                let left = Duration::from_secs_f64(10.0 - call.time % 10.0);
+                if *used <= quota { (GOOD.0, took) } else { (Signal::Refused(Some(left)), 0.002) }
+            }
+        };
+        expect!(simulate(backlog(64, 30 * quota), downstream), |it| it.failed == 0
+            && it.end < 1.25 * 300.0);
+    }
+}
+
+#[test]
+fn one_pause_that_was_asked_for_leaves_no_limit_behind() {
+    let asks = (Signal::Refused(Some(Duration::from_secs(10))), 0.002);
+    let downstream = || {
+        let mut once = Some(asks);
+        move |call: Arrival| once.take_if(|_| call.busy == 1).unwrap_or(GOOD)
+    };
+    expect!(simulate(backlog(2, 2000), downstream), |it| it.end < 10.0 + 1.05 * 50.0);
+}
+
+#[test]
+fn a_share_of_calls_that_hang_keeps_no_other_waiting() {
+    let downstream = || |call: Arrival| if call.task % 10 == 9 { HANG } else { GOOD };
+    let load = Load { every: 0.1, until: 300.0, ..backlog(100, 3000) };
+    expect!(simulate(load, downstream), |it| it.succeeded == 2700 && it.longest_wait < 1.0);
 }
 
 #[test]

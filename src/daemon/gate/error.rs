@@ -45,14 +45,14 @@ impl Cause {
 }
 
 #[derive(Debug)]
-pub struct Refusal {
+pub struct GateError {
     cause: Cause,
     detail: String,
     /// Only a request that the upstream never got is invited to come again.
     retry_after: Option<Duration>,
 }
 
-impl Refusal {
+impl GateError {
     pub fn new(cause: Cause, detail: impl Into<String>) -> Self {
         use Cause::{Expired, Full, Held, Stopping, Unreachable};
         let may_pass = matches!(cause, Full | Expired | Held | Stopping | Unreachable);
@@ -89,7 +89,7 @@ impl Refusal {
     }
 }
 
-impl From<Malformed> for Refusal {
+impl From<Malformed> for GateError {
     fn from(Malformed(why): Malformed) -> Self {
         Self::new(Cause::BadRequest, format!("the request cannot be passed on: {why}"))
     }

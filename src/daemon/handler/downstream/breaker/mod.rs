@@ -1,30 +1,37 @@
-//! Applies the policy to a pool, checks its `health` address, and says what is going on.
+//! Applies the policy to a pool, and checks its `health` address.
+
+mod messages;
 
 use std::hash::{BuildHasher, RandomState};
+use std::mem::take;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use tokio::sync::Notify;
+use tokio::sync::futures::Notified;
 use tokio_util::task::AbortOnDropHandle;
 
+use self::messages::Trouble;
+use super::call::{Call, Signal};
 use super::key_failures::KeyFailures;
 use super::key_policy::KeyPolicy;
-use super::policy::{Call, Limits, MAX_FREE_GAP, PROBE_PATIENCE, Policy, Signal};
+use super::policy::{Limits, MAX_FREE_GAP, PROBE_PATIENCE, Policy};
 use crate::daemon::flood;
 use crate::daemon::handler::outcome::Outcome;
 use crate::daemon::handler::url::Health;
 use crate::sched::{DOWNSTREAM_OWNER, HoldBy};
 use crate::{Config, Feedback, Limiter, Pool, Verdict};
 
-/// The shortest time between two warnings about trouble that comes and goes.
-const LOG_INTERVAL: Duration = Duration::from_secs(10);
-
 /// The time between two ticks of the policy, and two checks of a `health` address that fails.
 const PERIOD: Duration = Duration::from_secs(1);
 
 /// A pool's view of its handler's downstream, or of its gate's. It outlives generations.
 #[derive(Default)]
-pub struct Breaker(Arc<Mutex<Driver>>);
+pub struct Breaker {
+    driver: Arc<Mutex<Driver>>,
+    limited: Notify,
+}
 
 /// What was sent downstream in one call.
 pub struct Sent<'a> {
@@ -57,7 +64,8 @@ impl Breaker {
 
     /// One whose calls are a gate's requests.
     pub fn for_gate() -> Self {
-        Self(Arc::new(Mutex::new(Driver { is_for_gate: true, ..Driver::default() })))
+        let driver = Arc::new(Mutex::new(Driver { is_for_gate: true, ..Driver::default() }));
+        Self { driver, ..Self::default() }
     }
 
     /// Gives the verdict on an attempt of a task, and limits or releases the pool to match.
@@ -80,7 +88,7 @@ impl Breaker {
             Outcome::Unstarted | Outcome::Retired => return Verdict::Requeue,
             Outcome::Stopped => return Verdict::Retry,
         };
-        let (config, mut driver) = (pool.config(), self.0.lock());
+        let (config, mut driver) = (pool.config(), self.driver.lock());
         driver.timeouts += u64::from(matches!(outcome, Outcome::TimedOut(_)));
         // Reading the pool's figures takes its lock, which the usual answer has no need of.
         let (running, waiting) = match signal {
@@ -100,14 +108,11 @@ impl Breaker {
             running,
             alone: running <= 1 && waiting == 0 && !driver.backlog_elsewhere,
         };
-        let now = Instant::now();
+        let (key, now) = (sent.key.filter(|_| config.hold_by == HoldBy::Key), Instant::now());
         let excused = match Some(began) < driver.reset_at {
             // The handler has been replaced, and the new one answers for itself.
             true => !matches!(signal, Signal::Answered | Signal::Failed),
-            false => {
-                let key = sent.key.filter(|_| config.hold_by == HoldBy::Key);
-                driver.observe(pool, key, call, outcome, now)
-            }
+            false => driver.observe(pool, key, call, outcome, now),
         };
         if let Some(cause) = outcome.cause().filter(|_| !excused) {
             driver.last_failure = Some(cause.to_owned());
@@ -115,23 +120,36 @@ impl Breaker {
         if !driver.policy.is_probing() {
             driver.health = None;
         } else if let Some(health) = sent.health.filter(|_| driver.health.is_none()) {
-            let task = tokio::spawn(await_health(Arc::downgrade(&self.0), health.clone()));
-            driver.health =
-                Some(HealthWatch { _task: AbortOnDropHandle::new(task), failure: None });
+            driver.health = Some(self.watch(health, None));
         }
-        if driver.limiter.is_none() && driver.wanted(now) != Limits::default() {
-            let ticks = tokio::spawn(tick(Arc::downgrade(&self.0), pool.name().to_owned()));
+        let begins_limit = driver.limiter.is_none() && driver.wanted(now) != Limits::default();
+        if begins_limit {
+            let ticks = tokio::spawn(tick(Arc::downgrade(&self.driver), pool.name().to_owned()));
             driver.limiter = Some((pool.limiter(Self::OWNER), AbortOnDropHandle::new(ticks)));
         }
         driver.apply(pool.name(), now);
+        drop(driver);
+        if begins_limit || key.is_some() && signal != Signal::Answered {
+            self.limited.notify_waiters();
+        }
         if excused { Verdict::Requeue } else { verdict }
+    }
+
+    fn watch(&self, health: &Arc<Health>, failure: Option<String>) -> HealthWatch {
+        let task = tokio::spawn(await_health(Arc::downgrade(&self.driver), health.clone()));
+        HealthWatch { _task: AbortOnDropHandle::new(task), failure }
+    }
+
+    /// Ends once it next begins to limit its pool, or may have held a key.
+    pub fn new_limit(&self) -> Notified<'_> {
+        self.limited.notified()
     }
 
     /// What an adaptive pool should learn from an attempt. One key's own failures are no overload.
     pub fn feedback(&self, config: &Config, key: Option<&str>, outcome: &Outcome) -> Feedback {
         let is_own = |key| {
             config.hold_by == HoldBy::Key
-                && !self.0.lock().failures.concerns_pool(key, Instant::now())
+                && !self.driver.lock().failures.concerns_pool(key, Instant::now())
         };
         match outcome {
             Outcome::Unavailable(_) | Outcome::TimedOut(_) if key.is_some_and(is_own) => {
@@ -143,7 +161,7 @@ impl Breaker {
 
     /// Why the pool is held, if it is, and how long until it may start a call.
     pub fn hold(&self) -> Option<(String, Duration)> {
-        let driver = self.0.lock();
+        let driver = self.driver.lock();
         driver.limiter.as_ref()?;
         let now = Instant::now();
         let left = driver.applied.paused_until.map_or(Duration::ZERO, |until| until - now);
@@ -152,31 +170,30 @@ impl Breaker {
 
     /// Whether it has a cap or a hold on its pool.
     pub fn is_limiting(&self) -> bool {
-        self.0.lock().limiter.is_some()
+        self.driver.lock().limiter.is_some()
     }
 
     /// Adds to the pool's running calls that go to another downstream, and so are outside its cap.
     pub fn leave_out(&self, more: isize) {
-        let mut driver = self.0.lock();
+        let mut driver = self.driver.lock();
         driver.left_out = driver.left_out.saturating_add_signed(more);
         if let Some(((limiter, _), cap)) = driver.limiter.as_ref().zip(driver.applied.cap) {
             limiter.cap(Some(cap + driver.left_out));
         }
     }
 
-    /// Makes a hold's next probe due, for a call that is unlike those that failed. A pause that the
-    /// downstream asked for stays.
-    pub fn probe_now(&self) {
-        let mut driver = self.0.lock();
-        if driver.policy.is_probing() {
-            driver.policy.end_pause();
-            driver.limit(Instant::now());
-        }
+    /// Makes a hold's next probe due, whatever calls still run. A pause that the downstream asked
+    /// for stays.
+    pub fn probe_now(&self, pool: &Pool) {
+        let mut driver = self.driver.lock();
+        let running = pool.stats().running.saturating_sub(driver.left_out);
+        driver.policy.probe_now(running);
+        driver.limit(Instant::now());
     }
 
     /// Why this key is held, if refusals or failures have held it.
     pub fn key_hold_reason(&self, key: &str) -> Option<String> {
-        let driver = self.0.lock();
+        let driver = self.driver.lock();
         driver.keys.cause(key, Instant::now()).or(driver.failures.cause(key)).map(String::from)
     }
 
@@ -185,23 +202,23 @@ impl Breaker {
         let reason = self.key_hold_reason(key)?;
         let left = pool.key_stats(key).held_for.filter(|left| !left.is_zero())?;
         // A longer hold that nobody asked for is the patience with a probe, which may end at once.
-        let asked = self.0.lock().keys.hold_left(key, Instant::now());
+        let asked = self.driver.lock().keys.hold_left(key, Instant::now());
         Some((reason, if left <= MAX_FREE_GAP { left } else { asked }))
     }
 
     /// Counts a timeout that says nothing of the downstream.
     pub fn note_timeout(&self, cause: &str) {
-        let mut driver = self.0.lock();
+        let mut driver = self.driver.lock();
         (driver.timeouts, driver.last_failure) = (driver.timeouts + 1, Some(cause.into()));
     }
 
     /// Says whether tasks wait in a shared backlog, where the pool cannot see them.
     pub fn set_backlog_elsewhere(&self, waiting: bool) {
-        self.0.lock().backlog_elsewhere = waiting;
+        self.driver.lock().backlog_elsewhere = waiting;
     }
 
     pub fn view(&self) -> Downstream {
-        let driver = self.0.lock();
+        let driver = self.driver.lock();
         Downstream {
             held: driver.held(Instant::now()),
             limited: driver.applied.cap.map(|_| driver.limited(Instant::now())),
@@ -212,28 +229,33 @@ impl Breaker {
     }
 
     /// Takes in that the handler was started again with the same settings. The downstream may be as
-    /// it was, and a new hold would cost five tasks, so a held pool or key is only probed.
-    pub fn restart(&self, pool: &Pool) {
-        let mut driver = self.0.lock();
-        if !driver.policy.is_probing() && driver.failures.held_keys().next().is_none() {
-            drop(driver);
-            return self.reset();
+    /// it was, and a new hold would cost five tasks, so a held pool, or a key that failures hold,
+    /// is only probed. All other limits are lifted. `health` is the new handler's.
+    pub fn restart(&self, pool: &Pool, health: Option<&Arc<Health>>) {
+        let (mut driver, now) = (self.driver.lock(), Instant::now());
+        let (refused, failures) = (take(&mut driver.keys), take(&mut driver.failures));
+        for key in refused.held_keys(now).filter(|key| failures.cause(key).is_none()) {
+            pool.hold_named_key(key, Duration::ZERO);
         }
-        for key in driver.failures.held_keys() {
-            pool.probe_key(key, driver.keys.hold_left(key, Instant::now()), PROBE_PATIENCE);
+        failures.held_keys().for_each(|key| pool.probe_key(key, Duration::ZERO, PROBE_PATIENCE));
+        if driver.policy.is_probing() {
+            // The old check would go on with the certificates that the old handler trusted.
+            let watched = driver.health.take().zip(health);
+            driver.health = watched.map(|(old, health)| self.watch(health, old.failure));
+            let running = pool.stats().running.saturating_sub(driver.left_out);
+            driver.policy.restarted(running);
+            driver.limit(now);
+        } else {
+            driver.forget(now);
         }
-        let running = pool.stats().running.saturating_sub(driver.left_out);
-        driver.policy.restarted(running);
-        driver.limit(Instant::now());
+        driver.failures = failures.only_held();
     }
 
     /// Forgets what was learnt about a handler that has been replaced, and lifts its limits.
     pub fn reset(&self) {
-        let mut driver = self.0.lock();
-        driver.key_holds.iter().for_each(Limiter::lift_key_holds);
-        let Driver { is_for_gate, left_out, timeouts, logged, .. } = *driver;
-        let reset_at = Some(Instant::now());
-        *driver = Driver { is_for_gate, left_out, timeouts, logged, reset_at, ..Driver::default() };
+        let mut driver = self.driver.lock();
+        driver.key_holds.take().iter().for_each(Limiter::lift_key_holds);
+        driver.forget(Instant::now());
     }
 }
 
@@ -269,20 +291,29 @@ struct Driver {
     has_logged_hold: bool,
 }
 
-#[derive(Default, Clone, Copy, PartialEq, PartialOrd)]
-enum Trouble {
-    #[default]
-    None,
-    Limited,
-    Held,
-}
-
 struct HealthWatch {
     _task: AbortOnDropHandle<()>,
     failure: Option<String>,
 }
 
 impl Driver {
+    /// Lifts the pool's cap and hold, and starts afresh. Holds on keys stay.
+    fn forget(&mut self, now: Instant) {
+        let Self { is_for_gate, left_out, timeouts, logged, .. } = *self;
+        let (key_holds, reset_at) = (self.key_holds.take(), Some(now));
+        let hasher = self.hasher.clone();
+        *self = Self {
+            is_for_gate,
+            left_out,
+            timeouts,
+            logged,
+            key_holds,
+            hasher,
+            reset_at,
+            ..Self::default()
+        };
+    }
+
     /// Takes in a call, and says whether its task is let off. `key` is given if keys are held.
     fn observe(
         &mut self,
@@ -360,32 +391,6 @@ impl Driver {
         }
     }
 
-    fn held(&self, now: Instant) -> Option<String> {
-        let Self { cause, bad_calls, .. } = self;
-        match &self.health {
-            _ if self.policy.is_asked_to_pause(now) => Some(cause.clone()),
-            Some(HealthWatch { failure: Some(failure), .. }) => {
-                Some(format!("{cause}; waiting for the health check, which gives: {failure}"))
-            }
-            _ => self
-                .policy
-                .is_probing()
-                .then(|| format!("{cause}; probing after {bad_calls} failures")),
-        }
-    }
-
-    /// Why the limit is lower. The cause may be long past, and must not read as if it went on.
-    fn limited(&self, now: Instant) -> String {
-        let mut reason = self.cause.clone();
-        if let Some(ago) = self.last_bad_call.map(|at| now - at).filter(|ago| *ago >= PERIOD) {
-            reason += &format!(", last seen {} s ago", ago.as_secs());
-        }
-        if let Some(left) = self.policy.rest_left(now).filter(|_| !self.is_adaptive) {
-            reason += &format!("; a higher limit is tried in {} s", left.as_secs_f64().ceil());
-        }
-        reason
-    }
-
     fn wanted(&self, now: Instant) -> Limits {
         let mut limits = self.policy.limits();
         limits.paused_until.take_if(|until| *until <= now);
@@ -401,7 +406,10 @@ impl Driver {
     fn limit(&mut self, now: Instant) {
         let limits = self.wanted(now);
         let Some((limiter, _)) = &self.limiter else { return };
-        // Each call may start tasks, so the cap, which may rise, comes last.
+        // Each call may start tasks, so what lowers the limit comes before what may raise it.
+        if self.applied.is_probing && !limits.is_probing {
+            limiter.set_probing(false);
+        }
         if limits.probe_at != self.applied.probe_at {
             limiter.probe_at(limits.probe_at);
         }
@@ -411,47 +419,10 @@ impl Driver {
         if limits.cap != self.applied.cap {
             limiter.cap(limits.cap.map(|cap| cap + self.left_out));
         }
+        if limits.is_probing && !self.applied.is_probing {
+            limiter.set_probing(true);
+        }
         self.applied = limits;
-    }
-
-    fn log(&mut self, pool: &str, now: Instant) {
-        let held = self.held(now);
-        let trouble = match (&held, self.applied.cap) {
-            (Some(_), _) => Trouble::Held,
-            (None, Some(_)) => Trouble::Limited,
-            (None, None) => Trouble::None,
-        };
-        // The step from a limit to a hold is news however soon it comes.
-        let quiet = self.warned_at.is_none_or(|warned| now - warned > LOG_INTERVAL);
-        let is_news = quiet || self.logged == Trouble::Limited && !self.has_logged_hold;
-        if trouble == self.logged || trouble > self.logged && !is_news {
-            return;
-        }
-        if trouble > self.logged {
-            (self.warned_at, self.has_logged_hold) = (Some(now), trouble == Trouble::Held);
-        }
-        let (cause, cap) = (&self.cause, self.applied.cap.unwrap_or_default());
-        let (who, meanwhile) = match self.is_for_gate {
-            true => (format!("{pool}: gate"), "it answers 503"),
-            false => (format!("{pool}:"), "the pool keeps any tasks"),
-        };
-        match (std::mem::replace(&mut self.logged, trouble), trouble) {
-            (_, Trouble::Held) => tracing::warn!(
-                pool,
-                "{who} held: {}; {meanwhile}, and resumes by itself once that is put right",
-                held.unwrap_or_default()
-            ),
-            (Trouble::None, Trouble::Limited) => tracing::warn!(
-                pool,
-                "{who} limit lowered to {cap}: {cause}; it rises again as calls succeed, so do \
-                 not grow"
-            ),
-            (_, Trouble::Limited) => {
-                tracing::info!(pool, "{who} no longer held; the limit rises as calls succeed");
-            }
-            (Trouble::Held, Trouble::None) => tracing::info!(pool, "{who} no longer held"),
-            (_, Trouble::None) => tracing::info!(pool, "{who} recovered; all workers may run"),
-        }
     }
 }
 
@@ -487,25 +458,4 @@ async fn await_health(driver: Weak<Mutex<Driver>>, health: Arc<Health>) {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn a_limit_that_rests_gives_the_age_of_its_cause_and_the_time_left() {
-        let (pool, began) = (Pool::builder(Config::new(8)).build().unwrap(), Instant::now());
-        let (mut driver, at) = (Driver::default(), |millis| began + Duration::from_millis(millis));
-        // Failures between answers halve the limit, and start no hold.
-        for task in 0..9 {
-            let (signal, outcome) = match task % 2 {
-                0 => (Signal::Failed, Outcome::Unavailable("HTTP 500".into())),
-                _ => (Signal::Answered, Outcome::Succeeded),
-            };
-            let (repeatable, adaptive, alone) = Default::default();
-            let (workers, running) = (8, 8);
-            let call = Call { task, began, signal, repeatable, workers, adaptive, running, alone };
-            driver.observe(&pool, None, call, &outcome, began);
-        }
-        assert_eq!(driver.limited(at(500)), "HTTP 500; a higher limit is tried in 1 s");
-        assert_eq!(driver.limited(at(7500)), "HTTP 500, last seen 7 s ago");
-    }
-}
+mod tests;
