@@ -66,7 +66,13 @@ impl Outboxes {
     /// Gives a callback its address, for the deliveries that wait and those to come.
     pub fn aim(&self, pool: &str, name: &str, callback: Callback, retries: Option<u32>) {
         let outbox = self.get_or(pool, name, || WORKERS);
-        *outbox.address.lock() = Some(Arc::new(Address { callback, retries }));
+        let mut address = outbox.address.lock();
+        // A `Retry-After` speaks only for the receiver that sent it.
+        if address.as_ref().is_some_and(|old| old.callback.url != callback.url) {
+            outbox.pool.hold(Duration::ZERO);
+        }
+        *address = Some(Arc::new(Address { callback, retries }));
+        drop(address);
         outbox.pool.reconfigure(Config::new(WORKERS)).expect("the settings are valid");
     }
 
@@ -118,7 +124,10 @@ impl Outboxes {
         drop(output);
         let outcome =
             address.callback.send(&id, body.expect("an outcome is plain data").into()).await;
-        if let Outcome::Hold(pause, _) = outcome {
+        if let Outcome::Hold(pause, _) = outcome
+            && let Some(current) = &*outbox.address.lock()
+            && current.callback.url == address.callback.url
+        {
             outbox.hold(pause);
         }
         let cause = outcome.error().map(|error| format!("{error:.LONGEST_ERROR$}"));

@@ -22,6 +22,7 @@ const MAX_REPLY: usize = 64 * 1024;
 
 /// A place to send results.
 pub struct Callback {
+    pub url: String,
     endpoint: Endpoint,
     key: hmac::Key,
 }
@@ -30,7 +31,7 @@ impl Callback {
     pub fn new(settings: &CallbackSettings) -> anyhow::Result<Self> {
         let mut endpoint = Endpoint::new(&settings.url, settings.ca_file.as_deref())?;
         endpoint.headers.insert(CONTENT_TYPE, HeaderValue::from_static("application/json"));
-        Ok(Self { endpoint, key: key(settings.secret.expose())? })
+        Ok(Self { url: settings.url.clone(), endpoint, key: key(settings.secret.expose())? })
     }
 
     /// Makes one delivery. `id` must be the same for every delivery of one message.

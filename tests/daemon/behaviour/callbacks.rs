@@ -16,6 +16,7 @@ on_both_backends! {
     a_slow_receiver_holds_no_worker_and_a_failed_delivery_is_repeated,
     a_delivery_outlives_a_kill_and_its_task,
     a_delivery_that_was_given_up_is_listed_and_can_be_sent_again,
+    a_new_address_does_not_wait_for_the_old_ones_retry_after,
     a_callback_that_leaves_the_file_keeps_its_address_and_then_its_outcomes,
     the_count_of_undelivered_outcomes_stays_true_once_their_callback_has_left_the_file,
 }
@@ -144,6 +145,16 @@ fn a_delivery_that_was_given_up_is_listed_and_can_be_sent_again(backend: Backend
     hook.answer(200);
     daemon.wait_pool("p", |pool| pool["callbacks"]["undelivered"] == 0);
     assert_eq!(daemon.cli(&["undelivered", "p", "--json"]).ok(), "");
+}
+
+fn a_new_address_does_not_wait_for_the_old_ones_retry_after(backend: Backend) {
+    let hook = Hook::start();
+    let old = Mock::start(|_, _| (StatusCode::SERVICE_UNAVAILABLE, [("retry-after", "3600")]));
+    let daemon = backend.start(&hook.file(CAT, 5).replace(&hook.server.url, &old.url));
+    let id = daemon.submit_with("p", "callback=hook", "");
+    daemon.wait_log("callback hook is failing");
+    daemon.reconfigure(&hook.file(CAT, 5));
+    assert_eq!(hook.next().1["id"], id);
 }
 
 fn a_callback_that_leaves_the_file_keeps_its_address_and_then_its_outcomes(backend: Backend) {
