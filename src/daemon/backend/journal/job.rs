@@ -15,7 +15,7 @@ use super::running::Slot;
 use super::store::{LiveRow, Seq, Store};
 use crate::daemon::backend::runner::Handout;
 use crate::daemon::flood;
-use crate::daemon::task::{Options, Task, TaskState, Timestamp};
+use crate::daemon::task::{Options, Task, TaskError, TaskState, Timestamp};
 use crate::{Attempt, Error, Job, Pool, Reservation, TaskBuilder, Verdict};
 
 pub const UNWRITABLE: &str = "the journal cannot be written";
@@ -150,7 +150,10 @@ impl Job for LocalJob {
                 return Verdict::Failed;
             }
             Err(error) => {
-                tracing::error!(pool = local.name, "{}: {error}", local.name);
+                // A journal that a stop has closed is not at fault, and keeps the task.
+                if !matches!(error, TaskError::Stopping) {
+                    tracing::error!(pool = local.name, "{}: {error}", local.name);
+                }
                 local.hold(UNREADABLE, "the journal cannot be read");
                 return Verdict::Requeue;
             }
