@@ -12,7 +12,7 @@ use super::submitter::Submitter;
 use crate::sched::{End, Phase, Ticket, Until};
 
 /// The wait for a worker, and then that worker. The pool takes it back when it closes or its limits
-/// change, and the request then waits for another.
+/// change, and the request then waits for another, ahead of all standbys.
 pub struct Standby {
     pool: Pool,
     ticket: Option<Ticket>,
@@ -43,9 +43,7 @@ impl Standby {
             let ticket = match self.ticket.filter(|ticket| state.standbys.tickets.contains(ticket))
             {
                 Some(ticket) => ticket,
-                // The scheduler would count the refusal.
-                None if state.sched.is_closed() => return Poll::Ready(Err(End::Closed)),
-                None => *self.ticket.insert(state.sched.submit(&request, Holder::Submitter(None))?),
+                None => *self.ticket.insert(state.submit_early(&request)?),
             };
             state.standbys.tickets.insert(ticket);
             state.dispatch(effects);
@@ -70,20 +68,24 @@ impl Standby {
     /// Makes a task of what it has, now, and leaves it with nothing.
     pub fn claim(&mut self) -> impl Future<Output = Result<Permit, Error>> + Send + use<> {
         let (pool, mut deadlocked) = (self.pool.clone(), std::mem::take(&mut self.deadlocked));
-        let is_kept = |ticket: &Ticket| {
+        let keep_or_replace = |ticket: Ticket| {
             pool.dispatcher().turn(|state, effects| {
-                match state.sched.entry(*ticket).map(|entry| entry.phase()) {
-                    Some(Phase::Running) => state.sched.forget_wait(*ticket),
+                match state.sched.entry(ticket).map(|entry| entry.phase()) {
+                    Some(Phase::Running) => state.sched.forget_wait(ticket),
                     Some(Phase::Ended(_)) => {
-                        deadlocked = state.withdraw(*ticket, effects) == Some(End::Deadlock);
+                        deadlocked = state.withdraw(ticket, effects) == Some(End::Deadlock);
                     }
                     _ => {}
                 }
-                state.standbys.tickets.remove(ticket)
+                match state.standbys.tickets.remove(&ticket) {
+                    true => Some(ticket),
+                    false if deadlocked => None,
+                    false => state.pass_standbys(&pool.task().wait_for_room().request, effects),
+                }
             })
         };
         let submitter =
-            Submitter::new(pool.dispatcher().clone(), self.ticket.take().filter(is_kept));
+            Submitter::new(pool.dispatcher().clone(), self.ticket.take().and_then(keep_or_replace));
         async move {
             match deadlocked {
                 true => Err(Error::Deadlock),

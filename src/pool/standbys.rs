@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::effects::Effects;
 use super::state::{DispatchState, Holder};
-use crate::sched::{DEFAULT_CLASS, End, Phase, Stats, Terms, Ticket, Totals};
+use crate::sched::{DEFAULT_CLASS, End, Phase, Request, Stats, Terms, Ticket, Totals};
 
 #[derive(Default)]
 pub struct Standbys {
@@ -30,6 +30,31 @@ fn add_miscount(totals: &mut Totals, phase: Phase) {
 }
 
 impl DispatchState {
+    /// Submits for a request that will ask again if this is refused, and be counted then.
+    pub fn submit_early(&mut self, request: &Request) -> Result<Ticket, End> {
+        let submitted = self.sched.submit(request, Holder::Submitter(None));
+        submitted.inspect_err(|end| self.standbys.miscounted.count(*end, false))
+    }
+
+    /// Submits a request whose standby was taken back. The other standbys may never get requests, so
+    /// those that wait lose their places to it, and one gives up its worker if no other is free.
+    pub fn pass_standbys(&mut self, request: &Request, effects: &mut Effects) -> Option<Ticket> {
+        let phase = |state: &Self, ticket| state.sched.entry(ticket).map(|entry| entry.phase());
+        for standby in self.standbys.tickets.clone() {
+            if matches!(phase(self, standby), Some(Phase::Blocked | Phase::Queued)) {
+                self.withdraw(standby, effects);
+            }
+        }
+        let ticket = self.submit_early(request).ok()?;
+        let is_running = |ticket: &Ticket| phase(self, *ticket) == Some(Phase::Running);
+        if !is_running(&ticket)
+            && let Some(standby) = self.standbys.tickets.iter().copied().find(is_running)
+        {
+            self.withdraw(standby, effects);
+        }
+        Some(ticket)
+    }
+
     /// Gives back a standby's place or worker, unless that has been done. Returns how it had ended.
     pub fn withdraw(&mut self, ticket: Ticket, effects: &mut Effects) -> Option<End> {
         self.standbys.tickets.take(&ticket)?;

@@ -188,3 +188,38 @@ async fn nothing_that_befell_a_service_before_its_request_counts_against_the_req
     assert_eq!((stats.totals.accepted, stats.totals.expired), (4, 0));
     assert_eq!((stats.totals.rejected.total(), stats.wait.sum()), (0, Duration::ZERO));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_lost_its_worker_does_not_wait_behind_services_with_no_request() {
+    let changes: [fn(&Pool); 3] = [
+        |pool| _ = pool.reconfigure(Config::new(1).queue(7)).unwrap(),
+        |pool| pool.hold(SECOND),
+        |pool| [Some(0), None].into_iter().for_each(|cap| pool.cap(cap)),
+    ];
+    for change in changes {
+        let pool = pool(Config::new(1));
+        let inner = service_fn(|()| async { Ok::<_, Error>(()) });
+        let mut service = PoolLayer::new(pool.clone()).backpressure().layer(inner);
+        service.ready().await.unwrap();
+        let idle = [(); 2].map(|()| tokio::spawn(service.clone().ready_oneshot()));
+        settle().await;
+        change(&pool);
+        settle().await;
+        assert_eq!(within_bound(service.call(())).await, Ok(()));
+        let calls = idle.map(|idle| async { idle.await.unwrap()?.call(()).await });
+        let called = within_bound(futures_util::future::join_all(calls)).await;
+        assert_eq!(called, [Ok(()), Ok(())]);
+        let stats = pool.stats();
+        assert_eq!((stats.totals.accepted, stats.totals.succeeded, stats.reserved), (3, 3, 0));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_to_a_pool_with_too_many_delayed_tasks_counts_as_one_refusal() {
+    let pool = pool(Config::new(1).max_scheduled(1));
+    pool.task().delay(SECOND).submit(async {}).await.unwrap();
+    let inner = service_fn(|()| async { Ok::<_, Error>(()) });
+    let service = PoolLayer::new(pool.clone()).backpressure().layer(inner);
+    assert_eq!(service.oneshot(()).await, Err(Error::Full));
+    assert_eq!(pool.stats().totals.rejected.total(), 1);
+}
