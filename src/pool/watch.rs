@@ -110,6 +110,7 @@ impl Watch {
         if asked {
             self.inquiry = Inquiry::Asked;
         }
+        pool.free_woken();
         cancelled
     }
 
@@ -143,6 +144,7 @@ impl Watch {
             }
             self.inquiry = Inquiry::None;
             pool.turn(|state, _| state.sched.retract(ticket));
+            pool.free_woken();
             return enter(Mode::Polled, cx);
         }
         let answer = stuck::question(cx.waker(), |cx| enter(Mode::Questioned, cx)?.map(Ok));

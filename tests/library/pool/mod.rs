@@ -1,6 +1,7 @@
 //! The pool, through the public API. Tests that need no threads run on paused time.
 
 mod adaptive;
+mod backlog;
 mod cancel;
 mod containment;
 mod full;
