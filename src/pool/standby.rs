@@ -16,21 +16,22 @@ use crate::sched::{End, Phase, Ticket, Until};
 pub struct Standby {
     pool: Pool,
     ticket: Option<Ticket>,
-    /// The one refusal that is kept for the request. Any other may be out of date by then.
-    deadlocked: bool,
+    /// How the wait ended. Of the refusals only a deadlock holds for the request, since any other may
+    /// be out of date by then.
+    waited: Option<Result<(), End>>,
 }
 
 impl Standby {
     pub fn new(pool: Pool) -> Self {
-        Self { pool, ticket: None, deadlocked: false }
+        Self { pool, ticket: None, waited: None }
     }
 
-    /// Resolves once there is a worker or a refusal.
+    /// Resolves once there is a worker or a refusal, and stays so until the claim, as tower demands.
     pub fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        if !self.deadlocked {
+        if self.waited.is_none() {
             let id = self.pool.dispatcher().id;
             let waited = std::task::ready!(poll_own(id, cx, |cx| self.poll_worker(cx)));
-            self.deadlocked = waited == Err(End::Deadlock);
+            self.waited = Some(waited);
         }
         Poll::Ready(())
     }
@@ -67,25 +68,26 @@ impl Standby {
 
     /// Makes a task of what it has, now, and leaves it with nothing.
     pub fn claim(&mut self) -> impl Future<Output = Result<Permit, Error>> + Send + use<> {
-        let (pool, mut deadlocked) = (self.pool.clone(), std::mem::take(&mut self.deadlocked));
-        let keep_or_replace = |ticket: Ticket| {
-            pool.dispatcher().turn(|state, effects| {
-                match state.sched.entry(ticket).map(|entry| entry.phase()) {
-                    Some(Phase::Running) => state.sched.forget_wait(ticket),
-                    Some(Phase::Ended(_)) => {
-                        deadlocked = state.withdraw(ticket, effects) == Some(End::Deadlock);
-                    }
-                    _ => {}
+        let (pool, ticket, waited) = (self.pool.clone(), self.ticket.take(), self.waited.take());
+        let mut deadlocked = waited == Some(Err(End::Deadlock));
+        let ticket = pool.dispatcher().turn(|state, effects| {
+            let Some(ticket) = ticket.filter(|ticket| state.standbys.tickets.contains(ticket))
+            else {
+                // One that was refused for want of room or time has no right to go first.
+                let was_taken_back = matches!(waited, Some(Ok(()) | Err(End::Closed)));
+                let request = pool.task().wait_for_room().request;
+                return was_taken_back.then(|| state.pass_standbys(&request, effects))?;
+            };
+            match state.sched.entry(ticket).map(|entry| entry.phase()) {
+                Some(Phase::Running) => state.sched.forget_wait(ticket),
+                Some(Phase::Ended(_)) => {
+                    deadlocked = state.withdraw(ticket, effects) == Some(End::Deadlock);
                 }
-                match state.standbys.tickets.remove(&ticket) {
-                    true => Some(ticket),
-                    false if deadlocked => None,
-                    false => state.pass_standbys(&pool.task().wait_for_room().request, effects),
-                }
-            })
-        };
-        let submitter =
-            Submitter::new(pool.dispatcher().clone(), self.ticket.take().and_then(keep_or_replace));
+                _ => {}
+            }
+            state.standbys.tickets.take(&ticket)
+        });
+        let submitter = Submitter::new(pool.dispatcher().clone(), ticket);
         async move {
             match deadlocked {
                 true => Err(Error::Deadlock),

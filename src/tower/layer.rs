@@ -64,7 +64,8 @@ impl<H, B> PoolLayer<H, Unclassified, B> {
 
     /// Makes `poll_ready` wait for a worker, whatever `when_full` says, so that a balancer or a
     /// load shedder in front can tell that the pool is busy. A ready service holds its worker until
-    /// it is called or dropped, or the pool closes. Until its call it counts in
+    /// it is called or dropped. A close, a swap, a hold or a lower limit takes the worker back, and
+    /// the call then waits for another. Until its call it counts in
     /// [`Stats::reserved`](crate::Stats::reserved), and not as a task.
     pub fn backpressure(self) -> Self {
         Self { backpressure: true, ..self }

@@ -223,3 +223,30 @@ async fn a_request_to_a_pool_with_too_many_delayed_tasks_counts_as_one_refusal()
     assert_eq!(service.oneshot(()).await, Err(Error::Full));
     assert_eq!(pool.stats().totals.rejected.total(), 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_was_refused_a_place_takes_none_from_those_before_it() {
+    let pool = pool(Config::new(1).queue(1).max_waiters(1));
+    let permit = pool.acquire().await.unwrap();
+    let inner = service_fn(|()| async { Ok::<_, Error>(()) });
+    let service = PoolLayer::new(pool.clone()).backpressure().layer(inner);
+    let calls = [(); 3].map(|()| tokio::spawn(service.clone().oneshot(())));
+    settle().await;
+    drop(permit);
+    let outcomes = within_bound(futures_util::future::try_join_all(calls)).await.unwrap();
+    assert_eq!(outcomes, [Ok(()), Ok(()), Err(Error::Full)]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_was_ready_in_a_closed_pool_stays_ready_and_passes_an_idle_one() {
+    let pool = pool(Config::new(1));
+    let inner = service_fn(|()| async { Ok::<_, Error>(()) });
+    let mut early = PoolLayer::new(pool.clone()).backpressure().layer(inner);
+    let mut idle = early.clone();
+    pool.close();
+    early.ready().await.unwrap();
+    pool.reopen();
+    idle.ready().await.unwrap();
+    within_bound(early.ready()).await.unwrap();
+    assert_eq!(within_bound(early.call(())).await, Ok(()));
+}
