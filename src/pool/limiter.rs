@@ -97,6 +97,14 @@ impl Limiter {
     }
 }
 
+#[cfg(feature = "daemon")]
+impl super::handle::Pool {
+    /// Whether it needs a [lease](Limiter::lease), and that has not been renewed in time.
+    pub(crate) fn has_lost_lease(&self) -> bool {
+        self.dispatcher().turn(|state, _| state.sched.has_lost_lease())
+    }
+}
+
 impl Drop for Limiter {
     fn drop(&mut self) {
         if let Some(pool) = self.pool.upgrade() {

@@ -63,6 +63,12 @@ impl Permit {
         self.submitter.pool().turn(|state, _| state.sched.discount(self.ticket, time));
     }
 
+    /// Whether the key's other tasks fill its `per_key`.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn is_over_per_key(&self) -> bool {
+        self.submitter.pool().turn(|state, _| state.sched.is_over_per_key(self.ticket))
+    }
+
     /// Names the task to [`Pool::state`] and [`Pool::cancel`].
     pub fn ticket(&self) -> Ticket {
         self.ticket
@@ -147,22 +153,31 @@ impl TaskBuilder<'_> {
         Ok(Permit::new(submitter, &grant, &self))
     }
 
-    /// As [`acquire`](Self::acquire), for a task with no key that the downstream's cap and hold are
-    /// not meant for. It takes no room in the queue, and its wait counts from `waited` ago.
+    /// As [`acquire`](Self::acquire), for a task that the downstream's cap and hold are not meant
+    /// for. It takes no room in the queue, and does not wait for its key.
     #[cfg(feature = "daemon")]
     pub(crate) async fn acquire_past_downstream(
         mut self,
-        waited: Duration,
+        pass: crate::sched::Pass,
     ) -> Result<Permit, Error> {
-        let waited_millis = waited.as_millis().try_into().unwrap_or(u32::MAX);
-        self.request.patience = Patience::PastDownstream { waited_millis };
+        self.request.patience = Patience::PastDownstream(pass);
         self.acquire().await
+    }
+
+    /// A worker at once, for a task to which another pool has applied the limits.
+    #[cfg(feature = "daemon")]
+    pub(crate) fn acquire_regardless(self) -> Result<Permit, Error> {
+        self.acquire_at_once(Patience::Regardless)
     }
 
     /// A worker if the task can start at once, and otherwise [`Error::Full`]. It never gets ahead
     /// of a task whose turn it is, and works on any thread.
-    pub fn try_acquire(mut self) -> Result<Permit, Error> {
-        self.request.patience = Patience::NoQueue;
+    pub fn try_acquire(self) -> Result<Permit, Error> {
+        self.acquire_at_once(Patience::NoQueue)
+    }
+
+    fn acquire_at_once(mut self, patience: Patience) -> Result<Permit, Error> {
+        self.request.patience = patience;
         let mut submitter = Submitter::new(self.dispatcher().clone(), None);
         let grant = submitter.at_once(&self.request, Want::Worker)?;
         Ok(Permit::new(submitter, &grant, &self))

@@ -36,7 +36,10 @@ pub enum Patience {
     BeyondQueue,
     /// Wait outside the queue, and outside the downstream's cap and hold; see `passing.rs`.
     #[cfg(feature = "daemon")]
-    PastDownstream { waited_millis: u32 },
+    PastDownstream(super::passing::Pass),
+    /// Start at once, since another pool has applied the limits; see `passing.rs`.
+    #[cfg(feature = "daemon")]
+    Regardless,
 }
 
 impl<T> Sched<T> {
@@ -54,8 +57,10 @@ impl<T> Sched<T> {
     pub(super) fn place(&mut self, id: Id, request: &Request) {
         let patience = request.patience;
         #[cfg(feature = "daemon")]
-        if let Patience::PastDownstream { waited_millis } = patience {
-            return self.join_passing(id, Duration::from_millis(waited_millis.into()));
+        match patience {
+            Patience::PastDownstream(pass) => return self.join_passing(id, pass),
+            Patience::Regardless => return self.start_regardless(id),
+            _ => {}
         }
         if let Some(delay) = request.delay {
             self.backlog.totals_of(id).accepted += 1;
@@ -154,6 +159,10 @@ impl<T> Sched<T> {
         let refusal = match class {
             _ if self.closed => End::Closed,
             None => End::UnknownClass,
+            #[cfg(feature = "daemon")]
+            Some(class) if matches!(request.patience, Patience::PastDownstream(_)) => {
+                return Ok(class);
+            }
             Some(_) if too_many || cannot_start => End::Full,
             Some(_)
                 if request

@@ -171,7 +171,7 @@ impl<T> Sched<T> {
             }
         }
         #[cfg(feature = "daemon")]
-        while let Some(&id) = self.passing.waiting.front() {
+        while let Some(&(id, _)) = self.passing.waiting.front() {
             self.end_waiting(id, End::Cancelled);
         }
         while let Some((_, &id)) = self.scheduled.first_key_value() {

@@ -8,6 +8,8 @@ use super::time::Time;
 pub struct Lease {
     pub(super) owner: OwnerId,
     pub(super) until: Time,
+    /// When it counts as lost. A lease with no starts in it is not, as long as it is renewed.
+    pub(super) lapses: Time,
     pub(super) bucket: Option<TokenBucket>,
     pub(super) started: u64,
 }

@@ -3,10 +3,13 @@
 use std::time::Duration;
 
 use super::lease::Lease;
-use super::limits::OwnerId;
+use super::limits::{DOWNSTREAM_OWNER, OwnerId};
 use super::rate::TokenBucket;
 use super::settings::{Config, Rate};
 use super::state::Sched;
+
+/// A lease that has not been granted this long after it was first needed counts as lost.
+const FIRST_GRANT: Duration = Duration::from_secs(5);
 
 /// The rate of a lease.
 #[derive(Clone, Copy)]
@@ -41,28 +44,39 @@ impl<T> Sched<T> {
     ) {
         let (old, now) = (self.lease.take(), self.now);
         self.lease = allowed.map(|Allowed { per_second, balance }| {
+            let lapses = match left {
+                Duration::ZERO => old.as_ref().map_or(now + FIRST_GRANT, |old| old.lapses),
+                _ => now + left,
+            };
             let (old, started) = old.map_or((None, 0), |old| (old.bucket, old.started));
             let rate = per_second.filter(|rate| *rate > 0.0).map(Rate::per_second);
             let is_new = old.is_none();
             let mut bucket = TokenBucket::carry_over(old, &Config { rate, ..Config::new(1) }, now);
             bucket.as_mut().filter(|_| is_new).map(|full| full.adjust(balance - 1.0));
             let until = if per_second == Some(0.0) { now } else { now + left };
-            Box::new(Lease { owner, until, bucket, started })
+            Box::new(Lease { owner, until, lapses, bucket, started })
         });
         self.cap(owner, cap);
     }
 
+    pub fn has_lost_lease(&self) -> bool {
+        self.lease.as_ref().is_some_and(|lease| lease.lapses <= self.now)
+    }
+
     pub fn headroom(&self, owner: OwnerId, soon: Duration) -> Headroom {
-        let limit = self.config.workers.min(self.limits.cap_beside(owner).unwrap_or(usize::MAX));
+        let room = |binds: fn(&str) -> bool| self.limits.room(binds, Some(owner), self.now);
+        // Beyond the downstream's limits, only the tasks that pass those can use more workers.
+        let passing = self.passing.demand();
+        let past_downstream = room(|owner| owner != DOWNSTREAM_OWNER).min(self.running + passing);
         let starts = match self.lease.as_deref() {
             Some(Lease { until, .. }) if *until <= self.now => 0,
             Some(Lease { bucket: Some(bucket), .. }) => bucket.starts_within(self.now, soon),
             _ => usize::MAX,
         };
         Headroom {
-            limit: if self.is_held() { 0 } else { limit },
+            limit: room(|_| true).max(past_downstream).min(self.config.workers),
             running: self.running,
-            waiting: self.backlog.queued + self.backlog.blocked + self.passing_count(),
+            waiting: self.backlog.queued + self.backlog.blocked + passing,
             started: self.lease.as_ref().map_or(0, |lease| lease.started),
             starts,
         }

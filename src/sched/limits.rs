@@ -92,20 +92,18 @@ impl Limits {
         self.cap().map_or(workers, |(cap, _)| cap.min(workers))
     }
 
-    /// The lowest cap but for this owner's.
+    /// How many tasks may run now under the owners that bind them, apart from `beside`.
     #[cfg(feature = "daemon")]
-    pub fn cap_beside(&self, id: OwnerId) -> Option<usize> {
-        let others = self.owners.iter().filter(|owner| owner.id != id);
-        others.filter_map(|owner| owner.cap).chain(self.paused.then_some(0)).min()
+    pub fn room(&self, binds: impl Fn(&str) -> bool, beside: Option<OwnerId>, now: Time) -> usize {
+        let owners = self.owners.iter().filter(|it| binds(it.name) && Some(it.id) != beside);
+        let caps = owners.filter_map(|it| if it.held_until > Some(now) { Some(0) } else { it.cap });
+        if self.paused { 0 } else { caps.min().unwrap_or(usize::MAX) }
     }
 
-    /// Whether all owners but the downstream let one more start beside those that are `running`.
+    /// Whether the owners that bind it let one more start beside those that are `running`.
     #[cfg(feature = "daemon")]
-    pub fn allow_past_downstream(&self, running: usize, now: Time) -> bool {
-        let mut others = self.owners.iter().filter(|owner| owner.name != DOWNSTREAM_OWNER);
-        let allows =
-            |it: &Owner| it.cap.is_none_or(|cap| running < cap) && it.held_until <= Some(now);
-        !self.paused && others.all(allows)
+    pub fn allow(&self, binds: impl Fn(&str) -> bool, running: usize, now: Time) -> bool {
+        running < self.room(binds, None, now)
     }
 
     /// The end of the latest hold that has yet to pass, but for the downstream's.

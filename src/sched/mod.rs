@@ -4,8 +4,8 @@
 //! After each call:
 //!
 //! 1. Each accepted task is scheduled, queued or running, or has ended exactly once.
-//! 2. No task has started while `running` was at the limit, except under `caller-runs`, or past
-//!    a limit that is meant for another downstream (`passing.rs`).
+//! 2. No task has started while `running` was at the limit, except under `caller-runs`, or after
+//!    its turn in another pool (`passing.rs`). The latter is an exception to 5 too.
 //! 3. No worker is free while a task could start, and no submitter is blocked while there is room.
 //! 4. Tasks of one class, and while keys take turns of one key, start in the order in which they
 //!    were accepted.
@@ -63,6 +63,8 @@ pub use leasing::{Allowed, Headroom};
 #[cfg(feature = "daemon")]
 pub use limits::DOWNSTREAM_OWNER;
 pub use limits::OwnerId;
+#[cfg(feature = "daemon")]
+pub use passing::Pass;
 pub use running::Terms;
 #[cfg(feature = "serde")]
 pub use settings::HoldBy;

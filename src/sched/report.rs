@@ -53,6 +53,11 @@ impl<T> Sched<T> {
         let (rules, idle) = (&self.backlog.rules, Key::default());
         let key = self.backlog.key_of(hash).map_or(&idle, |key| &self.backlog.keys[key]);
         let (queued, blocked) = (key.line.queued_count, key.line.blocked_count);
+        #[cfg(feature = "daemon")]
+        let queued = {
+            let keys = self.passing.waiting.iter().filter_map(|it| self.backlog.entries[it.0].key);
+            queued + keys.filter(|key| self.backlog.hash_of(*key) == hash).count() as u32
+        };
         let held_for =
             rules.holds.next_start(hash, self.now).map(|at| at.max(self.now).since(self.now));
         let obstacle = key.line.head().and_then(|_| rules.obstacle(hash, key.holders, self.now));

@@ -193,6 +193,14 @@ impl<T> Sched<T> {
         self.backlog.queued + self.scheduled.len() + self.passing_count()
     }
 
+    /// Whether a task that passes the downstream's limits waits only for the adaptive one.
+    pub(super) fn passing_waits_for_tuner(&self) -> bool {
+        #[cfg(feature = "daemon")]
+        return self.is_only_tuner_against_passing();
+        #[cfg(not(feature = "daemon"))]
+        false
+    }
+
     /// The tasks that wait outside the queue, to pass the downstream's limits.
     #[inline]
     pub(super) fn passing_count(&self) -> usize {

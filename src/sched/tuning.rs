@@ -105,7 +105,8 @@ impl<T> Sched<T> {
         let tuner = self.tuner.as_ref()?;
         let is_wanted = self.backlog.queued + self.backlog.blocked > 0 || tuner.backlog_elsewhere;
         let is_limited = self.limits.cap().is_some_and(|(_, owner)| owner == ADAPTIVE_OWNER);
-        (is_wanted && is_limited && self.running >= self.limit).then(|| tuner.stall_due())
+        let is_in_the_way = is_wanted && is_limited && self.running >= self.limit;
+        (is_in_the_way || self.passing_waits_for_tuner()).then(|| tuner.stall_due())
     }
 
     /// Keeps a few stuck tasks from holding up the others for ever.

@@ -1,9 +1,10 @@
 //! What the engine keeps with each pool.
 
+use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, ReentrantMutex};
 use tokio_util::task::TaskTracker;
 
 use super::start::HandlerStart;
@@ -68,12 +69,16 @@ pub struct GateState {
     pub line: OnceLock<Pool>,
     /// Counts the requests that are through the line, and wait for a worker outside the queue.
     pub passing: TaskTracker,
+    /// The line's requests that have workers, and the cap that lets just one more through.
+    pub with_workers: ReentrantMutex<Cell<usize>>,
+    pub line_cap: OnceLock<Limiter>,
 }
 
 impl Default for GateState {
     fn default() -> Self {
         let (requests, address, idle, waiting, line, passing) = Default::default();
-        Self { breaker: Breaker::for_gate(), requests, address, idle, waiting, line, passing }
+        let (breaker, (with_workers, line_cap)) = (Breaker::for_gate(), Default::default());
+        Self { breaker, requests, address, idle, waiting, line, passing, with_workers, line_cap }
     }
 }
 

@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 use super::clock::{Alarm, CHECK};
 use super::error::{Cause, GateError};
 use super::patience::{self, Patience};
-use super::sharing::{KeyAndClass, Sharing};
+use super::sharing::{AWAITS_WORKER, KeyAndClass, Sharing};
 use super::slot::{Asked, Counter, Slot};
 use crate::config::DEFAULT_TIMEOUT;
 use crate::daemon::engine::{GateState, PoolMember};
@@ -57,7 +57,9 @@ impl Admission {
     pub fn is_in_the_way(&self, key: Option<&str>) -> bool {
         let is_full = |pool: &Pool| {
             let (stats, key) = (pool.stats(), key.map(|key| pool.key_stats(key)));
-            stats.queued + stats.blocked > 0 && (1..=stats.running).contains(&stats.limit)
+            stats.queued + stats.blocked > 0
+                && (1..=stats.running).contains(&stats.limit)
+                && stats.limited_by != Some(AWAITS_WORKER)
                 || key.is_some_and(|key| {
                     key.queued + key.blocked > 0 && key.waits_for == Some("per_key")
                 })
@@ -115,6 +117,9 @@ impl Admission {
             _ if resources.lasting.is_stopped() => return Some(stopping()),
             _ if config.is_paused() => "it is paused",
             _ if resources.lasting.is_paused_by_total() => "total_workers is 0",
+            _ if self.member.settings.shared && self.member.pool.has_lost_lease() => {
+                "it has no share of its totals until it hears from NATS"
+            }
             None => "it has not started",
             Some(_) => return None,
         };
@@ -144,13 +149,14 @@ impl Admission {
         alarm: &mut Alarm,
         hung_up: impl Future<Output = ()>,
     ) -> Result<Option<Slot<'_>>, GateError> {
-        let is_probe = probe.is_some();
+        let is_probe = &AtomicBool::new(probe.is_some());
         let acceptance = Acceptance { admission: self, is_open: AtomicBool::new(false) };
         let accept = || acceptance.open();
         let acquire = async {
             match (&self.sharing, probe) {
                 (Some(sharing), probe) => {
-                    let (turn, permit) = Box::pin(sharing.acquire(labels, probe, accept)).await?;
+                    let both = sharing.acquire(labels, probe, is_probe, accept);
+                    let (turn, permit) = Box::pin(both).await?;
                     Ok((Some(turn), permit))
                 }
                 (None, Some(probe)) => Ok((None, probe)),
@@ -170,19 +176,28 @@ impl Admission {
                 unserved = self.lose_patience(labels.key, is_probe, since, alarm) => unserved,
             }
         };
-        let error = tokio::select! {
+        let acquired = tokio::select! {
             biased;
-            acquired = acquire => match acquired {
-                Ok(worker) => {
-                    accept();
+            acquired = acquire => acquired.map_err(Unserved::Refused),
+            unserved = given_up => Err(unserved),
+        };
+        let error = match acquired {
+            Ok((turn, worker)) => {
+                accept();
+                // A hold that began during the wait keeps its one worker for a probe.
+                let must_look = since.is_some() && !is_probe.load(Relaxed);
+                let hold = must_look.then(|| self.hold(&self.member.settings.config, None));
+                let Some(refusal) = hold.flatten() else {
                     acceptance.close();
                     // The worker may have come just as the client left.
-                    let slot = Slot::new(self.state(), worker, since);
-                    return Ok((since.is_none() || hung_up.now_or_never().is_none()).then_some(slot));
-                }
-                Err(error) => Unserved::Refused(error),
-            },
-            unserved = given_up => unserved,
+                    let slot = Slot::new(self.state(), (turn, worker), since);
+                    let is_there = since.is_none() || hung_up.now_or_never().is_none();
+                    return Ok(is_there.then_some(slot));
+                };
+                drop((turn, worker.set_aside()));
+                Unserved::Held(refusal)
+            }
+            Err(error) => error,
         };
         if matches!(error, Unserved::Refused(Error::Dropped | Error::Expired)) {
             accept();
@@ -195,7 +210,7 @@ impl Admission {
     async fn lose_patience(
         &self,
         key: Option<&str>,
-        is_probe: bool,
+        is_probe: &AtomicBool,
         since: Instant,
         alarm: &mut Alarm,
     ) -> Unserved {
@@ -207,7 +222,7 @@ impl Admission {
                 return Unserved::Held(stopping());
             }
             let (config, now) = (self.member.pool.config(), Instant::now());
-            let hold = || self.hold(&config, key).filter(|_| !is_probe);
+            let hold = || self.hold(&config, key).filter(|_| !is_probe.load(Relaxed));
             if let Some(refusal) = self.standstill(&config).or_else(hold) {
                 return Unserved::Held(refusal);
             }

@@ -128,6 +128,14 @@ impl KeyRates {
         }
     }
 
+    /// Spends a start if the key has one, and so leaves no debt.
+    #[cfg(feature = "daemon")]
+    pub fn spend_if_ready(&mut self, hash: u64, now: Time) {
+        if matches!(self.ready(hash, now), Ready::Now) {
+            self.spend(hash, false, now);
+        }
+    }
+
     /// The keys whose balance is remembered, apart from those with a rate of their own.
     #[inline]
     pub fn remembered(&self) -> usize {

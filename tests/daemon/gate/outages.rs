@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use hyper::StatusCode;
 
-use super::rig::{OK, Rig, address, config};
+use super::rig::{OK, Rig, address, closing, config};
 use crate::harness::{Client, Daemon, Mock, wait_until};
 
 fn client(daemon: &Daemon) -> Client {
@@ -151,13 +151,18 @@ fn while_a_keys_probe_runs_its_clients_are_told_to_come_back_soon() {
 
 #[test]
 fn one_route_that_hangs_neither_holds_nor_limits_the_gate() {
-    for adaptive in ["", "adaptive = true\nmin_workers = 9"] {
-        let rig = Rig::start(&format!("workers = 20\ntimeout = '3s'\n{adaptive}"), "");
+    for adaptive in ["", "adaptive = true"] {
+        let file = |more| format!("workers = 20\ntimeout = '3s'\n{adaptive}\n{more}");
+        // The limit starts with room for the calls that hang, and is then free to fall.
+        let rig = Rig::start(&file(if adaptive.is_empty() { "" } else { "min_workers = 9" }), "");
+        rig.daemon.reconfigure(&config(&rig.upstream.url, &file(""), "")).expect(200);
         let mut hung = Vec::from_iter((0..6).map(|id| rig.running(&format!("/report/{id}"))));
         (0..8).for_each(|_| rig.exchange("/good", 200));
+        let before = rig.daemon.pool("api")["limit"].as_u64().unwrap();
         hung.iter_mut().for_each(|(client, _)| _ = client.expect_refusal(504, "timed_out"));
         let pool = rig.daemon.pool("api");
         assert!(pool["hold"].is_null() && pool["limited_by"]["owner"] != "downstream", "{pool}");
+        assert!(before > 6 && pool["limit"].as_u64().unwrap() >= before, "{before}: {pool}");
     }
 }
 
@@ -168,4 +173,23 @@ fn a_probe_that_hangs_does_not_keep_the_gate_held() {
     let _hung = rig.running("/hangs");
     rig.get("/hangs").expect_refusal(503, "held");
     (0..3).for_each(|_| rig.exchange("/good", 200));
+}
+
+#[test]
+fn no_request_that_waited_as_a_hold_began_takes_a_probes_place() {
+    for handler in ["", "command = ['true']"] {
+        let rig = Rig::start(&format!("workers = 1\n{handler}"), "");
+        let mut clients = Vec::from_iter((0..25).map(|_| rig.get("/")));
+        rig.wait_queued(24);
+        for _ in 0..5 {
+            let mut server = rig.upstream.accept();
+            server.head();
+            server.send(closing(500, ""));
+            server.rest();
+        }
+        rig.daemon.wait_pool("api", |pool| pool["totals"]["failed"] == 5);
+        let _untried = rig.get("/untried");
+        let statuses = clients.iter_mut().map(|client| client.head().status());
+        assert_eq!(statuses.filter(|status| *status == 503).count(), 20);
+    }
 }

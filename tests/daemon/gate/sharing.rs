@@ -219,3 +219,103 @@ fn a_wait_in_the_gates_own_queue_is_measured() {
     server.head();
     assert!(histogram(&rig, "wait_seconds_sum{") >= before + 0.29);
 }
+
+#[test]
+fn a_held_gates_probe_passes_an_adaptive_limit_that_tasks_fill() {
+    let rig = Rig::start(&format!("workers = 50\nadaptive = true\n{GATED}"), "");
+    (0..5).for_each(|_| rig.exchange("/", 500));
+    (0..50).for_each(|_| _ = rig.daemon.submit("api", "never ends"));
+    rig.daemon.wait_started(1);
+    // The limit rises while no task ends, but by less than this.
+    let _probes = ["/a", "/b", "/c", "/d", "/e", "/f", "/g", "/h"].map(|path| rig.running(path));
+    let pool = rig.daemon.pool("api");
+    assert!(pool["running"].as_u64() > pool["adaptive"]["limit"].as_u64(), "{pool}");
+}
+
+#[test]
+fn requests_that_never_end_do_not_fill_an_adaptive_limit_for_good_while_the_handler_is_held() {
+    let down = Mock::start(|_, _| StatusCode::INTERNAL_SERVER_ERROR);
+    let handler = format!("url = '{0}'\nhealth = '{0}'", down.url);
+    let pool = format!("workers = 50\nadaptive = true\nqueue_timeout = '1h'\n{handler}");
+    let rig = Rig::start(&pool, "");
+    (0..8).for_each(|_| _ = rig.daemon.submit("api", ""));
+    let pool = rig.daemon.wait_pool("api", |pool| !pool["hold"].is_null());
+    let limit = pool["adaptive"]["limit"].as_u64().unwrap();
+    let _running = Vec::from_iter((0..=limit).map(|_| rig.running("/")));
+}
+
+#[test]
+fn keys_take_turns_at_the_rate_while_the_handler_is_held() {
+    let (refusing, gate) = (refusing(), "key_header = 'x-key'");
+    let pool = |rate| {
+        let url = &refusing.url;
+        let rest = "workers = 50\nfair_keys = true\nburst = 1\nqueue_timeout = '1h'";
+        format!("{rest}\nrate = '{rate}'\nurl = '{url}'")
+    };
+    let rig = Rig::start(&pool("1/h"), gate);
+    rig.daemon.submit("api", "");
+    rig.daemon.wait_pool("api", |pool| !pool["hold"].is_null());
+    let _crowd = [(); 20].map(|()| rig.get_with("/a", "x-key: a\r\n"));
+    rig.wait_queued(21);
+    let _other = rig.get_with("/b", "x-key: b\r\n");
+    rig.wait_queued(22);
+    rig.daemon.reconfigure(&config(&rig.upstream.url, &pool("10/s"), gate)).expect(200);
+    let mut first = [(); 6].map(|()| rig.upstream.accept());
+    assert!(first.iter_mut().any(|server| server.head().path() == "/b"));
+}
+
+#[test]
+fn with_no_queue_a_burst_gets_the_workers_that_a_held_handler_leaves() {
+    let refusing = refusing();
+    let pool = format!("workers = 40\nqueue = 0\nwhen_full = 'reject'\nurl = '{}'", refusing.url);
+    let rig = Rig::start(&pool, "");
+    rig.daemon.submit("api", "");
+    rig.daemon.wait_pool("api", |pool| !pool["hold"].is_null());
+    let address = address(&rig.daemon);
+    let mut clients = [(); 40].map(|()| Peer::connect(address));
+    clients.iter_mut().for_each(|client| client.send("GET / HTTP/1.1\r\nHost: a\r\n\r\n"));
+    let _servers = [(); 40].map(|()| rig.upstream.accept());
+    rig.get("/").expect_refusal(429, "full");
+}
+
+#[test]
+fn a_request_from_a_time_of_trouble_still_counts_against_per_key_after_it() {
+    let (refusing, gate) = (refusing(), "key_header = 'x-key'");
+    let rig = Rig::start(&format!("workers = 4\nper_key = 1\nurl = '{}'", refusing.url), gate);
+    let task = rig.daemon.submit("api", "");
+    rig.daemon.wait_pool("api", |pool| !pool["hold"].is_null());
+    let (_first, mut server) = (rig.get_with("/1", "x-key: a\r\n"), rig.upstream.accept());
+    server.head();
+    let well = config(&rig.upstream.url, "workers = 4\nper_key = 1\ncommand = ['true']", gate);
+    rig.daemon.reconfigure(&well).expect(200);
+    rig.daemon.wait(&task);
+    let _second = rig.get_with("/2", "x-key: a\r\n");
+    rig.wait_queued(1);
+    assert!(rig.upstream.try_accept().is_none());
+    server.send(OK);
+    assert_eq!(server.head().path(), "/2");
+}
+
+#[test]
+fn a_request_that_waits_beside_a_held_handler_is_not_sent_once_the_gate_or_its_key_is_held() {
+    for hold_by in ["pool", "key"] {
+        let (rig, key) = (Rig::start("workers = 2", ""), "x-key: a\r\n");
+        let pool = format!("workers = 2\nhold_by = '{hold_by}'\nurl = '{}'", rig.upstream.url);
+        let file = config(&rig.upstream.url, &pool, "key_header = 'x-key'");
+        rig.daemon.reconfigure(&file).expect(200);
+        let [_endless, mut refused] = [(); 2].map(|()| {
+            rig.daemon.submit_with("api", "key=a", "");
+            rig.upstream.accept()
+        });
+        refused.head();
+        refused.send(closing(429, "Retry-After: 200\r\n"));
+        rig.wait_queued(1);
+        let (_first, mut server) = (rig.get_with("/1", key), rig.upstream.accept());
+        server.head();
+        let mut second = rig.get_with("/2", key);
+        rig.wait_queued(2);
+        server.send(closing(429, "Retry-After: 200\r\n"));
+        second.expect_refusal(503, "held");
+        assert!(rig.upstream.try_accept().is_none());
+    }
+}

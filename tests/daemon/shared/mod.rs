@@ -5,6 +5,7 @@ mod chaos;
 mod contents;
 mod faults;
 mod files;
+mod gates;
 mod hosts;
 mod keys;
 mod limits;

@@ -78,6 +78,9 @@ pub struct Limits {
 #[derive(Default)]
 pub struct Policy {
     cap: Option<usize>,
+    /// The calls that have run since before the last hold ended. They may hang, so `cap` leaves them
+    /// out, and no other call takes the place of one that ends.
+    outlasting: usize,
     hold: Option<Hold>,
     ceiling: Option<Ceiling>,
     /// The end of a pause that the rules chose, and of one that was asked for.
@@ -174,6 +177,14 @@ impl Policy {
             // A call that was cancelled ends unseen.
             hold.older = hold.older.min(running);
         }
+        if self.cap.is_none() {
+            self.outlasting = 0;
+        } else if Some(call.began) < self.recovered_at {
+            self.outlasting = self.outlasting.saturating_sub(1);
+        }
+        if call.signal != Signal::Answered {
+            self.outlasting = self.outlasting.min(running);
+        }
         match call.signal {
             Signal::Answered => {
                 self.answered(call, now);
@@ -190,7 +201,8 @@ impl Policy {
             }
             Signal::Refused(pause) => {
                 if let Some(pause) = pause {
-                    self.capacity.refused(running, self.cap.unwrap_or(workers), pause, now);
+                    let others = running - self.outlasting;
+                    self.capacity.refused(others, self.cap.unwrap_or(workers), pause, now);
                     self.ask_pause(pause, now);
                 }
                 self.not_taken(call, now);
@@ -257,7 +269,8 @@ impl Policy {
 
     pub fn limits(&self) -> Limits {
         let probe_at = self.probe_at.filter(|_| self.hold.is_some() || self.keep_place);
-        let cap = self.hold.as_ref().map(|hold| hold.not_awaited() + 1).or(self.cap);
+        let cap = self.hold.as_ref().map(|hold| hold.not_awaited() + 1);
+        let cap = cap.or(self.cap.map(|cap| cap + self.outlasting));
         let paused_until = self.resume_at.max(self.asked_until);
         Limits { cap, paused_until, probe_at, is_probing: self.is_probing() }
     }
@@ -356,10 +369,11 @@ impl Policy {
             // As the backlog shrinks, one share of it moves up into the bad tasks ahead.
             self.probe_at = self.probe_at.map(|place| place + 0.03).filter(|place| *place < 1.0);
         }
-        let others = call.running.saturating_sub(1);
+        let others = call.running.saturating_sub(1 + self.outlasting);
         self.cap = Some(self.cap.map_or(others, |cap| cap.min(others)).max(1));
         let is_probe = self.hold.as_ref().is_some_and(|hold| call.began >= hold.since);
-        if !is_probe && (others > 0 || self.hold.is_some()) {
+        let is_outlasting = Some(call.began) < self.recovered_at && self.outlasting > 0;
+        if !is_probe && (others > 0 || is_outlasting || self.hold.is_some()) {
             return;
         }
         let is_refusal = matches!(call.signal, Signal::Refused(_));
@@ -401,7 +415,8 @@ impl Policy {
         let hung_alone = self
             .last_answer
             .is_some_and(|(began, took)| began > call.began && now - call.began > HUNG * took);
-        let leaves_no_room = call.adaptive || self.cap.is_some_and(|cap| call.running > cap);
+        let leaves_no_room =
+            call.adaptive || self.cap.is_some_and(|cap| call.running > cap + self.outlasting);
         if !hung_alone || !leaves_no_room {
             self.failed_in_a_row.push(call.task);
         }
@@ -478,9 +493,8 @@ impl Policy {
     /// Rule 4, as a probe is answered.
     fn recover(&mut self, hold: &Hold, call: &Call, now: Instant) {
         let head_is_bad = std::mem::replace(&mut self.only_probe_answered, true);
-        // The calls that still run may hang, so the limit leaves room for one beside them.
-        (self.cap, self.resume_at, self.recovered_at) =
-            (Some(call.running.max(1)), None, Some(now));
+        (self.cap, self.resume_at, self.recovered_at) = (Some(1), None, Some(now));
+        self.outlasting = call.running.saturating_sub(1);
         self.begin_window(now);
         if hold.failed_probes > 1 {
             self.false_alarms = 0;

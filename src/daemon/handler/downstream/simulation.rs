@@ -503,3 +503,33 @@ fn any_mixture_of_troubles_ends_every_task_and_leaves_no_limit_behind() {
         assert_eq!((tally.failed + tally.succeeded, widest), (2000, workers), "seed {seed}");
     }
 }
+
+#[test]
+fn calls_that_outlast_a_hold_are_not_replaced_as_they_end() {
+    // The first calls hang, and a few fail. Calls after the probe last, so none raises the limit.
+    let (mut has_probed, mut later) = (false, 0);
+    run(Load { until: 40.0, ..backlog(200, 1000) }, 0, |call| match call.time {
+        0.0 if call.task < 190 => HANG,
+        ..0.2 => ERROR,
+        _ if !std::mem::replace(&mut has_probed, true) => GOOD,
+        _ => {
+            later += 1;
+            (GOOD.0, HOUR)
+        }
+    });
+    assert!((1..15).contains(&later), "{later}");
+}
+
+#[test]
+fn refusals_beside_calls_that_outlast_a_hold_are_not_repeated_without_a_pause() {
+    let downstream = || {
+        let mut has_probed = false;
+        move |call: Arrival| match call.time {
+            0.0 if call.task < 10 => (GOOD.0, HOUR),
+            ..0.2 => ERROR,
+            _ if !std::mem::replace(&mut has_probed, true) => GOOD,
+            _ => BUSY,
+        }
+    };
+    expect!(simulate(Load { until: 20.0, ..backlog(20, 100) }, downstream), |it| it.refusals < 30);
+}

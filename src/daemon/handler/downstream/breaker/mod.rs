@@ -183,12 +183,15 @@ impl Breaker {
     }
 
     /// Makes a hold's next probe due, whatever calls still run. A pause that the downstream asked
-    /// for stays.
+    /// for stays. It does nothing while others wait, since one of those would take the place.
     pub fn probe_now(&self, pool: &Pool) {
         let mut driver = self.driver.lock();
-        let running = pool.stats().running.saturating_sub(driver.left_out);
-        driver.policy.probe_now(running);
-        driver.limit(Instant::now());
+        let stats = pool.stats();
+        if stats.queued + stats.blocked == 0 {
+            let running = stats.running.saturating_sub(driver.left_out);
+            driver.policy.probe_now(running);
+            driver.limit(Instant::now());
+        }
     }
 
     /// Why this key is held, if refusals or failures have held it.
