@@ -12,7 +12,7 @@ use tower_resilience_adaptive::{Aimd, ConcurrencyAlgorithm, Gradient2, Vegas};
 
 use crate::Named;
 use crate::measure::Call;
-use crate::simulation::world::{CEILING, Rule};
+use crate::simulation::rule::{CEILING, Rule};
 
 /// congestion-limiter's `Gradient` is left out: in 0.1.0 it panics at a call quicker than its average.
 pub const RULES: [Named; 6] = [

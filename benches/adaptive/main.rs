@@ -12,7 +12,7 @@
 
 #[path = "../../src/sched/adaptive/bursts.rs"]
 mod bursts;
-#[path = "../../src/sched/adaptive/controller.rs"]
+#[path = "../../src/sched/adaptive/controller/mod.rs"]
 mod controller;
 mod crates;
 #[path = "../../src/sched/adaptive/failures.rs"]
@@ -21,11 +21,14 @@ mod failures;
 mod gauge;
 #[path = "../../src/sched/adaptive/measure.rs"]
 mod measure;
+#[path = "../../src/sched/adaptive/overdue.rs"]
+mod overdue;
 mod published;
 #[path = "../../src/sched/adaptive/reason.rs"]
 mod reason;
 #[path = "../../src/sched/adaptive/simulation"]
 mod simulation {
+    pub mod rule;
     pub mod scenario;
     pub mod world;
 }
@@ -36,8 +39,9 @@ mod trials;
 #[path = "../../src/sched/adaptive/window.rs"]
 mod window;
 
+use simulation::rule::{Fixed, Rule, adaptive};
 use simulation::scenario::{self, Scenario};
-use simulation::world::{Fixed, Rule, Score, adaptive, run};
+use simulation::world::{Score, run};
 
 /// Seeds from here on are for reports, and nothing is tuned on them.
 const REPORTING: u64 = 2_000_000;

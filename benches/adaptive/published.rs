@@ -3,7 +3,7 @@
 
 use crate::Named;
 use crate::measure::Call;
-use crate::simulation::world::Rule;
+use crate::simulation::rule::Rule;
 
 pub const RULES: [Named; 5] = [
     ("Netflix AIMD", || Box::new(Aimd(20.0))),

@@ -52,7 +52,12 @@ impl Cohorts {
     }
 
     pub fn tasks(&self) -> impl Iterator<Item = Id> {
+        self.starts().map(|(id, _)| id)
+    }
+
+    /// Each task, and when it got its worker.
+    pub fn starts(&self) -> impl Iterator<Item = (Id, Time)> {
         let cohorts = self.draining.iter().chain([&self.current]);
-        cohorts.flat_map(|cohort| cohort.tasks.iter().map(|(_, (id, _))| *id))
+        cohorts.flat_map(|cohort| cohort.tasks.iter().map(|(_, start)| *start))
     }
 }

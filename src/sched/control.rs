@@ -111,6 +111,7 @@ impl<T> Sched<T> {
         self.probe_depth = self.limits.probe_depth();
         self.limit = self.limits.lowest(self.config.workers);
         self.held_until = self.limits.hold(self.now).map(|(until, _)| until);
+        self.tune_by_hold();
         self.abandon_if_stalled();
         self.settle();
     }

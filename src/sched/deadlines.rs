@@ -32,7 +32,7 @@ impl<T> Sched<T> {
             self.limits.hold_past_downstream(self.now).filter(|_| self.passing_count() > 0),
             self.waits.look_again,
             self.backlog.key_deadline(),
-            self.stall_due(),
+            self.look_due(),
             self.scheduled.first_key_value().map(|((due, _), _)| *due),
             self.bucket.as_ref().and_then(|bucket| bucket.due()),
             self.lease.as_ref().and_then(|lease| lease.due()),
@@ -55,7 +55,7 @@ impl<T> Sched<T> {
         }
         self.backlog.tick_keys(now);
         self.abandon_if_stalled();
-        self.check_stall();
+        self.look_at_running();
         if self.waits.look_again.take_if(|at| *at <= now).is_some() {
             self.end_key_deadlocks();
         }

@@ -15,7 +15,7 @@ impl Id {
     }
 
     #[inline]
-    fn index(self) -> usize {
+    pub fn index(self) -> usize {
         self.0.get() as usize - 1
     }
 }

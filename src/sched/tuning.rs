@@ -29,7 +29,7 @@ impl<T> Sched<T> {
             }
             None if self.config.adaptive => {
                 let owner = self.limits.add(ADAPTIVE_OWNER);
-                let tuner = Tuner::new(owner, &self.config, self.running, self.epoch, self.now);
+                let tuner = Tuner::new(owner, &self.config, self.running, self.epoch);
                 self.tuner = Some(Box::new(tuner));
             }
             None => {}
@@ -57,7 +57,7 @@ impl<T> Sched<T> {
     /// Takes the end of an attempt as its feedback, if it gave none. With no `end` it was put back.
     #[inline(never)]
     pub(super) fn tune_by_end(&mut self, id: Id, end: Option<End>) {
-        if self.tuner.as_mut().is_some_and(|tuner| !tuner.reported.remove(&id)) {
+        if self.tuner.as_ref().is_some_and(|tuner| !tuner.reported.contains(&id)) {
             let feedback = match end {
                 Some(End::Succeeded) => Feedback::Answered,
                 Some(End::Failed) => Feedback::Overloaded,
@@ -65,6 +65,8 @@ impl<T> Sched<T> {
             };
             self.tune(id, feedback, Duration::ZERO);
         }
+        self.tuner.iter_mut().for_each(|tuner| tuner.forget(id));
+        self.apply_tuned_limit();
     }
 
     fn tune(&mut self, id: Id, feedback: Feedback, idle: Duration) {
@@ -82,7 +84,17 @@ impl<T> Sched<T> {
         let key = entry.key.map(|key| self.backlog.hash_of(key));
         let took = self.now.since(entry.arrived).saturating_sub(idle);
         tuner.observe(&Ended { feedback, key, took, running }, self.now);
+        self.tune_by_hold();
         self.apply_tuned_limit();
+    }
+
+    /// Tells the tuner of a hold, which may begin just before or just after the failure that brings it.
+    pub(super) fn tune_by_hold(&mut self) {
+        let until = self.held_until.filter(|until| *until > self.now);
+        if let Some((tuner, until)) = self.tuner.as_mut().zip(until) {
+            tuner.held(until, self.now);
+            self.apply_tuned_limit();
+        }
     }
 
     /// The running tasks, but for those that wait for others of this pool. Those put no load on a
@@ -100,22 +112,24 @@ impl<T> Sched<T> {
         self.limit > before
     }
 
-    /// When to look for a stall, if nothing but the tuner's limit keeps a task waiting.
-    pub(super) fn stall_due(&self) -> Option<Time> {
-        let tuner = self.tuner.as_ref()?;
-        let is_wanted = self.backlog.queued + self.backlog.blocked > 0 || tuner.backlog_elsewhere;
-        let is_limited = self.limits.cap().is_some_and(|(_, owner)| owner == ADAPTIVE_OWNER);
-        let is_in_the_way = is_wanted && is_limited && self.running >= self.limit;
-        (is_in_the_way || self.passing_waits_for_tuner()).then(|| tuner.stall_due())
+    /// When the tuner should next see how long the running tasks have taken.
+    pub(super) fn look_due(&self) -> Option<Time> {
+        self.tuner.as_ref().filter(|_| self.running > 0).map(|tuner| tuner.look_due())
     }
 
-    /// Keeps a few stuck tasks from holding up the others for ever.
-    pub(super) fn check_stall(&mut self) {
-        if self.stall_due().is_some_and(|due| due <= self.now) {
-            let starts = self.cohorts.tasks().map(|id| self.backlog.entries[id].arrived);
-            let (newest, running) = (starts.max().unwrap_or(self.now), self.calling());
-            self.tuner.iter_mut().for_each(|tuner| tuner.check_stall(newest, running, self.now));
-            self.apply_tuned_limit();
+    pub(super) fn look_at_running(&mut self) {
+        if self.look_due().is_none_or(|due| due > self.now) {
+            return;
         }
+        let (is_held, is_passing) = (self.is_held(), self.passing_waits_for_tuner());
+        let Some(tuner) = &mut self.tuner else { return };
+        let is_waiting = self.backlog.queued + self.backlog.blocked > 0 || tuner.backlog_elsewhere;
+        let is_limited = self.limits.cap().is_some_and(|(_, owner)| owner == ADAPTIVE_OWNER);
+        let calls = self.cohorts.starts().filter(|(id, _)| {
+            self.backlog.entries[*id].phase == Phase::Running
+                && !self.waits.children.contains_key(id)
+        });
+        tuner.look(calls, (is_waiting && is_limited && !is_held) || is_passing, self.now);
+        self.apply_tuned_limit();
     }
 }

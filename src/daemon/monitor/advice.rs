@@ -494,6 +494,7 @@ mod tests {
         ] {
             let adaptive = Some(AdaptiveStats {
                 limit,
+                uncounted: 0,
                 is_on_trial: false,
                 reason,
                 moved_ago,

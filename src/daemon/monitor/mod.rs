@@ -158,15 +158,18 @@ impl Track {
 
 /// The adaptive limit as it stands, which for the length of a step is not the one that was found.
 fn adaptive(stats: &Stats, min_workers: usize) -> Option<Adaptive> {
-    let AdaptiveStats { limit: found, is_on_trial, reason, moved_ago, .. } = stats.adaptive?;
+    let AdaptiveStats { limit, uncounted, is_on_trial, reason, moved_ago, .. } = stats.adaptive?;
+    let found = (limit + uncounted).min(stats.workers.max(limit));
     let is_in_force = stats.workers > 0 && stats.limited_by.is_none_or(|by| by == ADAPTIVE_OWNER);
     let limit = if is_in_force { stats.limit } else { found };
     let step =
         (is_on_trial && limit != found).then(|| format!("a brief step from {found}, to measure; "));
+    let beside = (uncounted > 0)
+        .then(|| format!("{uncounted} more for the tasks that run on while others are quick; "));
     Some(Adaptive {
         limit,
         min_workers,
-        reason: format!("{}{reason}", step.unwrap_or_default()),
+        reason: format!("{}{}{reason}", step.unwrap_or_default(), beside.unwrap_or_default()),
         moved_seconds_ago: moved_ago.map(|ago| ago.as_secs_f64()),
     })
 }
@@ -319,6 +322,7 @@ mod tests {
         let shown = |limit, owner, is_on_trial| {
             let (wants_more, wants_fewer) = (false, false);
             let found = AdaptiveStats {
+                uncounted: 0,
                 limit: 11,
                 is_on_trial,
                 reason,

@@ -8,8 +8,8 @@ const RESPITE: f64 = 20.0;
 const LONGEST_RESPITE: f64 = 600.0;
 /// The same factor for a pool that is far under its earlier level.
 const RESPITE_AFTER_FALL: f64 = 4.0;
-/// A pool that runs nothing for so many seconds after a failure was held by it.
-const HELD: f64 = 0.5;
+/// The most lags that it takes a busy pool to see that a burst is over.
+const AFTERMATH: f64 = 5.0;
 
 #[derive(Debug, Clone, Copy)]
 pub struct Burst {
@@ -25,11 +25,16 @@ impl Burst {
         Self { running: call.running, on_trial, first_at: call.now, last_at: call.now }
     }
 
-    /// The seconds without a trial, after one brought this burst and it is over `now`.
-    pub fn respite(&self, now: f64, has_fallen: bool) -> f64 {
-        let factor = if has_fallen { RESPITE_AFTER_FALL } else { RESPITE };
-        (factor * (now - self.first_at)).min(LONGEST_RESPITE)
+    /// How long it cost the pool, if it is seen to be over `now`. An idle time after it is left out.
+    pub fn seconds(&self, now: f64, lag: f64) -> f64 {
+        now.min(self.last_at + AFTERMATH * lag) - self.first_at
     }
+}
+
+/// The seconds without a trial, after one brought a burst of so many.
+pub fn respite(seconds: f64, has_fallen: bool) -> f64 {
+    let factor = if has_fallen { RESPITE_AFTER_FALL } else { RESPITE };
+    (factor * seconds).min(LONGEST_RESPITE)
 }
 
 /// One refusal with a Retry-After stops the pool before there can be a burst, so it counts as one.
@@ -37,18 +42,20 @@ impl Burst {
 pub struct Holds {
     /// A failure in a full pool or on trial, until a call that began after it has ended.
     suspect: Option<Burst>,
-    last_end: f64,
+    /// When the last hold that a failure brought ends.
+    pub until: f64,
 }
 
 impl Holds {
-    /// Takes in a call. If it is the first after a hold, gives the failure that brought the hold.
-    pub fn observe(&mut self, call: &Call, limit: usize, on_trial: bool) -> Option<Burst> {
-        let began = call.now - call.took;
-        let stood_still = began - std::mem::replace(&mut self.last_end, call.now) > HELD;
-        let cause = self.suspect.take_if(|it| began >= it.first_at).filter(|_| stood_still);
+    pub fn observe(&mut self, call: &Call, limit: usize, on_trial: bool) {
+        self.suspect.take_if(|it| call.now - call.took >= it.first_at);
         if call.failed && (on_trial || call.running >= limit) {
-            self.suspect.get_or_insert(Burst::new(call, on_trial));
+            self.suspect = Some(Burst::new(call, on_trial));
         }
-        cause
+    }
+
+    /// The failure that brought a hold which has just begun, if any did.
+    pub fn take_cause(&mut self) -> Option<Burst> {
+        self.suspect.take()
     }
 }

@@ -1,6 +1,6 @@
 //! Moves the limit in force to a target, and gathers the calls that show its effect.
 
-use super::measure::{Call, Pace};
+use super::measure::{Call, GRAIN, Pace};
 use super::step;
 use super::window::{Tally, Window};
 
@@ -46,13 +46,13 @@ impl Gauge {
     /// Takes in a call, and says whether the limit had taken effect by then.
     pub fn measure(&mut self, call: &Call, is_cut: bool) -> bool {
         let gap = call.now - self.last_end.replace(call.now).unwrap_or(call.now);
+        // After a jump the lag is in doubt, and a call from before the cut may far outlast it.
+        let is_old = is_cut && call.now - call.took + GRAIN < self.steady_since.unwrap_or(call.now);
         if !call.failed {
             // While the pool drains to a lower limit, its long calls are the ones that end.
-            if call.running <= self.limit {
+            if call.running <= self.limit && !is_old {
                 self.pace.add(call);
                 self.pace.add_to_lag(call);
-            } else if is_cut {
-                self.pace.add(call);
             }
             // A limit that rises call by call meets a hard bound with few calls too many.
             if self.limit < self.target && 2 * call.running >= self.limit {
@@ -63,7 +63,8 @@ impl Gauge {
             self.steady_since = None;
             return false;
         }
-        let is_steady = call.now - *self.steady_since.get_or_insert(call.now) >= self.pace.lag();
+        let seconds = call.now - *self.steady_since.get_or_insert(call.now);
+        let is_steady = seconds >= self.pace.lag() && !is_old;
         if is_steady {
             self.tally.add(call, self.target);
             self.tally.watch(gap);

@@ -5,9 +5,9 @@
 //! jump in run time cuts it at once, and a burst of failures takes a worker for each. Either is
 //! undone if fewer tasks at once fare no better.
 //!
-//! `controller` is that state machine, on `measure`, `window`, `step`, `gauge`, `trials`, `failures`
-//! and `bursts`. `blame` decides which calls it hears of, and `tuner` holds both for a scheduler.
-//! `usual` lends its comparison of run times to the daemon's advice.
+//! `controller` is that state machine, on `measure`, `window`, `step`, `gauge`, `trials`, `failures`,
+//! `bursts` and `overdue`. `blame` decides which calls it hears of, and `tuner` holds both for a
+//! scheduler. `usual` lends its comparison of run times to the daemon's advice.
 
 mod blame;
 mod bursts;
@@ -15,6 +15,7 @@ mod controller;
 mod failures;
 mod gauge;
 mod measure;
+mod overdue;
 mod reason;
 #[cfg(test)]
 mod simulation;

@@ -14,6 +14,11 @@ const THIN_CALLS: f64 = 40.0;
 const THIN_ERROR: f64 = 0.2;
 /// A pool's first calls are its quickest, until about so many have ended.
 const FIRST_CALLS: f64 = 300.0;
+/// A step goes on, for up to so many lags, while its short calls have slowed by this much and its
+/// calls account for less than this share of the workers' time.
+const HIDDEN_LAGS: f64 = 100.0;
+const HIDDEN_RISE: f64 = 0.05;
+const HIDDEN_SHARE: f64 = 0.75;
 
 /// Whether a step of so many seconds gives the run time under its limit, within this standard error.
 pub fn is_measured(tally: &Tally, seconds: f64, pace: &Pace, error: f64) -> bool {
@@ -34,6 +39,14 @@ pub fn is_thin(step: &Window, pace: &Pace) -> bool {
 /// time that a later slowdown can be told from.
 pub fn can_wait(step: &Window, pace: &Pace) -> bool {
     !step.is_full() && is_thin(step, pace) && pace.calls() > FIRST_CALLS
+}
+
+/// Whether a step should go on, since a queue may be growing among long calls that it has not seen.
+pub fn hides_long_calls(step: &Window, quickest: &Window, pace: &Pace) -> bool {
+    step.is_full()
+        && step.seconds < HIDDEN_LAGS * pace.lag()
+        && step.short_log_time() - quickest.short_log_time() > HIDDEN_RISE
+        && step.share_of_time() < HIDDEN_SHARE
 }
 
 /// The rise in run time that a step of a climb brought, and whether that is beyond doubt. Small

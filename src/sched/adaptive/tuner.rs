@@ -6,16 +6,12 @@ use std::time::Duration;
 use super::blame::{Blame, Feedback};
 use super::controller::Controller;
 use super::measure::Call;
+use super::overdue::Running;
 use super::reason::LimitReason;
 use crate::sched::limits::OwnerId;
 use crate::sched::list::Id;
 use crate::sched::settings::Config;
 use crate::sched::time::Time;
-
-/// A full pool in which nothing has started or ended for this long, and for so many lags, gets one
-/// more worker. The wait doubles each time.
-const STALL: Duration = Duration::from_secs(5);
-const STALL_LAGS: f64 = 20.0;
 
 /// What an [adaptive](crate::Config::adaptive) pool has found.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -24,6 +20,9 @@ pub struct AdaptiveStats {
     /// The best limit, as far as the pool knows. [`Stats::limit`](crate::Stats::limit) steps a little
     /// under and over it now and then, to measure.
     pub limit: usize,
+    /// The running tasks that are not counted against it, since they go on while others are quick, as
+    /// streams do. So many more may run, up to `workers`.
+    pub uncounted: usize,
     /// The pool is taking such a step now.
     pub is_on_trial: bool,
     /// Why it last moved, leaving out the small steps that follow trials.
@@ -57,9 +56,6 @@ pub struct Tuner {
     max: usize,
     /// What the wall clock read, in seconds, at the scheduler's time 0.
     epoch: f64,
-    /// When a task last started or ended, as far as is known, and the stalls since one ended.
-    busy_at: Time,
-    stalls: u32,
 }
 
 /// `workers` wins over `min_workers`, so that no shrink is ever refused.
@@ -69,7 +65,7 @@ fn bounds(config: &Config) -> (usize, usize) {
 }
 
 impl Tuner {
-    pub fn new(owner: OwnerId, config: &Config, running: usize, epoch: f64, now: Time) -> Self {
+    pub fn new(owner: OwnerId, config: &Config, running: usize, epoch: f64) -> Self {
         let (min, max) = bounds(config);
         Self {
             owner,
@@ -80,8 +76,6 @@ impl Tuner {
             min,
             max,
             epoch,
-            busy_at: now,
-            stalls: 0,
         }
     }
 
@@ -102,27 +96,40 @@ impl Tuner {
     }
 
     pub fn observe(&mut self, ended: &Ended, now: Time) {
-        (self.busy_at, self.stalls) = (now, 0);
-        let at_lowest = ended.running <= self.min && self.limit() <= self.min;
-        if let Some(failed) = self.blame.judge(ended.feedback, ended.key, at_lowest) {
-            let (now, took) = (self.seconds(now), ended.took.as_secs_f64());
-            self.controller.observe(&Call { now, took, running: ended.running, failed });
+        let at_lowest = ended.running.max(self.limit()) <= self.min + self.controller.aside();
+        let (now, took) = (self.seconds(now), ended.took.as_secs_f64());
+        let call = Call { now, took, running: ended.running, failed: true };
+        match self.blame.judge(ended.feedback, ended.key, at_lowest) {
+            Some(failed) => self.controller.observe(&Call { failed, ..call }),
+            None => self.controller.observe_unrelated(&call),
         }
     }
 
-    /// When a pool that stays full counts as stalled.
-    pub fn stall_due(&self) -> Time {
-        let patience = STALL.max(Duration::from_secs_f64(STALL_LAGS * self.controller.lag()));
-        self.busy_at + patience.saturating_mul(2u32.saturating_pow(self.stalls))
+    /// This task's attempt is over.
+    pub fn forget(&mut self, id: Id) {
+        self.controller.forget(id.index());
+        self.reported.remove(&id);
     }
 
-    /// Adds a worker if a full pool, whose newest task started then, has stalled.
-    pub fn check_stall(&mut self, newest: Time, running: usize, now: Time) {
-        self.busy_at = self.busy_at.max(newest);
-        if now >= self.stall_due() {
-            (self.busy_at, self.stalls) = (now, self.stalls + 1);
-            self.controller.stalled(running, self.seconds(now));
-        }
+    /// The pool starts nothing until then.
+    pub fn held(&mut self, until: Time, now: Time) {
+        self.controller.held(self.seconds(until), self.seconds(now));
+    }
+
+    /// When [`Self::look`] should next be called.
+    pub fn look_due(&self) -> Time {
+        Time(((self.controller.look_due() - self.epoch).max(0.0) * 1e9) as i64)
+    }
+
+    /// Takes in the running tasks, each with the time at which it got its worker. `is_wanted` if
+    /// nothing but this limit keeps a task waiting.
+    pub fn look(&mut self, tasks: impl Iterator<Item = (Id, Time)>, is_wanted: bool, now: Time) {
+        let running = Vec::from_iter(tasks.map(|(id, at)| Running {
+            id: id.index(),
+            began: self.seconds(at),
+            is_answered: self.reported.contains(&id),
+        }));
+        self.controller.look(&running, is_wanted, self.seconds(now));
     }
 
     pub fn stats(&self, now: Time) -> AdaptiveStats {
@@ -130,6 +137,7 @@ impl Tuner {
         let (reason, moved_at) = self.controller.last_move();
         AdaptiveStats {
             limit,
+            uncounted: self.controller.aside(),
             is_on_trial: self.controller.is_on_trial(self.seconds(now)),
             reason,
             moved_ago: moved_at

@@ -204,6 +204,12 @@ impl Window {
         self.running / self.calls()
     }
 
+    /// The share of the busy workers' time that went to these calls. By Little's law it is 1, unless
+    /// workers are sinking into longer calls that have yet to end.
+    pub fn share_of_time(&self) -> f64 {
+        self.times[0] / (self.seconds * self.running())
+    }
+
     /// Whether the limit often kept a task waiting.
     pub fn is_full(&self) -> bool {
         self.full >= (FULL * self.calls()).max(FULL_CALLS)

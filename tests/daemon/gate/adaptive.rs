@@ -35,6 +35,20 @@ fn one_broken_path_does_not_lower_the_limit() {
 }
 
 #[test]
+fn event_streams_do_not_count_against_the_limit() {
+    let rig = Rig::start(ADAPTIVE, "");
+    let first = limit(&rig.daemon);
+    let open = |_| {
+        let (mut client, mut server) = rig.running("/events");
+        server.send("HTTP/1.1 200 OK\r\nContent-Type: text/event-stream\r\n\r\ndata: 1\n\n");
+        assert_eq!(client.head().status(), 200);
+        (client, server)
+    };
+    let _streams = Vec::from_iter((0..first).map(open));
+    wait_until("room beside the streams", || limit(&rig.daemon) >= 2 * first);
+}
+
+#[test]
 fn the_limit_rises_although_every_client_is_slow() {
     let mock = Mock::start(|_, _| "ok");
     let daemon = Daemon::start(&config(&mock.url, ADAPTIVE, ""));

@@ -154,6 +154,61 @@ async fn stuck_tasks_do_not_keep_the_others_waiting_for_ever() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn tasks_that_run_on_after_their_answer_do_not_count() {
+    let pool = pool(adaptive(100));
+    let _streams = callers(&pool, 30, |pool, _| async move {
+        let permit = pool.acquire().await.unwrap();
+        sleep(CALL).await;
+        permit.report(Feedback::Answered);
+        std::future::pending::<()>().await;
+    });
+    sleep(9 * SECOND).await;
+    assert_eq!((pool.stats().running, pool.stats().adaptive.unwrap().uncounted), (30, 30));
+}
+
+#[tokio::test(start_paused = true)]
+async fn tasks_that_hang_until_their_callers_give_up_leave_the_others_their_workers() {
+    let pool = pool(adaptive(100));
+    let _callers = callers(&pool, 40, |pool, number| async move {
+        let permit = pool.acquire().await.unwrap();
+        if number % 4 == 0 {
+            sleep(CALL).await;
+        } else {
+            sleep(30 * SECOND).await;
+            permit.report(Feedback::Unrelated);
+        }
+    });
+    sleep(80 * SECOND).await;
+    let stats = pool.stats();
+    assert_eq!((stats.running, stats.adaptive.unwrap().uncounted), (40, 30));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refusal_that_holds_the_pool_lowers_the_limit_for_good_at_once() {
+    let (pool, capacity) = (pool(adaptive(100)), Arc::new(Semaphore::new(10)));
+    let refusals = Arc::new(Semaphore::new(0));
+    let counter = refusals.clone();
+    let _callers = callers(&pool, 100, move |pool, _| {
+        let (capacity, refusals) = (capacity.clone(), counter.clone());
+        async move {
+            let permit = pool.acquire().await.unwrap();
+            match capacity.try_acquire() {
+                Ok(_served) => sleep(CALL.mul_f64(0.9 + 0.2 * fastrand::f64())).await,
+                Err(_) => {
+                    refusals.add_permits(1);
+                    permit.report(Feedback::Overloaded);
+                    pool.hold(30 * SECOND);
+                }
+            }
+        }
+    });
+    sleep(10 * SECOND).await;
+    assert_eq!(found(&pool), 10);
+    sleep(120 * SECOND).await;
+    assert_eq!((found(&pool), refusals.available_permits()), (10, 1));
+}
+
+#[tokio::test(start_paused = true)]
 async fn parents_that_wait_for_children_leave_them_room() {
     let (pool, began) = (pool(adaptive(100)), tokio::time::Instant::now());
     let parents = (0..20).map(|_| pool.run(async { pool.run(sleep(CALL)).await }));

@@ -1,10 +1,13 @@
 //! Scores the controller on simulated downstreams. `benches/adaptive` does so at length.
 
+mod bad_nights;
+mod rule;
 mod scenario;
 mod world;
 
+use self::rule::{Fixed, adaptive};
 use self::scenario::{Excess, Scenario, stages};
-use self::world::{Fixed, Score, adaptive, run};
+use self::world::{Score, run};
 use super::controller::Controller;
 use super::measure::Call;
 
@@ -153,6 +156,22 @@ fn a_trial_lapses_when_the_pool_goes_idle() {
         controller.observe(&Call { now, took: 0.04, running: controller.limit(), failed: false });
     }
     assert!(!controller.is_on_trial(now + 1.0));
+}
+
+#[test]
+fn a_failure_before_an_idle_time_does_not_end_a_climb() {
+    let (mut controller, mut now) = (Controller::new(1, 200, 0), 0.0);
+    let mut call = |controller: &mut Controller, gap: f64, failed| {
+        now += gap + 0.05 / controller.limit() as f64;
+        controller.observe(&Call { now, took: 0.05, running: controller.limit(), failed });
+    };
+    while controller.limit() < 24 {
+        call(&mut controller, 0.0, false);
+    }
+    call(&mut controller, 0.0, true);
+    call(&mut controller, 60.0, false);
+    (0..3000).for_each(|_| call(&mut controller, 0.0, false));
+    assert_eq!(controller.level(), 200);
 }
 
 #[test]

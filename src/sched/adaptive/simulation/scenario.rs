@@ -38,6 +38,8 @@ pub struct Stage {
     pub capacity: usize,
     /// The time that each call takes besides, which uses no capacity.
     pub delay: f64,
+    /// The share of calls that are never answered and use no capacity, as a hang or a stream does.
+    pub stuck: f64,
 }
 
 #[derive(Debug, Clone)]
@@ -66,10 +68,14 @@ pub struct Scenario {
     /// Tasks arrive at random, at this share of the first stage's capacity. Otherwise a backlog
     /// never ends.
     pub load: Option<f64>,
+    /// Such a task is given up once it has waited this long, as at a gate.
+    pub patience: Option<f64>,
     /// A call is given up after this long, though the downstream works on.
     pub timeout: Option<f64>,
     /// A refusal holds its pool for this long.
     pub retry_after: Option<f64>,
+    /// The first pool turns adaptive as this stage begins.
+    pub turned_on: Option<usize>,
 }
 
 impl Scenario {
@@ -91,8 +97,10 @@ impl Scenario {
             size_step: 1.0,
             rival: None,
             load: None,
+            patience: None,
             timeout: None,
             retry_after: None,
+            turned_on: None,
         }
     }
 
@@ -103,11 +111,11 @@ impl Scenario {
 }
 
 pub fn stages(capacities: &[usize]) -> Vec<Stage> {
-    capacities.iter().map(|&capacity| Stage { capacity, delay: 0.0 }).collect()
+    capacities.iter().map(|&capacity| Stage { capacity, delay: 0.0, stuck: 0.0 }).collect()
 }
 
-fn delays(capacity: usize, delays: &[f64]) -> Vec<Stage> {
-    delays.iter().map(|&delay| Stage { capacity, delay }).collect()
+pub fn delays(capacity: usize, delays: &[f64]) -> Vec<Stage> {
+    delays.iter().map(|&delay| Stage { capacity, delay, stuck: 0.0 }).collect()
 }
 
 macro_rules! scenarios {
@@ -264,9 +272,9 @@ pub fn random(seed: u64) -> Scenario {
     let pools = [1, 1, 1, 2, 3, 8][rng.usize(..6)].min(capacity as usize / 4);
     // Delay is left out where a call that takes no capacity would not count towards a refusal.
     let delay = if rng.bool() && !matches!(excess, Refused | RateLimited) { delay } else { 0.0 };
-    let usual = Stage { capacity: capacity as usize, delay };
+    let usual = Stage { capacity: capacity as usize, delay, stuck: 0.0 };
     let changed = match rng.u8(..4) {
-        0 => Stage { capacity: ((capacity / factor) as usize).max(pools), delay },
+        0 => Stage { capacity: ((capacity / factor) as usize).max(pools), ..usual },
         1 => Stage { delay: delay + mean * (factor - 1.0) / 2.0, ..usual },
         _ => usual,
     };

@@ -8,53 +8,15 @@ use slab::Slab;
 
 use super::super::controller::Controller;
 use super::super::measure::Call;
+use super::super::overdue::Running;
+use super::super::reason::LimitReason;
+use super::rule::{Fixed, MakeRule, Rule};
 use super::scenario::{Excess, Scenario, Sizes, Stage};
 
-/// The highest `workers` of any pool.
-pub const CEILING: usize = 1000;
 /// The `queue` of a pool whose tasks arrive at random.
 const QUEUE: usize = 1024;
 /// A stage in which so many calls have been lost is scored as it stands, to save time.
 const STORM: f64 = 300_000.0;
-
-/// A way to choose a pool's limit.
-pub trait Rule {
-    fn limit(&self) -> usize;
-
-    /// Whether the call with this number may start.
-    fn admits(&mut self, _id: usize, _now: f64, running: usize) -> bool {
-        running < self.limit().clamp(1, CEILING)
-    }
-
-    fn ended(&mut self, id: usize, call: &Call);
-}
-
-/// Makes the rule of a pool that has so many `workers`.
-pub type MakeRule<'a> = &'a dyn Fn(usize) -> Box<dyn Rule>;
-
-impl Rule for Controller {
-    fn limit(&self) -> usize {
-        self.limit()
-    }
-
-    fn ended(&mut self, _: usize, call: &Call) {
-        self.observe(call);
-    }
-}
-
-pub fn adaptive(workers: usize) -> Box<dyn Rule> {
-    Box::new(Controller::new(1, workers, 0))
-}
-
-pub struct Fixed(pub usize);
-
-impl Rule for Fixed {
-    fn limit(&self) -> usize {
-        self.0
-    }
-
-    fn ended(&mut self, _: usize, _: &Call) {}
-}
 
 /// Each share is a mean over the stages in which the downstream is up.
 #[derive(Debug, Clone, Default)]
@@ -73,6 +35,11 @@ pub struct Score {
     pub found_after: Vec<Option<f64>>,
     /// The first pool's limit, 200 times in the run.
     pub limits: Vec<usize>,
+    /// Each reason that it gave for its limit, and when.
+    pub reasons: Vec<(f64, LimitReason)>,
+    /// When tasks were given up for waiting too long, and when calls were refused or timed out.
+    pub expired_at: Vec<f64>,
+    pub lost_at: Vec<f64>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -90,6 +57,8 @@ struct Pool {
     rule: Box<dyn Rule>,
     running: usize,
     held_until: f64,
+    /// When its controller will next look at the running calls.
+    look_at: f64,
     arrivals: VecDeque<f64>,
 }
 
@@ -113,6 +82,7 @@ enum Event {
     TimedOut(usize),
     Arrival,
     Wake,
+    Look(usize),
 }
 
 /// The earliest first. Times are never negative, so their bits sort as they do.
@@ -165,7 +135,7 @@ pub fn run(scenario: &Scenario, make_rule: MakeRule, seed: u64) -> Score {
         let rule =
             rival.map_or_else(|| make_rule(scenario.ceiling), |limit| Box::new(Fixed(limit)));
         let held_until = (number - 1) as f64 * scenario.stagger;
-        Pool { rule, running: 0, held_until, arrivals: VecDeque::new() }
+        Pool { rule, running: 0, held_until, look_at: f64::INFINITY, arrivals: VecDeque::new() }
     });
     let stages = scenario.stages.len();
     let mut world = World {
@@ -221,6 +191,10 @@ impl World<'_> {
         if next == stage_end {
             self.tallies[self.stage].seconds = next - self.stage_began;
             (self.stage, self.stage_began, self.near_best_since) = (self.stage + 1, next, None);
+            if self.scenario.turned_on == Some(self.stage) {
+                let (pool, workers) = (&mut self.pools[0], self.scenario.ceiling);
+                pool.rule = Box::new(Controller::new(1, workers, pool.running));
+            }
             self.events.push(next, Event::Wake);
             return self.stage < self.scenario.stages.len();
         }
@@ -237,6 +211,7 @@ impl World<'_> {
             Event::Answered(id) => self.end(id, false),
             Event::TimedOut(id) => self.end(id, true),
             Event::Arrival => self.arrive(),
+            Event::Look(pool) => self.look(pool),
             Event::Wake => (0..self.pools.len()).for_each(|pool| self.fill(pool)),
         }
         while self.serving < self.stage().capacity
@@ -261,6 +236,10 @@ impl World<'_> {
 
     /// Starts all that a pool may.
     fn fill(&mut self, index: usize) {
+        let (now, patience) = (self.now, self.scenario.patience.unwrap_or(f64::INFINITY));
+        while self.pools[index].arrivals.pop_front_if(|at| now - *at > patience).is_some() {
+            self.score.expired_at.push(now);
+        }
         loop {
             let (pool, id) = (&mut self.pools[index], self.tasks.vacant_key());
             if self.now < pool.held_until
@@ -268,12 +247,39 @@ impl World<'_> {
                 || pool.running >= self.scenario.ceiling
                 || !pool.rule.admits(id, self.epoch + self.now, pool.running)
             {
+                let due = pool.rule.controller().map(|it| (it.look_due() - self.epoch).max(now));
+                if let Some(due) = due.filter(|due| *due < pool.look_at) {
+                    pool.look_at = due;
+                    self.events.push(due + 1e-6, Event::Look(index));
+                }
                 return;
             }
             pool.running += 1;
             let arrived = pool.arrivals.pop_front().unwrap_or(self.now);
             self.start(index, arrived);
         }
+    }
+
+    /// Shows a pool's running calls to its controller, as a scheduler does.
+    fn look(&mut self, index: usize) {
+        let (pool, now) = (&mut self.pools[index], self.epoch + self.now);
+        if pool.look_at <= self.now {
+            pool.look_at = f64::INFINITY;
+        }
+        let is_wanted = self.scenario.load.is_none() || !pool.arrivals.is_empty();
+        if let Some(controller) = pool.rule.controller()
+            && now >= controller.look_due()
+        {
+            let running = self.tasks.iter().filter(|(_, task)| task.pool == index && !task.ended);
+            let starts = running.map(|(id, task)| Running {
+                id,
+                began: self.epoch + task.started,
+                is_answered: false,
+            });
+            controller.look(&Vec::from_iter(starts), is_wanted, now);
+        }
+        self.follow_limit();
+        self.fill(index);
     }
 
     fn start(&mut self, pool: usize, arrived: f64) {
@@ -284,7 +290,10 @@ impl World<'_> {
         let task = Task { pool, arrived, started: now, work, delay, refused, ended: false, events };
         let id = self.tasks.insert(task);
         timeout.inspect(|timeout| self.events.push(now + timeout, Event::TimedOut(id)));
-        if refused {
+        let stuck = self.stage().stuck;
+        if stuck > 0.0 && self.rng.f64() < stuck {
+            self.events.push(now + self.scenario.seconds, Event::Answered(id));
+        } else if refused {
             self.events.push(now + mean * (0.15 + 0.1 * self.rng.f64()), Event::Answered(id));
         } else if self.scenario.cached && work < mean {
             self.events.push(now + work, Event::Answered(id));
@@ -363,6 +372,7 @@ impl World<'_> {
         tally.calls += 1.0;
         if lost {
             tally.lost += 1.0;
+            self.score.lost_at.push(now);
         } else {
             tally.work += work;
             tally.latency += now - if counts_wait { arrived } else { started };
@@ -377,6 +387,9 @@ impl World<'_> {
         if let Some(pause) = scenario.retry_after.filter(|_| refused) {
             pool.held_until = now + pause;
             self.events.push(pool.held_until, Event::Wake);
+            if let Some(controller) = pool.rule.controller() {
+                controller.held(call.now + pause, call.now);
+            }
         }
         self.follow_limit();
         self.fill(index);
@@ -387,6 +400,9 @@ impl World<'_> {
         while self.score.limits.len() as f64 <= self.now / self.scenario.seconds * 200.0 {
             self.score.limits.push(limit);
         }
+        let (last, reason) = (self.score.reasons.last(), self.pools[0].rule.reason());
+        let news = reason.filter(|reason| last.is_none_or(|(_, last)| last != reason));
+        self.score.reasons.extend(news.map(|reason| (self.now, reason)));
         if !(1.0 / 1.5..=1.5).contains(&(limit as f64 / self.scenario.best_limit(stage))) {
             self.near_best_since = None;
             return;

@@ -3,10 +3,14 @@
 //! The *level* is its best guess, and the *limit* is what is in force: the level, or in a trial a
 //! little under or over it. Logarithms of run times are compared throughout, as in `measure`.
 
-use super::bursts::{Burst, Holds};
+mod cuts;
+
+use self::cuts::{Cause, Cut};
+use super::bursts::{Burst, Holds, respite};
 use super::failures::{Failures, Finding};
 use super::gauge::{CHANGE, FEWEST, Gauge};
 use super::measure::{Call, duration};
+use super::overdue::Overdue;
 use super::reason::{Comparison, LimitReason};
 use super::step;
 use super::trials::{Bounds, NARROW, Trials, Turn, Verdict, WIDE};
@@ -29,11 +33,8 @@ const FIRST_STEP: f64 = 0.25;
 const LEAP: f64 = 1.5;
 /// A turn is given up once calls are this many times as quick as those that it was planned for.
 const STALE: f64 = 6.0;
-/// A rise in run time that cuts the level at once, by at most this factor.
+/// A rise in run time that cuts the level at once.
 const JUMP: f64 = 0.6;
-const DEEPEST_CUT: f64 = 10.0;
-/// The elasticity which shows that a cut helped.
-const HELPED: f64 = 0.2;
 /// How far trials move the level before that is given as the reason for it.
 const NEWS: f64 = 0.25;
 /// The width of the trials after a climb, and after a guess.
@@ -42,14 +43,16 @@ const AFTER_GUESS: f64 = 0.3;
 
 #[derive(Debug, Clone, Copy)]
 enum Phase {
+    /// Measures a level that was not its own choice, and may be far too high.
+    Inherited,
     /// Doubles the level while run time stays. It keeps the quickest step so far, and the last.
     Climb { steps: Option<(Window, Window)> },
     /// Runs at the level for a turn.
     Rest { turn: Turn },
     /// Runs under and over the level, for a turn each.
     Trial { turn: Turn, first: Option<Window> },
-    /// Run time jumped to `slow` with so many running, and `level` was cut to see if that helps.
-    Cut { level: f64, running: f64, slow: f64 },
+    /// Runs far under the level that it had, to see if that helps.
+    Cut(Cut),
     /// Gives up a worker for each failure, while a burst of them lasts.
     Shed { burst: Burst, answered_in_a_row: usize },
 }
@@ -66,6 +69,7 @@ pub struct Controller {
     usual: Option<Window>,
     failures: Failures,
     holds: Holds,
+    overdue: Overdue,
     trials: Trials,
     no_trial_before: f64,
     /// The last climb ended on too few calls, and is being repeated.
@@ -81,26 +85,32 @@ impl Controller {
     pub fn new(min: usize, max: usize, running: usize) -> Self {
         let bounds = Bounds { min: min as f64, max: max as f64 };
         let level = bounds.clamp(START.max(running as f64));
+        let is_inherited = level > bounds.clamp(START);
+        let mut gauge = Gauge::new(level as usize);
+        if is_inherited {
+            gauge.skip_lag(0.0);
+        }
         Self {
             bounds,
             level,
             proven: 0.0,
-            phase: Phase::Climb { steps: None },
-            gauge: Gauge::new(level as usize),
+            phase: if is_inherited { Phase::Inherited } else { Phase::Climb { steps: None } },
+            gauge,
             usual: None,
             failures: Failures::new(),
             holds: Holds::default(),
+            overdue: Overdue::default(),
             trials: Trials::new(),
             no_trial_before: 0.0,
             is_retake: false,
-            reason: LimitReason::Starting,
+            reason: if is_inherited { LimitReason::Inherited } else { LimitReason::Starting },
             moved_at: None,
             explained: level,
         }
     }
 
     pub fn limit(&self) -> usize {
-        self.gauge.limit
+        (self.gauge.limit + self.aside()).max(self.overdue.opening).min(self.bounds.max as usize)
     }
 
     pub fn level(&self) -> usize {
@@ -132,32 +142,39 @@ impl Controller {
             return;
         }
         let was_held_down = self.level.round() >= old.max && self.bounds.max > old.max;
+        let was_held_up = self.level.round() <= old.min && self.level > self.bounds.clamp(START);
         self.move_to(self.level, LimitReason::Edited, now);
         self.gauge.limit = self.gauge.limit.max(min);
         match self.phase {
+            Phase::Cut(_) | Phase::Shed { .. } | Phase::Inherited => {
+                self.enter(self.phase, self.level)
+            }
+            _ if was_held_up && !was_held_down => self.enter(Phase::Inherited, self.level),
             Phase::Rest { .. } | Phase::Trial { .. } if !was_held_down => self.rest(now),
-            Phase::Cut { .. } | Phase::Shed { .. } => self.enter(self.phase, self.level),
             _ => self.enter(Phase::Climb { steps: None }, self.level),
         }
     }
 
-    /// Lets one more task start beside these, of which none has ended for a long time.
-    pub fn stalled(&mut self, running: usize, now: f64) {
-        self.move_to(self.level.max(running as f64 + 1.0), LimitReason::Stalled, now);
-        match self.phase {
-            Phase::Climb { .. } => self.enter(self.phase, self.level),
-            _ => self.rest(now),
+    /// The pool starts nothing until then. If a failure brought that, it counts as a burst.
+    pub fn held(&mut self, until: f64, now: f64) {
+        if let Some(burst) = self.holds.take_cause() {
+            self.holds.until = until;
+            self.failures.doubt_usual();
+            self.shed(Burst { last_at: until, ..burst }, now);
         }
-        self.gauge.rise_at_once();
     }
 
     pub fn observe(&mut self, call: &Call) {
+        // A held pool empties, which does not mean that a call in it failed among fewer.
+        let least = if call.failed && call.now < self.holds.until { self.gauge.limit } else { 1 };
+        let call = &Call { running: call.running.saturating_sub(self.aside()).max(least), ..*call };
+        // A call that hung while others were answered does not show that there were too many.
+        if self.overdue.observe(call, self.lag(), self.jump() <= JUMP) && call.failed {
+            return;
+        }
         let on_trial =
             self.proven > 0.0 && call.running.min(self.gauge.limit) as f64 > self.proven.round();
-        if let Some(burst) = self.holds.observe(call, self.gauge.limit, on_trial) {
-            self.failures.doubt_usual();
-            self.shed(burst, call.now);
-        }
+        self.holds.observe(call, self.gauge.limit, on_trial);
         match self.failures.observe(call, self.level, self.bounds.min, on_trial) {
             Finding::Nothing => {}
             Finding::Burst => return self.shed(Burst::new(call, on_trial), call.now),
@@ -167,7 +184,7 @@ impl Controller {
                 return self.restart(AFTER_GUESS, call.now);
             }
         }
-        let is_steady = self.gauge.measure(call, matches!(self.phase, Phase::Cut { .. }));
+        let is_steady = self.gauge.measure(call, matches!(self.phase, Phase::Cut(_)));
         let is_low = matches!(self.phase, Phase::Trial { turn, .. } if !turn.is_high);
         if is_steady && (is_low || self.proven == 0.0) {
             self.failures.learn(call);
@@ -175,9 +192,19 @@ impl Controller {
         self.advance(call);
     }
 
+    /// Takes in a failed call that says nothing of the load. It may still show that calls hang.
+    pub fn observe_unrelated(&mut self, call: &Call) {
+        self.overdue.observe(call, self.lag(), false);
+    }
+
+    /// How far recent run time is above the usual.
+    fn jump(&self) -> f64 {
+        self.usual.map_or(0.0, |usual| self.gauge.pace.log_time() - usual.log_time())
+    }
+
     fn advance(&mut self, call: &Call) {
         let (now, running, recent) = (call.now, call.running as f64, self.gauge.pace.log_time());
-        let jump = self.usual.map_or(0.0, |usual| recent - usual.log_time());
+        let jump = self.jump();
         let error = if self.is_retake { RETAKE_ERROR } else { ROUGH_ERROR };
         if matches!(self.phase, Phase::Climb { steps: None }) {
             self.usual.take_if(|usual| step::is_thin(usual, &self.gauge.pace));
@@ -188,10 +215,13 @@ impl Controller {
                     && running > 1.2 * last.running()
                     && self.gauge.is_slower_than(Some(last)) =>
             {
-                let more = (call.running, duration(recent));
-                let reason = LimitReason::Queueing(Comparison { fewer: last.summary(), more });
-                self.move_to(last.running(), reason, now);
-                self.end_climb(&last, AFTER_GUESS, now);
+                let slow = recent.max(self.gauge.tally.so_far.log_time());
+                let cause = Cause::Climb { last, width: AFTER_GUESS };
+                let cut = self.new_cut(cause, running, slow, now);
+                let times =
+                    Comparison { fewer: last.summary(), more: (call.running, duration(slow)) };
+                self.move_to(last.running(), LimitReason::lowered(times), now);
+                self.enter(Phase::Cut(cut), self.level);
             }
             Phase::Climb { steps } if self.gauge.is_measured(now, error) => self.climb(steps, now),
 
@@ -210,7 +240,7 @@ impl Controller {
                     && running > 1.5 * self.bounds.min
                     && self.gauge.is_slower_than(self.usual) =>
             {
-                self.cut(self.level, running, now);
+                self.cut_for_jump(running, recent, now);
             }
             Phase::Trial { turn, first } if now >= turn.until => self.end_turn(turn, first, now),
             // The turn was planned for calls that have become far quicker.
@@ -225,19 +255,10 @@ impl Controller {
                 self.end_rest(now);
             }
 
-            // The calls from before a cut go on to show how large the jump was.
-            Phase::Cut { level, running, slow }
-                if self.gauge.tally.so_far.calls() == 0.0 && recent > slow + 0.05 =>
-            {
-                self.cut(level, running, now);
+            Phase::Inherited if self.gauge.is_measured(now, CLIMB_ERROR) => {
+                self.halve(&self.gauge.tally.window(), LimitReason::Halved, now);
             }
-            Phase::Cut { level, running, slow }
-                if self
-                    .gauge
-                    .is_measured(now, CLIMB_ERROR.max((running / self.level).ln() / 8.0)) =>
-            {
-                self.judge_cut(level, running, slow, now);
-            }
+            Phase::Cut(cut) => self.follow_cut(cut, call),
 
             Phase::Shed { burst, answered_in_a_row } => {
                 let answered_in_a_row = if call.failed { 0 } else { answered_in_a_row + 1 };
@@ -265,7 +286,13 @@ impl Controller {
         }
         // The small steps of trials would soon hide the reason for a large move.
         let is_small = matches!(self.phase, Phase::Trial { .. })
-            && matches!(reason, LimitReason::Room(_) | LimitReason::Queueing(_))
+            && matches!(
+                reason,
+                LimitReason::Room(_)
+                    | LimitReason::Queueing(_)
+                    | LimitReason::Busy
+                    | LimitReason::Worse { .. }
+            )
             && (self.level / self.explained).ln().abs() < NEWS;
         if self.level() != before && !is_small {
             (self.reason, self.moved_at, self.explained) = (reason, Some(now), self.level);
@@ -283,6 +310,7 @@ impl Controller {
         let is_brief = steps.is_none() && step.seconds < FIRST_STEP;
         if is_brief
             || step::can_wait(&step, pace)
+            || step::hides_long_calls(&step, &quickest, pace) && !is_sure
             || rise > ROUGH_RISE && !self.gauge.is_measured(now, CLIMB_ERROR)
         {
             return;
@@ -293,16 +321,27 @@ impl Controller {
         let usual = self.usual.replace(last);
         if is_sure && step.is_full() {
             let level = (step.running() / rise.exp()).max(0.9 * last.running());
-            self.move_to(level.min(self.level), LimitReason::Queueing(times), now);
             self.trials.wall = step.running();
             // If even the first step had no room, the best level may be far lower.
             let had_room = last.running() > 1.05 * quickest.running()
                 || rise < 0.8 * (step.running() / last.running()).ln();
-            self.end_climb(&last, if had_room { AFTER_CLIMB } else { WIDE }, now);
+            let width = if had_room { AFTER_CLIMB } else { WIDE };
+            let cause = Cause::Climb { last, width };
+            let cut = self.new_cut(cause, step.running(), step.log_time(), now);
+            self.move_to(level.min(self.level), LimitReason::lowered(times), now);
+            if rise > JUMP && step.running() > 1.2 * self.level {
+                self.enter(Phase::Cut(cut), self.level);
+            } else {
+                self.end_climb(&last, width, now);
+            }
         } else if self.level >= self.bounds.max {
             self.restart(NARROW, now);
         } else if step.is_full() {
-            self.move_to(2.0 * self.level, LimitReason::Room(times), now);
+            self.move_to(2.0 * self.level, LimitReason::raised(times), now);
+            // No queue slows calls by more than their number grew, so the downstream has changed.
+            let crowding = (step.running() / quickest.running()).ln().max(0.0);
+            let has_changed = step.log_time() - quickest.log_time() > crowding + CHANGE;
+            let quickest = if has_changed { step } else { quickest };
             self.enter(Phase::Climb { steps: Some((quickest, step)) }, self.level);
         } else {
             // The climb goes on when there are more tasks.
@@ -391,7 +430,7 @@ impl Controller {
         let Some(Verdict { level, elasticity, has_opened }) = judged else {
             return self.begin_round(now);
         };
-        let reason = if level > self.level { LimitReason::Room } else { LimitReason::Queueing };
+        let reason = if level > self.level { LimitReason::raised } else { LimitReason::lowered };
         self.move_to(level, reason(compare(fewer, more)), now);
         self.proven = self.level.min(more.running());
         let is_quicker =
@@ -402,40 +441,10 @@ impl Controller {
             self.usual = Some(*fewer);
         }
         if has_opened && self.level < self.bounds.max {
-            self.move_to(LEAP * more.running(), LimitReason::Room(compare(fewer, more)), now);
+            self.move_to(LEAP * more.running(), LimitReason::raised(compare(fewer, more)), now);
             self.enter(Phase::Climb { steps: Some((*fewer, *more)) }, self.level);
         } else {
             self.begin_round(now);
-        }
-    }
-
-    /// If a queue is all of the jump, Little's law says how many tasks the downstream now serves.
-    fn cut(&mut self, level: f64, running: f64, now: f64) {
-        let (usual, slow) =
-            (self.usual.map_or(0.0, |it| it.log_time()), self.gauge.pace.log_time());
-        // The calls after the cut are expected to be as quick as before.
-        self.usual.inspect(|usual| self.gauge.pace.set_lag(usual.lag()));
-        let reason = LimitReason::Slowdown { from: duration(usual), to: duration(slow) };
-        self.move_to(running / (slow - usual).exp().min(DEEPEST_CUT), reason, now);
-        self.enter(Phase::Cut { level, running, slow }, self.level);
-    }
-
-    fn judge_cut(&mut self, level: f64, running: f64, slow: f64, now: f64) {
-        let step = self.gauge.tally.window();
-        let (fall, gap) = (slow - step.log_time(), (running / step.running()).ln());
-        self.usual = Some(step);
-        if fall <= HELPED * gap {
-            let more = (running as usize, duration(slow));
-            let times = Comparison { fewer: step.summary(), more };
-            self.move_to(level, LimitReason::SlowAnyway(times), now);
-            self.enter(Phase::Climb { steps: Some((step, step)) }, self.level);
-            self.gauge.rise_at_once();
-        } else if fall > 1.3 * gap {
-            // The downstream had collapsed, so the size of the jump made the cut too deep.
-            self.enter(Phase::Climb { steps: None }, self.level);
-        } else {
-            self.level = self.bounds.clamp((running / fall.exp()).min(level).max(self.level));
-            self.restart(AFTER_GUESS, now);
         }
     }
 
@@ -453,10 +462,12 @@ impl Controller {
     }
 
     fn end_shed(&mut self, burst: Burst, now: f64) {
-        if burst.on_trial {
+        // Failures that went on far under the proven level were not the trial's.
+        if burst.on_trial && 2.0 * self.level > self.proven {
             self.level = self.bounds.clamp(self.level.max(self.proven));
-            self.no_trial_before = now + burst.respite(now, self.trials.has_fallen(self.level));
-            self.trials.back_off(now - burst.first_at);
+            let seconds = burst.seconds(now, self.lag());
+            self.no_trial_before = now + respite(seconds, self.trials.has_fallen(self.level));
+            self.trials.back_off(seconds);
             self.trials.wall = f64::INFINITY;
             self.rest(now);
         } else if self.level < 0.7 * burst.running as f64 {
