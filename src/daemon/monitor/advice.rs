@@ -37,7 +37,7 @@ pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> 
     if config.is_paused() || findings.fleet.total_workers == Some(0) {
         return paused(pool, config, &findings.fleet);
     }
-    let mut advice = troubles(pool, findings);
+    let mut advice = troubles(pool, config, findings);
     // After a freeze, or in a hang, there is no run time to size or forecast by.
     if let Some(freeze) = findings.freeze {
         advice.push(format!(
@@ -103,7 +103,7 @@ fn paused(pool: &Pool, config: &Config, fleet: &Fleet) -> Vec<String> {
     why.into_iter().chain(everywhere).chain(expiry).collect()
 }
 
-fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
+fn troubles(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> {
     let Pool { name, recent, .. } = pool;
     let Findings { slowdown, downstream, .. } = findings;
     let mut advice = Vec::new();
@@ -118,7 +118,8 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
         advice.push("the limit rises by itself as calls succeed; do not grow".into());
     }
     let slowdown = slowdown.filter(|_| downstream.held.is_none());
-    advice.extend(slowdown.map(|slowdown| slow(slowdown, &pool.handler, pool.adaptive.is_some())));
+    advice
+        .extend(slowdown.map(|slowdown| slow(slowdown, &pool.handler, findings.adaptive, config)));
     let window = recent.window_seconds.max(1.0);
     let lately = |per_second: f64| format!("{:.0} in the last {window:.0} s", per_second * window);
     if recent.timed_out_per_second > 0.0 {
@@ -153,28 +154,39 @@ fn troubles(pool: &Pool, findings: &Findings) -> Vec<String> {
 }
 
 /// The sentence on a slowdown, for the status and the log.
-pub fn slow(Slowdown { usual, now }: Slowdown, handler: &str, adaptive: bool) -> String {
+pub fn slow(
+    Slowdown { usual, now }: Slowdown,
+    handler: &str,
+    adaptive: Option<AdaptiveStats>,
+    config: &Config,
+) -> String {
     let who = if matches!(handler, "url" | "gate") {
         "the downstream is"
     } else {
         "the tasks or what they call are"
     };
     let (factor, usual, now) = (rounded(now / usual), time(usual), time(now));
-    let then = if adaptive { "the limit adapts by itself" } else { "do not grow" };
+    let then = match adaptive {
+        Some(found) if (2..=config.min_workers).contains(&found.limit) => {
+            "the limit cannot fall under min_workers, so lower that if the load is the cause"
+        }
+        Some(_) => "the limit adapts by itself",
+        None => "do not grow",
+    };
     format!("run time rose {factor}-fold, from {usual} to {now}; {who} slow; {then}")
 }
 
 /// What an adaptive pool's own trials say about its size.
-fn by_trials(found: AdaptiveStats, pool: &Pool, run: f64, may_grow: bool) -> Option<String> {
-    let (limit, served) = (found.limit, rate(found.limit as f64 / run));
+fn by_trials(found: AdaptiveStats, pool: &Pool, may_grow: bool) -> Option<String> {
+    let limit = found.limit;
     Some(if found.wants_fewer {
         format!("min_workers keeps the limit at {limit}, where tasks slow each other; lower it")
     } else if found.wants_more && may_grow {
         format!("workers keeps the limit at {limit}, where there is still room; raise it")
-    } else if limit < pool.workers && found.moved_ago.is_some() {
-        format!(
-            "the limit allows {served}; raising workers would not help, and min_workers forces more"
-        )
+    } else if may_grow && pool.limited_by.is_some() && found.moved_ago.is_some() {
+        "tasks wait for the adaptive limit, so raising workers would not help; \
+         if you know that more at once are safe, set min_workers to that number"
+            .into()
     } else {
         return None;
     })
@@ -246,7 +258,7 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
         advice.push(format!("the queued tasks wait for {limit}, so more workers would not help"));
         return advice;
     } else if let Some(found) = findings.adaptive {
-        advice.extend(by_trials(found, pool, run, may_grow));
+        advice.extend(by_trials(found, pool, may_grow));
     } else if futile_grow.is_some() || !may_grow {
         // Little's law would ask for more of what is doing the harm.
     } else if is_holding_submitters && running >= workers {
@@ -502,8 +514,15 @@ mod tests {
                 wants_fewer,
             });
             let findings = Findings { run: Some(0.1), adaptive, ..Findings::default() };
-            let advice = advise(&overloaded(), &Config::new(4), &findings).concat();
+            let limited_by =
+                (limit < 4).then(|| LimitedBy { owner: ADAPTIVE_OWNER.into(), reason: None });
+            let pool = Pool { limited_by, ..overloaded() };
+            let advice = advise(&pool, &Config::new(4), &findings).concat();
             assert!(advice.contains(words) && !advice.contains("need"), "{advice}");
+
+            let slowdown = Slowdown { usual: 0.1, now: 1.0 };
+            let advice = slow(slowdown, "url", adaptive, &Config::new(4).min_workers(2));
+            assert_eq!(advice.contains("min_workers"), limit == 2, "{advice}");
         }
     }
 

@@ -98,11 +98,10 @@ impl Track {
             view.hold.is_none() && self.baseline.freeze(&self.samples, now).is_none();
         match (self.baseline.slowdown(&self.samples, now), self.logged_slow) {
             (Some(slowdown), None) if self.baseline.slow_for() >= LOG_AFTER => {
-                let is_adaptive = now.stats.adaptive.is_some();
                 tracing::warn!(
                     pool,
                     "{pool}: {}",
-                    advice::slow(slowdown, view.handler, is_adaptive)
+                    advice::slow(slowdown, view.handler, now.stats.adaptive, &view.pool.config())
                 );
                 self.logged_slow = Some(now.at);
             }
