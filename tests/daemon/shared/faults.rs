@@ -219,3 +219,24 @@ fn a_task_whose_cancel_was_cut_short_never_runs() {
     assert_eq!(daemon.task(&ids[10])["state"], "cancelled");
     assert_eq!(daemon.read("ran").lines().count(), 10);
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_task_that_nats_hands_out_again_is_left_to_the_daemon_that_still_runs_it() {
+    let (nats, pool) = (Nats::start(1), format!("workers = 1\n{GATED}"));
+    let first = join(&nats, &pool);
+    let id = first.submit("p", "x");
+    first.wait_state(&id, "running");
+    let second = join(&nats, &pool);
+    wait_until("it to be handed out three more times", || {
+        // This ends the lease, as an absence of NATS for `ack_wait` would.
+        let lease = "$JS.ACK.hotpool~p~tasks.default.1.1.1.0.0";
+        nats.connect(async |client| client.request(lease, "-NAK".into()).await.unwrap());
+        assert_eq!(second.read("started"), "");
+        let consumer = nats.call("CONSUMER.INFO.hotpool~p~tasks.default", &serde_json::json!({}));
+        consumer["delivered"]["consumer_seq"].as_u64() > Some(3)
+    });
+    first.write("gate", "");
+    assert_eq!(second.wait(&id)["state"], "succeeded");
+    assert_eq!(second.read("started"), "");
+}

@@ -10,15 +10,16 @@ const CAT: &str = "workers = 1\ncommand = ['cat']\n";
 
 #[test]
 #[ignore = "needs nats-server"]
-fn a_local_pool_never_runs_the_tasks_of_a_shared_one_of_its_name() {
+fn a_local_pool_never_runs_lists_or_cancels_the_tasks_of_a_shared_one_of_its_name() {
     let nats = Nats::start(1);
     let shared = join(&nats, &format!("workers = 1\n{GATED}"));
     let ids = batch(&shared, (0..10).map(|n| json!({ "payload": n.to_string() })));
     let pools = "[pools.p]\nworkers = 4\ncommand = ['echo', 'wrong']\n[pools.q]\nshared = true\n";
     let local = Daemon::start(&format!("{}{pools}{CAT}", nats.table()));
-    // By the time that it lists the shared tasks and has run one elsewhere, it has seen them.
-    wait_until("the list", || local.get("/v1/tasks?pool=p").json()["tasks"][9].is_object());
+    // By the time that it has joined another shared pool and run a task there, it has seen them.
     assert_eq!(local.wait(&local.submit("q", "x"))["state"], "succeeded");
+    assert_eq!(local.list("pool=p"), [""; 0]);
+    assert_eq!(local.post("/v1/pools/p/cancel", "").expect(200).json()["cancelled"], 0);
     shared.write("gate", "");
     for (number, id) in ids.iter().enumerate() {
         shared.wait(id);

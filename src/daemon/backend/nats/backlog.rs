@@ -220,9 +220,9 @@ impl Backlog {
         self.wanted.load().pool.shared || self.unfinished() > 0 && self.is_ours()
     }
 
-    /// Whether NATS has, or is about to have, streams for this pool.
+    /// Whether NATS has, or is about to have, streams for this pool that are this daemon's to use.
     pub fn exists(&self) -> bool {
-        self.wanted.load().pool.shared || !self.consumers.load().is_empty()
+        self.wanted.load().pool.shared || self.is_ours() && !self.consumers.load().is_empty()
     }
 
     /// Keeps the streams in shape and the counts fresh.

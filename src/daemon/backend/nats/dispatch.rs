@@ -13,7 +13,6 @@ use tokio::sync::Notify;
 use super::backlog::Backlog;
 use super::connection::AGAIN;
 use super::deliveries::UNREADABLE;
-use super::job;
 use super::lease::Lease;
 use super::line::line_of;
 use super::lines::{Lines, Turn};
@@ -23,6 +22,7 @@ use super::puller::{Demand, Puller, Source};
 use super::record::Record;
 use super::shares::{RATE, UNLIMITED};
 use super::streams::Stream;
+use super::{holders, job};
 use crate::daemon::task::{Result, TaskState, Timestamp};
 use crate::sched::Time;
 use crate::sched::order::{Choice, ClassHead, ClassOrder};
@@ -129,7 +129,11 @@ impl Dispatcher {
             started: Instant::now(),
         });
         Puller::start(backlog, Stream::Tasks, dispatcher.clone());
-        tokio::spawn(dispatcher.hear_cancels());
+        tokio::spawn(dispatcher.clone().hear_cancels());
+        tokio::spawn(async move {
+            let has = |seq| dispatcher.held.lock().messages.contains_key(&seq);
+            holders::answer(&dispatcher.backlog, has).await
+        });
     }
 
     fn count(&self, held: &Held) {
@@ -205,6 +209,10 @@ impl Dispatcher {
             pulled.short_until = self.held.lock().short_until.filter(|_| is_sure);
         } else {
             Box::pin(pulled.resume()).await?;
+            if pulled.was_running && Box::pin(holders::is_held_elsewhere(backlog, lease.seq)).await
+            {
+                return Ok(AckKind::Nak(Some(lease.connection.settings.ack_wait)));
+            }
         }
         if pulled.is_repeat().await? {
             return Ok(AckKind::Ack);

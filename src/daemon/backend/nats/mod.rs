@@ -22,6 +22,7 @@ mod connection;
 mod deliveries;
 mod dispatch;
 mod given_up;
+mod holders;
 mod job;
 mod lease;
 mod line;

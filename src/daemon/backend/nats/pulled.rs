@@ -40,6 +40,8 @@ pub struct PulledTask {
     pub short_until: Option<Instant>,
     /// Whether it starts under the rules of a key or a name, and so must not run twice at once.
     pub is_guarded: bool,
+    /// Whether the last note said that it was running when this delivery came.
+    pub was_running: bool,
     /// Whether a note shows that it was accepted.
     is_accepted: bool,
     /// Fires when it may have been cancelled.
@@ -69,6 +71,7 @@ impl PulledTask {
             noted,
             short_until: None,
             is_guarded: false,
+            was_running: false,
             is_accepted,
             nudge,
         }
@@ -82,6 +85,7 @@ impl PulledTask {
         self.seen = note.seq;
         self.is_accepted |= note.record.life >= self.record.life;
         if let Some(task) = self.read(note) {
+            self.was_running = task.state.wait().is_none();
             self.record.task = task;
             self.record.task.recover(Timestamp::now());
         }
