@@ -345,6 +345,10 @@ fn run(seed: u64, rounds: usize) {
             // Of each three tasks, two have a key.
             let key = (path == TASKS && number % 3 > 0).then_some(KEYS[number % KEYS.len()].0);
             let (payload, path) = match key {
+                // A name that is used once takes no merge, so the task must run as it was submitted.
+                None if path == TASKS && number % 2 == 0 => {
+                    (format!("{name}-{number}"), format!("{path}?unique={name}-{number}"))
+                }
                 Some(key) => (format!("{name}-{number}@{key}"), format!("{path}?key={key}")),
                 None => (format!("{name}-{number}"), path.clone()),
             };

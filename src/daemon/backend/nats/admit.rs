@@ -53,7 +53,7 @@ impl Admission {
         let look_up = async |guard: &Option<KeyGuard>| {
             let key = guard.as_ref().map(|guard| guard.idempotency);
             let owner = match key.filter(|_| most.is_ok()) {
-                Some(key) => backlog.notes.key_owner(&hex(key.key)).await?,
+                Some(key) => Box::pin(backlog.notes.key_owner(&hex(key.key))).await?,
                 None => None,
             };
             Ok((key, owner))
@@ -91,12 +91,21 @@ impl Admission {
             }
             return;
         }
-        let confirm = async |(record, reply): (Result<Record>, Reply)| {
-            let answer = async { self.confirm(record?, &reply).await }.await;
-            reply.send(answer);
-        };
+        let mut confirming = Vec::new();
         let stored = self.room.store_all(arrivals, submitter).await;
-        join_all(stored.into_iter().zip(replies).map(confirm)).await;
+        for (record, reply) in stored.into_iter().zip(replies) {
+            match record {
+                Ok(record) if record.idempotency.is_some() => confirming.push(async move {
+                    let answer = self.confirm(record, &reply).await;
+                    reply.send(answer);
+                }),
+                record => {
+                    let answer = record.map(|record| self.answer(&record, &reply));
+                    reply.send(answer);
+                }
+            }
+        }
+        join_all(confirming).await;
     }
 
     async fn accept_one(
@@ -182,15 +191,18 @@ impl Admission {
         let (backlog, notes) = (&self.backlog, &self.backlog.notes);
         // A task with a name stays, since others may have merged into it.
         let rival = notes.rival(&record).await?.filter(|_| record.task.options.unique.is_none());
-        let Some((owner, (_, digest))) = rival.zip(record.idempotency) else {
-            backlog.runner.accepted(backlog.name());
-            return Ok(
-                reply.accepted(&record.task, &record.payload, || notes.end_of(&record.task.id))
-            );
+        let Some((owner, (_, digest))) = rival.zip(record.idempotency.as_ref()) else {
+            return Ok(self.answer(&record, reply));
         };
         // Whoever pulls it would drop it too.
         let _ = backlog.streams().delete(Stream::Tasks, record.message).await;
-        repeat(owner, &digest)
+        repeat(owner, digest)
+    }
+
+    /// Counts a task as accepted, and gives the answer to its submit.
+    fn answer(&self, Record { task, payload, .. }: &Record, reply: &Reply) -> Accepted {
+        self.backlog.runner.accepted(self.backlog.name());
+        reply.accepted(task, payload, || self.backlog.notes.end_of(&task.id))
     }
 
     /// Queues a task that ended without success again. `None` if somebody else was first, or a

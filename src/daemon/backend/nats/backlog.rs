@@ -268,18 +268,21 @@ impl Backlog {
 
     /// Makes the streams and consumers that the settings need, unless they are known to exist.
     pub async fn provide(&self) -> Result<()> {
+        if self.is_provided() { Ok(()) } else { Box::pin(self.make_streams()).await }
+    }
+
+    fn is_provided(&self) -> bool {
+        self.provided.load().as_deref().is_some_and(|(wanted, number)| {
+            Arc::ptr_eq(wanted, &self.wanted.load())
+                && *number == self.streams().connection.number()
+        })
+    }
+
+    async fn make_streams(&self) -> Result<()> {
         let (streams, connection) = (self.streams(), &self.streams().connection);
-        let fits = || {
-            self.provided.load().as_deref().is_some_and(|(wanted, number)| {
-                Arc::ptr_eq(wanted, &self.wanted.load()) && *number == connection.number()
-            })
-        };
-        if fits() {
-            return Ok(());
-        }
         let providing = tokio::time::timeout(PATIENCE, self.providing.lock()).await;
         let _providing = providing.map_err(|_| away("its streams are not ready"))?;
-        if !fits() {
+        if !self.is_provided() {
             connection.client().await?;
             let (wanted, number) = (self.wanted.load_full(), connection.number());
             provide::provide(streams, &wanted.pool, wanted.retention(&connection.settings)).await?;
@@ -294,7 +297,8 @@ impl Backlog {
     /// Counts the backlog, and returns its unfinished tasks.
     pub async fn count(&self) -> Result<u64> {
         let began = Instant::now();
-        let counts = self.streams().count(Stream::Tasks, &self.consumers.load_full()).await?;
+        let counts =
+            Box::pin(self.streams().count(Stream::Tasks, &self.consumers.load_full())).await?;
         let mut capacity = self.capacity.lock();
         if capacity.counted.is_none_or(|counted| counted < began) {
             (capacity.counts, capacity.counted, capacity.last) = (counts, Some(began), counts.last);

@@ -11,7 +11,7 @@ use async_nats::connection::State;
 use async_nats::jetstream::context::{ContextBuilder, PublishError};
 use async_nats::jetstream::message::PublishMessage;
 use async_nats::jetstream::{self, Context, ErrorCode};
-use async_nats::{Client, ConnectOptions, Event};
+use async_nats::{Client, ConnectOptions, Event, Subject};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
@@ -32,6 +32,8 @@ pub const BULK: (usize, usize) = (1024, 4096);
 /// About the most bytes of stored messages that are asked for at once. NATS drops a client for
 /// which 64 MiB wait, and sends these in base64.
 const READ_BYTES: usize = 16 << 20;
+/// How long acknowledgements are gathered.
+const GATHER: Duration = Duration::from_millis(1);
 /// NATS's storage counts as full for this long after it has refused a write.
 const FULL: Duration = Duration::from_secs(3);
 
@@ -43,6 +45,8 @@ pub struct Connection {
     bulk: Semaphore,
     reads: Semaphore,
     watches: Mutex<HashMap<String, watch::Sender<()>>>,
+    /// The acknowledgements that are being gathered.
+    acks: Mutex<Vec<Subject>>,
     /// When NATS last refused a write for want of storage.
     full_at: Mutex<Option<Instant>>,
     /// Held for each write while storage is full. It counts the bytes of outcomes that have been
@@ -53,10 +57,19 @@ pub struct Connection {
 impl Connection {
     /// Connects in the background, for as long as it takes.
     pub fn open(settings: NatsSettings) -> Arc<Self> {
-        let (connected, tried, watches, full_at, freeing) = Default::default();
+        let (connected, tried, watches, acks, full_at, freeing) = Default::default();
         let (bulk, reads) = (Semaphore::new(BULK.1), Semaphore::new(READ_BYTES));
-        let connection =
-            Arc::new(Self { settings, connected, tried, bulk, reads, watches, full_at, freeing });
+        let connection = Arc::new(Self {
+            settings,
+            connected,
+            tried,
+            bulk,
+            reads,
+            watches,
+            acks,
+            full_at,
+            freeing,
+        });
         tokio::spawn(connection.clone().keep_trying());
         connection
     }
@@ -218,6 +231,24 @@ impl Connection {
             }
         });
         Ok(receiver)
+    }
+
+    /// Acknowledges a message together with those that follow it shortly, which saves a write to the
+    /// socket for each. The first caller waits and sends them all, so this must not be cancelled.
+    pub async fn acknowledge(&self, reply: Subject) {
+        let is_first = {
+            let mut acks = self.acks.lock();
+            acks.push(reply);
+            acks.len() == 1
+        };
+        if is_first {
+            tokio::time::sleep(GATHER).await;
+            let replies = std::mem::take(&mut *self.acks.lock());
+            let Ok(client) = self.client().await else { return };
+            for reply in replies {
+                let _ = client.publish(reply, Bytes::new()).await;
+            }
+        }
     }
 
     /// Tells whoever listens now. Listeners also look for themselves, so a hint may be lost.

@@ -1,5 +1,6 @@
 //! Pulls the outcomes that wait for one callback, as this machine's outbox has room for them.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -79,7 +80,8 @@ impl Demand for Arc<Deliveries> {
         let (deliveries, sending) = (self.clone(), self.sending.token());
         self.backlog.runner.shutdown().work.spawn(async move {
             let ack_waits = || deliveries.backlog.ack_waits(Stream::Callbacks);
-            lease.answer(lease.keep_during(ack_waits, deliveries.send(&lease)).await).await;
+            let answer = lease.keep_during(ack_waits, pin!(deliveries.send(&lease))).await;
+            lease.answer(answer).await;
             drop(sending);
             deliveries.freed.notify_one();
         });

@@ -1,6 +1,7 @@
 //! Takes as many shared tasks as this machine can start now, and sees each through one attempt.
 
 use std::collections::HashMap;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -201,7 +202,7 @@ impl Dispatcher {
         };
         let Some(record) = record.stored_as(lease.seq) else { return Ok(AckKind::Ack) };
         let is_new = lease.deliveries == 1 && record.after.is_none();
-        let mut pulled = PulledTask::new(backlog.clone(), record, nudge);
+        let mut pulled = Box::new(PulledTask::new(backlog.clone(), record, nudge));
         if is_new {
             let is_queued = matches!(pulled.record.task.state, TaskState::Queued { .. });
             let is_sure =
@@ -248,7 +249,7 @@ impl Dispatcher {
         &self,
         lease: &Lease,
         (pool, worker): (&Pool, KeptWorker),
-        mut pulled: PulledTask,
+        mut pulled: Box<PulledTask>,
         mut key: Option<&str>,
     ) -> Result<AckKind> {
         let (backlog, lines) = (&self.backlog, &self.lines);
@@ -309,8 +310,8 @@ impl Dispatcher {
         &self,
         lease: &Lease,
         (pool, mut worker): (&Pool, KeptWorker),
-        pulled: PulledTask,
-    ) -> Option<(PulledTask, Option<Verdict>)> {
+        pulled: Box<PulledTask>,
+    ) -> Option<(Box<PulledTask>, Option<Verdict>)> {
         if !pulled.is_ready() {
             return Some((pulled, None));
         }
@@ -424,17 +425,18 @@ impl Demand for Arc<Dispatcher> {
         drop(held);
         let (dispatcher, worker) =
             (self.clone(), KeptWorker { dispatcher: self.clone(), class, used_for: None });
-        self.backlog.runner.shutdown().work.spawn(async move {
+        // A spawn copies its future a dozen times, so it is given only a pointer.
+        self.backlog.runner.shutdown().work.spawn(Box::pin(async move {
             let ack_waits = || dispatcher.backlog.ack_waits(Stream::Tasks);
             let answer =
-                lease.keep_during(ack_waits, dispatcher.serve(&lease, worker, nudge)).await;
+                lease.keep_during(ack_waits, pin!(dispatcher.serve(&lease, worker, nudge))).await;
             {
                 let mut held = dispatcher.held.lock();
                 held.messages.remove(&lease.seq);
                 dispatcher.count(&held);
             }
             lease.answer(answer.unwrap_or(AckKind::Nak(Some(AGAIN)))).await;
-        });
+        }));
     }
 }
 

@@ -21,8 +21,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 pub async fn run(
     backlog: &Backlog,
     pool: &Pool,
-    pulled: PulledTask,
-) -> Option<(PulledTask, Option<Verdict>)> {
+    pulled: Box<PulledTask>,
+) -> Option<(Box<PulledTask>, Option<Verdict>)> {
     let task = &pulled.record.task;
     let waited = task.state.wait().map_or(Duration::ZERO, |wait| wait.overdue(Timestamp::now()));
     let key = task.options.key.clone().filter(|_| pool.config().is_fair_to_keys());
@@ -61,9 +61,9 @@ pub async fn run(
 
 struct SharedJob {
     runner: std::sync::Arc<dyn Runner>,
-    pulled: PulledTask,
+    pulled: Box<PulledTask>,
     verdict: Option<Verdict>,
-    reply: oneshot::Sender<(PulledTask, Option<Verdict>)>,
+    reply: oneshot::Sender<(Box<PulledTask>, Option<Verdict>)>,
 }
 
 impl Job for SharedJob {
@@ -72,7 +72,7 @@ impl Job for SharedJob {
     }
 
     async fn attempt(&mut self, attempt: &Attempt) -> Verdict {
-        let pulled = &mut self.pulled;
+        let pulled = &mut *self.pulled;
         let (mut task, payload) = (pulled.record.task.clone(), pulled.record.payload.clone());
         let (verdict, output) = self.runner.attempt(attempt, &mut task, &payload, pulled).await;
         (pulled.record.task, pulled.record.output, self.verdict) = (task, output, Some(verdict));

@@ -1,5 +1,6 @@
 //! A message that this daemon has taken, and that goes to another after `ack_wait` of silence.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,7 +26,9 @@ pub struct Lease {
 impl Lease {
     pub async fn answer(&self, kind: AckKind) {
         // If this is lost the message comes again, and its note says what is left to do.
-        if self.connection.is_connected() {
+        if let (AckKind::Ack, Some(subject)) = (kind, &self.message.reply) {
+            self.connection.acknowledge(subject.clone()).await;
+        } else if self.connection.is_connected() {
             let _ = self.message.ack_with(kind).await;
         }
     }
@@ -35,7 +38,7 @@ impl Lease {
     pub async fn keep_during<T>(
         &self,
         ack_waits: impl Fn() -> (Duration, Duration),
-        work: impl Future<Output = T>,
+        work: Pin<&mut impl Future<Output = T>>,
     ) -> T {
         let own = self.connection.settings.ack_wait;
         let renew = async {

@@ -197,7 +197,7 @@ impl Room {
             let connection = &backlog.streams().connection;
             let room = connection.room_to_send(places.count).await;
             let (mut sent, mut lines) = (Vec::with_capacity(places.count), Vec::new());
-            let mut lock = None;
+            let (mut arrivals, mut lock) = (Vec::with_capacity(places.count), None);
             for (mut record, payload, own) in records.drain(..places.count) {
                 record.limit = Some(places.limit);
                 let Task { options, .. } = &record.task;
@@ -216,14 +216,13 @@ impl Room {
                     }
                     backlog.notes.enqueue(to, &mut record).await
                 };
-                sent.push((stored.await, (record, payload, own)));
+                sent.push(stored.await);
+                arrivals.push((record, payload, own));
                 lines.extend(line);
             }
             let mut void = Vec::new();
-            let numbers = sent
-                .into_iter()
-                .map(|(stored, record)| async { (async { stored?.await }.await, record) });
-            for (number, record) in join_all(numbers).await {
+            let numbers = join_all(sent.into_iter().map(async |stored| stored?.await)).await;
+            for (number, record) in numbers.into_iter().zip(arrivals) {
                 places.last = places.last.max(*number.as_ref().unwrap_or(&0));
                 match number {
                     Ok(number) if number > places.limit => void.push((number, record)),

@@ -119,7 +119,7 @@ impl Record {
         let payload = if with_payload { self.payload.clone() } else { Bytes::new() };
         loop {
             self.output_bytes = self.output.len();
-            let mut body = Vec::with_capacity(384 + self.output.len() + payload.len());
+            let mut body = Vec::with_capacity(512 + self.output.len() + payload.len());
             serde_json::to_writer(&mut body, self).expect("a record is plain data");
             let over = (body.len() + 1 + self.output.len() + payload.len()).saturating_sub(most);
             let Task { state, error, stderr, output_end, .. } = &mut self.task;

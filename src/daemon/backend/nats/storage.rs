@@ -50,10 +50,19 @@ impl Streams {
                 return stored;
             }
         }
+        Box::pin(self.store_while_full(&subject, &message, worth)).await
+    }
+
+    async fn store_while_full(
+        &self,
+        subject: &str,
+        message: &PublishMessage,
+        worth: Worth,
+    ) -> Result<Option<u64>> {
         // Writes take turns, or all of them would be sent again for each piece that is freed.
         let mut in_vain = self.connection.freeing.lock().await;
         loop {
-            match self.write(&subject, &message).await {
+            match self.write(subject, message).await {
                 Err(error) if error == no_storage() => {
                     *in_vain += Box::pin(self.make_room(worth, *in_vain)).await?;
                 }
