@@ -394,6 +394,18 @@ pub struct Undelivered {
     pub bytes: u64,
 }
 
+impl Undelivered {
+    /// Why no task starts once it [`fills`](Self::fills) its room.
+    pub const FULL: &str = "outcomes that wait for a callback have filled backlog_size; \
+        bring back its receiver, or raise backlog_size";
+    /// Outcomes may always take this much.
+    const LEAST_ROOM: u64 = 64 << 20;
+
+    pub fn fills(self, backlog_size: u64) -> bool {
+        self.bytes > backlog_size.max(Self::LEAST_ROOM)
+    }
+}
+
 impl std::iter::Sum for Undelivered {
     fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
         all.fold(Self::default(), |a, b| Self {

@@ -4,7 +4,9 @@ use std::io::Write;
 
 use serde_json::{Value, json};
 
-use super::{Nats, QUICK, TASKS, batch, drain, file, join, wait_connected};
+use super::{
+    HOOK, Nats, QUICK, TASKS, batch, drain, file, join, start_with_secret, wait_connected,
+};
 use crate::harness::{Daemon, GATED, read_reply, wait_for, wait_until};
 
 const SMALL: &str = "[service]\nretain_size = '16MiB'\n";
@@ -183,13 +185,30 @@ fn a_backlog_of_limited_size_that_is_filled_with_keyed_tasks_drains() {
 
 #[test]
 #[ignore = "needs nats-server"]
+fn outcomes_that_fill_backlog_size_hold_the_pool_until_it_is_raised() {
+    let nats = Nats::start(1);
+    let pool = format!("workers = 1\n{QUICK}\n{HOOK}");
+    let sized = |size| format!("[service]\nbacklog_size = '{size}'\n{}", file(&nats, &pool));
+    let daemon = start_with_secret(&sized("1MiB"));
+    nats.connect(async |client| {
+        for _ in 0..70 {
+            let outcome = vec![b'x'; 1_000_000].into();
+            client.request("hotpool.p.callbacks.hook", outcome).await.unwrap();
+        }
+    });
+    daemon.wait_pool("p", |pool| pool["shared"]["error"].to_string().contains("backlog_size"));
+    let id = daemon.submit("p", "x");
+    let held = daemon.wait_pool("p", |pool| pool["shared"]["backlog"] == 1);
+    assert_eq!(held["totals"]["succeeded"], 0);
+    daemon.reconfigure(&sized("1GiB")).expect(200);
+    assert_eq!(daemon.wait(&id)["state"], "succeeded");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
 fn outcomes_that_pile_up_for_one_callback_refuse_no_submit_for_another() {
     let nats = Nats::start(1);
-    let callback = "[pools.p.callbacks.well]\nurl = 'http://127.0.0.1:1'\nsecret.file = 'secret'";
-    let mut daemon = Daemon::new(&file(&nats, &format!("workers = 0\n{QUICK}\n{callback}")));
-    daemon.write("secret", "a secret that is long enough to sign with");
-    daemon.serve();
-    wait_connected(&daemon);
+    let daemon = start_with_secret(&file(&nats, &format!("workers = 0\n{QUICK}\n{HOOK}")));
     nats.connect(async |client| {
         for _ in 0..100 {
             for _ in 1..1000 {
@@ -199,5 +218,5 @@ fn outcomes_that_pile_up_for_one_callback_refuse_no_submit_for_another() {
         }
     });
     daemon.wait_pool("p", |pool| pool["callbacks"]["undelivered"] == 100_000);
-    daemon.submit_with("p", "callback=well", "x");
+    daemon.submit_with("p", "callback=hook", "x");
 }

@@ -87,6 +87,18 @@ fn join(nats: &Nats, pool: &str) -> Daemon {
     daemon
 }
 
+/// A callback for tests in which nothing is to be delivered.
+const HOOK: &str = "[pools.p.callbacks.hook]\nurl = 'http://127.0.0.1:1'\nsecret.file = 'secret'";
+
+/// A daemon whose streams are ready, and whose callbacks can sign.
+fn start_with_secret(file: &str) -> Daemon {
+    let mut daemon = Daemon::new(file);
+    daemon.write("secret", crate::behaviour::backend::SECRET);
+    daemon.serve();
+    wait_connected(&daemon);
+    daemon
+}
+
 fn wait_connected(daemon: &Daemon) {
     daemon.wait_pool("p", |pool| pool["shared"]["connected"] == true);
 }

@@ -7,7 +7,7 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value, json};
 
 use super::moves::{pool, wait_moved};
-use super::{Nats, batch, drain, file, join, wait_connected};
+use super::{HOOK, Nats, batch, drain, file, join, start_with_secret, wait_connected};
 use crate::behaviour::keys::keyed;
 use crate::harness::{Daemon, Signal, wait_for, wait_until};
 
@@ -121,11 +121,8 @@ fn a_note_from_before_a_tasks_message_does_not_drop_the_task() {
 #[ignore = "needs nats-server"]
 fn a_line_that_cannot_be_mended_holds_up_no_other() {
     let nats = Nats::start(1);
-    let callback = "[pools.p.callbacks.hook]\nurl = 'http://127.0.0.1:1'\nsecret.file = 'secret'";
-    let file = |workers| file(&nats, &format!("{}\n{callback}", pool(workers)));
-    let mut daemon = Daemon::new(&file(0));
-    daemon.write("secret", "a secret that is long enough to sign with");
-    daemon.serve();
+    let file = |workers| file(&nats, &format!("{}\n{HOOK}", pool(workers)));
+    let daemon = start_with_secret(&file(0));
     let stuck = [(); 2].map(|()| daemon.submit_with("p", "key=stuck&callback=hook", "stuck"));
     wait_for("it to leave its line", || last(&nats, "notes", &stuck[0])["seq"].as_u64());
     nats.refusing("hotpool~p~callbacks", || {

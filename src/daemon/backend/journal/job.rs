@@ -13,20 +13,17 @@ use super::local_pool::LocalPool;
 use super::names::Waiting;
 use super::running::Slot;
 use super::store::{LiveRow, Seq, Store};
+use crate::daemon::backend::interface::Undelivered;
 use crate::daemon::backend::runner::Handout;
 use crate::daemon::flood;
 use crate::daemon::task::{Options, Task, TaskError, TaskState, Timestamp};
 use crate::{Attempt, Error, Job, Pool, Reservation, TaskBuilder, Verdict};
 
 pub const UNWRITABLE: &str = "the journal cannot be written";
-const CALLBACK_FULL: &str = "outcomes that wait for a callback have filled backlog_size; \
-    bring back its receiver, or raise backlog_size";
 /// The wait after a task could not be read.
 const UNREADABLE: Duration = Duration::from_secs(1);
 /// The wait for a journal that is behind.
 const BEHIND: Duration = Duration::from_millis(10);
-/// Outcomes that wait for one callback may always take this much before its tasks stop starting.
-const LEAST_UNDELIVERED: u64 = 64 << 20;
 /// The wait before another look at a callback that has too many.
 const UNDELIVERED: Duration = Duration::from_secs(1);
 
@@ -159,7 +156,7 @@ impl Job for LocalJob {
             }
         };
         if is_callback_full(local, task) {
-            local.hold(UNDELIVERED, CALLBACK_FULL);
+            local.hold(UNDELIVERED, Undelivered::FULL);
             return Verdict::Requeue;
         }
         // The record of the attempt before may still be on its way to the disk.
@@ -217,10 +214,9 @@ impl Job for LocalJob {
 /// Small tasks can have large outputs, so refusing submits alone does not bound what waits.
 fn is_callback_full(local: &LocalPool, task: &Task) -> bool {
     let (context, pool, callback) = (&local.context, &local.name, task.options.callback.as_ref());
-    let waiting = context.undelivered(pool, callback).bytes;
-    let is_full = waiting > context.backlog.limit().max(LEAST_UNDELIVERED);
+    let is_full = context.undelivered(pool, callback).fills(context.backlog.limit());
     if is_full && flood::admits(pool, "holds by backlog_size") {
-        tracing::warn!(pool, "{pool}: held, since {CALLBACK_FULL}");
+        tracing::warn!(pool, "{pool}: held, since {}", Undelivered::FULL);
     }
     is_full
 }

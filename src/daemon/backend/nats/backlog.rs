@@ -166,6 +166,14 @@ impl Backlog {
         self.by_callback.lock().get(callback).map_or(0, |count| *count as u64)
     }
 
+    /// Whether no task may start until some outcomes are delivered. If none of them is for a callback
+    /// in this daemon's file, there is nothing to wait for.
+    pub fn has_full_callbacks(&self) -> bool {
+        let wanted = self.wanted.load();
+        self.undelivered().fills(wanted.service.backlog_size)
+            && wanted.pool.callbacks.keys().any(|name| self.undelivered_to(name) > 0)
+    }
+
     /// Fails if this NATS cannot keep what the pool's settings promise, or a task's `unique` name.
     pub fn check_cluster(&self, is_unique: bool) -> Result<()> {
         let Some(cluster) = &*self.old_cluster.load() else { return Ok(()) };

@@ -340,7 +340,7 @@ impl Demand for Arc<Dispatcher> {
         let Some(pool) = pool.filter(|_| backlog.is_active() && wanted.runs_tasks()) else {
             return 0;
         };
-        if backlog.check_cluster(false).is_err() {
+        if backlog.check_cluster(false).is_err() || backlog.has_full_callbacks() {
             return 0;
         }
         let starts = backlog.share.starts();

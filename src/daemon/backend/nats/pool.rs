@@ -20,7 +20,9 @@ use super::upkeep::Upkeep;
 use super::wanted::Wanted;
 use super::{live, status, sweep, tidy, totals};
 use crate::KeyStats;
-use crate::daemon::backend::interface::{MachineList, SharedBacklog, TotalChange, TotalKey};
+use crate::daemon::backend::interface::{
+    MachineList, SharedBacklog, TotalChange, TotalKey, Undelivered,
+};
 
 /// How often the backlog is counted, if it is shared or has tasks left, and if not.
 const LOOK: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(5));
@@ -174,7 +176,8 @@ impl NatsPool {
         let storage = storage.filter(|_| self.backlog.is_active()).map(|error| error.to_string());
         let table = self.backlog.troubles.lock().table.clone().filter(|_| self.backlog.is_active());
         let cluster = self.backlog.check_cluster(false).err().map(|error| error.to_string());
-        cluster.or(storage).or_else(|| self.looks.lock().error.clone()).or(table)
+        let callbacks = self.backlog.has_full_callbacks().then(|| Undelivered::FULL.into());
+        cluster.or(storage).or_else(|| self.looks.lock().error.clone()).or(table).or(callbacks)
     }
 
     fn machine_list(&self) -> MachineList {
