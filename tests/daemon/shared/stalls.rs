@@ -40,6 +40,16 @@ fn with_two_waiting(nats: &Nats) -> (Daemon, Vec<String>) {
     (daemon, ids)
 }
 
+/// So many of a stream's reads find nothing, like those of a leader that was replaced long ago.
+fn restart_with_stale_reads(nats: &mut Nats, stream: &str, percent: u8) {
+    let get = "$JS.API.STREAM.MSG.GET";
+    let to = format!("{{ destination: '{get}.none', weight: {percent}% }}");
+    let config = format!("mappings {{ '{get}.hotpool~p~{stream}': [{to}] }}");
+    std::fs::write(nats.dir.path().join("config"), config).unwrap();
+    nats.kill(0);
+    nats.serve(0, &["-c", "config"]);
+}
+
 fn let_run(daemon: &Daemon, nats: &Nats) {
     daemon.write("gate", "");
     daemon.reconfigure(&file(nats, &pool(1))).expect(200);
@@ -82,6 +92,8 @@ fn a_task_whose_message_is_lost_fails_and_its_key_goes_on() {
     let_run(&daemon, &nats);
     assert_eq!(daemon.wait_started(1), ["a1"]);
     assert_eq!(daemon.task(&ids[0])["state"], "failed");
+    assert_eq!(daemon.list("state=failed"), ids[..1]);
+    assert_eq!(daemon.pool("p")["totals"]["failed"], 1);
     // It would run with an empty payload.
     daemon.retry(&ids[0]).expect(409);
 }
@@ -151,12 +163,7 @@ fn stale_reads_of_keys_and_names_drop_no_task_and_change_no_order() {
         payloads.push(format!("n{name}"));
         submit(&format!("n{name}"));
     }
-    // Half of the reads go to a stream that has nothing, like a leader that was replaced long ago.
-    let (real, empty) = ("$JS.API.STREAM.MSG.GET.hotpool~p~lines", "$JS.API.STREAM.MSG.GET.none");
-    let config = format!("mappings {{ '{real}': [{{ destination: '{empty}', weight: 50% }}] }}");
-    std::fs::write(nats.dir.path().join("config"), config).unwrap();
-    nats.kill(0);
-    nats.serve(0, &["-c", "config"]);
+    restart_with_stale_reads(&mut nats, "lines", 50);
     daemon.write("gate", "");
     daemon.reconfigure(&file(&nats, &pool(4))).expect(200);
     daemon.wait_started(1);
@@ -192,4 +199,36 @@ fn a_key_takes_submits_after_a_daemon_has_died_with_the_lock_on_its_line() {
     nats.connect(async |client| client.request(lock, "null".into()).await.unwrap());
     batch(&daemon, keyed("a", 1));
     wait_until("the lock to be free", || last(&nats, "lines", "lock.>").is_null());
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn stale_reads_of_the_backlog_make_no_task_count_as_lost() {
+    let mut nats = Nats::start(1);
+    let daemon = join(&nats, &pool(0));
+    let id = daemon.submit_with("p", "key=k&unique=n", "first");
+    wait_moved(&nats, 1);
+    restart_with_stale_reads(&mut nats, "tasks", 80);
+    for _ in 0..20 {
+        // Each of these looks for the task's message.
+        let merged = wait_for("NATS", || {
+            daemon.post("/v1/pools/p/tasks?key=k&unique=n", "x").json()["id"]
+                .as_str()
+                .map(String::from)
+        });
+        assert_eq!(merged, id);
+    }
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_task_that_runs_while_its_message_is_lost_ends_as_usual() {
+    let nats = Nats::start(1);
+    let daemon = join(&nats, &pool(1));
+    let id = daemon.submit_with("p", "key=k&unique=n", "first");
+    daemon.wait_started(1);
+    delete(&nats, "tasks", &last(&nats, "tasks", "default"));
+    daemon.post("/v1/pools/p/tasks?key=k&unique=n", "x").expect(503);
+    daemon.write("gate", "");
+    assert_eq!(daemon.wait(&id)["state"], "succeeded");
 }

@@ -133,7 +133,7 @@ impl Dispatcher {
         tokio::spawn(dispatcher.clone().hear_cancels());
         tokio::spawn(async move {
             let has = |seq| dispatcher.held.lock().messages.contains_key(&seq);
-            holders::answer(&dispatcher.backlog, has).await
+            holders::answer(dispatcher.backlog.streams(), dispatcher.backlog.share.id, has).await
         });
     }
 
@@ -210,7 +210,9 @@ impl Dispatcher {
             pulled.short_until = self.held.lock().short_until.filter(|_| is_sure);
         } else {
             Box::pin(pulled.resume()).await?;
-            if pulled.was_running && Box::pin(holders::is_held_elsewhere(backlog, lease.seq)).await
+            if pulled.was_running
+                && Box::pin(holders::is_held(backlog.streams(), lease.seq, Some(backlog.share.id)))
+                    .await
             {
                 return Ok(AckKind::Nak(Some(lease.connection.settings.ack_wait)));
             }

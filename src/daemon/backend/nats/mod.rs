@@ -152,7 +152,8 @@ impl Nats {
     }
 
     fn notes(&self, pool: &str) -> Notes {
-        Notes(Streams { connection: self.connection.clone(), pool: pool.into() })
+        let streams = Streams { connection: self.connection.clone(), pool: pool.into() };
+        Notes(streams, self.runner.clone())
     }
 
     /// The notes of a task's pool, even if this daemon's file does not name that pool.

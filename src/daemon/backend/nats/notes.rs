@@ -1,5 +1,6 @@
 //! Reads and writes one pool's tasks in NATS. It keeps nothing in memory, so any daemon can.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use async_nats::jetstream::message::{PublishMessage, StreamMessage};
@@ -7,10 +8,12 @@ use bytes::Bytes;
 use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 
-use super::connection::{AGAIN, contended};
+use super::connection::{AGAIN, away, contended};
+use super::holders;
 use super::record::{Record, unreadable};
 use super::streams::{Stream, Streams};
 use crate::daemon::backend::interface::End;
+use crate::daemon::backend::runner::Runner;
 use crate::daemon::task::{Result, StateName, Task, TaskId, Timestamp};
 
 /// The subject among the notes that lists failed tasks. No task's id is a single token.
@@ -21,8 +24,11 @@ pub const CANCELLED: &str = "cancelled";
 /// The shortest and longest wait between two looks at a task that somebody waits for.
 pub const LOOK: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(2));
 
+/// Within this long, NATS drops the repeat of an announcement.
+const REPEATS: Duration = Duration::from_secs(100);
+
 #[derive(Clone)]
-pub struct Notes(pub Streams);
+pub struct Notes(pub Streams, pub Arc<dyn Runner>);
 
 /// A task's latest note, and that note's number. With number 0, the task has only its message.
 pub struct Note {
@@ -118,12 +124,15 @@ impl Notes {
         loop {
             let has_note = note.is_some();
             let current = note.filter(|note| note.record.life >= task.life);
+            if let Some(lost) = current.as_ref().filter(|note| note.record.is_lost) {
+                Box::pin(self.announce_lost(lost)).await?;
+            }
             let seq = match current.as_ref().map(|note| &note.record) {
                 Some(it) if it.life > task.life || it.task.has_ended() => return Ok(None),
                 Some(it) => it.message,
                 None => task.message,
             };
-            if let Some(message) = self.0.get_unless_gone(Stream::Tasks, seq).await? {
+            if let Some(message) = self.0.get(Stream::Tasks, seq).await? {
                 if !has_note {
                     self.restore_note(&message).await;
                 }
@@ -132,13 +141,14 @@ impl Notes {
             // A message goes only after a note has come.
             note = self.latest(&task.id).await?;
             let later = note.as_ref().filter(|note| note.record.life >= task.life);
-            match (current, later) {
-                (_, None) => return Ok(None),
-                (Some(before), Some(now)) if before.seq == now.seq => {
-                    Box::pin(self.end_lost(before)).await?;
-                    note = self.latest(&task.id).await?;
+            let is_same = current.as_ref().map(|it| it.seq) == later.map(|it| it.seq);
+            if is_same {
+                if let Some(message) = Box::pin(self.0.get_unless_gone(Stream::Tasks, seq)).await? {
+                    return Ok(Some(message));
                 }
-                _ => {}
+                let Some(current) = current else { return Ok(None) };
+                Box::pin(self.end_lost(current)).await?;
+                note = self.latest(&task.id).await?;
             }
         }
     }
@@ -152,14 +162,28 @@ impl Notes {
         }
     }
 
-    /// Fails a task whose message is gone, unless a later note has come.
+    /// Fails a task whose message is gone, unless a later note has come or a daemon still runs it.
     async fn end_lost(&self, Note { seq, mut record }: Note) -> Result<()> {
+        if holders::is_held(&self.0, record.message, None).await {
+            return Err(away("it has lost the message of a task, which has yet to end"));
+        }
         record.task.fail_damaged(Timestamp::now());
-        record.is_lost = true;
-        let Some(seq) = self.put(&mut record, seq).await? else { return Ok(()) };
-        let Task { pool, id, .. } = &record.task;
-        tracing::warn!(pool, "{pool}: NATS has lost the message of task {id}, so that has failed");
-        self.announce(seq, &record).await
+        let error = "NATS has lost this task's message, so it cannot run, though it may have begun";
+        (record.task.error, record.is_lost) = (Some(error.into()), true);
+        if self.put(&mut record, seq).await?.is_some() {
+            self.1.ended(&record.task);
+            let Task { pool, id, .. } = &record.task;
+            tracing::warn!(
+                pool,
+                "{pool}: NATS has lost the message of task {id}, so it has failed"
+            );
+        }
+        Ok(())
+    }
+
+    /// Such a task has no message that would bring a repeat, so whoever finds it announces it.
+    async fn announce_lost(&self, Note { seq, record }: &Note) -> Result<()> {
+        if is_retained(&record.task, REPEATS) { self.announce(*seq, record).await } else { Ok(()) }
     }
 
     /// Waits for a task to end, through any absence of NATS.
@@ -195,7 +219,7 @@ impl Notes {
 
     /// Does what an outcome calls for, before its task's message goes. Repeats are harmless.
     pub async fn announce(&self, seq: u64, record: &Record) -> Result<()> {
-        let (Self(streams), Task { id, state, options, .. }) = (self, &record.task);
+        let (Self(streams, _), Task { id, state, options, .. }) = (self, &record.task);
         let once = |body| PublishMessage::build().payload(body).message_id(format!("{id}.{seq}"));
         if state.name() == StateName::Failed {
             let entry = once(format!("{seq} {id}").into());

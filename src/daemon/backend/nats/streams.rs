@@ -25,6 +25,10 @@ pub const LINE: &str = "line";
 /// The consumer of the lines, which nobody pulls. It shows NATS that their messages are still
 /// wanted, and counts them. No class has a `~`.
 pub const OF_LINES: &str = "~lines";
+/// The most reads of a message that NATS says it has and does not give.
+const READS: usize = 20;
+/// The most numbers of removed messages that are asked for. Behind one old task there can be millions.
+const MOST_GAPS: u64 = 50_000;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Stream {
@@ -232,20 +236,38 @@ impl Streams {
         self.read(stream, |which| which.sequence(seq)).await
     }
 
-    /// Like [`get`](Self::get), for a message that has been stored. It fails, where `get` would say
-    /// `None`, if the server that answers has yet to reach that number.
+    /// Like [`get`](Self::get), for a message that has been stored. `None` is no stale answer.
     pub async fn get_unless_gone(&self, stream: Stream, seq: u64) -> Result<Option<StreamMessage>> {
-        if let Some(found) = self.get(stream, seq).await? {
-            return Ok(Some(found));
-        } else if let Some(found) = self.next(stream, ">", seq).await? {
-            return Ok(Some(found).filter(|found| found.sequence == seq));
-        }
-        match self.info(stream).await? {
-            Some(info) if info.config.num_replicas > 1 && info.state.last_sequence < seq => {
-                Err(away("the server that answers is behind the others"))
+        for _ in 0..READS {
+            let found = self.get(stream, seq).await?;
+            if found.is_some() || self.is_gone(stream, seq).await? {
+                return Ok(found);
             }
-            _ => self.get(stream, seq).await,
         }
+        Err(away("its answers disagree on whether it has a message"))
+    }
+
+    /// Whether a message that was stored has been removed. One answer must show both that it is
+    /// absent and that its server has got that far (rule 5), so this fails if the server is behind.
+    async fn is_gone(&self, stream: Stream, seq: u64) -> Result<bool> {
+        if let Some(found) = self.next(stream, ">", seq).await? {
+            return Ok(found.sequence > seq);
+        }
+        let Some(stream::Info { state, .. }) = self.info(stream).await? else { return Ok(true) };
+        let has_few_gaps = (state.last_sequence + 1)
+            .saturating_sub(state.first_sequence + state.messages)
+            <= MOST_GAPS;
+        let request = self.handle(stream).await?.info_builder().with_deleted(has_few_gaps).fetch();
+        let stream::Info { state, config, .. } = request.await.map_err(away)?.info;
+        if state.last_sequence < seq && config.num_replicas > 1 {
+            return Err(away("the server that answers is behind the others"));
+        }
+        let is_within = (state.first_sequence..=state.last_sequence).contains(&seq);
+        if is_within && !has_few_gaps {
+            // With no list to go by, a third read that finds nothing has to be enough.
+            return Ok(self.get(stream, seq).await?.is_none());
+        }
+        Ok(!is_within || state.deleted.is_some_and(|deleted| deleted.contains(&seq)))
     }
 
     /// The last message whose subject ends in `rest`.
