@@ -196,7 +196,8 @@ fn a_key_takes_submits_after_a_daemon_has_died_with_the_lock_on_its_line() {
     wait_until("the lock to be free", || last(&nats, "lines", "lock.>").is_null());
     let subject = last(&nats, "lines", "line.*")["subject"].take();
     let lock = subject.as_str().unwrap().replace(".line.", ".lock.line.");
-    nats.connect(async |client| client.request(lock, "null".into()).await.unwrap());
+    nats.connect(async |client| client.request(lock, "1".into()).await.unwrap());
+    daemon.post("/v1/pools/p/tasks?key=a&submit_timeout=0s", "x").expect(503);
     batch(&daemon, keyed("a", 1));
     wait_until("the lock to be free", || last(&nats, "lines", "lock.>").is_null());
 }

@@ -10,11 +10,11 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_nats::jetstream::message::StreamMessage;
 use parking_lot::Mutex;
-use tokio::sync::{RwLock, Semaphore};
+use tokio::sync::Semaphore;
 
 use super::backlog::Backlog;
 use super::line::{Line, MOST_HOLDERS, line_of};
@@ -28,7 +28,7 @@ use crate::{Config, KeyLimits, KeyStats, Pool};
 
 /// A start is booked up to this long before the rate allows it, to make up for the trips to NATS.
 const LEAD: Duration = Duration::from_millis(10);
-/// A count waits this long for the tasks that are leaving their lines.
+/// A count waits for a task that is leaving its line, unless that has taken this long.
 const LONGEST_MOVE: Duration = Duration::from_secs(1);
 /// The lines that are worked on at once.
 pub const AT_ONCE: usize = 16;
@@ -52,14 +52,39 @@ pub struct Lines {
     /// The lines that are being woken, each with whether a further round is due, and is to mend.
     waking: Mutex<HashMap<String, Option<bool>>>,
     room: Semaphore,
-    /// Shared by the tasks that are leaving their lines, each of which has two messages meanwhile.
-    leaving: RwLock<()>,
+    moves: Mutex<Moves>,
+}
+
+/// This daemon's moves of tasks out of their lines, during each of which a task has two messages.
+#[derive(Default)]
+struct Moves {
+    begun: u64,
+    /// By number, with when each began.
+    under_way: HashMap<u64, Instant>,
+}
+
+struct Move<'a>(&'a Mutex<Moves>, u64);
+
+impl<'a> Move<'a> {
+    fn begin(all: &'a Mutex<Moves>) -> Self {
+        let mut moves = all.lock();
+        let number = moves.begun;
+        moves.begun += 1;
+        moves.under_way.insert(number, Instant::now());
+        Self(all, number)
+    }
+}
+
+impl Drop for Move<'_> {
+    fn drop(&mut self) {
+        self.0.lock().under_way.remove(&self.1);
+    }
 }
 
 impl Lines {
     pub fn new(backlog: Arc<Backlog>) -> Arc<Self> {
-        let (waking, leaving) = Default::default();
-        Arc::new(Self { backlog, waking, room: Semaphore::new(AT_ONCE), leaving })
+        let (waking, moves) = Default::default();
+        Arc::new(Self { backlog, waking, room: Semaphore::new(AT_ONCE), moves })
     }
 
     /// Has a line pass on its next task soon, if it may. Calls that come together share the work.
@@ -142,15 +167,22 @@ impl Lines {
     async fn pass_on(&self, mut task: PulledTask) -> Result<()> {
         let (wanted, class) = (self.backlog.wanted.load_full(), &task.record.task.options.class);
         let consumer = consumer_of(&wanted.pool, class.as_deref()).to_owned();
-        let _leaving = self.leaving.read().await;
+        let _move = Move::begin(&self.moves);
         task.move_to(&consumer).await?;
         self.backlog.streams().delete(Stream::Tasks, task.record.message).await
     }
 
-    /// Counts the backlog while this daemon takes no task out of a line, and so counts none twice.
-    pub async fn count_at_rest(&self) -> Result<u64> {
-        let _rest = tokio::time::timeout(LONGEST_MOVE, self.leaving.write()).await;
-        self.backlog.count().await
+    /// Counts the backlog after this daemon's moves so far. False if another has begun meanwhile,
+    /// so that a task may have been counted twice.
+    pub async fn count_between_moves(&self) -> Result<bool> {
+        let begun = self.moves.lock().begun;
+        let is_due =
+            |(number, at): (&u64, &Instant)| *number < begun && at.elapsed() < LONGEST_MOVE;
+        while self.moves.lock().under_way.iter().any(is_due) {
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
+        self.backlog.count().await?;
+        Ok(self.moves.lock().begun == begun)
     }
 
     /// Finishes what a daemon left half done, frees the places of tasks that have ended, and advances.

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use futures_util::future::join_all;
 
 use super::backlog::Backlog;
-use super::connection::{BULK, contended, no_storage};
+use super::connection::{BULK, PATIENCE, contended, no_storage};
 use super::line::line_of;
 use super::line_lock::LineLock;
 use super::lines::{Lines, limits};
@@ -28,6 +28,8 @@ use crate::{Config, Error, KeyLimit, WhenFull};
 const LOOK: Duration = Duration::from_millis(50);
 /// The first wait is this for each place in the queue: too short for the queue to run dry.
 const LOOK_PER_PLACE: Duration = Duration::from_micros(8);
+/// The most counts before a refusal, while tasks that leave their lines keep spoiling them.
+const RECOUNTS: u32 = 5;
 /// A backlog that has a size is counted again once this daemon has added this part of it.
 const UNCOUNTED_PART: u64 = 64;
 /// About the bytes of a message beside its payload.
@@ -139,6 +141,7 @@ impl Room {
         let Some(mut full_at) = turn.wait(backlog, deadline).await else {
             return refuse(Error::SubmitTimeout, KeyLimit::Queue);
         };
+        let is_overdue = || deadline.has_passed() && arrived.elapsed() > PATIENCE;
         let (mut pause, mut blocked) = (LOOK / 32, None);
         loop {
             let began = Instant::now();
@@ -152,7 +155,7 @@ impl Room {
                     blocked = None;
                     match store(Submitter { deadline, most_in_line: Some(most), ..submitter }).await
                     {
-                        Err(error) if error == contended() => continue,
+                        Err(error) if error == contended() && !is_overdue() => continue,
                         stored => return stored,
                     }
                 }
@@ -212,7 +215,9 @@ impl Room {
                     }
                     record.payload = payload.load().await?;
                     if let Some((line, most)) = line.as_deref().zip(submitter.most_in_line) {
-                        lock = Some(Box::pin(self.lock_with_room(line, most)).await?);
+                        lock = Some(
+                            Box::pin(self.lock_with_room(line, most, submitter.deadline)).await?,
+                        );
                     }
                     backlog.notes.enqueue(to, &mut record).await
                 };
@@ -249,10 +254,11 @@ impl Room {
         answers
     }
 
-    /// Fails with [`contended`] if another daemon has filled the line.
-    async fn lock_with_room(&self, line: &str, most: usize) -> Result<LineLock> {
-        let lock = LineLock::take(&self.backlog, line).await?;
-        self.lines.has_room(line, most).await?.then_some(lock).ok_or_else(contended)
+    /// Fails with [`contended`] if another daemon has filled the line, or may have by now.
+    async fn lock_with_room(&self, line: &str, most: usize, until: Deadline) -> Result<LineLock> {
+        let lock = LineLock::take(&self.backlog, line, until).await?;
+        let has_room = self.lines.has_room(line, most).await?;
+        (has_room && lock.is_fresh()).then_some(lock).ok_or_else(contended)
     }
 
     /// Any task with a key may come to join and leave a line, each time as a second message, which
@@ -317,7 +323,7 @@ impl Room {
         };
         let recent = if patient { pause.min(patience / 2) } else { Duration::ZERO };
         let mut stale = backlog.capacity.lock().counted.is_none_or(|at| at + recent < arrived);
-        let mut is_sure = !config.is_fair_to_keys();
+        let mut recounts = if config.is_fair_to_keys() { RECOUNTS } else { 0 };
         loop {
             if let Some(places) = self.take(&backlog.wanted.load().pool.config, wanted, submitter) {
                 return Ok(places);
@@ -327,11 +333,12 @@ impl Room {
             if !stale && backlog.runner.shutdown().stopping.is_cancelled() {
                 return refuse(Error::Closed);
             } else if is_last {
-                if !stale && (is_sure || *at_rest == backlog.capacity.lock().counted) {
+                if !stale && (recounts == 0 || *at_rest == backlog.capacity.lock().counted) {
                     return refuse(if patient { Error::SubmitTimeout } else { Error::Full });
                 }
-                self.lines.count_at_rest().await?;
-                (*at_rest, is_sure) = (backlog.capacity.lock().counted, true);
+                let is_exact = self.lines.count_between_moves().await?;
+                recounts = if is_exact { 0 } else { recounts.saturating_sub(1) };
+                *at_rest = backlog.capacity.lock().counted.filter(|_| recounts == 0);
             } else {
                 if !stale {
                     tokio::time::sleep(pause.min(left)).await;
