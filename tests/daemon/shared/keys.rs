@@ -244,3 +244,15 @@ fn a_lower_per_key_binds_the_tasks_that_back_off_on_every_machine() {
         assert_eq!(daemons[0].output(id), "");
     }
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn submits_that_merge_are_not_refused_for_max_waiters() {
+    let nats = Nats::start(1);
+    let daemon = join(&nats, &format!("workers = 0\nqueue = 1\nmax_waiters = 0\n{GATED}"));
+    let submit = || daemon.submit_with("p", "unique=n", "x");
+    let id = submit();
+    std::thread::scope(|scope| {
+        (0..8).for_each(|_| _ = scope.spawn(|| (0..5).for_each(|_| assert_eq!(submit(), id))));
+    });
+}

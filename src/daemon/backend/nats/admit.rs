@@ -26,12 +26,20 @@ pub struct Admission {
     room: Room,
     keys: Arc<KeysInUse>,
     names: Turns<()>,
+    /// The names whose first submitter is storing a task, and so may be waiting for room.
+    storing: Turns<()>,
 }
 
 impl Admission {
     pub fn new(backlog: Arc<Backlog>, lines: Arc<Lines>) -> Self {
         let room = Room::new(backlog.clone(), lines);
-        Self { backlog, room, keys: Arc::default(), names: Turns::default() }
+        Self {
+            backlog,
+            room,
+            keys: Arc::default(),
+            names: Turns::default(),
+            storing: Turns::default(),
+        }
     }
 
     /// Stores tasks in order, and answers for each. Once one finds no room, so do the rest.
@@ -122,7 +130,12 @@ impl Admission {
         let deadline = submitter.deadline_for(&backlog.wanted.load().pool.config, *own);
         let (submitter, turn) =
             (Submitter { deadline, ..submitter }, self.names.join(&name.subject));
-        if turn.is_crowded(backlog, &backlog.wanted.load().pool.config) {
+        // A merge needs no room, unless the task that it is to merge into still waits for some.
+        let is_storing = self.storing.join(&name.subject).ahead() > 0;
+        if is_storing
+            && backlog.capacity.lock().blocked > 0
+            && turn.is_crowded(backlog, &backlog.wanted.load().pool.config)
+        {
             return Err(submitter.refuse(backlog, &Error::Full));
         }
         let Some(_turn) = turn.wait(backlog, deadline).await else {
@@ -159,6 +172,7 @@ impl Admission {
         submitter: Submitter,
     ) -> Result<Option<Record>> {
         let (notes, began) = (&self.backlog.notes, Instant::now());
+        let _storing = self.storing.join(&name.subject);
         arrival.0.name_after = Some(after);
         // A task behind another takes no room in the queue.
         let is_follow_up = submitter.is_follow_up || is_behind;
@@ -210,6 +224,7 @@ impl Admission {
     pub async fn retry(&self, note: Note, bulk: Option<Deadline>) -> Result<Option<Task>> {
         let (backlog, notes) = (&self.backlog, &self.backlog.notes);
         backlog.provide().await?;
+        backlog.check_cluster(false)?;
         if note.record.task.can_be_retried() {
             // The next note would hide the outcome from whoever has yet to announce it.
             notes.settle(&note).await?;

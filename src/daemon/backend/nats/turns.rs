@@ -35,7 +35,7 @@ impl<T: Default> Turns<T> {
 
 impl<T> Place<'_, T> {
     /// The other submitters of this subject.
-    fn ahead(&self) -> usize {
+    pub fn ahead(&self) -> usize {
         self.turn.as_ref().map_or(0, |turn| Arc::strong_count(turn) - 2)
     }
 
