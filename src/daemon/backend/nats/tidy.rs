@@ -17,7 +17,8 @@ use super::record::Record;
 use super::streams::{LINE, Stream};
 use crate::daemon::task::Result;
 
-/// The least wait between two rounds of the lines, and of the records.
+/// The least wait between two rounds of the lines, and of the records. The second is also the
+/// longest wait between rounds of the lines.
 const LOOK: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(10));
 /// A round is followed by a pause this long for each thing that it looked at in vain. The round's
 /// own time is no guide: it is longest after a fault, which is when the next is needed most.
@@ -41,7 +42,7 @@ pub async fn keep_tidy(backlog: Arc<Backlog>, lines: Arc<Lines>) {
                 };
                 stream::iter(subjects.into_keys()).for_each_concurrent(AT_ONCE, mend).await;
             }
-            sleep(LOOK.0.max(REST * count)).await;
+            sleep((REST * count).clamp(LOOK.0, LOOK.1)).await;
         }
     };
     let clear = async {
