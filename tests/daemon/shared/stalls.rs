@@ -196,10 +196,17 @@ fn a_key_takes_submits_after_a_daemon_has_died_with_the_lock_on_its_line() {
     wait_until("the lock to be free", || last(&nats, "lines", "lock.>").is_null());
     let subject = last(&nats, "lines", "line.*")["subject"].take();
     let lock = subject.as_str().unwrap().replace(".line.", ".lock.line.");
-    nats.connect(async |client| client.request(lock, "1".into()).await.unwrap());
-    daemon.post("/v1/pools/p/tasks?key=a&submit_timeout=0s", "x").expect(503);
+    let leave_lock =
+        || nats.connect(async |it| it.request(lock.clone(), "1".into()).await.unwrap());
+    leave_lock();
     batch(&daemon, keyed("a", 1));
     wait_until("the lock to be free", || last(&nats, "lines", "lock.>").is_null());
+    leave_lock();
+    wait_until("a submitter that may not wait to be accepted", || {
+        let status = daemon.post("/v1/pools/p/tasks?key=a&submit_timeout=0s", "x").status;
+        assert!([202, 503].contains(&status), "{status}");
+        status == 202
+    });
 }
 
 #[test]

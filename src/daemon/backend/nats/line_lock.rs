@@ -5,13 +5,13 @@
 //! judges such a write for itself, so they would come to hold different backlogs.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use async_nats::jetstream::message::PublishMessage;
 use tokio::time::sleep;
 
 use super::backlog::Backlog;
-use super::connection::{AGAIN, PATIENCE, away};
+use super::connection::{AGAIN, away};
 use super::streams::Stream;
 use crate::daemon::backend::interface::Deadline;
 use crate::daemon::task::Result;
@@ -22,6 +22,8 @@ pub const LOCK: &str = "lock";
 const RETRY: (Duration, Duration) = (Duration::from_millis(1), Duration::from_millis(50));
 /// A holder that is well is waited for this long, even past the submitter's deadline.
 const HOLD: Duration = Duration::from_secs(1);
+/// A lock that is this old is taken over. That is within the default `submit_timeout`.
+const LEFT: Duration = Duration::from_secs(4);
 /// The most tries to give a lock up. One that is left is taken over.
 const RELEASES: usize = 40;
 
@@ -33,15 +35,16 @@ pub struct LineLock {
 }
 
 impl LineLock {
-    /// Takes over from a holder that has had the lock for [`PATIENCE`], and at once from this daemon,
+    /// Takes over from a holder that has had the lock for [`LEFT`], and at once from this daemon,
     /// whose submitters of one key come one at a time.
     pub async fn take(backlog: &Arc<Backlog>, line: &str, deadline: Deadline) -> Result<Self> {
-        let (streams, rest, own) = (backlog.streams(), format!("{LOCK}.{line}"), backlog.share.id);
+        let (streams, rest) = (backlog.streams(), format!("{LOCK}.{line}"));
+        let own = backlog.share.id.to_string();
         let (mut seen, mut since, mut last) = (0, Instant::now(), 0);
         let began = since;
         loop {
             let (asked, message) = (Instant::now(), PublishMessage::build());
-            let message = message.payload(own.to_string().into());
+            let message = message.payload(own.clone().into());
             // A lock is not worth the spare bytes that `save` would give up for it.
             let subject = streams.subject(Stream::Lines, &rest);
             let sent =
@@ -49,25 +52,32 @@ impl LineLock {
             if let Some(seq) = sent.await?.await? {
                 return Ok(Self { backlog: backlog.clone(), seq, asked });
             }
-            let (found, holder) = streams.load::<u64>(&rest).await?;
+            let lock = streams.last(Stream::Lines, &rest).await?;
+            let found = lock.as_ref().map_or(0, |lock| lock.sequence);
             if found != seen {
                 (seen, since) = (found, Instant::now());
             }
-            let is_left = holder == own || since.elapsed() > PATIENCE;
+            let held = since.elapsed();
+            // Its age serves submitters that may not wait long. The clocks may differ, so it must
+            // also be seen to stay.
+            let is_left = lock.is_some_and(|lock| {
+                let is_old = SystemTime::from(lock.time).elapsed().is_ok_and(|age| age > LEFT);
+                lock.payload == own || held > if is_old { HOLD } else { LEFT }
+            });
             let is_late =
                 deadline.has_passed() || backlog.runner.shutdown().stopping.is_cancelled();
-            let is_stuck = since.elapsed() > HOLD && (!is_left || last == found);
-            if is_late && (is_stuck || began.elapsed() > PATIENCE + HOLD) {
+            let is_stuck = held > HOLD && (!is_left || last == found);
+            if is_late && (is_stuck || began.elapsed() > LEFT + HOLD) {
                 return Err(away("another daemon has the lock on this key's line"));
             }
             last = if is_left { found } else { 0 };
-            sleep(since.elapsed().clamp(RETRY.0, RETRY.1)).await;
+            sleep(held.clamp(RETRY.0, RETRY.1)).await;
         }
     }
 
     /// Whether a write that is sent now has time to arrive before anybody takes over.
     pub fn is_fresh(&self) -> bool {
-        self.asked.elapsed() < PATIENCE / 2
+        self.asked.elapsed() < LEFT / 2
     }
 }
 
