@@ -14,6 +14,7 @@ on_both_backends! {
     a_bulk_cancel_takes_only_what_matches_and_outlives_a_kill,
     a_pool_that_has_left_the_file_can_be_cancelled,
     a_retry_of_more_than_the_queue_holds_takes_each_task_once,
+    a_retry_that_may_not_wait_takes_what_fits,
     a_retry_that_finds_no_room_says_how_many_are_left,
     the_cli_alone_says_which_inputs_of_a_run_failed_and_reruns_only_those,
     a_run_that_is_repeated_after_a_cancel_says_how_to_run_its_lines,
@@ -108,6 +109,15 @@ fn a_retry_just_after_a_pause_fills_the_queue_exactly_and_counts_no_refusal(back
     let done = daemon.post("/v1/pools/p/retry?wait=3s", "").expect(200).json();
     assert_eq!([&done["retried"], &done["remaining"]], [2, 4]);
     assert_eq!(daemon.pool("p")["totals"]["rejected"], 0);
+}
+
+fn a_retry_that_may_not_wait_takes_what_fits(backend: Backend) {
+    let daemon = backend.start(&gated("workers = 0"));
+    daemon.submit_all(labelled("a", 8));
+    daemon.cli(&["cancel", "--pool", "p"]).ok();
+    daemon.reconfigure(&gated("workers = 0\nqueue = 5"));
+    let done = daemon.post("/v1/pools/p/retry?state=cancelled&wait=0s", "").expect(200).json();
+    assert_eq!([&done["retried"], &done["remaining"]], [5, 3]);
 }
 
 fn a_retry_that_finds_no_room_says_how_many_are_left(backend: Backend) {

@@ -1,6 +1,7 @@
 //! Cancels and retries all the shared tasks that match a filter, one by one.
 
 use std::collections::HashSet;
+use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, TryStreamExt, stream};
 
@@ -16,6 +17,9 @@ use crate::daemon::task::{Result, StateName, TaskError, TaskId, Timestamp};
 
 /// Cancels that are under way at once.
 const AT_ONCE: usize = 32;
+/// While there is room, a retry goes on for this many tasks and this long, even past its deadline.
+/// Otherwise `wait=0s`, which on the journal takes what fits, would take one task.
+const LEAST: (u64, Duration) = (32, Duration::from_secs(1));
 
 /// A task can change its state or come back during a walk, so it walks until it finds no more.
 pub async fn cancel(shared: &NatsPool, mut filter: Filter) -> Result<Cancelled> {
@@ -84,9 +88,10 @@ pub async fn retry(
         Some([first, last, _]) => (first, last),
         None => (1, backlog.streams().count(Stream::Notes, &[]).await?.last),
     };
-    let mut done = Retried::default();
+    let (mut done, began) = (Retried::default(), Instant::now());
     while let Some((at, note)) = next_outcome(backlog, filter, first, last).await? {
-        let is_late = round.deadline.has_passed() && done.retried > 0;
+        let is_late =
+            round.deadline.has_passed() && done.retried >= LEAST.0 && began.elapsed() > LEAST.1;
         let retried = match is_late || round.most_ids == Some(done.ids.len()) {
             true => Err(TaskError::Full(String::new())),
             false => admission.retry(note, Some(round.deadline)).await,
