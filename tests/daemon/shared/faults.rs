@@ -66,6 +66,38 @@ fn a_stop_hands_its_unfinished_task_on_at_no_cost() {
 
 #[test]
 #[ignore = "needs nats-server"]
+fn a_restart_after_a_kill_hands_back_its_own_tasks_and_no_others() {
+    let nats = Nats::start(1);
+    let pool = |workers: usize| {
+        file(&nats, &format!("workers = {workers}\nper_key = 1\n{GATED}")).replace("'2s'", "'1h'")
+    };
+    let other = Daemon::start(&pool(1));
+    let theirs = other.submit("p", "theirs");
+    other.wait_started(1);
+    let mut daemon = Daemon::start(&pool(4));
+    let ids = ["", "key=k&unique=n", "", "key=l"].map(|query| daemon.submit_with("p", query, "x"));
+    daemon.wait_started(4);
+    ids.iter().for_each(|id| _ = daemon.wait_state(id, "running"));
+    daemon.kill();
+    other.cancel(&ids[2]).expect(202);
+
+    daemon.write("pool.toml", pool(0));
+    daemon.serve();
+    wait_connected(&daemon);
+    daemon.wait_state(&ids[2], "cancelled");
+    daemon.wait_state(&ids[3], "queued");
+    assert_eq!(daemon.cancel(&ids[3]).expect(200).json()["state"], "cancelled");
+    daemon.write("gate", "");
+    daemon.reconfigure(&pool(4)).expect(200);
+    for id in ids[..2].iter().chain([&daemon.submit_with("p", "key=l", "x")]) {
+        assert_eq!(daemon.wait(id)["state"], "succeeded");
+    }
+    assert_eq!(daemon.task(&theirs)["state"], "running");
+    assert_eq!(daemon.read("started"), "x\n".repeat(7));
+}
+
+#[test]
+#[ignore = "needs nats-server"]
 fn a_stalled_daemon_cannot_change_an_outcome() {
     let nats = Nats::start(1);
     let stalled = join(&nats, &format!("workers = 1\n{GATED}"));

@@ -71,6 +71,8 @@ pub struct Backlog {
     pub capacity: Mutex<Capacity>,
     pub share: Share,
     pub remembered: Remembered,
+    /// Whether this machine's last daemon shared the pool and did not stop cleanly.
+    pub follows_crash: bool,
     pub troubles: Mutex<Troubles>,
     /// The messages that this daemon has in hand.
     pub in_hand: Gauge,
@@ -99,6 +101,7 @@ impl Backlog {
             consumers: Default::default(),
             capacity: Default::default(),
             share: Share::new(who, remembered.get().unwrap_or_default()),
+            follows_crash: remembered.get().is_some_and(|it| it.backlog.is_none()),
             remembered,
             troubles: Default::default(),
             in_hand: Default::default(),

@@ -23,7 +23,7 @@ use super::puller::{Demand, Puller, Source};
 use super::record::Record;
 use super::shares::{RATE, UNLIMITED};
 use super::streams::Stream;
-use super::{holders, job};
+use super::{holders, job, reclaim};
 use crate::daemon::task::{Result, TaskState, Timestamp};
 use crate::sched::Time;
 use crate::sched::order::{Choice, ClassHead, ClassOrder};
@@ -133,7 +133,13 @@ impl Dispatcher {
         tokio::spawn(dispatcher.clone().hear_cancels());
         tokio::spawn(async move {
             let has = |seq| dispatcher.held.lock().messages.contains_key(&seq);
-            holders::answer(dispatcher.backlog.streams(), dispatcher.backlog.share.id, has).await
+            let backlog = &dispatcher.backlog;
+            let reclaim = async {
+                if backlog.follows_crash {
+                    reclaim::run(backlog, has).await;
+                }
+            };
+            tokio::join!(holders::answer(backlog.streams(), backlog.share.id, has), reclaim);
         });
     }
 
@@ -203,6 +209,7 @@ impl Dispatcher {
         let Some(record) = record.stored_as(lease.seq) else { return Ok(AckKind::Ack) };
         let is_new = lease.deliveries == 1 && record.after.is_none();
         let mut pulled = Box::new(PulledTask::new(backlog.clone(), record, nudge));
+        pulled.reply = lease.message.reply.clone();
         if is_new {
             let is_queued = matches!(pulled.record.task.state, TaskState::Queued { .. });
             let is_sure =

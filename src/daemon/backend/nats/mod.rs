@@ -39,6 +39,7 @@ mod pool;
 mod provide;
 mod pulled;
 mod puller;
+mod reclaim;
 mod record;
 mod remembered;
 mod share;

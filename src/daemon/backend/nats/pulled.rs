@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use async_nats::Subject;
 use async_nats::jetstream::AckKind;
 use async_nats::jetstream::message::PublishMessage;
 use async_trait::async_trait;
@@ -14,7 +15,7 @@ use super::connection::{AGAIN, contended};
 use super::line::{Line, line_of};
 use super::names::Name;
 use super::notes::{Note, TaskRef};
-use super::record::Record;
+use super::record::{Holder, Record};
 use super::storage::Worth;
 use super::streams::Stream;
 use crate::daemon::backend::runner::Handout;
@@ -42,6 +43,8 @@ pub struct PulledTask {
     pub is_guarded: bool,
     /// Whether the last note said that it was running when this delivery came.
     pub was_running: bool,
+    /// The subject on which this delivery is answered.
+    pub reply: Option<Subject>,
     /// Whether a note shows that it was accepted.
     is_accepted: bool,
     /// Fires when it may have been cancelled.
@@ -72,6 +75,7 @@ impl PulledTask {
             short_until: None,
             is_guarded: false,
             was_running: false,
+            reply: None,
             is_accepted,
             nudge,
         }
@@ -172,6 +176,9 @@ impl PulledTask {
     }
 
     async fn note_running(&mut self) -> Result<()> {
+        let machine = self.backlog.share.id;
+        self.record.holder =
+            self.reply.as_ref().map(|it| Holder { machine, reply: it.to_string() });
         while matches!(self.noted, Noted::Nothing) {
             if self.put().await? {
                 self.noted = Noted::Running;

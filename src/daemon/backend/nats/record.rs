@@ -44,12 +44,23 @@ pub struct Record {
     /// Whether NATS has lost its message, and with that its payload.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_lost: bool,
+    /// In the note of a running task: who runs it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub holder: Option<Holder>,
     #[serde(default)]
     output_bytes: usize,
     #[serde(skip)]
     pub output: Bytes,
     #[serde(skip)]
     pub payload: Bytes,
+}
+
+/// What a machine's next daemon needs to hand a message back for one that has died.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Holder {
+    pub machine: u64,
+    /// The subject on which this delivery of the message is answered.
+    pub reply: String,
 }
 
 impl Record {
@@ -67,6 +78,7 @@ impl Record {
             name_after: None,
             idempotency: idempotency.map(|both| (hex(both.key), hex(both.digest))),
             is_lost: false,
+            holder: None,
             output_bytes: 0,
             output: Bytes::new(),
             payload: Bytes::new(),
@@ -114,6 +126,7 @@ impl Record {
     /// To fit in `most` bytes it drops the log's copy of the output's end, then cuts the output,
     /// and then stderr and the error.
     fn encode(&mut self, with_payload: bool, most: usize) -> Bytes {
+        self.holder.take_if(|_| !matches!(self.task.state, TaskState::Running { .. }));
         // For the headers.
         let most = most.saturating_sub(256);
         let payload = if with_payload { self.payload.clone() } else { Bytes::new() };
