@@ -212,10 +212,10 @@ impl Table {
     }
 
     fn follow_files(&mut self, kind: usize) {
-        let files = self.machines.values().map(|entry| (&self.files[entry.file], &*entry.name));
+        let files = self.machines.values().map(|entry| (&self.files[entry.file], entry));
         let files = files.filter(|(file, _)| file.shared);
-        let has_newcomer = self.machines.values().any(|entry| entry.is_new[kind]);
-        self.kept[kind].follow(files.map(|(file, name)| (file.totals[kind], name)), has_newcomer);
+        let files = files.map(|(file, it)| (file.totals[kind], &*it.name, it.is_new[kind]));
+        self.kept[kind].follow(files);
     }
 
     /// The parts of a total that quiet machines do not hold.

@@ -37,16 +37,14 @@ impl KeptTotal {
         }
     }
 
-    /// Falls to the lowest of the machines' files. A saved value does so only once the fleet is
-    /// being replaced: no file has that value any more, and a machine has joined since.
-    pub fn follow<'a>(
-        &mut self,
-        files: impl Iterator<Item = (u64, &'a str)> + Clone,
-        has_newcomer: bool,
-    ) {
+    /// Falls to the lowest of the files that no save has overruled. A saved value does so only once
+    /// the fleet is being replaced, so that no file has that value any more. Each file comes with its
+    /// machine's name, and whether that has joined since the last save.
+    pub fn follow<'a>(&mut self, files: impl Iterator<Item = (u64, &'a str, bool)> + Clone) {
         let is_saved = matches!(self.total.source, Some(Source::Saved(_)));
-        let is_replaced = has_newcomer && files.clone().all(|file| file.0 != self.total.value);
-        if let Some((value, name)) = files.min().filter(|_| !is_saved || is_replaced) {
+        let is_replaced = files.clone().all(|file| file.0 != self.total.value);
+        let lowest = files.filter(|(.., is_new)| *is_new || self.total.last_save == 0).min();
+        if let Some((value, name, _)) = lowest.filter(|_| !is_saved || is_replaced) {
             self.lower(value, || Source::File(name.into()));
         }
     }

@@ -156,6 +156,19 @@ fn a_replaced_fleet_falls_to_its_files_by_itself_and_rises_to_them_on_request() 
 }
 
 #[test]
+fn a_file_that_a_save_has_overruled_does_not_bring_its_total_back() {
+    let mut world = World::new(13, 2, [20, UNLIMITED]);
+    world.run(5000);
+    for (at, total) in [(0, 0), (1, 30)] {
+        world.save(at, [total, UNLIMITED]);
+        world.run(2000);
+    }
+    world.join([20, UNLIMITED]);
+    world.kill(1, FOR_GOOD);
+    assert_eq!(in_force(&mut world), 20);
+}
+
+#[test]
 fn a_save_that_reached_nobody_outlasts_a_restart_but_does_not_lift_a_later_one() {
     for (meanwhile, total) in [(20, 50), (2, 2)] {
         let mut world = World::new(12, 2, [20, UNLIMITED]);
