@@ -336,6 +336,8 @@ pub struct MachineList {
     pub total_rate: Option<f64>,
     /// Whether this machine starts nothing, since it has no word of its share.
     pub lacks_lease: bool,
+    /// Whether it no longer shares the pool, and for want of a share runs only its own tasks.
+    pub is_on_its_own: bool,
     /// Whether it has been without news of the others for too long.
     pub is_stale: bool,
     pub each: Vec<Machine>,

@@ -95,8 +95,12 @@ fn paused(pool: &Pool, config: &Config, fleet: &Fleet) -> Vec<String> {
         format!("queue_timeout still counts: tasks expire after {}", time(most.as_secs_f64()))
     });
     let everywhere = (fleet.total_workers == Some(0)).then(|| {
+        let (what, place) = match fleet.is_on_its_own {
+            true => ("the shared backlog waits", " on a machine that shares the pool"),
+            false => ("all machines are paused", ""),
+        };
         format!(
-            "total_workers is 0, so all machines are paused until `hotpool set {}.total_workers N`",
+            "total_workers is 0, so {what} until `hotpool set {}.total_workers N`{place}",
             pool.name
         )
     });

@@ -8,6 +8,8 @@ use crate::daemon::wire::{Machine, SharedStatus};
 pub struct Fleet {
     /// Whether NATS is away or failing, which then explains the backlog.
     pub is_out_of_touch: bool,
+    /// Whether this machine no longer shares the pool, and runs only its own tasks.
+    pub is_on_its_own: bool,
     pub total_workers: Option<usize>,
     /// `total_rate` and this machine's share of it, in starts a second.
     pub total_rate: Option<(f64, f64)>,
@@ -36,6 +38,7 @@ impl Fleet {
         });
         Self {
             is_out_of_touch: !shared.connected || list.is_stale || list.lacks_lease,
+            is_on_its_own: list.is_on_its_own,
             total_workers: list.total_workers,
             total_rate: list.total_rate.zip(own_rate),
             others: others.collect(),

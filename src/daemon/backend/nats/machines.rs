@@ -14,7 +14,7 @@ use super::backlog::Backlog;
 use super::connection::{AGAIN, away};
 use super::remembered::Memory;
 use super::share::{amount, now};
-use super::shares::{Answer, Member, Step, TICK, Table, UNLIMITED};
+use super::shares::{Answer, Step, TICK, Table, UNLIMITED};
 use super::storage::Worth;
 use super::streams::Stream;
 use super::totals;
@@ -73,7 +73,8 @@ impl Machines {
             if answers.is_none() && takes_part {
                 answers = self.subscribe(format!("answers.{:x}", share.id)).await;
             }
-            let is_paused = (takes_part || wanted.is_shared()) && share.member(Member::is_paused);
+            let is_paused = share.member(|member| member.is_paused() && !member.is_on_its_own());
+            let is_paused = is_paused && (takes_part || wanted.is_shared());
             backlog.runner.note_paused_by_total(backlog.name(), is_paused);
             self.remember_totals();
             let config = &wanted.pool.config;

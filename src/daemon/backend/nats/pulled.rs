@@ -286,6 +286,10 @@ impl PulledTask {
 #[async_trait]
 impl Handout for PulledTask {
     async fn started(&mut self, task: &Task) -> bool {
+        // Nothing in the pool holds back a task that was pulled before the share ended.
+        if self.backlog.share.member(|it| it.is_on_its_own()) {
+            return false;
+        }
         self.record.task.state = task.state;
         let began = Instant::now();
         self.short_until.is_some_and(|until| began < until && !self.is_guarded)
@@ -293,7 +297,7 @@ impl Handout for PulledTask {
                 && self.is_wanted()
                 // Starts that NATS has held up would all reach the downstream at once.
                 && (began.elapsed() < LATE
- || !self.is_guarded && !self.backlog.share.member(|it| it.is_limited()))
+                    || !self.is_guarded && !self.backlog.share.member(|it| it.is_limited()))
     }
 
     async fn cancelled(&mut self) {

@@ -101,6 +101,9 @@ impl Held {
     fn enforce(&self) {
         let (Some(limiter), member) = (&self.limiter, &self.member) else { return };
         let until = Instant::now() + Duration::from_millis(member.until.saturating_sub(now()));
+        if member.is_on_its_own() {
+            return limiter.lease(None, None, until);
+        }
         let allowed = member
             .is_limited()
             .then(|| Allowed { per_second: per_second_of(member.share), balance: member.balance });
@@ -146,7 +149,7 @@ impl Share {
     pub fn starts(&self) -> usize {
         let held = self.held.lock();
         match &held.limiter {
-            _ if !held.member.has_joined() => 0,
+            _ if !held.member.has_joined() || held.member.is_on_its_own() => 0,
             Some(limiter) if held.member.is_limited() => limiter.headroom(LEAD).starts,
             _ => usize::MAX,
         }

@@ -21,6 +21,7 @@ pub fn machines(pool: &str, share: &Share) -> MachineList {
     // An answer brings a new total sooner than the next look at the table does.
     let heard = share.member(|it| Some(it.totals.as_ref()?.each_ref().map(|total| total.value)));
     let saves = share.member(|member| BOTH.map(|kind| member.unconfirmed_save(kind)));
+    let is_on_its_own = share.member(|member| member.is_on_its_own());
     let coordinator = share.coordinator.lock();
     let (table, staleness) = (&coordinator.table, coordinator.staleness(now));
     let each = table.machines.iter().map(|(id, entry)| {
@@ -59,6 +60,7 @@ pub fn machines(pool: &str, share: &Share) -> MachineList {
         total_workers: workers_of(totals),
         total_rate: per_second_of(totals),
         lacks_lease: own != [UNLIMITED; 2] && !has_lease,
+        is_on_its_own,
         is_stale: staleness.is_some(),
         each,
         differences: late.chain(differences(pool, table)).collect(),

@@ -138,6 +138,12 @@ impl Member {
         self.share != [UNLIMITED; 2]
     }
 
+    /// Whether it has turned `shared` off and has no share. It then starts no shared task, and its
+    /// own tasks, which no total is meant for, do not wait for a share that may never come.
+    pub fn is_on_its_own(&self) -> bool {
+        !self.file.shared && self.file.totals == [UNLIMITED; 2] && self.share.contains(&0)
+    }
+
     /// When a total was saved here, unless the table is known to have that save.
     pub fn unconfirmed_save(&self, kind: usize) -> Option<Millis> {
         match self.known.origins[kind] {
