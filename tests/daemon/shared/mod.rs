@@ -12,17 +12,20 @@ mod limits;
 mod moves;
 pub mod nats;
 mod order;
+mod relay;
 mod servers;
 mod stalls;
 mod strays;
 mod tasks;
 mod total_changes;
 mod totals;
+mod turned_off;
 
+use futures_util::StreamExt;
 use serde_json::Value;
 
 use self::nats::Nats;
-use crate::harness::{Client, Daemon};
+use crate::harness::{Client, Daemon, PATIENCE};
 
 const TASKS: &str = "/v1/pools/p/tasks";
 
@@ -46,6 +49,26 @@ impl Nats {
             let context = async_nats::jetstream::new(client);
             context.request(subject.to_owned(), body).await.unwrap_or_default()
         })
+    }
+
+    /// Waits for a message that has `text` in it, and that comes once `cause` has begun.
+    fn wait_message(
+        &self,
+        subject: &str,
+        text: &str,
+        cause: impl AsyncFnOnce(&async_nats::Client),
+    ) {
+        self.connect(async |client| {
+            let mut messages = client.subscribe(subject.to_owned()).await.unwrap();
+            client.flush().await.unwrap();
+            cause(&client).await;
+            let wait = async {
+                while !String::from_utf8_lossy(&messages.next().await.unwrap().payload)
+                    .contains(text)
+                {}
+            };
+            tokio::time::timeout(PATIENCE, wait).await.expect(text);
+        });
     }
 
     /// A page of a server that was started with `-m 18222`.

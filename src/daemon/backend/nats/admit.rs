@@ -222,6 +222,23 @@ impl Admission {
     /// Queues a task that ended without success again. `None` if somebody else was first, or a
     /// newer task has its name. A bulk retry gives its deadline.
     pub async fn retry(&self, note: Note, bulk: Option<Deadline>) -> Result<Option<Task>> {
+        let (backlog, pool) = (&self.backlog, self.backlog.name());
+        if !backlog.is_remembered() {
+            let why =
+                format!("{pool} is not shared here; retry this task on a daemon that shares it");
+            return Err(TaskError::WrongState(why));
+        }
+        backlog.reopen();
+        let retried = self.queue_again(note, bulk).await;
+        backlog.reopen();
+        if !backlog.is_active() {
+            // Whoever now waits for the pool to empty must see this task.
+            let _ = backlog.count().await;
+        }
+        retried
+    }
+
+    async fn queue_again(&self, note: Note, bulk: Option<Deadline>) -> Result<Option<Task>> {
         let (backlog, notes) = (&self.backlog, &self.backlog.notes);
         backlog.provide().await?;
         backlog.check_cluster(false)?;

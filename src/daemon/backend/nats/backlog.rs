@@ -85,6 +85,8 @@ pub struct Backlog {
     old_cluster: ArcSwapOption<OldCluster>,
     last_cancel: Mutex<LastCancel>,
     closed: AtomicBool,
+    /// Whether a pool that is no longer shared had nothing left at the last look.
+    was_empty: AtomicBool,
     /// The settings that the streams were last made to fit, and over which connection, since NATS
     /// may come back without its data.
     provided: ArcSwapOption<(Arc<Wanted>, u64)>,
@@ -111,6 +113,7 @@ impl Backlog {
             old_cluster: Default::default(),
             last_cancel: Default::default(),
             closed: Default::default(),
+            was_empty: Default::default(),
             provided: Default::default(),
             providing: Default::default(),
         };
@@ -130,6 +133,7 @@ impl Backlog {
             let memory = memory.or_else(|| wanted.is_shared().then(Memory::default));
             memory.map(|it| Memory {
                 backlog: None,
+                finished: it.finished.filter(|_| !wanted.is_shared()),
                 retention: it.retention.max(file.retention),
                 ..it
             })
@@ -223,7 +227,33 @@ impl Backlog {
     /// Whether this daemon shares the pool, or has yet to see the end of the backlog from when it
     /// did. Any other has only a pool of the same name, and must leave the shared one alone.
     pub fn is_ours(&self) -> bool {
+        self.remembered.get().is_some_and(|memory| memory.finished.is_none())
+    }
+
+    /// The same, or whether outcomes from that time may still be retained.
+    pub fn is_remembered(&self) -> bool {
         self.remembered.get().is_some()
+    }
+
+    /// Takes in a look at the backlog. Two that find it empty end this daemon's part in a pool that
+    /// it no longer shares, and the pool is forgotten once its outcomes are.
+    pub fn note_empty(&self, is_empty: bool) {
+        self.remembered.update(|memory| {
+            let (wanted, now) = (self.wanted.load(), Timestamp::now());
+            let is_over = self.was_empty.swap(is_empty, Relaxed) && is_empty && !wanted.is_shared();
+            let finished = memory?.finished.or(is_over.then_some(now));
+            let is_stale = |at| wanted.left || now.since(at) >= wanted.service.retain;
+            Some(Memory { finished, ..memory? }).filter(|_| !finished.is_some_and(is_stale))
+        });
+    }
+
+    /// Has this daemon see to the backlog again, since it is adding to it. This comes before that,
+    /// in case it dies, and after, in case a look has found the backlog empty meanwhile.
+    pub fn reopen(&self) {
+        self.remembered.update(|memory| {
+            self.was_empty.store(false, Relaxed);
+            Some(Memory { finished: None, ..memory.unwrap_or_default() })
+        });
     }
 
     /// Whether it has tasks or is to get some. A pool that is no longer shared finishes its backlog.
@@ -233,7 +263,7 @@ impl Backlog {
 
     /// Whether NATS has, or is about to have, streams for this pool that are this daemon's to use.
     pub fn exists(&self) -> bool {
-        self.wanted.load().pool.shared || self.is_ours() && !self.consumers.load().is_empty()
+        self.wanted.load().pool.shared || self.is_remembered() && !self.consumers.load().is_empty()
     }
 
     /// Keeps the streams in shape and the counts fresh.

@@ -193,7 +193,7 @@ impl Nats {
 
     /// Whether a search that leaves this pool out may lack some tasks.
     fn is_missed(backlog: &Backlog, filter: &Filter) -> bool {
-        filter.has_pool(backlog.name()) && backlog.is_ours()
+        filter.has_pool(backlog.name()) && backlog.is_remembered()
     }
 
     async fn find_one(&self, id: TaskId, want: Want) -> Result<(TaskId, Option<Found>)> {
@@ -304,7 +304,8 @@ impl Backend for Nats {
     }
 
     async fn cancel_all(&self, pool: &str, filter: &Filter) -> Result<Cancelled> {
-        let Some(pool) = self.pool(pool).ok().filter(|pool| pool.backlog.exists()) else {
+        let has_tasks = |pool: &Arc<NatsPool>| pool.backlog.exists() && pool.backlog.is_ours();
+        let Some(pool) = self.pool(pool).ok().filter(has_tasks) else {
             return Ok(Cancelled::default());
         };
         let filter = filter.clone();
@@ -375,7 +376,12 @@ impl Backend for Nats {
     }
 
     async fn resend(&self, pool: &str, position: u64) -> Result<bool> {
-        given_up::resend(self.pool(pool)?.backlog.streams(), position).await
+        let backlog = &self.pool(pool)?.backlog;
+        let is_resent = given_up::resend(backlog.streams(), position).await?;
+        if is_resent && backlog.is_remembered() {
+            backlog.reopen();
+        }
+        Ok(is_resent)
     }
 
     /// Other machines may still work on these.

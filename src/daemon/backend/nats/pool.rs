@@ -43,8 +43,6 @@ struct Looks {
     error: Option<String>,
     /// For each, the messages that had been taken and that no machine had in hand.
     set_aside: VecDeque<u64>,
-    /// Whether a pool that is no longer shared had nothing left.
-    was_empty: bool,
     logged: Vec<String>,
     keys: Option<(Vec<KeyStats>, usize)>,
 }
@@ -87,7 +85,7 @@ impl NatsPool {
             }
             let pause = match (backlog.is_active(), &looked) {
                 (true, Err(_)) => AGAIN,
-                (false, Ok(())) if !backlog.is_ours() => LOOK.1,
+                (false, Ok(())) if !backlog.is_remembered() => LOOK.1,
                 _ => LOOK.0,
             };
             self.note_look(looked.err().map(|error| error.to_string()));
@@ -138,7 +136,7 @@ impl NatsPool {
         };
         let is_empty = is_reachable && counts.messages + backlog.undelivered().count == 0;
         let is_empty = is_empty && !is_shared && !is_submitting;
-        let was_empty = {
+        {
             let mut looks = self.looks.lock();
             // The connection logs its own absence.
             let is_connected = backlog.streams().connection.is_connected();
@@ -147,23 +145,14 @@ impl NatsPool {
             let in_hand = backlog.in_hand.look() + in_others_hands;
             looks.set_aside.push_front(counts.taken.saturating_sub(in_hand));
             looks.set_aside.truncate(if others { LATE_LOOKS } else { 1 });
-            std::mem::replace(&mut looks.was_empty, is_empty)
-        };
-        self.remember(|memory| {
-            let has_returned = backlog.wanted.load().is_shared();
-            Some(memory).filter(|_| has_returned || !(is_empty && was_empty))
-        });
+        }
+        backlog.note_empty(is_empty);
+        self.machines.remember_totals();
         let found = Vec::from_iter(self.error().into_iter().chain(self.machine_list().differences));
         let logged = std::mem::replace(&mut self.looks.lock().logged, found.clone());
         for trouble in found.iter().filter(|trouble| !logged.contains(trouble)) {
             tracing::warn!(pool, "{pool}: {trouble}");
         }
-    }
-
-    /// Changes what is remembered of a pool that this daemon has shared, and brings it up to date.
-    fn remember(&self, change: impl FnOnce(Memory) -> Option<Memory>) {
-        self.backlog.remembered.update(|memory| memory.and_then(change));
-        self.machines.remember_totals();
     }
 
     pub async fn set_total(&self, key: TotalKey) -> Option<TotalChange> {
@@ -215,9 +204,9 @@ impl NatsPool {
         if backlog.is_ours() {
             let count = tokio::time::timeout(PATIENCE, backlog.count());
             let (count, ()) = tokio::join!(count, self.machines.leave());
-            self.remember(|memory| {
-                Some(Memory { backlog: count.ok().and_then(Result::ok), ..memory })
-            });
+            let left = count.ok().and_then(Result::ok);
+            backlog.remembered.update(|memory| Some(Memory { backlog: left, ..memory? }));
+            self.machines.remember_totals();
         }
     }
 }

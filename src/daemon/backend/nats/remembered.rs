@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::shares::{Recollection, Retention};
+use crate::daemon::task::Timestamp;
 
 const FOLDER: &str = "shared";
 
@@ -22,11 +23,13 @@ pub struct Memory {
     pub retention: Retention,
     /// The unfinished tasks at a clean stop.
     pub backlog: Option<u64>,
+    /// When it saw the end of the backlog, if it no longer shares the pool.
+    pub finished: Option<Timestamp>,
 }
 
 pub struct Remembered {
     path: PathBuf,
-    /// `None` for a pool that is not shared here, and has no backlog from when it was.
+    /// `None` for a pool that is not shared here, and has no tasks from when it was.
     memory: Mutex<Option<Memory>>,
 }
 
@@ -81,7 +84,7 @@ impl HiddenBacklogs {
         let notice = |pool: String| {
             let remembered = Remembered::load(state_dir, &pool);
             remembered.update(|it| it.map(|it| Memory { totals: it.totals.unshared(), ..it }));
-            let had = match remembered.get()?.backlog {
+            let had = match remembered.get().filter(|it| it.finished.is_none())?.backlog {
                 Some(0) => return None,
                 Some(tasks) => format!("had a backlog of {tasks} in NATS at the last stop"),
                 None => "may have a backlog in NATS".into(),

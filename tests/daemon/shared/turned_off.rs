@@ -1,0 +1,81 @@
+//! A machine that has turned `shared` off.
+
+use super::{Nats, drain, file, join};
+use crate::harness::{Daemon, wait_until};
+
+const CAT: &str = "workers = 2\ncommand = ['cat']\n";
+
+fn turn_off(daemon: &Daemon) {
+    daemon.cli(&["set", "p.shared", "false", "--unset", "p.total_workers"]).ok();
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn its_own_tasks_run_while_nats_is_away_with_or_without_a_shared_backlog() {
+    for backlog in [0, 1] {
+        let mut nats = Nats::start(1);
+        let daemon = join(&nats, &format!("{CAT}total_workers = 2"));
+        (0..backlog).for_each(|_| _ = daemon.submit_with("p", "delay=1h", "x"));
+        daemon.wait_pool("p", |pool| pool["limit"] == 2 && pool["shared"]["backlog"] == backlog);
+        nats.kill(0);
+        daemon.wait_pool("p", |pool| pool["limit"] == 0);
+        turn_off(&daemon);
+        assert_eq!(daemon.wait(&daemon.submit("p", "x"))["state"], "succeeded");
+    }
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_total_of_0_holds_back_only_its_shared_backlog() {
+    let nats = Nats::start(1);
+    let daemon = join(&nats, &format!("{CAT}total_workers = 0"));
+    let shared = daemon.submit("p", "x");
+    daemon.wait_pool("p", |pool| {
+        pool["shared"]["backlog"] == 1 && pool["shared"]["total_workers"] == 0
+    });
+    turn_off(&daemon);
+    assert_eq!(daemon.wait(&daemon.submit("p", "x"))["state"], "succeeded");
+    assert_eq!(daemon.task(&shared)["state"], "queued");
+    let advice = daemon.pool("p")["advice"].to_string();
+    assert!(advice.contains("on a machine that shares the pool"), "{advice}");
+    let other = join(&nats, "workers = 0\ncommand = ['cat']");
+    other.cli(&["set", "p.total_workers", "1"]).ok();
+    assert_eq!(daemon.wait(&shared)["state"], "succeeded");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn it_lists_and_retries_what_failed_while_it_shared_the_pool() {
+    let nats = Nats::start(1);
+    let mut daemon = join(&nats, "workers = 1\ncommand = ['test', '-e', 'fixed']");
+    let ids = [(); 2].map(|()| daemon.submit("p", "x"));
+    drain(&daemon);
+    daemon.reconfigure(&daemon.read("pool.toml").replace("shared = true", "")).expect(200);
+    let wait_finished = |daemon: &Daemon| {
+        wait_until("it to see the end of the backlog", || {
+            daemon.read(".hotpool/shared/p").contains(r#""finished":""#)
+        });
+    };
+    wait_finished(&daemon);
+    daemon.write("fixed", "");
+    daemon.retry(&ids[0]).expect(202);
+    assert_eq!(daemon.wait(&ids[0])["state"], "succeeded");
+
+    wait_finished(&daemon);
+    daemon.restart();
+    wait_until("it to be listed", || daemon.list("state=failed").len() == 1);
+    assert_eq!(daemon.post("/v1/pools/p/retry", "").expect(200).json()["retried"], 1);
+    assert_eq!(daemon.wait(&ids[1])["state"], "succeeded");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_daemon_that_never_shared_the_pool_refuses_a_retry_that_it_would_not_run() {
+    let nats = Nats::start(1);
+    let shared = join(&nats, "workers = 1\ncommand = ['false']");
+    let id = shared.submit("p", "x");
+    shared.wait(&id);
+    let local = Daemon::start(&file(&nats, CAT).replace("shared = true", ""));
+    let refusal = local.retry(&id).expect(409).text();
+    assert!(refusal.contains("is not shared here"), "{refusal}");
+}
