@@ -11,6 +11,9 @@ use super::{Nats, TASKS, drain, file, join, wait_connected};
 use crate::harness::{Client, Daemon, GATED, Signal, wait_for, wait_until};
 use crate::ledger::{self, Ledger};
 
+/// A refusal sent here ends the first task's lease, as an absence of NATS for `ack_wait` would.
+const FIRST_LEASE: &str = "$JS.ACK.hotpool~p~tasks.default.1.1.1.0.0";
+
 #[test]
 #[ignore = "needs nats-server"]
 fn nats_may_be_away_at_the_start_and_while_a_task_runs() {
@@ -261,9 +264,7 @@ fn a_task_that_nats_hands_out_again_is_left_to_the_daemon_that_still_runs_it() {
     first.wait_state(&id, "running");
     let second = join(&nats, &pool);
     wait_until("it to be handed out three more times", || {
-        // This ends the lease, as an absence of NATS for `ack_wait` would.
-        let lease = "$JS.ACK.hotpool~p~tasks.default.1.1.1.0.0";
-        nats.connect(async |client| client.request(lease, "-NAK".into()).await.unwrap());
+        nats.connect(async |client| client.request(FIRST_LEASE, "-NAK".into()).await.unwrap());
         assert_eq!(second.read("started"), "");
         let consumer = nats.call("CONSUMER.INFO.hotpool~p~tasks.default", &serde_json::json!({}));
         consumer["delivered"]["consumer_seq"].as_u64() > Some(3)
@@ -271,4 +272,28 @@ fn a_task_that_nats_hands_out_again_is_left_to_the_daemon_that_still_runs_it() {
     first.write("gate", "");
     assert_eq!(second.wait(&id)["state"], "succeeded");
     assert_eq!(second.read("started"), "");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_daemon_that_is_slow_to_find_nats_again_keeps_the_task_that_it_runs() {
+    let mut nats = Nats::start(1);
+    let pool = file(&nats, &format!("workers = 1\n{GATED}")).replace("'2s'", "'1h'");
+    let slow = Daemon::start(&pool);
+    let id = slow.submit("p", "x");
+    slow.wait_state(&id, "running");
+    let quick = Daemon::start(&pool);
+    wait_connected(&quick);
+    slow.signal(Signal::STOP);
+    nats.kill(0);
+    quick.wait_pool("p", |pool| pool["shared"]["connected"] == false);
+    nats.serve(0, &[]);
+    wait_connected(&quick);
+    nats.wait_message("$JS.ACK.>", "delay", async |client| {
+        client.request(FIRST_LEASE, "-NAK".into()).await.unwrap();
+    });
+    slow.signal(Signal::CONT);
+    slow.write("gate", "");
+    assert_eq!(quick.wait(&id)["state"], "succeeded");
+    assert_eq!(quick.read("started"), "");
 }

@@ -42,6 +42,8 @@ pub struct Connection {
     connected: OnceLock<(Client, Context)>,
     /// Fires once the first try to connect has ended, either way.
     tried: CancellationToken,
+    /// The number of the last connection that was noticed, and when that was.
+    noticed: Mutex<(u64, Instant)>,
     bulk: Semaphore,
     reads: Semaphore,
     watches: Mutex<HashMap<String, watch::Sender<()>>>,
@@ -63,6 +65,7 @@ impl Connection {
             settings,
             connected,
             tried,
+            noticed: Mutex::new((0, Instant::now())),
             bulk,
             reads,
             watches,
@@ -134,6 +137,15 @@ impl Connection {
     /// The number of the present connection, or of the last.
     pub fn number(&self) -> u64 {
         self.connected.get().map_or(0, |both| both.0.statistics().connects.load(Relaxed))
+    }
+
+    /// The time since the first call of this over the present connection.
+    pub fn age(&self) -> Duration {
+        let (mut noticed, number) = (self.noticed.lock(), self.number());
+        if noticed.0 != number {
+            *noticed = (number, Instant::now());
+        }
+        noticed.1.elapsed()
     }
 
     /// Fails at once while NATS is away, where the client would hold a request for its return.

@@ -218,10 +218,9 @@ impl Dispatcher {
         } else {
             Box::pin(pulled.resume()).await?;
             if pulled.was_running
-                && Box::pin(holders::is_held(backlog.streams(), lease.seq, Some(backlog.share.id)))
-                    .await
+                && let Some(wait) = Box::pin(holders::time_to_leave(backlog, lease.seq)).await?
             {
-                return Ok(AckKind::Nak(Some(lease.connection.settings.ack_wait)));
+                return Ok(AckKind::Nak(Some(wait)));
             }
         }
         if pulled.is_repeat().await? {

@@ -164,7 +164,7 @@ impl Notes {
 
     /// Fails a task whose message is gone, unless a later note has come or a daemon still runs it.
     async fn end_lost(&self, Note { seq, mut record }: Note) -> Result<()> {
-        if holders::is_held(&self.0, record.message, None).await {
+        if holders::is_held(&self.0, record.message, None).await? {
             return Err(away("it has lost the message of a task, which has yet to end"));
         }
         record.task.fail_damaged(Timestamp::now());

@@ -80,6 +80,8 @@ impl NatsPool {
         let (backlog, mut is_started, mut callbacks) = (&self.backlog, false, BTreeSet::new());
         loop {
             let (looked, wanted) = (backlog.refresh().await, backlog.wanted.load_full());
+            // This starts the clock of a new connection.
+            backlog.streams().connection.age();
             if looked.is_err() {
                 backlog.forget_last_cancel();
             }
