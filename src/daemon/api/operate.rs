@@ -67,6 +67,8 @@ pub async fn room(api: Daemon, Name(name): Name, request: Request) -> Answer {
     responses((status = 200, body = TotalSet, description = "Whether the value is in force.")),
 )]
 pub async fn set_total(api: Daemon, Name(name): Name, request: Request) -> Answer {
+    // It puts the file's value in force, as a reload does.
+    request.caller.require_all_pools()?;
     let TotalQuery { key } = request.query()?;
     let total = match key.as_str() {
         "total_workers" => TotalKey::Workers,
@@ -74,6 +76,10 @@ pub async fn set_total(api: Daemon, Name(name): Name, request: Request) -> Answe
         _ => return Err(bad(format!("key is {key:?}, expected total_workers or total_rate"))),
     };
     api.engine.pool(&name)?;
+    if let Some(error) = &api.reloader.status().error {
+        let why = format!("{key} was not changed, since the file is refused: {error}");
+        return Err(Problem::new(Code::InvalidConfig, why));
+    }
     let (state, summary) = match api.engine.set_total(&name, total).await {
         Some(TotalChange::InForce(summary)) => (TotalState::InForce, summary),
         Some(TotalChange::Unconfirmed(summary)) => (TotalState::Unconfirmed, summary),

@@ -76,7 +76,8 @@ impl Route {
         } else if self.path.contains("{id}") {
             (!holder.sees(pool, id)).then_some(404)
         } else if self.path.contains("{pool}") {
-            (holder.is_limited && pool != NEAR).then_some(403)
+            // A total is a setting, and those are changed only with a token for all pools.
+            (holder.is_limited && (pool != NEAR || self.path.ends_with("/totals"))).then_some(403)
         } else {
             (holder.is_limited && !NARROWED.contains(&self.path.as_str())).then_some(403)
         }
