@@ -98,7 +98,7 @@ pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> 
     let save = |text: &str| {
         replace(&real, &folder, text).with_context(|| format!("cannot replace {}", real.display()))
     };
-    let (mut changes, mut totals) = (None, Vec::new());
+    let (mut changes, mut totals, mut unsent) = (None, Vec::new(), Ok(Vec::new()));
     if let Some((client, status)) = &daemon {
         if file_of(status).canonicalize().ok().as_ref() != Some(&real) {
             let (theirs, ours) = (&status.config.path, real.display());
@@ -130,6 +130,7 @@ pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> 
         totals = set_totals(client, edits).await?;
     } else {
         save(&new)?;
+        unsent = unsent_totals(edits, [&old, &new], &path);
     }
     let path = path.display().to_string();
     match changes {
@@ -144,6 +145,7 @@ pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> 
         Some(changes) => reload::print(&changes, "no change")?,
         None => term::say(&format!("{}: saved; no daemon is running", term::line(&path)))?,
     }
+    unsent?.iter().for_each(|warning| term::warn(warning));
     for TotalSet { state, summary } in totals {
         match state {
             TotalState::Overruled => return Err(Exit::Refused.because(summary)),
@@ -155,20 +157,59 @@ pub async fn change(edits: &[(&str, Option<&str>)], options: &GlobalOptions) -> 
     Ok(())
 }
 
-/// Has each total among the edited keys hold on all machines, even if the file had that value.
+/// The pool and the key of each total among the edited keys.
+fn totals_in(edits: &[(&str, Option<&str>)]) -> Vec<(String, String)> {
+    let total = |key| {
+        let names = names_in(key);
+        match Vec::from_iter(names.iter().map(String::as_str))[..] {
+            [pool, key] | ["pools", pool, key] if TOTALS.contains(&key) => {
+                Some((pool.into(), key.into()))
+            }
+            _ => None,
+        }
+    };
+    edits.iter().filter_map(|(key, _)| total(key)).collect()
+}
+
+/// Has each of those hold on all machines, even if the file had that value.
 async fn set_totals(client: &Client, edits: &[(&str, Option<&str>)]) -> Result<Vec<TotalSet>> {
     let mut answers = Vec::new();
-    for (key, _) in edits {
-        let names = names_in(key);
-        let names = Vec::from_iter(names.iter().map(String::as_str));
-        if let [pool, key] | ["pools", pool, key] = names[..]
-            && TOTALS.contains(&key)
-        {
-            let path = format!("/v1/pools/{}/totals?key={key}", segment(pool));
-            answers.push(client.post(&path, Vec::new()).await?);
-        }
+    for (pool, key) in totals_in(edits) {
+        let path = format!("/v1/pools/{}/totals?key={key}", segment(&pool));
+        answers.push(client.post(&path, Vec::new()).await?);
     }
     Ok(answers)
+}
+
+/// A warning for each total that was saved with no daemon running, given the file before and after.
+/// It fails for one that the file had already, which the daemon's next start will not see as a change.
+fn unsent_totals(
+    edits: &[(&str, Option<&str>)],
+    texts: [&str; 2],
+    path: &Path,
+) -> Result<Vec<String>> {
+    let files = texts.map(|text| Settings::parse(text, path, Mode::Client).ok());
+    let mut warnings = Vec::new();
+    for (pool, key) in totals_in(edits) {
+        let [old, new] = files.each_ref().map(|file| file.as_ref()?.pools.get(&pool));
+        let Some((old, new)) = old.zip(new).filter(|(old, new)| old.shared && new.shared) else {
+            continue;
+        };
+        let is_same = match key.as_str() {
+            "total_workers" => old.total_workers == new.total_workers,
+            _ => old.total_rate == new.total_rate,
+        };
+        let advice = "to change it now, run this where a daemon is running";
+        if is_same {
+            return Err(Exit::Unreachable.because(format!(
+                "{pool}: {key} of all machines has not changed, since the file had that value; {advice}"
+            )));
+        }
+        warnings.push(format!(
+            "{pool}: the other machines keep their {key} until this daemon starts; {advice}"
+        ));
+    }
+    Ok(warnings)
 }
 
 /// Says what to do if the edited file is refused for a fault that it had `before` the edit too.

@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::relay::Relay;
 use super::{Nats, join};
 use crate::harness::Daemon;
 
@@ -80,4 +81,50 @@ fn set_says_when_a_total_has_reached_nobody_and_it_holds_once_nats_is_back() {
         .wait_pool("p", |pool| pool["shared"]["differences"].to_string().contains("changed here"));
     nats.serve(0, &[]);
     other.wait_pool("p", |pool| pool["shared"]["total_workers"] == 2);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn set_exits_with_65_when_a_lower_change_has_crossed_it() {
+    let nats = Nats::start(1);
+    let (first, relay) = (machine(&nats, 9), Relay::to(&nats));
+    let late = Daemon::start(&first.read("pool.toml").replace(&nats.urls()[0], &relay.url));
+    assert_eq!(total_among(&late, 2), 9);
+    late.wait_pool("p", |pool| pool["limit"] != 0);
+    let hold = relay.hold.lock();
+    set(&first, "2");
+    let ran = std::thread::scope(|scope| {
+        let setting = scope.spawn(|| late.cli(&["set", "p.total_workers", "9"]));
+        // The other machine's change has been answered, so only this one is still being reported.
+        nats.wait_message("hotpool.p.shares.reports", "Saved", async |_| {});
+        drop(hold);
+        setting.join().unwrap()
+    });
+    assert!(ran.code == Some(65) && ran.stderr.contains("not 9, since two changes"), "{ran:?}");
+    assert_eq!(total_among(&late, 2), 2);
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_refused_file_has_no_total_to_give() {
+    let nats = Nats::start(1);
+    let [lowers, broken] = [(); 2].map(|()| machine(&nats, 9));
+    set(&lowers, "2");
+    broken.reconfigure(&broken.read("pool.toml").replace("= 9", "= 1\nmistake = 1")).expect(422);
+    let refusal = broken.post("/v1/pools/p/totals?key=total_workers", "").expect(422).text();
+    assert!(refusal.contains("mistake"), "{refusal}");
+    assert_eq!(total_among(&lowers, 2), 2);
+}
+
+#[test]
+fn set_without_a_daemon_says_that_the_total_is_not_in_force() {
+    let pool = "workers = 1\ntotal_workers = 9\ncommand = ['cat']";
+    let daemon = Daemon::new(&super::file(&Nats::new(1), pool));
+    let same = daemon.cli(&["set", "p.total_workers", "9"]);
+    assert!(same.code == Some(69) && same.stderr.contains("has not changed"), "{same:?}");
+    let other = daemon.cli(&["set", "p.total_workers", "2"]);
+    assert!(
+        other.code == Some(0) && other.stderr.contains("until this daemon starts"),
+        "{other:?}"
+    );
 }
