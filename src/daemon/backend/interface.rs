@@ -365,6 +365,8 @@ pub struct Machine {
     pub rate: Option<f64>,
     /// The workers that it could put to use now.
     pub wants: usize,
+    /// The tasks that are submitted to it each second, accepted or not.
+    pub arrivals: f64,
     pub is_held: bool,
     pub share: Option<usize>,
     pub rate_share: Option<f64>,

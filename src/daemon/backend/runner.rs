@@ -25,6 +25,9 @@ pub trait Runner: Send + Sync {
     /// Whether a pool holds back its starts, since its downstream is failing.
     fn is_held(&self, name: &str) -> bool;
 
+    /// The tasks that have lately been submitted to a pool each second, accepted or not.
+    fn arrivals(&self, name: &str) -> f64;
+
     /// Notes whether a pool's `total_workers` is 0, for which its gate has no request wait.
     fn note_paused_by_total(&self, name: &str, is_paused: bool);
 

@@ -29,6 +29,8 @@ pub struct Lasting {
     /// Counts tasks as their backend stores them. The pool's own totals cannot, since it sees a
     /// shared task only for one attempt.
     pub totals: Mutex<Totals>,
+    /// The tasks that have lately been submitted here each second, accepted or not.
+    pub arrivals: Mutex<f64>,
     pub gate: GateState,
     stop: OnceLock<Limiter>,
     is_paused_by_total: AtomicBool,

@@ -136,6 +136,10 @@ impl Runner for TaskRunner {
         })
     }
 
+    fn arrivals(&self, name: &str) -> f64 {
+        self.pools.get(name).map_or(0.0, |member| *member.resources.lasting.arrivals.lock())
+    }
+
     fn note_paused_by_total(&self, name: &str, is_paused: bool) {
         if let Some(member) = self.pools.get(name) {
             member.resources.lasting.set_paused_by_total(is_paused);

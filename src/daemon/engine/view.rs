@@ -88,6 +88,11 @@ impl PoolView {
         }
     }
 
+    /// Notes the tasks that are submitted here each second, for the pool's other machines.
+    pub fn note_arrivals(&self, per_second: f64) {
+        *self.lasting.arrivals.lock() = per_second;
+    }
+
     /// Why this owner limits the pool.
     pub fn limit_reason(&self, owner: &str) -> Option<String> {
         match owner {

@@ -236,6 +236,7 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
     let Some(run) = run.filter(|_| pressed && pool.hold.is_none()) else { return advice };
 
     let demand = recent.accepted_per_second + recent.rejected_per_second;
+    let demand = demand + findings.fleet.arrivals_elsewhere;
     // A run time that is rising is never a reason for more workers.
     let sized_for = usual_run.filter(|usual| run > 1.25 * usual).unwrap_or(run);
     let needed = (demand * sized_for - 0.005).ceil();
@@ -251,6 +252,8 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
     let (fleet, alone) = (&findings.fleet, by_workers.min(by_rate));
     let total = binding_total(pool, fleet, run, alone);
     let all_workers = workers + fleet.others.iter().map(|peer| peer.workers).sum::<usize>();
+    let is_alone = fleet.others.is_empty() && fleet.arrivals_elsewhere == 0.0;
+    let on_all = if is_alone { "" } else { " on all machines" };
     if let Some((key, allowed)) = total {
         let allowed = rate(allowed);
         advice.push(format!(
@@ -268,13 +271,12 @@ fn sizing(pool: &Pool, config: &Config, findings: &Findings, may_grow: bool) -> 
     } else if is_holding_submitters && running >= workers {
         // Blocked submitters send only as fast as tasks end, so the demand cannot be seen.
         advice.push(format!(
-            "at {} a task, {workers} workers serve {}, and submitters are waiting for more",
+            "at {} a task, {all_workers} workers{on_all} serve {}, and submitters are waiting for more",
             time(run),
-            rate(by_workers),
+            rate(by_workers + fleet.served_by_others(run)),
         ));
     } else if needed > all_workers as f64 {
         let (demand, run) = (rate(demand), time(sized_for));
-        let on_all = if fleet.others.is_empty() { "" } else { " on all machines" };
         advice.push(format!(
             "{demand} at {run} need {needed} workers; you have {all_workers}{on_all}"
         ));

@@ -212,6 +212,10 @@ impl Monitor {
             track.log_slowdown(view, &now);
             track.log_limit(view.pool.name(), &now);
             track.log_refusals(view, &now);
+            if view.shared.is_some() {
+                let recent = now.since(&track.samples[0]);
+                view.note_arrivals(recent.accepted_per_second + recent.rejected_per_second);
+            }
             track.add(now);
         }
     }

@@ -15,6 +15,8 @@ pub struct Fleet {
     pub total_rate: Option<(f64, f64)>,
     /// The other machines that are at work.
     pub others: Vec<Peer>,
+    /// The tasks that are submitted to other machines each second, accepted or not.
+    pub arrivals_elsewhere: f64,
 }
 
 pub struct Peer {
@@ -29,9 +31,8 @@ impl Fleet {
     pub fn of(shared: &SharedBacklog) -> Self {
         let list = &shared.machines;
         let own_rate = list.each.iter().find(|it| it.is_this).and_then(|it| it.rate_share);
-        let others =
-            list.each.iter().filter(|it| !it.is_this && !it.is_held && it.silent.is_none());
-        let others = others.filter(|it| it.wants > 0).map(|it| Peer {
+        let heard = list.each.iter().filter(|it| !it.is_this && it.silent.is_none());
+        let others = heard.clone().filter(|it| !it.is_held && it.wants > 0).map(|it| Peer {
             workers: it.workers,
             usable: it.wants.min(it.share.unwrap_or(usize::MAX)),
             rate: it.rate.into_iter().chain(it.rate_share).fold(f64::INFINITY, f64::min),
@@ -42,6 +43,7 @@ impl Fleet {
             total_workers: list.total_workers,
             total_rate: list.total_rate.zip(own_rate),
             others: others.collect(),
+            arrivals_elsewhere: heard.map(|it| it.arrivals).sum(),
         }
     }
 

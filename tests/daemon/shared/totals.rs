@@ -271,3 +271,16 @@ fn a_machine_whose_file_lacks_the_total_passes_nothing_after_a_restart_without_n
     without.wait_pool("p", |pool| pool["limit"] == 2);
     assert_eq!(Client::Unix(without.path("gate.sock")).get("/").status, 200);
 }
+
+#[test]
+#[ignore = "needs nats-server"]
+fn advice_counts_the_tasks_that_are_submitted_to_other_machines() {
+    let nats = Nats::start(1);
+    let [works, takes] = [1, 0].map(|workers| {
+        join(&nats, &format!("workers = {workers}\nqueue = 100000\ncommand = ['sleep', '0.2']"))
+    });
+    wait_until("it to ask for more workers", || {
+        numbered(&takes, 5);
+        works.pool("p")["advice"].to_string().contains("workers; you have 1 on all machines")
+    });
+}

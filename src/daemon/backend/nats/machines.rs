@@ -87,6 +87,7 @@ impl Machines {
             } else {
                 0
             };
+            share.note_arrivals(backlog.runner.arrivals(backlog.name()));
             let is_held = backlog.runner.is_held(backlog.name());
             if let Some(report) = share.tick(most, waiting, is_held, !takes_part) {
                 let body = encode(&report);

@@ -144,6 +144,10 @@ impl Share {
         }
     }
 
+    pub fn note_arrivals(&self, per_second: f64) {
+        self.held.lock().member.arrivals = per_second as f32;
+    }
+
     /// How many more tasks the share lets start about now. Until it is known whether the pool has
     /// a total, that is none.
     pub fn starts(&self) -> usize {

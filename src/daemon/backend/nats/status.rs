@@ -39,6 +39,7 @@ pub fn machines(pool: &str, share: &Share) -> MachineList {
             workers: entry.load.most[WORKERS] as usize,
             rate: per_second_of(entry.load.most),
             wants: entry.load.wants[WORKERS] as usize,
+            arrivals: entry.arrivals.into(),
             is_held: entry.load.is_held,
             share: workers_of(held),
             rate_share: per_second_of(held),

@@ -50,6 +50,8 @@ pub struct Member {
     /// When it was made. Adding that to its count of starts tells one run from the next.
     born: Millis,
     demand: Demand,
+    /// What it reports as its [arrivals](Report::arrivals).
+    pub arrivals: f32,
     /// What it may use. A limited share is good only until `until`.
     pub share: Amount,
     pub until: Millis,
@@ -72,6 +74,7 @@ impl Member {
             totals: None,
             born: now,
             demand: Demand::default(),
+            arrivals: 0.0,
             share: [UNLIMITED; 2],
             until: 0,
             balance: 0.0,
@@ -207,6 +210,7 @@ impl Member {
             recalls: self.known.in_force,
             holds,
             load,
+            arrivals: self.arrivals,
             urgent,
             leaving,
         });

@@ -107,6 +107,8 @@ pub struct Report {
     /// Its share, or what it has running if that is more.
     pub holds: Amount,
     pub load: Load,
+    /// The tasks that are submitted to it each second. Only advice goes by this.
+    pub arrivals: f32,
     /// Whether somebody waits for what follows from it.
     pub urgent: bool,
     pub leaving: bool,

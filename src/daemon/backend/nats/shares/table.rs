@@ -42,6 +42,8 @@ pub struct Entry {
     /// At least this long has passed since it sent that report.
     pub silent: Millis,
     pub load: Load,
+    #[serde(default)]
+    pub arrivals: f32,
     pub share: Amount,
     pub booked: Amount,
     /// When it saved each total, for as long as its reports say so.
@@ -175,6 +177,7 @@ impl Table {
         let Report { machine, name, sent, lease, file, origins, recalls, holds, load, .. } = report;
         let fresh = Entry { turn: self.round, load, ..Entry::default() };
         let mut entry = self.machines.remove(&machine).unwrap_or(fresh);
+        entry.arrivals = report.arrivals;
         if entry.load.started != load.started {
             self.since_start = 0;
         }
