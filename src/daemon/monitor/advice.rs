@@ -61,7 +61,7 @@ pub fn advise(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> 
         ));
         return advice;
     }
-    if findings.fleet.is_out_of_touch {
+    if findings.fleet.is_in_trouble {
         return advice;
     }
     // Failures that come back at once, or hang, say nothing of what the load needs.
@@ -389,7 +389,7 @@ mod tests {
     #[test]
     fn a_fleet_that_is_paused_or_without_nats_gets_no_forecast() {
         let (idling, config) = (Pool { running: 0, ..overloaded() }, || Config::new(4).per_key(1));
-        let away = Fleet { is_out_of_touch: true, ..Fleet::default() };
+        let away = Fleet { is_in_trouble: true, ..Fleet::default() };
         assert_eq!(among_three(&idling, config(), away), [""; 0]);
         let paused = Fleet { total_workers: Some(0), ..Fleet::default() };
         let advice = among_three(&idling, config(), paused);

@@ -6,8 +6,8 @@ use crate::daemon::wire::{Machine, SharedStatus};
 /// What advice needs to know of a shared pool's machines. The default is a pool of one machine.
 #[derive(Default)]
 pub struct Fleet {
-    /// Whether NATS is away or failing, which then explains the backlog.
-    pub is_out_of_touch: bool,
+    /// Whether NATS is away or the pool has an error, which then explains the backlog.
+    pub is_in_trouble: bool,
     /// Whether this machine no longer shares the pool, and runs only its own tasks.
     pub is_on_its_own: bool,
     pub total_workers: Option<usize>,
@@ -38,7 +38,10 @@ impl Fleet {
             rate: it.rate.into_iter().chain(it.rate_share).fold(f64::INFINITY, f64::min),
         });
         Self {
-            is_out_of_touch: !shared.connected || list.is_stale || list.lacks_lease,
+            is_in_trouble: !shared.connected
+                || shared.error.is_some()
+                || list.is_stale
+                || list.lacks_lease,
             is_on_its_own: list.is_on_its_own,
             total_workers: list.total_workers,
             total_rate: list.total_rate.zip(own_rate),

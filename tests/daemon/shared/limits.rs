@@ -190,6 +190,7 @@ fn outcomes_that_fill_backlog_size_hold_the_pool_until_it_is_raised() {
     let pool = format!("workers = 1\n{QUICK}\n{HOOK}");
     let sized = |size| format!("[service]\nbacklog_size = '{size}'\n{}", file(&nats, &pool));
     let daemon = start_with_secret(&sized("1MiB"));
+    daemon.wait(&daemon.submit("p", "gives a run time to forecast by"));
     nats.connect(async |client| {
         for _ in 0..70 {
             let outcome = vec![b'x'; 1_000_000].into();
@@ -198,8 +199,9 @@ fn outcomes_that_fill_backlog_size_hold_the_pool_until_it_is_raised() {
     });
     daemon.wait_pool("p", |pool| pool["shared"]["error"].to_string().contains("backlog_size"));
     let id = daemon.submit("p", "x");
-    let held = daemon.wait_pool("p", |pool| pool["shared"]["backlog"] == 1);
-    assert_eq!(held["totals"]["succeeded"], 0);
+    let held = daemon.wait_pool("p", |pool| pool["queued"] == 1);
+    assert_eq!(held["totals"]["succeeded"], 1);
+    assert!(!held["advice"].to_string().contains("a wait of"), "{held}");
     daemon.reconfigure(&sized("1GiB")).expect(200);
     assert_eq!(daemon.wait(&id)["state"], "succeeded");
 }
