@@ -181,6 +181,13 @@ impl Backlog {
             && wanted.pool.callbacks.keys().any(|name| self.undelivered_to(name) > 0)
     }
 
+    /// Whether no shared task may start here, for a cause that the local pool knows nothing of.
+    pub fn is_barred(&self) -> bool {
+        self.check_cluster(false).is_err()
+            || self.has_full_callbacks()
+            || self.share.member(|member| member.is_on_its_own())
+    }
+
     /// Fails if this NATS cannot keep what the pool's settings promise, or a task's `unique` name.
     pub fn check_cluster(&self, is_unique: bool) -> Result<()> {
         let Some(cluster) = &*self.old_cluster.load() else { return Ok(()) };

@@ -348,7 +348,7 @@ impl Demand for Arc<Dispatcher> {
         let Some(pool) = pool.filter(|_| backlog.is_active() && wanted.runs_tasks()) else {
             return 0;
         };
-        if backlog.check_cluster(false).is_err() || backlog.has_full_callbacks() {
+        if backlog.is_barred() {
             return 0;
         }
         let starts = backlog.share.starts();
@@ -376,6 +376,7 @@ impl Demand for Arc<Dispatcher> {
     fn is_shut(&self) -> bool {
         let stats = self.backlog.runner.pool(self.backlog.name()).map(|pool| pool.stats());
         stats.is_none_or(|stats| stats.limit == 0 || stats.held_for.is_some())
+            || self.backlog.is_barred()
     }
 
     fn changed(&self) -> (&Notify, Duration) {

@@ -286,8 +286,8 @@ impl PulledTask {
 #[async_trait]
 impl Handout for PulledTask {
     async fn started(&mut self, task: &Task) -> bool {
-        // Nothing in the pool holds back a task that was pulled before the share ended.
-        if self.backlog.share.member(|it| it.is_on_its_own()) {
+        // The pool would not hold back a task that was asked for just before the bar.
+        if self.backlog.is_barred() {
             return false;
         }
         self.record.task.state = task.state;

@@ -153,7 +153,7 @@ impl Share {
     pub fn starts(&self) -> usize {
         let held = self.held.lock();
         match &held.limiter {
-            _ if !held.member.has_joined() || held.member.is_on_its_own() => 0,
+            _ if !held.member.has_joined() => 0,
             Some(limiter) if held.member.is_limited() => limiter.headroom(LEAD).starts,
             _ => usize::MAX,
         }
