@@ -15,6 +15,8 @@ mod bursts;
 #[path = "../../src/sched/adaptive/controller/mod.rs"]
 mod controller;
 mod crates;
+#[path = "../../src/sched/adaptive/crowd.rs"]
+mod crowd;
 #[path = "../../src/sched/adaptive/failures.rs"]
 mod failures;
 #[path = "../../src/sched/adaptive/gauge.rs"]

@@ -59,6 +59,8 @@ impl Standby {
                     if let Some(parent) = parent.take() {
                         state.wait_for(parent, ticket, Until::Ended, effects);
                     }
+                    // A caller that sheds load refuses its request now, and the pool never sees it.
+                    state.sched.note_turned_away();
                     Poll::Pending
                 }
                 _ => Poll::Ready(Ok(())),

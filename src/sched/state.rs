@@ -117,6 +117,7 @@ impl<T> Sched<T> {
             entry.key.into_iter().for_each(|key| self.backlog.keys[key].scheduled -= 1);
         } else {
             self.backlog.remove(id);
+            self.note_turned_away();
         }
         self.end(id, end, accepted);
         self.note(id);

@@ -85,15 +85,21 @@ impl<T> Sched<T> {
         let took = self.now.since(entry.arrived).saturating_sub(idle);
         tuner.observe(&Ended { feedback, key, took, running }, self.now);
         self.tune_by_hold();
-        self.apply_tuned_limit();
     }
 
     /// Tells the tuner of a hold, which may begin just before or just after the failure that brings it.
     pub(super) fn tune_by_hold(&mut self) {
-        let until = self.held_until.filter(|until| *until > self.now);
-        if let Some((tuner, until)) = self.tuner.as_mut().zip(until) {
-            tuner.held(until, self.now);
+        if let Some(tuner) = &mut self.tuner {
+            tuner.held(self.held_until.unwrap_or(self.now).max(self.now), self.now);
             self.apply_tuned_limit();
+        }
+    }
+
+    /// Tells the tuner that a task found no worker and does not wait for one, or may not.
+    pub fn note_turned_away(&mut self) {
+        if self.tuner.is_some() && !self.is_held() {
+            let running = self.calling();
+            self.tuner.iter_mut().for_each(|tuner| tuner.turned_away(running));
         }
     }
 
@@ -114,7 +120,8 @@ impl<T> Sched<T> {
 
     /// When the tuner should next see how long the running tasks have taken.
     pub(super) fn look_due(&self) -> Option<Time> {
-        self.tuner.as_ref().filter(|_| self.running > 0).map(|tuner| tuner.look_due())
+        let tuner = self.tuner.as_ref().filter(|tuner| self.running > tuner.uncounted());
+        tuner.map(|tuner| tuner.look_due())
     }
 
     pub(super) fn look_at_running(&mut self) {
@@ -125,9 +132,10 @@ impl<T> Sched<T> {
         let Some(tuner) = &mut self.tuner else { return };
         let is_waiting = self.backlog.queued + self.backlog.blocked > 0 || tuner.backlog_elsewhere;
         let is_limited = self.limits.cap().is_some_and(|(_, owner)| owner == ADAPTIVE_OWNER);
-        let calls = self.cohorts.starts().filter(|(id, _)| {
-            self.backlog.entries[*id].phase == Phase::Running
-                && !self.waits.children.contains_key(id)
+        let calls = self.cohorts.starts().filter_map(|(id, granted)| {
+            let entry = &self.backlog.entries[id];
+            let is_call = entry.phase == Phase::Running && !self.waits.children.contains_key(&id);
+            is_call.then_some((id, entry.begun, if entry.begun { entry.arrived } else { granted }))
         });
         tuner.look(calls, (is_waiting && is_limited && !is_held) || is_passing, self.now);
         self.apply_tuned_limit();

@@ -43,8 +43,8 @@ impl Gauge {
         self.steady_since = Some(now - self.pace.lag());
     }
 
-    /// Takes in a call, and says whether the limit had taken effect by then.
-    pub fn measure(&mut self, call: &Call, is_cut: bool) -> bool {
+    /// Takes in a call, with the size of its crowd if any, and says whether the limit had taken effect.
+    pub fn measure(&mut self, call: &Call, crowd: usize, is_cut: bool) -> bool {
         let gap = call.now - self.last_end.replace(call.now).unwrap_or(call.now);
         // After a jump the lag is in doubt, and a call from before the cut may far outlast it.
         let is_old = is_cut && call.now - call.took + GRAIN < self.steady_since.unwrap_or(call.now);
@@ -66,7 +66,7 @@ impl Gauge {
         let seconds = call.now - *self.steady_since.get_or_insert(call.now);
         let is_steady = seconds >= self.pace.lag() && !is_old;
         if is_steady {
-            self.tally.add(call, self.target);
+            self.tally.add(call, crowd, self.target);
             self.tally.watch(gap);
         }
         is_steady

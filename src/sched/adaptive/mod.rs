@@ -6,12 +6,13 @@
 //! undone if fewer tasks at once fare no better.
 //!
 //! `controller` is that state machine, on `measure`, `window`, `step`, `gauge`, `trials`, `failures`,
-//! `bursts` and `overdue`. `blame` decides which calls it hears of, and `tuner` holds both for a
-//! scheduler. `usual` lends its comparison of run times to the daemon's advice.
+//! `bursts`, `crowd` and `overdue`. `blame` decides which calls it hears of, and `tuner` holds both for
+//! a scheduler. `usual` lends its comparison of run times to the daemon's advice.
 
 mod blame;
 mod bursts;
 mod controller;
+mod crowd;
 mod failures;
 mod gauge;
 mod measure;

@@ -8,7 +8,7 @@
 //! Long tasks look the same until they end, and may be most of the load. So ages are trusted only
 //! once overdue calls are known to be rare or to fail, and only past the longest recent answer.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 
 use super::measure::{Call, GRAIN};
 
@@ -25,7 +25,7 @@ const CALM_SPANS: f64 = 3.0;
 /// passed. That answer fades over so many times its own length.
 const OUTLASTS: f64 = 3.0;
 const LONGEST_MEMORY: f64 = 10.0;
-/// The seconds for which a place is kept for the one more call, before it is seen to be taken.
+/// The seconds after which the place for one more call is looked at, to close it once it is taken.
 const OPENING: f64 = 0.05;
 
 /// A call that has yet to give up its worker.
@@ -34,13 +34,15 @@ pub struct Running {
     /// A number that no other running call has.
     pub id: usize,
     pub began: f64,
-    /// It has had its answer and goes on, as an event stream does. That is as good as overtaken.
-    pub is_answered: bool,
+    /// It awaits no answer: it has had one and goes on, as an event stream does, or has yet to begin.
+    /// That is as good as overtaken.
+    pub is_idle: bool,
 }
 
 #[derive(Debug, Default)]
 pub struct Overdue {
-    aside: HashSet<usize>,
+    /// The calls that do not count, and when each began.
+    aside: HashMap<usize, f64>,
     /// When the latest call to be answered quickly began. It overtook those that were a lag old.
     quick_began: f64,
     looked_at: f64,
@@ -63,7 +65,8 @@ pub struct Sight {
     /// The calls that it set aside, and those that still count.
     pub set_aside: usize,
     pub counted: usize,
-    /// The median age of those that count, if that is overdue and no call has been quick since.
+    /// The median age of those that await an answer, if that is overdue and no call has been quick
+    /// since.
     pub age: Option<f64>,
 }
 
@@ -110,31 +113,38 @@ impl Overdue {
 
     /// When the running calls should next be looked at.
     pub fn due(&self, lag: f64) -> f64 {
-        self.looked_at + if self.opening > 0 { OPENING } else { patience(lag) / 2.0 }
+        let has_just_opened = self.opening > 0 && self.busy_at >= self.looked_at;
+        self.looked_at + if has_just_opened { OPENING } else { patience(lag) / 2.0 }
     }
 
     /// A call is set aside by the lag as it is now, and shows a slowdown by the `usual` one.
     pub fn look(&mut self, running: &[Running], (lag, usual): (f64, f64), now: f64) -> Sight {
-        let (before, overdue_until) = (self.aside(), now - patience(lag));
+        let (before, overdue_until) = (std::mem::take(&mut self.aside), now - patience(lag));
         let telling = if self.trusts_ages { OUTLASTS * self.longest(now) } else { f64::INFINITY };
-        let mut ages = Vec::new();
-        for &Running { id, began, is_answered } in running {
+        let (mut ages, mut set_aside) = (Vec::new(), 0);
+        for &Running { id, began, is_idle } in running {
             self.busy_at = self.busy_at.max(began);
             let is_overtaken = began + lag < self.quick_began && now - began > telling;
-            if began < overdue_until && (is_answered || is_overtaken) {
-                self.aside.insert(id);
-            } else if !self.aside.contains(&id) {
+            let was_aside = before.get(&id) == Some(&began);
+            if was_aside || began < overdue_until && (is_idle || is_overtaken) {
+                self.aside.insert(id, began);
+                set_aside += usize::from(!was_aside);
+            } else if !is_idle {
                 ages.push(now - began);
             }
         }
-        ages.sort_by(f64::total_cmp);
-        self.calm.take_if(|_| ages.last().is_some_and(|oldest| *oldest > patience(lag)));
+        self.calm.take_if(|_| ages.iter().any(|age| *age > patience(lag)));
         let (since, answers) = *self.calm.get_or_insert((now, 0));
         self.trusts_ages |= answers >= CALM_ANSWERS && now - since >= CALM_SPANS * patience(lag);
-        let age = ages.get(ages.len().saturating_sub(1) / 2).copied();
-        (self.looked_at, self.opening) = (now, 0);
+        let middle = ages.len().checked_sub(1).map(|last| last / 2);
+        let age = middle.map(|middle| *ages.select_nth_unstable_by(middle, f64::total_cmp).1);
+        self.looked_at = now;
+        // Where tasks do not wait, it may be long until one comes to take the place.
+        if running.len() >= self.opening {
+            self.opening = 0;
+        }
         let age = age.filter(|age| age.min(now - self.quick_began) >= patience(usual).max(telling));
-        Sight { set_aside: self.aside() - before, counted: ages.len(), age }
+        Sight { set_aside, counted: running.len() - self.aside(), age }
     }
 
     /// Whether nothing has started or ended for so long that one more call should. The wait doubles

@@ -27,7 +27,8 @@ pub fn is_measured(tally: &Tally, seconds: f64, pace: &Pace, error: f64) -> bool
     let is_known = answered >= pace.enough().max(6.0)
         && pace.error(answered) < error
         && has_lasted(LAGS + SPREAD_LAGS * pace.variance().min(1.0));
-    is_known || has_lasted(LAGS) && tally.window().has_both_kinds(error)
+    !tally.so_far.has_part_of_crowd()
+        && (is_known || has_lasted(LAGS) && tally.window().has_both_kinds(error))
 }
 
 /// Whether a step had too few calls to go by, now that more is known of their spread.

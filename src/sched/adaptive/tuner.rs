@@ -96,7 +96,7 @@ impl Tuner {
     }
 
     pub fn observe(&mut self, ended: &Ended, now: Time) {
-        let at_lowest = ended.running.max(self.limit()) <= self.min + self.controller.aside();
+        let at_lowest = ended.running.max(self.limit()) <= self.min + self.uncounted();
         let (now, took) = (self.seconds(now), ended.took.as_secs_f64());
         let call = Call { now, took, running: ended.running, failed: true };
         match self.blame.judge(ended.feedback, ended.key, at_lowest) {
@@ -105,13 +105,25 @@ impl Tuner {
         }
     }
 
+    /// A task left without a worker, while so many ran.
+    pub fn turned_away(&mut self, running: usize) {
+        if running >= self.limit() {
+            self.controller.turned_away(running);
+        }
+    }
+
+    /// The running tasks that do not count against the limit.
+    pub fn uncounted(&self) -> usize {
+        self.controller.aside()
+    }
+
     /// This task's attempt is over.
     pub fn forget(&mut self, id: Id) {
         self.controller.forget(id.index());
         self.reported.remove(&id);
     }
 
-    /// The pool starts nothing until then.
+    /// The pool starts nothing until then, which is `now` if it is not held.
     pub fn held(&mut self, until: Time, now: Time) {
         self.controller.held(self.seconds(until), self.seconds(now));
     }
@@ -121,13 +133,18 @@ impl Tuner {
         Time(((self.controller.look_due() - self.epoch).max(0.0) * 1e9) as i64)
     }
 
-    /// Takes in the running tasks, each with the time at which it got its worker. `is_wanted` if
-    /// nothing but this limit keeps a task waiting.
-    pub fn look(&mut self, tasks: impl Iterator<Item = (Id, Time)>, is_wanted: bool, now: Time) {
-        let running = Vec::from_iter(tasks.map(|(id, at)| Running {
+    /// Takes in the running tasks, each with whether it has begun, and when it did or else got its
+    /// worker. `is_wanted` if nothing but this limit keeps a task waiting.
+    pub fn look(
+        &mut self,
+        tasks: impl Iterator<Item = (Id, bool, Time)>,
+        is_wanted: bool,
+        now: Time,
+    ) {
+        let running = Vec::from_iter(tasks.map(|(id, has_begun, at)| Running {
             id: id.index(),
             began: self.seconds(at),
-            is_answered: self.reported.contains(&id),
+            is_idle: !has_begun || self.reported.contains(&id),
         }));
         self.controller.look(&running, is_wanted, self.seconds(now));
     }
@@ -137,7 +154,7 @@ impl Tuner {
         let (reason, moved_at) = self.controller.last_move();
         AdaptiveStats {
             limit,
-            uncounted: self.controller.aside(),
+            uncounted: self.uncounted(),
             is_on_trial: self.controller.is_on_trial(self.seconds(now)),
             reason,
             moved_ago: moved_at

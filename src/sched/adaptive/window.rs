@@ -79,8 +79,9 @@ impl Default for Tally {
 }
 
 impl Tally {
-    /// Takes in a call that ended under this limit.
-    pub fn add(&mut self, call: &Call, limit: usize) {
+    /// Takes in a call that ended under this limit, with the size of its crowd if any.
+    pub fn add(&mut self, call: &Call, crowd: usize, limit: usize) {
+        self.so_far.crowded += f64::from(crowd >= limit);
         self.so_far.running += call.running as f64;
         self.so_far.full += f64::from(call.running >= limit);
         if call.failed {
@@ -147,6 +148,8 @@ pub struct Window {
     running: f64,
     /// The calls that ended with every worker busy.
     full: f64,
+    /// Those that were running when the limit turned a task away.
+    crowded: f64,
     /// How long the calls were watched for.
     pub seconds: f64,
 }
@@ -210,9 +213,19 @@ impl Window {
         self.times[0] / (self.seconds * self.running())
     }
 
-    /// Whether the limit often kept a task waiting.
+    /// Whether the limit often kept a task waiting, or turned any away.
     pub fn is_full(&self) -> bool {
-        self.full >= (FULL * self.calls()).max(FULL_CALLS)
+        self.full >= (FULL * self.calls()).max(FULL_CALLS) || self.crowded >= FULL_CALLS
+    }
+
+    /// Whether most of its calls ran while a task was turned away.
+    pub fn is_crowded(&self) -> bool {
+        2.0 * self.crowded > self.calls()
+    }
+
+    /// Whether it has only the first calls of a crowd, which are the quickest.
+    pub fn has_part_of_crowd(&self) -> bool {
+        self.crowded > 0.0 && self.calls() < self.running()
     }
 
     /// How many ran at once and how long they took, for people.

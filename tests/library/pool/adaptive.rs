@@ -1,5 +1,5 @@
 use futures_util::StreamExt;
-use hotpool::{Feedback, LimitReason, Rate};
+use hotpool::{Feedback, LimitReason, Rate, WhenFull};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
 
@@ -32,21 +32,40 @@ fn callers<F: Future<Output: Send> + Send + 'static>(
     }))
 }
 
-/// Callers of a downstream that serves as many at once as there are permits, and queues the rest.
+/// A call to a downstream that serves as many at once as there are permits, and queues the rest.
+async fn call(capacity: Arc<Semaphore>) {
+    let _served = capacity.acquire().await;
+    sleep(CALL.mul_f64(0.9 + 0.2 * fastrand::f64())).await;
+}
+
 fn queueing(pool: &Pool, count: usize, capacity: &Arc<Semaphore>) -> JoinSet<()> {
     let capacity = capacity.clone();
     callers(pool, count, move |pool, _| {
-        let capacity = capacity.clone();
-        let call = async move {
-            let _served = capacity.acquire().await;
-            sleep(CALL.mul_f64(0.9 + 0.2 * fastrand::f64())).await;
-        };
+        let call = call(capacity.clone());
         async move { pool.run(call).await }
     })
 }
 
+fn ample() -> Arc<Semaphore> {
+    Arc::new(Semaphore::new(10_000))
+}
+
 fn roomy(pool: &Pool, count: usize) -> JoinSet<()> {
-    queueing(pool, count, &Arc::new(Semaphore::new(10_000)))
+    queueing(pool, count, &ample())
+}
+
+/// Offers 40 calls at once each second, and gives how many of each burst were served.
+async fn bursts<F: Future<Output = bool>>(
+    count: usize,
+    mut offer: impl FnMut() -> F,
+) -> Vec<usize> {
+    let mut served = Vec::new();
+    for _ in 0..count {
+        let burst = futures_util::future::join_all((0..40).map(|_| offer()));
+        let (ends, ()) = tokio::join!(burst, sleep(SECOND));
+        served.push(ends.into_iter().filter(|is_served| *is_served).count());
+    }
+    served
 }
 
 #[tokio::test(start_paused = true)]
@@ -178,9 +197,15 @@ async fn tasks_that_hang_until_their_callers_give_up_leave_the_others_their_work
             permit.report(Feedback::Unrelated);
         }
     });
-    sleep(80 * SECOND).await;
-    let stats = pool.stats();
-    assert_eq!((stats.running, stats.adaptive.unwrap().uncounted), (40, 30));
+    sleep(70 * SECOND).await;
+    // A call counts until it is overdue, so the number dips whenever one has just begun.
+    let mut uncounted = 0;
+    for _ in 0..10 {
+        sleep(SECOND).await;
+        assert_eq!(pool.stats().running, 40);
+        uncounted = uncounted.max(pool.stats().adaptive.unwrap().uncounted);
+    }
+    assert_eq!(uncounted, 30);
 }
 
 #[tokio::test(start_paused = true)]
@@ -237,4 +262,143 @@ async fn the_errors_of_a_maps_items_are_no_sign_of_overload() {
     for way in [1, 2] {
         assert!(limit_after(way).await >= unjudged / 2);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn bursts_that_are_refused_for_want_of_a_worker_raise_the_limit() {
+    for way in 0..4 {
+        fastrand::seed(1);
+        let pool = pool(adaptive(200).queue(0).when_full(WhenFull::Reject));
+        let offer = || async {
+            match way {
+                0 => pool.run(call(ample())).await.is_ok(),
+                1 => pool.try_run(call(ample())).await.is_ok(),
+                2 => match pool.try_acquire() {
+                    Ok(mut permit) => permit.run(call(ample())).await.is_ok(),
+                    Err(_) => false,
+                },
+                _ => match pool.submit(call(ample())).await {
+                    Ok(task) => task.await.is_ok(),
+                    Err(_) => false,
+                },
+            }
+        };
+        let served = bursts(60, offer).await;
+        assert!(served[10..].iter().all(|served| *served == 40), "{way}: {served:?}");
+        assert!(found(&pool) <= 80, "{way}: {}", found(&pool));
+    }
+}
+
+#[cfg(feature = "tower")]
+#[tokio::test(start_paused = true)]
+async fn bursts_that_are_shed_in_front_of_the_layer_raise_the_limit() {
+    use ::tower::{Layer, Service, ServiceExt, service_fn};
+    use futures_util::FutureExt;
+
+    for is_cloned in [false, true] {
+        fastrand::seed(1);
+        let layer = hotpool::tower::PoolLayer::new(pool(adaptive(200))).backpressure();
+        let mut service = layer.layer(service_fn(|()| call(ample()).map(Ok::<_, hotpool::Error>)));
+        // As `LoadShed` does, it calls only a service that is ready at once.
+        let offer = || {
+            let mut clone = service.clone();
+            let service = if is_cloned { &mut clone } else { &mut service };
+            let call = service.ready().now_or_never().map(|ready| ready.unwrap().call(()));
+            async { futures_util::future::OptionFuture::from(call).await.is_some() }
+        };
+        let served = bursts(30, offer).await;
+        assert!(served[10..].iter().all(|served| *served == 40), "{is_cloned}: {served:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_that_sheds_bursts_follows_a_capacity_that_is_low_and_returns() {
+    for seed in 0..10 {
+        fastrand::seed(seed);
+        let (pool, capacity) = (pool(adaptive(200)), Arc::new(Semaphore::new(50)));
+        let offer = || async { pool.try_run(call(capacity.clone())).await.is_ok() };
+        let taken = capacity.acquire_many(42).await;
+        let served = bursts(120, offer).await;
+        let mean = served[20..].iter().sum::<usize>() / 100;
+        assert!((6..=16).contains(&mean), "{seed}: {served:?}");
+        drop(taken);
+        let served = bursts(60, offer).await;
+        assert!(served[40..].iter().all(|served| *served == 40), "{seed}: {served:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn calls_that_come_at_random_are_soon_no_longer_refused() {
+    for at_once in [3.0, 20.0] {
+        fastrand::seed(1);
+        let (pool, mut refused) = (pool(adaptive(200)), Vec::new());
+        let mut next = tokio::time::Instant::now();
+        for number in 0..6000 {
+            next += CALL.mul_f64(-(1.0 - fastrand::f64()).ln() / at_once);
+            tokio::time::sleep_until(next).await;
+            match pool.try_acquire() {
+                Ok(mut permit) => _ = tokio::spawn(async move { permit.run(call(ample())).await }),
+                Err(_) => refused.push(number),
+            }
+        }
+        let late = refused.iter().filter(|number| **number >= 2000).count();
+        assert!(late <= 4, "{at_once}: {late}, {:?}", pool.stats().adaptive);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn refusals_by_the_rate_or_another_cap_do_not_raise_the_limit() {
+    let capped = pool(adaptive(200));
+    capped.cap(Some(4));
+    for pool in [capped, pool(adaptive(200).rate(Rate::per_second(3)))] {
+        bursts(30, || async { pool.try_run(call(ample())).await.is_ok() }).await;
+        assert_eq!(found(&pool), 6);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn stuck_tasks_do_not_have_the_others_refused_for_ever() {
+    let (pool, gate) = (pool(adaptive(100)), Gate::new());
+    gate.submit(pool.task(), 0..found(&pool)).await;
+    assert!(pool.try_acquire().is_err());
+    // Calls are rare, so a place that is opened must wait for one.
+    within_bound(async {
+        while pool.try_acquire().is_err() {
+            sleep(7 * SECOND / 3).await;
+        }
+    })
+    .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hold_that_is_lifted_early_does_not_keep_the_limit_low() {
+    let pool = pool(adaptive(100));
+    let permits = Vec::from_iter((0..6).map(|_| pool.try_acquire().unwrap()));
+    sleep(CALL).await;
+    permits[0].report(Feedback::Overloaded);
+    pool.hold(3600 * SECOND);
+    drop(permits);
+    sleep(SECOND).await;
+    assert_eq!(found(&pool), 5);
+    pool.hold(Duration::ZERO);
+    let _callers = roomy(&pool, 100);
+    sleep(60 * SECOND).await;
+    assert_eq!(found(&pool), 100);
+}
+
+#[cfg(feature = "tower")]
+#[tokio::test(start_paused = true)]
+async fn services_that_are_ready_and_idle_are_not_taken_for_slow_calls() {
+    use ::tower::{Layer, ServiceExt, service_fn};
+
+    let pool = pool(adaptive(40));
+    let callers = roomy(&pool, 100);
+    sleep(20 * SECOND).await;
+    drop(callers);
+    let layer = hotpool::tower::PoolLayer::new(pool.clone()).backpressure();
+    let service = layer.layer(service_fn(async |()| Ok::<_, hotpool::Error>(())));
+    let ready = futures_util::future::join_all((0..8).map(|_| service.clone().ready_oneshot()));
+    let _ready = ready.await;
+    sleep(10 * SECOND).await;
+    assert_eq!(found(&pool), 40, "{:?}", pool.stats().adaptive);
 }

@@ -49,7 +49,8 @@ impl Controller {
     /// nothing but this limit keeps a task waiting.
     pub fn look(&mut self, running: &[Running], is_wanted: bool, now: f64) {
         let sight = self.overdue.look(running, (self.lag(), self.usual_lag()), now);
-        let counted = sight.counted as f64;
+        let (counted, is_wanted) =
+            (sight.counted as f64, std::mem::take(&mut self.crowd.is_news) || is_wanted);
         match (self.phase, sight.age) {
             (Phase::Cut(cut), _) if 2.0 * sight.set_aside as f64 >= cut.running => {
                 self.move_to(cut.level, LimitReason::Overtaken, now);

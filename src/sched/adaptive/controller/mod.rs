@@ -7,6 +7,7 @@ mod cuts;
 
 use self::cuts::{Cause, Cut};
 use super::bursts::{Burst, Holds, respite};
+use super::crowd::Crowd;
 use super::failures::{Failures, Finding};
 use super::gauge::{CHANGE, FEWEST, Gauge};
 use super::measure::{Call, duration};
@@ -40,6 +41,8 @@ const NEWS: f64 = 0.25;
 /// The width of the trials after a climb, and after a guess.
 const AFTER_CLIMB: f64 = 0.15;
 const AFTER_GUESS: f64 = 0.3;
+/// Crowds can be too brief for the turns of a trial. After so many with none, a climb takes its place.
+const UNTRIED_CROWDS: u32 = 16;
 
 #[derive(Debug, Clone, Copy)]
 enum Phase {
@@ -70,6 +73,7 @@ pub struct Controller {
     failures: Failures,
     holds: Holds,
     overdue: Overdue,
+    crowd: Crowd,
     trials: Trials,
     no_trial_before: f64,
     /// The last climb ended on too few calls, and is being repeated.
@@ -100,6 +104,7 @@ impl Controller {
             failures: Failures::new(),
             holds: Holds::default(),
             overdue: Overdue::default(),
+            crowd: Crowd::default(),
             trials: Trials::new(),
             no_trial_before: 0.0,
             is_retake: false,
@@ -157,16 +162,35 @@ impl Controller {
 
     /// The pool starts nothing until then. If a failure brought that, it counts as a burst.
     pub fn held(&mut self, until: f64, now: f64) {
-        if let Some(burst) = self.holds.take_cause() {
+        if until < self.holds.until {
+            // The hold was shortened or lifted.
+            self.holds.until = until;
+            if let Phase::Shed { burst, .. } = &mut self.phase {
+                burst.last_at = burst.last_at.min(until);
+            }
+        }
+        if until > now
+            && let Some(burst) = self.holds.take_cause()
+        {
             self.holds.until = until;
             self.failures.doubt_usual();
             self.shed(Burst { last_at: until, ..burst }, now);
         }
     }
 
+    /// A task left without a worker, while so many ran and the limit let no more start.
+    pub fn turned_away(&mut self, running: usize) {
+        self.crowd.gather(running.saturating_sub(self.aside()));
+    }
+
     pub fn observe(&mut self, call: &Call) {
+        let crowd = self.crowd.leave();
         // A held pool empties, which does not mean that a call in it failed among fewer.
-        let least = if call.failed && call.now < self.holds.until { self.gauge.limit } else { 1 };
+        let least = match call.failed {
+            true if call.now < self.holds.until => self.gauge.limit,
+            true => 1,
+            false => crowd.max(1),
+        };
         let call = &Call { running: call.running.saturating_sub(self.aside()).max(least), ..*call };
         // A call that hung while others were answered does not show that there were too many.
         if self.overdue.observe(call, self.lag(), self.jump() <= JUMP) && call.failed {
@@ -184,7 +208,7 @@ impl Controller {
                 return self.restart(AFTER_GUESS, call.now);
             }
         }
-        let is_steady = self.gauge.measure(call, matches!(self.phase, Phase::Cut(_)));
+        let is_steady = self.gauge.measure(call, crowd, matches!(self.phase, Phase::Cut(_)));
         let is_low = matches!(self.phase, Phase::Trial { turn, .. } if !turn.is_high);
         if is_steady && (is_low || self.proven == 0.0) {
             self.failures.learn(call);
@@ -194,6 +218,7 @@ impl Controller {
 
     /// Takes in a failed call that says nothing of the load. It may still show that calls hang.
     pub fn observe_unrelated(&mut self, call: &Call) {
+        self.crowd.leave();
         self.overdue.observe(call, self.lag(), false);
     }
 
@@ -241,6 +266,13 @@ impl Controller {
                     && self.gauge.is_slower_than(self.usual) =>
             {
                 self.cut_for_jump(running, recent, now);
+            }
+            Phase::Rest { .. } | Phase::Trial { .. }
+                if self.crowd.gone >= UNTRIED_CROWDS
+                    && self.level < self.bounds.max
+                    && now >= self.no_trial_before =>
+            {
+                self.enter(Phase::Climb { steps: None }, self.level);
             }
             Phase::Trial { turn, first } if now >= turn.until => self.end_turn(turn, first, now),
             // The turn was planned for calls that have become far quicker.
@@ -320,7 +352,9 @@ impl Controller {
         self.proven = self.level;
         let usual = self.usual.replace(last);
         if is_sure && step.is_full() {
-            let level = (step.running() / rise.exp()).max(0.9 * last.running());
+            // A crowd that comes at once finds no queue before it, so it waits half as long.
+            let queueing = if step.is_crowded() { 2.0 * rise } else { rise };
+            let level = (step.running() / queueing.exp()).max(0.9 * last.running());
             self.trials.wall = step.running();
             // If even the first step had no room, the best level may be far lower.
             let had_room = last.running() > 1.05 * quickest.running()
@@ -366,6 +400,7 @@ impl Controller {
 
     fn restart(&mut self, width: f64, now: f64) {
         self.trials.restart(width);
+        self.crowd.gone = 0;
         self.rest(now);
     }
 
@@ -430,6 +465,7 @@ impl Controller {
         let Some(Verdict { level, elasticity, has_opened }) = judged else {
             return self.begin_round(now);
         };
+        self.crowd.gone = 0;
         let reason = if level > self.level { LimitReason::raised } else { LimitReason::lowered };
         self.move_to(level, reason(compare(fewer, more)), now);
         self.proven = self.level.min(more.running());
@@ -477,7 +513,7 @@ impl Controller {
             self.trials.wall = self.level + 1.0;
             self.restart(NARROW, now);
         }
-        self.proven = self.level;
+        (self.proven, self.crowd.gone) = (self.level, 0);
     }
 }
 

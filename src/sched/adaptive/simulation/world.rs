@@ -274,7 +274,7 @@ impl World<'_> {
             let starts = running.map(|(id, task)| Running {
                 id,
                 began: self.epoch + task.started,
-                is_answered: false,
+                is_idle: false,
             });
             controller.look(&Vec::from_iter(starts), is_wanted, now);
         }
