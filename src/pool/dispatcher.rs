@@ -14,6 +14,7 @@ use super::batch::Batches;
 use super::callbacks::Callbacks;
 use super::context;
 use super::effects::{Effect, Effects};
+use super::ending;
 use super::generation::{Generation, Resources, Swap};
 use super::inbox::Inbox;
 use super::panic::contain;
@@ -195,10 +196,7 @@ impl Dispatcher {
             Effect::Wake(waker) => waker.wake(),
             Effect::Discard(waker) => drop(waker),
             Effect::Admitted(sender) => drop(sender),
-            Effect::End(work, error) => {
-                work.fail(error.into());
-                self.delivered();
-            }
+            Effect::End(work, error) => ending::end(self, work, error),
             Effect::Drained(generation, took) => {
                 let (pool, number) = (&self.name, generation.number);
                 let how = match took.is_zero() {

@@ -18,6 +18,7 @@ mod clock;
 mod context;
 mod dispatcher;
 mod effects;
+mod ending;
 mod error;
 mod feedback;
 mod generation;

@@ -73,6 +73,9 @@ impl Standby {
         let (pool, ticket, waited) = (self.pool.clone(), self.ticket.take(), self.waited.take());
         let mut deadlocked = waited == Some(Err(End::Deadlock));
         let ticket = pool.dispatcher().turn(|state, effects| {
+            if let Some(ticket) = ticket.filter(|ticket| state.sched.has_outdated_start(*ticket)) {
+                state.withdraw(ticket, effects);
+            }
             let Some(ticket) = ticket.filter(|ticket| state.standbys.tickets.contains(ticket))
             else {
                 // One that was refused for want of room or time has no right to go first.

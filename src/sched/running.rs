@@ -178,6 +178,20 @@ impl<T> Sched<T> {
         self.backlog.entries[ticket.id].arrived = self.now;
     }
 
+    /// Whether this task got its worker so long ago that the `rate` has given out its next start.
+    /// Tasks that began on such old starts could all begin at once.
+    #[cfg(feature = "tower")]
+    pub fn has_outdated_start(&self, ticket: Ticket) -> bool {
+        let (Some(rate), Some(entry)) = (self.config.rate, self.entry(ticket)) else {
+            return false;
+        };
+        let place = entry.place.filter(|_| entry.generation() == self.cohorts.current.generation);
+        place.is_some_and(|place| {
+            let age = self.now.since(self.cohorts.current.tasks[place].1);
+            age > super::rate::TIMER_SLACK && age.as_secs_f64() * rate.starts_per_second() > 1.0
+        })
+    }
+
     /// All that decides whether a task which has its worker would get it again.
     pub fn terms(&self) -> Terms {
         (self.cohorts.current.generation, self.limit, self.held_until)

@@ -337,7 +337,8 @@ impl Config {
         max_scheduled: usize => std::convert::identity,
     }
 
-    /// Adds a class, with its rank or share, to [`classes`](#structfield.classes).
+    /// Adds a class, with its rank or share, to [`classes`](#structfield.classes). Ranks and shares
+    /// count only under a [`schedule`](Self::schedule) other than the default.
     #[must_use]
     pub fn class(mut self, name: impl Into<String>, weight: u32) -> Self {
         self.classes.insert(name.into(), weight);

@@ -37,6 +37,19 @@ async fn a_handle_can_cancel_on_drop() {
     assert_eq!(pool.stats().totals.cancelled, 1);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_long_chain_of_tasks_that_own_each_other_is_cancelled_whole() {
+    const LENGTH: u64 = 50_000;
+    let pool = pool(Config::new(0).queue(LENGTH as usize));
+    let mut last = pool.submit(async {}).await.unwrap().cancel_on_drop();
+    for _ in 1..LENGTH {
+        last = pool.submit(async move { _ = last.await }).await.unwrap().cancel_on_drop();
+    }
+    drop(last);
+    assert_eq!(pool.stats().totals.cancelled, LENGTH);
+    within_bound(pool.idle()).await;
+}
+
 /// A handle that is polled with no cooperative budget left loses its place, so the order shows that
 /// none was polled in vain.
 #[tokio::test(start_paused = true)]

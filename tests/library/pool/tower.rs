@@ -250,3 +250,19 @@ async fn a_service_that_was_ready_in_a_closed_pool_stays_ready_and_passes_an_idl
     within_bound(early.ready()).await.unwrap();
     assert_eq!(within_bound(early.call(())).await, Ok(()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn services_that_have_long_been_ready_keep_to_the_rate() {
+    let pool = pool(Config::new(20).rate(hotpool::Rate::per_second(10)).burst(1));
+    let inner = service_fn(|()| async { Ok::<_, Error>(tokio::time::Instant::now()) });
+    let mut services = vec![PoolLayer::new(pool.clone()).backpressure().layer(inner); 20];
+    for service in &mut services {
+        service.ready().await.unwrap();
+    }
+    tokio::time::sleep(SECOND).await;
+    let calls = services.iter_mut().map(|service| service.call(()));
+    let starts = within_bound(futures_util::future::try_join_all(calls)).await.unwrap();
+    let spread = *starts.iter().max().unwrap() - *starts.iter().min().unwrap();
+    assert!(spread > SECOND * 18 / 10, "20 calls at 10 a second began within {spread:?}");
+    assert_eq!(pool.stats().totals.accepted, 20);
+}
