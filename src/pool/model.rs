@@ -360,12 +360,12 @@ fn submitters_never_pass_the_queues_bound_even_as_it_shrinks() {
 fn one_worker_starts_tasks_in_the_order_of_their_submits_by_any_way_in() {
     check(|| {
         let (pool, started) = (pool(Config::new(1).queue(5)), Arc::new(AtomicUsize::new(0)));
-        let submit = async |number| {
+        let submit = |number| {
             let started = started.clone();
             let way = if number % 5 == 4 { pool.task().class("default") } else { pool.task() };
-            way.submit(async move { started.fetch_add(1, SeqCst) == number }).await.unwrap()
+            way.submit(async move { started.fetch_add(1, SeqCst) == number })
         };
         let tasks: Vec<_> = block_on(stream::iter(0..12).then(submit).collect());
-        assert!(tasks.into_iter().all(|task| block_on(task) == Ok(true)));
+        assert!(tasks.into_iter().all(|task| block_on(task.unwrap()) == Ok(true)));
     });
 }
