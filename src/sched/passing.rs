@@ -1,7 +1,7 @@
 //! Tasks that have waited for their turn in another pool.
 //!
-//! Their keys' limits were applied there. Here such a task counts against its key, and is not kept
-//! waiting by it.
+//! Their keys' limits were applied there. Here such a task counts against its key once it runs. It
+//! is not kept waiting by the key, and does not use the key's turn.
 //!
 //! One that goes to another downstream passes this one's cap and hold, and waits outside the queue.
 //! `workers`, the rate and all other owners bind it. Where it and a queued task could both have a
@@ -53,7 +53,7 @@ impl<T> Sched<T> {
     /// Accepts a new task that is to pass the downstream's limits.
     #[cold]
     pub(super) fn join_passing(&mut self, id: Id, pass: Pass) {
-        self.accept_from_elsewhere(id);
+        self.backlog.totals_of(id).accepted += 1;
         let entry = &mut self.backlog.entries[id];
         entry.phase = Phase::Queued;
         entry.arrived = self.now - Duration::from_millis(pass.waited_millis.into());
@@ -64,25 +64,21 @@ impl<T> Sched<T> {
     /// Starts a new task whatever the limits are.
     #[cold]
     pub(super) fn start_regardless(&mut self, id: Id) {
-        self.accept_from_elsewhere(id);
+        self.backlog.totals_of(id).accepted += 1;
         self.start_from_elsewhere(id);
     }
 
     /// Takes one of the key's places, and one of its starts if it has any left.
-    fn accept_from_elsewhere(&mut self, id: Id) {
-        self.backlog.totals_of(id).accepted += 1;
-        let Some(key) = self.backlog.entries[id].key else { return };
-        let hash = self.backlog.hash_of(key);
-        self.backlog.rules.rates.spend_if_ready(hash, self.now);
-        self.backlog.entries[id].holds_key = true;
-        self.backlog.occupy_key(key);
-    }
-
     fn start_from_elsewhere(&mut self, id: Id) {
-        // The key has been charged already, and this is not the probe of a hold on it.
+        // This is neither the key's turn nor the probe of a hold on it.
         let key = self.backlog.entries[id].key.take();
         self.start(id, Phase::Running);
-        self.backlog.entries[id].key = key;
+        let Some(key) = key else { return };
+        let entry = &mut self.backlog.entries[id];
+        (entry.key, entry.holds_key) = (Some(key), true);
+        let hash = self.backlog.hash_of(key);
+        self.backlog.rules.rates.spend_if_ready(hash, self.now);
+        self.backlog.occupy_key_out_of_turn(key);
     }
 
     /// Starts the oldest if it may start, and says whether it did.

@@ -92,6 +92,16 @@ impl<T> Backlog<T> {
         self.rejoin_turns(key);
     }
 
+    /// Takes one of the key's places for a task that did not wait in its line.
+    #[cfg(feature = "daemon")]
+    pub fn occupy_key_out_of_turn(&mut self, key: Id) {
+        self.key_holders += 1;
+        let state = &mut self.keys[key];
+        state.holders += 1;
+        state.keeps_turn |= matches!(state.stands, Stands::InTurns(_));
+        self.place_key(key);
+    }
+
     pub fn release_key(&mut self, key: Id) {
         self.key_holders -= 1;
         self.keys[key].holders -= 1;
@@ -186,10 +196,18 @@ impl<T> Backlog<T> {
             }
         }
         match to {
-            Stands::Nowhere => {}
+            Stands::Nowhere => self.keys[key].keeps_turn = false,
             Stands::AtCap => self.at_cap.push_back(&mut self.keys, key),
             Stands::Throttled(spent) => _ = self.throttled.insert((spent, key)),
             Stands::Asleep(until) => _ = self.asleep.insert((until, key)),
+            // It goes first once the keys that were ahead of it have had their turns.
+            Stands::InTurns(class) if self.keys[key].keeps_turn => {
+                let turns = &mut self.classes[usize::from(class)].turns;
+                match turns.head().is_some_and(|head| self.keys[head].turn < self.keys[key].turn) {
+                    true => turns.push_back(&mut self.keys, key),
+                    false => turns.push_front(&mut self.keys, key),
+                }
+            }
             Stands::InTurns(class) => {
                 self.keys[key].turn = self.next_order();
                 self.classes[usize::from(class)].turns.push_back(&mut self.keys, key);

@@ -229,3 +229,51 @@ impl Sharing {
         (LineTurn { permit: Some(turn), lasting }, worker)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::collections::VecDeque;
+
+    use futures_util::FutureExt;
+
+    use super::*;
+
+    /// Keys `a` and `b` have backlogs, and `a` has as many requests as its line would let through.
+    /// Gives what starts while 60 calls end, the oldest first.
+    fn starts(config: Config) -> Vec<&'static str> {
+        let (is_one_at_a_time, pool) = (config.per_key.is_some(), Pool::new(config).unwrap());
+        let task = |key| (key, pool.task().named_key(key).acquire().boxed_local());
+        let mut waiting = Vec::from_iter(["b", "a"].repeat(60).into_iter().map(task));
+        let (mut running, mut started) = (VecDeque::new(), Vec::new());
+        for _ in 0..60 {
+            for _ in 0..2 {
+                let is_in_the_way = waiting.iter().any(|(name, _)| *name == "request")
+                    || is_one_at_a_time && running.iter().any(|(name, _)| *name == "request");
+                if !is_in_the_way {
+                    let pass = Pass { waited_millis: 0, behind: 0, is_probe: false };
+                    let request = pool.task().named_key("a").acquire_past_downstream(pass);
+                    waiting.push(("request", request.boxed_local()));
+                }
+                waiting.retain_mut(|(name, worker)| {
+                    let Some(worker) = unconstrained(worker).now_or_never() else { return true };
+                    running.push_back((*name, worker.unwrap()));
+                    started.push(*name);
+                    false
+                });
+            }
+            running.pop_front();
+        }
+        started
+    }
+
+    #[tokio::test]
+    async fn requests_that_pass_tasks_neither_use_their_keys_turn_nor_give_it_more() {
+        for (workers, per_key) in [(1, None), (2, None), (1, Some(1)), (2, Some(1))] {
+            let fair = Config { fair_keys: true, queue: 200, ..Config::new(workers) };
+            let started = starts(Config { per_key, ..fair });
+            let counts = ["a", "b", "request"]
+                .map(|name| started.iter().filter(|other| **other == name).count());
+            assert!(counts.iter().all(|count| *count >= 8), "{workers} {per_key:?}: {started:?}");
+        }
+    }
+}

@@ -25,6 +25,8 @@ pub struct Key {
     pub stands: Stands,
     /// Where its turn falls in the order of arrival.
     pub turn: u64,
+    /// A task from another pool has taken one of its places while it waited for that turn.
+    pub keeps_turn: bool,
     /// It has waited for its rate since its line was last empty.
     pub awaited_rate: bool,
     /// The class of its oldest queued task and the number of its queued tasks, as last ranked.
