@@ -84,11 +84,13 @@ impl TaskRunner {
         let verdict = match &reply.outcome {
             Outcome::Stopped => {
                 pool.report(Feedback::Unrelated);
+                resources.lasting.breaker.ended(reply.began);
                 Verdict::Requeue
             }
             Outcome::TimedOut(cause) if task.options.timeout.is_some_and(is_impatient) => {
                 pool.report(Feedback::Unrelated);
                 resources.lasting.breaker.note_timeout(cause);
+                resources.lasting.breaker.ended(reply.began);
                 Verdict::Retry
             }
             _ => {
@@ -97,6 +99,7 @@ impl TaskRunner {
                     key: task.options.key.as_deref(),
                     repeatable: task.options.retries.unwrap_or(pool.config().retries) > 0,
                     health: handler.health(),
+                    under_way: None,
                 };
                 let breaker = &resources.lasting.breaker;
                 pool.report(breaker.feedback(attempt.config(), sent.key, &reply.outcome));

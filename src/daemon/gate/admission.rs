@@ -103,6 +103,9 @@ impl Admission {
             if suspects.may_probe(target, now) {
                 self.state().breaker.probe_now(guarded);
             }
+            if let Some(key) = key {
+                self.state().breaker.replace_lost_probe(guarded, key);
+            }
             probe = Some(labels.on(guarded).try_acquire().map_err(|_| refuse(refusal))?);
             suspects.probed(target, now);
         }

@@ -206,8 +206,10 @@ impl Sharing {
     ) -> Result<Option<(LineTurn, Permit)>, Error> {
         let (PoolMember { pool, resources, .. }, line) = (&*self.member, self.line.stats());
         let _counted = resources.lasting.gate.passing.token();
-        // A held key gets a turn only for its probe.
-        let probes_key = labels.is_held_in(&self.line);
+        // A held key gets a turn only for its probe, but a pause may be asked for at any time after.
+        let needs_probe =
+            || labels.key.is_some_and(|key| resources.lasting.gate.breaker.needs_probe(key));
+        let probes_key = labels.is_held_in(&self.line) && needs_probe();
         let pass = Pass {
             waited_millis: since.elapsed().as_millis().try_into().unwrap_or(u32::MAX),
             behind: (line.queued + line.blocked).try_into().unwrap_or(u16::MAX),
@@ -218,7 +220,7 @@ impl Sharing {
         let is_outdated = line.running > line.limit
             || line.held_for.is_some()
             || turn.is_over_per_key()
-            || !probes_key && labels.is_held_in(&self.line);
+            || labels.is_held_in(&self.line) && !(probes_key && needs_probe());
         Ok((!is_outdated).then(|| self.join(turn, worker)))
     }
 

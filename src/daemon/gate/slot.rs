@@ -31,9 +31,11 @@ pub type Counter = fn(&mut Totals) -> &mut u64;
 /// A request's worker. Dropping it counts the request, as cancelled unless something else is known.
 pub struct Slot<'a> {
     state: &'a GateState,
-    _turn: Option<LineTurn>,
+    turn: Option<LineTurn>,
     permit: Permit,
     pub began: Instant,
+    /// When it began, or the breaker last heard of it. A reply may go on for long after its head.
+    unheard_since: Instant,
     pub waited: Duration,
     ending: Counter,
 }
@@ -47,9 +49,10 @@ impl<'a> Slot<'a> {
         let began = Instant::now();
         Self {
             state,
-            _turn: turn,
+            turn,
             permit: permit.set_aside(),
             began,
+            unheard_since: began,
             waited: waiting_since.map_or(Duration::ZERO, |since| began - since),
             ending: |totals| &mut totals.cancelled,
         }
@@ -120,12 +123,24 @@ impl<'a> Slot<'a> {
         self.permit.report(Feedback::Unrelated);
     }
 
-    fn settle(&self, Asked { upstream, guarded, key, .. }: Asked<'_>, id: u64, outcome: &Outcome) {
+    fn settle(
+        &mut self,
+        Asked { upstream, guarded, key, .. }: Asked<'_>,
+        id: u64,
+        outcome: &Outcome,
+    ) {
+        let under_way = self.turn.as_ref().map(|_| self.state.with_workers.lock().get());
         // A probe costs only a request that would have been refused, so it may come as often as
         // that of a task with retries.
-        let sent =
-            Sent { id: &id.to_ne_bytes(), key, repeatable: true, health: upstream.health.as_ref() };
+        let sent = Sent {
+            id: &id.to_ne_bytes(),
+            key,
+            repeatable: true,
+            health: upstream.health.as_ref(),
+            under_way,
+        };
         self.state.breaker.settle(guarded, sent, outcome, self.began.into_std());
+        self.unheard_since = Instant::now();
     }
 }
 
@@ -133,6 +148,7 @@ impl Drop for Slot<'_> {
     fn drop(&mut self) {
         // Only the first report counts, so this is for a request that ended with none.
         self.permit.report(Feedback::Unrelated);
+        self.state.breaker.ended(self.unheard_since.into_std());
         *(self.ending)(&mut self.state.requests.lock()) += 1;
     }
 }

@@ -138,13 +138,7 @@ fn a_method_that_the_upstream_lacks_is_no_outage() {
 fn while_a_keys_probe_runs_its_clients_are_told_to_come_back_soon() {
     let rig = Rig::start("workers = 4\nhold_by = 'key'", "key_header = 'x-tenant'");
     let get = || rig.get_with("/", "x-tenant: a\r\n");
-    for _ in 0..5 {
-        let (mut client, mut server) = (get(), rig.upstream.accept());
-        server.head();
-        server.send("HTTP/1.1 500 Oops\r\nConnection: close\r\nContent-Length: 0\r\n\r\n");
-        client.head();
-    }
-    rig.daemon.wait_pool("api", |pool| pool["held_keys"][0]["hold"]["remaining_seconds"] == 0.0);
+    rig.fail_until_probe_is_due("x-tenant: a\r\n");
     let _probe = (get(), rig.upstream.accept());
     assert_eq!(get().expect_refusal(503, "held").all("retry-after"), ["1"]);
 }
@@ -188,8 +182,41 @@ fn no_request_that_waited_as_a_hold_began_takes_a_probes_place() {
             server.rest();
         }
         rig.daemon.wait_pool("api", |pool| pool["totals"]["failed"] == 5);
-        let _untried = rig.get("/untried");
         let statuses = clients.iter_mut().map(|client| client.head().status());
         assert_eq!(statuses.filter(|status| *status == 503).count(), 20);
     }
+}
+
+#[test]
+fn streams_that_outlast_the_start_or_the_end_of_a_hold_are_not_replaced() {
+    for ends_hold in [false, true] {
+        let rig = Rig::start("workers = 20", "");
+        let streams = [(); 12].map(|()| {
+            let (mut client, mut server) = rig.running("/stream");
+            server.send("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n");
+            client.head();
+            (client, server)
+        });
+        ["/a", "/b", "/c", "/d", "/e"].iter().for_each(|path| rig.exchange(path, 500));
+        rig.daemon.wait_pool("api", |pool| pool["running"] == 12 && !pool["hold"].is_null());
+        if ends_hold {
+            rig.exchange("/good", 200);
+        }
+        drop(streams);
+        let pool = rig.daemon.wait_pool("api", |pool| pool["running"] == 0);
+        // It is 1, and rises slowly while no call ends.
+        assert!(pool["limit"].as_u64().unwrap() < 8, "{pool}");
+    }
+}
+
+#[test]
+fn a_keys_probe_whose_reply_shows_nothing_is_followed_by_another() {
+    let rig = Rig::start("workers = 4\nhold_by = 'key'", "key_header = 'x-key'");
+    rig.fail_until_probe_is_due("x-key: a\r\n");
+    let (_probe, mut server) = (rig.get_with("/", "x-key: a\r\n"), rig.upstream.accept());
+    server.head();
+    server.send(closing(501, ""));
+    assert_eq!(rig.total("failed"), 6);
+    let _next = (rig.get_with("/", "x-key: a\r\n"), rig.upstream.accept());
+    rig.get_with("/", "x-key: a\r\n").expect_refusal(503, "held");
 }

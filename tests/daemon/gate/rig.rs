@@ -78,6 +78,18 @@ impl Rig {
         }
     }
 
+    /// Fails five requests of the key that `fields` name, and waits out the pause of its hold.
+    pub fn fail_until_probe_is_due(&self, fields: &str) {
+        for _ in 0..5 {
+            let (mut client, mut server) = (self.get_with("/", fields), self.upstream.accept());
+            server.head();
+            server.send(closing(500, ""));
+            client.head();
+        }
+        self.daemon
+            .wait_pool("api", |pool| pool["held_keys"][0]["hold"]["remaining_seconds"] == 0.0);
+    }
+
     /// A whole request, on a connection to the upstream that the reply closes.
     #[track_caller]
     pub fn exchange(&self, path: &str, status: u16) {

@@ -319,3 +319,96 @@ fn a_request_that_waits_beside_a_held_handler_is_not_sent_once_the_gate_or_its_k
         assert!(rig.upstream.try_accept().is_none());
     }
 }
+
+#[test]
+fn tasks_that_outlast_a_hold_and_are_cancelled_are_not_replaced() {
+    let rig = Rig::start("workers = 20", "");
+    let pool = format!("workers = 20\nurl = '{}'", rig.upstream.url);
+    rig.daemon.reconfigure(&config(&rig.upstream.url, &pool, "")).expect(200);
+    let start = || (rig.daemon.submit("api", ""), rig.upstream.accept());
+    let hung = [(); 12].map(|()| start());
+    for status in [500, 500, 500, 500, 500, 200] {
+        let (task, mut server) = start();
+        server.head();
+        server.send(closing(status, ""));
+        rig.daemon.wait(&task);
+    }
+    hung.iter().for_each(|(task, _)| _ = rig.daemon.cli(&["cancel", task]).ok());
+    let pool = rig.daemon.wait_pool("api", |pool| pool["running"] == 0);
+    // It is 1, and rises slowly while no call ends.
+    assert!(pool["limit"].as_u64().unwrap() < 8, "{pool}");
+}
+
+#[test]
+fn a_request_that_waited_for_the_rate_as_a_hold_began_makes_no_room_for_a_second_probe() {
+    let refusing = refusing();
+    let pool = format!("workers = 4\nqueue_timeout = '1h'\nurl = '{}'", refusing.url);
+    let rig = Rig::start(&format!("{pool}\nrate = '1/h'\nburst = 6"), "");
+    rig.daemon.submit("api", "");
+    rig.daemon.wait_pool("api", |pool| !pool["hold"].is_null());
+    (0..4).for_each(|_| rig.exchange("/", 500));
+    let ((_fifth, mut server), mut waiting) = (rig.running("/"), rig.get("/"));
+    rig.wait_queued(2);
+    server.send(closing(500, ""));
+    waiting.expect_refusal(503, "held");
+    rig.daemon.reconfigure(&config(&rig.upstream.url, &pool, "")).expect(200);
+    let _probe = rig.running("/untried");
+    rig.get("/").expect_refusal(503, "held");
+}
+
+#[test]
+fn a_keys_probe_that_never_gets_a_worker_is_followed_by_another() {
+    let pool = format!("workers = 1\nhold_by = 'key'\n{GATED}");
+    let (rig, key) = (Rig::start(&pool, "key_header = 'x-key'"), "x-key: a\r\n");
+    rig.fail_until_probe_is_due(key);
+    let task = rig.daemon.submit("api", "");
+    rig.daemon.wait_started(1);
+    let probe = rig.get_with("/", key);
+    rig.wait_queued(1);
+    probe.abort();
+    rig.wait_queued(0);
+    rig.daemon.write("gate", "");
+    rig.daemon.wait(&task);
+    let _next = (rig.get_with("/", key), rig.upstream.accept());
+}
+
+#[test]
+fn a_keys_probe_is_not_sent_in_a_pause_that_was_asked_for_while_it_waited() {
+    let pool = format!("workers = 2\nhold_by = 'key'\n{GATED}");
+    let (rig, key) = (Rig::start(&pool, "key_header = 'x-key'"), "x-key: a\r\n");
+    let (_older, mut server) = (rig.get_with("/", key), rig.upstream.accept());
+    server.head();
+    rig.fail_until_probe_is_due(key);
+    rig.daemon.submit("api", "never ends");
+    rig.daemon.wait_started(1);
+    let mut probe = rig.get_with("/", key);
+    rig.wait_queued(1);
+    server.send(closing(429, "Retry-After: 200\r\n"));
+    probe.expect_refusal(503, "held");
+    assert!(rig.upstream.try_accept().is_none());
+}
+
+#[test]
+fn a_request_that_waited_as_a_hold_began_is_not_sent_when_a_probe_is_due() {
+    let rig = Rig::start("workers = 2", "");
+    let pool = format!("workers = 2\nurl = '{}'", rig.upstream.url);
+    rig.daemon.reconfigure(&config(&rig.upstream.url, &pool, "")).expect(200);
+    let [_endless, mut refused] = [(); 2].map(|()| {
+        rig.daemon.submit("api", "");
+        rig.upstream.accept()
+    });
+    refused.head();
+    refused.send(closing(429, "Retry-After: 200\r\n"));
+    rig.wait_queued(1);
+    (0..4).for_each(|_| rig.exchange("/", 500));
+    let ((mut fifth, mut server), mut waiting) = (rig.running("/"), rig.get("/"));
+    rig.wait_queued(2);
+    // The reply keeps its worker until an untried path has made the probe due.
+    server.send("HTTP/1.1 500 Oops\r\nConnection: close\r\nContent-Length: 2\r\n\r\nn");
+    fifth.head();
+    let _untried = rig.get("/untried");
+    rig.daemon
+        .wait_pool("api", |pool| pool["totals"]["rejected"] == 1 || pool["totals"]["dropped"] == 1);
+    server.send("o");
+    waiting.expect_refusal(503, "held");
+}

@@ -171,16 +171,14 @@ impl Policy {
             matches!(call.signal, Signal::Answered | Signal::Refused(_) | Signal::Failed);
         let (workers, running) = (call.workers, call.running.saturating_sub(1));
         self.stall = Some(Stall { since: now, patience: MIN_STAY, workers, running });
+        self.ended(call.began);
         if let Some(hold) = &mut self.hold {
             hold.overdue = 0;
-            hold.older = hold.older.saturating_sub(usize::from(call.began < hold.since));
-            // A call that was cancelled ends unseen.
+            // A call may have ended just as it was counted.
             hold.older = hold.older.min(running);
         }
         if self.cap.is_none() {
             self.outlasting = 0;
-        } else if Some(call.began) < self.recovered_at {
-            self.outlasting = self.outlasting.saturating_sub(1);
         }
         if call.signal != Signal::Answered {
             self.outlasting = self.outlasting.min(running);
@@ -222,6 +220,18 @@ impl Policy {
                 self.ask_pause(pause, now);
                 true
             }
+        }
+    }
+
+    /// Takes away the room that was left for a call, if a hold has begun or ended `since` it began
+    /// or was last settled. [`settle`](Self::settle) includes this.
+    pub fn ended(&mut self, since: Instant) {
+        if let Some(hold) = self.hold.as_mut().filter(|hold| since < hold.since) {
+            hold.older = hold.older.saturating_sub(1);
+            hold.overdue = hold.overdue.saturating_sub(1);
+        }
+        if Some(since) < self.recovered_at {
+            self.outlasting = self.outlasting.saturating_sub(1);
         }
     }
 

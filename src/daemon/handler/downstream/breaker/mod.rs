@@ -41,6 +41,8 @@ pub struct Sent<'a> {
     /// Whether it may be sent again after the downstream may have acted on it.
     pub repeatable: bool,
     pub health: Option<&'a Arc<Health>>,
+    /// The calls that are under way, where the pool also counts one that has yet to be sent.
+    pub under_way: Option<usize>,
 }
 
 /// What a breaker knows, for the status.
@@ -105,7 +107,7 @@ impl Breaker {
             repeatable: sent.repeatable,
             workers: config.workers,
             adaptive: config.adaptive,
-            running,
+            running: sent.under_way.map_or(running, |calls| calls.min(running)),
             alone: running <= 1 && waiting == 0 && !driver.backlog_elsewhere,
         };
         let (key, now) = (sent.key.filter(|_| config.hold_by == HoldBy::Key), Instant::now());
@@ -133,6 +135,15 @@ impl Breaker {
             self.limited.notify_waiters();
         }
         if excused { Verdict::Requeue } else { verdict }
+    }
+
+    /// Takes in the end of a call that has not been settled `since` this time.
+    pub fn ended(&self, since: Instant) {
+        let mut driver = self.driver.lock();
+        if driver.limiter.is_some() {
+            driver.policy.ended(since);
+            driver.limit(Instant::now());
+        }
     }
 
     fn watch(&self, health: &Arc<Health>, failure: Option<String>) -> HealthWatch {
@@ -191,6 +202,21 @@ impl Breaker {
             let running = stats.running.saturating_sub(driver.left_out);
             driver.policy.probe_now(running);
             driver.limit(Instant::now());
+        }
+    }
+
+    /// Whether a probe can end this key's hold: failures hold it, and no pause that was asked for.
+    pub fn needs_probe(&self, key: &str) -> bool {
+        self.driver.lock().needs_probe(key)
+    }
+
+    /// Makes a key's next probe due if the last has ended with no verdict, or was due long ago.
+    pub fn replace_lost_probe(&self, pool: &Pool, key: &str) {
+        let (driver, stats) = (self.driver.lock(), pool.key_stats(key));
+        // Once the probe has started, what is left of the hold is the patience with it.
+        let Some(left) = stats.held_for.filter(|left| *left > MAX_FREE_GAP) else { return };
+        if driver.needs_probe(key) && (stats.running == 0 || left + MAX_FREE_GAP < PROBE_PATIENCE) {
+            pool.probe_key(key, Duration::ZERO, PROBE_PATIENCE);
         }
     }
 
@@ -350,12 +376,14 @@ impl Driver {
             }
             // A probe that is refused has failed, and the next one must wait for its time.
             if !ruling.is_outage && !self.policy.is_probing() {
+                self.policy.ended(call.began);
                 return ruling.excused;
             }
             (call.signal, excused_by_key) = (Signal::Refused(None), Some(ruling.excused));
         } else if let (Some(key), Signal::Failed) = (key, call.signal) {
             let excused = self.key_failed(pool, key, &call, &cause, now);
             if !self.failures.concerns_pool(key, now) && !self.policy.is_probing() {
+                self.policy.ended(call.began);
                 return excused;
             }
             excused_by_key = excused.then_some(true);
@@ -392,6 +420,10 @@ impl Driver {
         if pool.key_stats(key).held_for < Some(pause) {
             pool.hold_named_key(key, pause);
         }
+    }
+
+    fn needs_probe(&self, key: &str) -> bool {
+        self.failures.cause(key).is_some() && self.keys.hold_left(key, Instant::now()).is_zero()
     }
 
     fn wanted(&self, now: Instant) -> Limits {

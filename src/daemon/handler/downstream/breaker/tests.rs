@@ -1,5 +1,6 @@
 //! A breaker on a real pool.
 
+use futures_util::FutureExt;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 
@@ -40,7 +41,8 @@ impl Guarded {
 
     fn settle(&self, key: Option<&str>, outcome: Outcome, began: Instant) {
         let id = &fastrand::u64(..).to_ne_bytes();
-        let sent = Sent { id, key, repeatable: false, health: self.health.as_ref() };
+        let sent =
+            Sent { id, key, repeatable: false, health: self.health.as_ref(), under_way: None };
         self.breaker.settle(&self.pool, sent, &outcome, began);
     }
 
@@ -125,4 +127,28 @@ async fn a_probe_starts_although_hung_calls_fill_an_adaptive_limit() {
     assert_eq!(it.room("a"), 1);
     it.breaker.reset();
     assert_eq!(it.room("a"), 0);
+}
+
+#[tokio::test]
+async fn a_probe_is_not_made_due_for_a_task_that_waits() {
+    let it = Guarded::new(Config::new(8));
+    it.fail_for_long(None);
+    let mut waiting = Box::pin(it.pool.acquire());
+    assert!(waiting.as_mut().now_or_never().is_none());
+    it.breaker.probe_now(&it.pool);
+    assert!(waiting.now_or_never().is_none());
+    it.breaker.probe_now(&it.pool);
+    assert_eq!(it.room("a"), 1);
+}
+
+#[tokio::test]
+async fn a_keys_probe_that_runs_is_joined_by_another_only_once_it_is_overdue() {
+    for (patience, room) in [(PROBE_PATIENCE, 0), (PROBE_PATIENCE - 2 * MAX_FREE_GAP, 1)] {
+        let it = Guarded::new(Config { hold_by: HoldBy::Key, ..Config::new(8) });
+        it.fail_for_long(Some("a"));
+        it.pool.probe_key("a", Duration::ZERO, patience);
+        let _probe = it.pool.task().named_key("a").try_acquire().unwrap();
+        it.breaker.replace_lost_probe(&it.pool, "a");
+        assert_eq!(it.room("a"), room);
+    }
 }
