@@ -1,12 +1,18 @@
 //! A machine that has turned `shared` off.
 
 use super::{Nats, drain, file, join};
-use crate::harness::{Daemon, wait_until};
+use crate::harness::{Daemon, GATED, wait_until};
 
 const CAT: &str = "workers = 2\ncommand = ['cat']\n";
 
 fn turn_off(daemon: &Daemon) {
     daemon.cli(&["set", "p.shared", "false", "--unset", "p.total_workers"]).ok();
+}
+
+fn wait_finished(daemon: &Daemon) {
+    wait_until("it to see the end of the backlog", || {
+        daemon.read(".hotpool/shared/p").contains(r#""finished":""#)
+    });
 }
 
 #[test]
@@ -21,6 +27,32 @@ fn its_own_tasks_run_while_nats_is_away_with_or_without_a_shared_backlog() {
         daemon.wait_pool("p", |pool| pool["limit"] == 0);
         turn_off(&daemon);
         assert_eq!(daemon.wait(&daemon.submit("p", "x"))["state"], "succeeded");
+    }
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn its_own_tasks_wait_for_a_share_that_another_machine_holds_unless_nats_goes_away() {
+    for loses_nats in [false, true] {
+        let mut nats = Nats::start(1);
+        let other = join(&nats, &format!("workers = 1\ntotal_workers = 1\n{GATED}"));
+        other.submit_with("p", "delay=1h", "x");
+        other.submit("p", "x");
+        other.wait_started(1);
+        let daemon = join(&nats, &format!("{CAT}total_workers = 1"));
+        daemon.wait_pool("p", |pool| {
+            pool["shared"]["backlog"] == 2 && pool["shared"]["machines"][1].is_object()
+        });
+        turn_off(&daemon);
+        let own = daemon.submit("p", "x");
+        assert_eq!(daemon.pool("p")["limit"], 0);
+        assert_eq!(daemon.task(&own)["state"], "queued");
+        if loses_nats {
+            nats.kill(0);
+        } else {
+            other.write("gate", "");
+        }
+        assert_eq!(daemon.wait(&own)["state"], "succeeded");
     }
 }
 
@@ -51,11 +83,6 @@ fn it_lists_and_retries_what_failed_while_it_shared_the_pool() {
     let ids = [(); 2].map(|()| daemon.submit("p", "x"));
     drain(&daemon);
     daemon.reconfigure(&daemon.read("pool.toml").replace("shared = true", "")).expect(200);
-    let wait_finished = |daemon: &Daemon| {
-        wait_until("it to see the end of the backlog", || {
-            daemon.read(".hotpool/shared/p").contains(r#""finished":""#)
-        });
-    };
     wait_finished(&daemon);
     daemon.write("fixed", "");
     daemon.retry(&ids[0]).expect(202);

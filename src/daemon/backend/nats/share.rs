@@ -174,9 +174,10 @@ impl Share {
             started,
             is_held,
         };
-        let before = held.member.share;
+        let limits = |member: &Member| (member.share, member.is_on_its_own());
+        let before = limits(&held.member);
         let report = held.member.tick(now, &usage, leaving);
-        if held.member.share != before {
+        if limits(&held.member) != before {
             held.enforce();
         }
         report

@@ -52,7 +52,7 @@ pub struct Member {
     demand: Demand,
     /// What it reports as its [arrivals](Report::arrivals).
     pub arrivals: f32,
-    /// What it may use. A limited share is good only until `until`.
+    /// What it may use. A limited share is good only until `until`, which is 0 without a lease.
     pub share: Amount,
     pub until: Millis,
     /// The part of a start that came with the last answer.
@@ -141,10 +141,12 @@ impl Member {
         self.share != [UNLIMITED; 2]
     }
 
-    /// Whether it has turned `shared` off and has no share. It then starts no shared task, and its
-    /// own tasks, which no total is meant for, do not wait for a share that may never come.
+    /// Whether it has turned `shared` off and can expect no share. It then starts no shared task,
+    /// and its own tasks run without one. While it only waits its turn they must not, since they
+    /// would use up the others' shares.
     pub fn is_on_its_own(&self) -> bool {
-        !self.file.shared && self.file.totals == [UNLIMITED; 2] && self.share.contains(&0)
+        let expects_none = self.share.contains(&0) && (self.until == 0 || self.is_paused());
+        !self.file.shared && self.file.totals == [UNLIMITED; 2] && expects_none
     }
 
     /// When a total was saved here, unless the table is known to have that save.
@@ -170,6 +172,7 @@ impl Member {
     pub fn tick(&mut self, now: Millis, usage: &Usage, leaving: bool) -> Option<Report> {
         if now >= self.until || leaving {
             self.share = self.share.map(|share| if share == UNLIMITED { share } else { 0 });
+            self.until = 0;
         }
         if leaving && !self.is_listed() {
             self.share = BOTH.map(|kind| if self.is_bound(kind) { 0 } else { UNLIMITED });
