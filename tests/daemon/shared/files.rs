@@ -14,10 +14,13 @@ fn a_local_pool_never_runs_lists_or_cancels_the_tasks_of_a_shared_one_of_its_nam
     let nats = Nats::start(1);
     let shared = join(&nats, &format!("workers = 1\n{GATED}"));
     let ids = batch(&shared, (0..10).map(|n| json!({ "payload": n.to_string() })));
-    let pools = "[pools.p]\nworkers = 4\ncommand = ['echo', 'wrong']\n[pools.q]\nshared = true\n";
+    let pools = "[pools.p]\nworkers = 4\ncommand = ['echo', 'wrong']\n[pools.a]\nshared = true\n";
     let local = Daemon::start(&format!("{}{pools}{CAT}", nats.table()));
-    // By the time that it has joined another shared pool and run a task there, it has seen them.
-    assert_eq!(local.wait(&local.submit("q", "x"))["state"], "succeeded");
+    // By the time that it has joined another shared pool and run tasks there, it has seen them.
+    let own = [(); 3].map(|()| local.submit("a", "x"));
+    own.iter().for_each(|id| assert_eq!(local.wait(id)["state"], "succeeded"));
+    // The second page of these ends in `a`, and `p` would come next.
+    assert_eq!(local.list("").len(), own.len());
     assert_eq!(local.list("pool=p"), [""; 0]);
     assert_eq!(local.post("/v1/pools/p/cancel", "").expect(200).json()["cancelled"], 0);
     shared.write("gate", "");

@@ -97,6 +97,23 @@ fn it_lists_and_retries_what_failed_while_it_shared_the_pool() {
 
 #[test]
 #[ignore = "needs nats-server"]
+fn its_lists_are_whole_once_nats_no_longer_has_the_pool() {
+    let mut nats = Nats::start(1);
+    let daemon = join(&nats, CAT);
+    turn_off(&daemon);
+    wait_finished(&daemon);
+    let is_partial = || daemon.get("/v1/tasks").json()["partial"] == true;
+    nats.kill(0);
+    wait_until("the list to be partial", is_partial);
+    std::fs::remove_dir_all(nats.dir.path().join("n0")).unwrap();
+    nats.serve(0, &[]);
+    wait_until("it to forget the pool", || !daemon.path(".hotpool/shared/p").exists());
+    assert!(!is_partial());
+    assert_eq!(daemon.cli(&["list", "--count"]).ok(), "0\n");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
 fn a_daemon_that_never_shared_the_pool_refuses_a_retry_that_it_would_not_run() {
     let nats = Nats::start(1);
     let shared = join(&nats, "workers = 1\ncommand = ['false']");

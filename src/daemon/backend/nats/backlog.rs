@@ -243,13 +243,14 @@ impl Backlog {
     }
 
     /// Takes in a look at the backlog. Two that find it empty end this daemon's part in a pool that
-    /// it no longer shares, and the pool is forgotten once its outcomes are.
+    /// it no longer shares, and the pool is forgotten once its outcomes or its streams are gone.
     pub fn note_empty(&self, is_empty: bool) {
         self.remembered.update(|memory| {
             let (wanted, now) = (self.wanted.load(), Timestamp::now());
             let is_over = self.was_empty.swap(is_empty, Relaxed) && is_empty && !wanted.is_shared();
             let finished = memory?.finished.or(is_over.then_some(now));
-            let is_stale = |at| wanted.left || now.since(at) >= wanted.service.retain;
+            let is_deleted = is_empty && self.consumers.load().is_empty();
+            let is_stale = |at| wanted.left || is_deleted || now.since(at) >= wanted.service.retain;
             Some(Memory { finished, ..memory? }).filter(|_| !finished.is_some_and(is_stale))
         });
     }

@@ -186,7 +186,8 @@ impl Nats {
 
     /// Whether a list or a count goes through a pool. Only one that names it fails for want of NATS.
     fn is_searched(&self, backlog: &Backlog, filter: &Filter, is_under_way: bool) -> bool {
-        let needed = is_under_way || filter.pool.is_some() && backlog.wanted.load().pool.shared;
+        let needed = is_under_way && backlog.is_remembered()
+            || filter.pool.is_some() && backlog.wanted.load().pool.shared;
         let available = backlog.exists() && self.connection.is_connected();
         filter.has_pool(backlog.name()) && (needed || available)
     }
