@@ -23,12 +23,15 @@ pub struct Recollection {
     /// The totals at the last answer, and the rounds of their last saves.
     in_force: Amount,
     last_saves: [u64; 2],
+    /// What those rounds were when it began to share the pool.
+    #[serde(default)]
+    joined_after: [u64; 2],
 }
 
 impl Default for Recollection {
     fn default() -> Self {
         let (origins, in_force) = ([Origin::Known; 2], [UNLIMITED; 2]);
-        Self { file: None, origins, in_force, last_saves: [0; 2] }
+        Self { file: None, origins, in_force, last_saves: [0; 2], joined_after: [0; 2] }
     }
 }
 
@@ -210,6 +213,7 @@ impl Member {
             lease: self.lease(),
             file: self.file.clone(),
             origins: self.known.origins,
+            joined_after: self.known.joined_after,
             recalls: self.known.in_force,
             holds,
             load,
@@ -237,6 +241,9 @@ impl Member {
             if is_latest
                 && [Origin::Known, report.origins[kind]].contains(&self.known.origins[kind])
             {
+                if self.known.origins[kind] == Origin::New {
+                    self.known.joined_after[kind] = answer.totals[kind].last_save;
+                }
                 self.known.origins[kind] = Origin::Known;
                 self.booked[kind] = self.booked[kind].max(share);
             } else {

@@ -102,6 +102,9 @@ pub struct Report {
     pub lease: Millis,
     pub file: File,
     pub origins: [Origin; 2],
+    /// The round of each total's last save when it began to share the pool. The table forgets a
+    /// machine that stops or is silent.
+    pub joined_after: [u64; 2],
     /// The totals that were in force at its last answer.
     pub recalls: Amount,
     /// Its share, or what it has running if that is more.

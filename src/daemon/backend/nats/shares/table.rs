@@ -187,7 +187,10 @@ impl Table {
                 self.kept[kind].recall(recalls[kind], &name);
             }
             match origins[kind] {
-                Origin::Known => entry.saved[kind] = None,
+                Origin::Known => {
+                    entry.saved[kind] = None;
+                    entry.is_new[kind] = report.joined_after[kind] == self.total(kind).last_save;
+                }
                 Origin::New => entry.is_new[kind] = true,
                 // A report is repeated until it is answered, by when there may be a later save.
                 Origin::Saved { at, .. } if entry.saved[kind].replace(at) == Some(at) => {}

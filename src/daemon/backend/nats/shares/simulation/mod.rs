@@ -156,6 +156,26 @@ fn a_replaced_fleet_falls_to_its_files_by_itself_and_rises_to_them_on_request() 
 }
 
 #[test]
+fn a_machine_that_joined_since_a_save_still_counts_as_such_after_an_absence() {
+    for (saves_again, total) in [(false, 10), (true, 20)] {
+        let mut world = World::new(14, 1, [40, UNLIMITED]);
+        world.save(0, [30, UNLIMITED]);
+        world.run(5000);
+        world.join([10, UNLIMITED]);
+        world.run(5000);
+        world.kill(1, 15_000);
+        world.run(12_000);
+        if saves_again {
+            world.set_again(0, WORKERS);
+        }
+        assert_eq!(in_force(&mut world), 30);
+        world.join([20, UNLIMITED]);
+        world.kill(0, FOR_GOOD);
+        assert_eq!(in_force(&mut world), total);
+    }
+}
+
+#[test]
 fn a_file_that_a_save_has_overruled_does_not_bring_its_total_back() {
     let mut world = World::new(13, 2, [20, UNLIMITED]);
     world.run(5000);
