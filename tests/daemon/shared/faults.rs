@@ -5,14 +5,23 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::time::Duration;
 
+use futures_util::StreamExt;
 use serde_json::json;
 
 use super::{Nats, TASKS, drain, file, join, wait_connected};
-use crate::harness::{Client, Daemon, GATED, Signal, wait_for, wait_until};
+use crate::harness::{Client, Daemon, GATED, PATIENCE, Signal, wait_for, wait_until};
 use crate::ledger::{self, Ledger};
 
 /// A refusal sent here ends the first task's lease, as an absence of NATS for `ack_wait` would.
 const FIRST_LEASE: &str = "$JS.ACK.hotpool~p~tasks.default.1.1.1.0.0";
+
+/// Takes the next task's message, as a daemon would.
+async fn pull(client: &async_nats::Client) {
+    let (next, inbox) = ("$JS.API.CONSUMER.MSG.NEXT.hotpool~p~tasks.default", client.new_inbox());
+    let mut messages = client.subscribe(inbox.clone()).await.unwrap();
+    client.publish_with_reply(next, inbox, "1".into()).await.unwrap();
+    tokio::time::timeout(PATIENCE, messages.next()).await.expect("a task");
+}
 
 #[test]
 #[ignore = "needs nats-server"]
@@ -263,6 +272,8 @@ fn a_task_that_nats_hands_out_again_is_left_to_the_daemon_that_still_runs_it() {
     let id = first.submit("p", "x");
     first.wait_state(&id, "running");
     let second = join(&nats, &pool);
+    // For its first `ack_wait`, a daemon leaves such a task even if nobody answers for it.
+    std::thread::sleep(Duration::from_secs(2));
     wait_until("it to be handed out three more times", || {
         nats.connect(async |client| client.request(FIRST_LEASE, "-NAK".into()).await.unwrap());
         assert_eq!(second.read("started"), "");
@@ -296,4 +307,50 @@ fn a_daemon_that_is_slow_to_find_nats_again_keeps_the_task_that_it_runs() {
     slow.write("gate", "");
     assert_eq!(quick.wait(&id)["state"], "succeeded");
     assert_eq!(quick.read("started"), "");
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn only_a_daemon_that_has_just_connected_asks_who_has_a_task_without_a_note() {
+    let nats = Nats::start(1);
+    let front = join(&nats, "workers = 0\ncommand = ['cat']");
+    let id = front.submit("p", "x");
+    let mut fresh = Daemon::new(&file(&nats, "workers = 1\ncommand = ['cat']"));
+    nats.wait_message("hotpool.p.holder", "", async |client| {
+        pull(client).await;
+        fresh.spawn(fresh.command(&["serve"]));
+    });
+    assert_eq!(front.wait(&id)["state"], "succeeded");
+    assert!(fresh.stop().success());
+
+    let id = front.submit("p", "x");
+    nats.connect(async |client| {
+        let mut questions = client.subscribe("hotpool.p.holder").await.unwrap();
+        pull(&client).await;
+        // After this long, a connection no longer counts as new.
+        tokio::time::sleep(Duration::from_secs(10)).await;
+        front.cli(&["set", "p.workers", "1"]).ok();
+        front.cli(&["wait", &id]).ok();
+        client.publish("hotpool.p.holder", "the end".into()).await.unwrap();
+        assert_eq!(questions.next().await.unwrap().payload, "the end");
+    });
+}
+
+#[test]
+#[ignore = "needs nats-server"]
+fn a_task_that_was_handed_straight_back_starts_at_its_next_delivery() {
+    let nats = Nats::start(1);
+    let pool = |workers| {
+        file(&nats, &format!("workers = {workers}\ncommand = ['cat']")).replace("'2s'", "'1h'")
+    };
+    let daemon = Daemon::start(&pool(0));
+    let id = daemon.submit("p", "x");
+    nats.connect(async |client| {
+        pull(&client).await;
+        client.request(FIRST_LEASE, "-NAK".into()).await.unwrap();
+    });
+    daemon.reconfigure(&pool(1)).expect(200);
+    assert_eq!(daemon.wait(&id)["state"], "succeeded");
+    let consumer = nats.call("CONSUMER.INFO.hotpool~p~tasks.default", &json!({}));
+    assert_eq!(consumer["delivered"]["consumer_seq"], 2);
 }

@@ -217,7 +217,9 @@ impl Dispatcher {
             pulled.short_until = self.held.lock().short_until.filter(|_| is_sure);
         } else {
             Box::pin(pulled.resume()).await?;
-            if pulled.was_running
+            let may_have_started = pulled.was_running
+                || pulled.may_run_unnoted() && holders::may_follow_outage(backlog, lease.published);
+            if may_have_started
                 && let Some(wait) = Box::pin(holders::time_to_leave(backlog, lease.seq)).await?
             {
                 return Ok(AckKind::Nak(Some(wait)));

@@ -12,8 +12,8 @@ use tokio::time::timeout;
 
 use super::backlog::Backlog;
 use super::connection::{AGAIN, away};
-use super::streams::Streams;
-use crate::daemon::task::Result;
+use super::streams::{Stream, Streams};
+use crate::daemon::task::{Result, Timestamp};
 
 /// How often a question is sent, and how long each waits for the next. Only a daemon that has the
 /// message answers.
@@ -41,7 +41,14 @@ pub async fn is_held(streams: &Streams, message: u64, left_out: Option<u64>) -> 
     streams.connection.client().await.map(|_| false)
 }
 
-/// How long to leave a message whose task is noted as running, unless its daemon is gone.
+/// Whether an absence of NATS may be why a message has come again. Far more often it was just handed
+/// back for want of room, and a question about each of those would keep the workers idle.
+pub fn may_follow_outage(backlog: &Backlog, published: Timestamp) -> bool {
+    backlog.streams().connection.age() < RETURN
+        && Timestamp::now().since(published) >= backlog.ack_waits(Stream::Tasks).0
+}
+
+/// How long to leave a message whose task may have started, unless its daemon is gone.
 pub async fn time_to_leave(backlog: &Backlog, message: u64) -> Result<Option<Duration>> {
     let streams = backlog.streams();
     let (connection, ack_wait) = (&streams.connection, streams.connection.settings.ack_wait);

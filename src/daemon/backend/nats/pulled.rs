@@ -19,7 +19,7 @@ use super::record::{Holder, Record};
 use super::storage::Worth;
 use super::streams::Stream;
 use crate::daemon::backend::runner::Handout;
-use crate::daemon::task::{Result, Task, Timestamp};
+use crate::daemon::task::{Result, Task, TaskState, Timestamp};
 
 /// While tasks take less than this, a start is noted only if its task still runs after this long.
 /// That saves short tasks one write of three.
@@ -94,6 +94,15 @@ impl PulledTask {
             self.record.task.recover(Timestamp::now());
         }
         Ok(())
+    }
+
+    /// Whether it is a task that a daemon may start without a note, and has none.
+    pub fn may_run_unnoted(&self) -> bool {
+        let Task { state, options, .. } = &self.record.task;
+        let is_guarded = options.unique.is_some()
+            || options.key.is_some() && self.backlog.wanted.load().pool.config.is_fair_to_keys();
+        let is_untouched = self.seen == 0 && self.record.after.is_none();
+        is_untouched && !is_guarded && matches!(state, TaskState::Queued { .. })
     }
 
     /// Whether another task took its idempotency key or its name first, so that it was never accepted.
