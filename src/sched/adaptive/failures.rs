@@ -6,7 +6,10 @@ use super::measure::Call;
 /// that are close together, and one under a limit that is on trial.
 const BURST: f64 = 7.0;
 const BURST_ON_TRIAL: f64 = 4.9;
-/// The bounds on the usual share of failures.
+/// The usual share of failures is an average of so many calls. With fewer, a share of 1% would often
+/// be taken for far less, and chance would pass for a burst.
+const MEMORY: f64 = 3000.0;
+/// The bounds on that share.
 const RAREST: f64 = 0.001;
 const COMMONEST: f64 = 0.6;
 /// A share above this is taken as usual only once halving the limit has not helped, and then fades
@@ -99,7 +102,7 @@ impl Failures {
 
     /// Takes in a call that was made under a limit too low to be the cause of a failure.
     pub fn learn(&mut self, call: &Call) {
-        self.calls = (self.calls + 1.0).min(500.0);
+        self.calls = (self.calls + 1.0).min(MEMORY);
         let usual = self.usual + (f64::from(u8::from(call.failed)) - self.usual) / self.calls;
         self.usual = usual.clamp(RAREST, PLAUSIBLE.max(self.usual * FADING));
     }

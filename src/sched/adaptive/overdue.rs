@@ -82,10 +82,11 @@ impl Overdue {
 
     pub fn forget(&mut self, id: usize) {
         self.aside.remove(&id);
+        self.opening = 0;
     }
 
     /// Takes in a call that has ended, and says whether it was overtaken. One lucky call shows
-    /// nothing, so it overtakes others only while run time as a whole `is_usual`.
+    /// nothing, so it overtakes others only if its run time, and that of all, `is_usual`.
     pub fn observe(&mut self, call: &Call, lag: f64, is_usual: bool) -> bool {
         (self.busy_at, self.stalls, self.opening) = (call.now, 0, 0);
         let began = call.now - call.took;

@@ -43,6 +43,10 @@ const ROOM_SURE: f64 = 2.5;
 const ROOM_SURE_AFTER_FALL: f64 = 1.0;
 /// What each trial leaves of that earlier level, so that a lasting loss is accepted in the end.
 const HOME_FADING: f64 = 0.995;
+/// It is forgotten once the level is back at this share of it, or once calls are so much quicker than
+/// they were there that fewer at once do as much.
+const HOME_REACHED: f64 = 0.7;
+const HOME_QUICKER: f64 = 0.6;
 /// A trial that overloads the downstream leaves less, and less again the longer that its failures
 /// last: about a third after so many seconds.
 const HOME_OVERLOADED: f64 = 0.95;
@@ -113,25 +117,44 @@ pub struct Trials {
     best: Option<(Window, f64)>,
     /// The tasks at once with which the downstream last showed a queue.
     pub wall: f64,
-    /// The level before the last cut.
-    pub home: f64,
+    /// The level before the last cut, and the usual run time then.
+    home: f64,
+    home_time: f64,
 }
 
 impl Trials {
     pub fn new() -> Self {
-        Self { width: NARROW, period: 1, lean: 0.0, pull: 0.0, best: None, wall: 0.0, home: 0.0 }
+        Self {
+            width: NARROW,
+            period: 1,
+            lean: 0.0,
+            pull: 0.0,
+            best: None,
+            wall: 0.0,
+            home: 0.0,
+            home_time: 0.0,
+        }
     }
 
     /// Begins anew, since the level has jumped.
     pub fn restart(&mut self, width: f64) {
-        *self = Self { width, best: self.best, wall: self.wall, home: self.home, ..Self::new() };
+        *self = Self { width, period: 1, lean: 0.0, pull: 0.0, ..*self };
+    }
+
+    /// The level is cut from this one, under which these calls were usual.
+    pub fn fall_from(&mut self, level: f64, usual: Option<Window>) {
+        if level > self.home {
+            self.home = level;
+            self.home_time = usual.map_or(f64::NEG_INFINITY, |usual| usual.log_time());
+        }
     }
 
     /// Makes trials narrow and rarer, since the last one brought failures for so many seconds.
     pub fn back_off(&mut self, seconds: f64) {
         self.home *= HOME_OVERLOADED * (-seconds / HOME_PATIENCE).exp();
         let period = (4 * self.period).min(FAILING_PERIOD);
-        *self = Self { period, best: self.best, wall: self.wall, home: self.home, ..Self::new() };
+        self.restart(NARROW);
+        self.period = period;
     }
 
     /// Makes the next trial narrower, since run time jumped in this one and it will not be judged.
@@ -239,7 +262,9 @@ impl Trials {
         if elasticity > aim {
             self.wall = more.running();
         }
-        self.home *= HOME_FADING;
+        let is_outdated = self.home_time - fewer.log_time() > HOME_QUICKER;
+        self.home *=
+            if is_outdated || level > HOME_REACHED * self.home { 0.0 } else { HOME_FADING };
 
         // A full pull moves the level by half of the way between the two limits.
         let trust = 1.0 / (1.0 + DISTRUST * (noise / gap).powi(2));

@@ -183,6 +183,8 @@ async fn tasks_that_run_on_after_their_answer_do_not_count() {
     });
     sleep(9 * SECOND).await;
     assert_eq!((pool.stats().running, pool.stats().adaptive.unwrap().uncounted), (30, 30));
+    let tasks = tokio::runtime::Handle::current().metrics().num_alive_tasks();
+    assert_eq!(tasks, 30, "the pool keeps no timer for them");
 }
 
 #[tokio::test(start_paused = true)]
@@ -368,6 +370,24 @@ async fn stuck_tasks_do_not_have_the_others_refused_for_ever() {
         }
     })
     .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn streams_that_end_leave_no_places_at_a_downstream_that_is_stuck() {
+    let (pool, mut streams) = (pool(adaptive(100)), Vec::new());
+    for _ in 0..30 {
+        streams.push(pool.acquire().await.unwrap());
+        sleep(CALL).await;
+        streams[streams.len() - 1].report(Feedback::Answered);
+    }
+    sleep(2 * SECOND).await;
+    let stuck = Vec::from_iter(std::iter::from_fn(|| pool.try_acquire().ok()));
+    while pool.stats().limit == pool.stats().running {
+        assert!(pool.try_acquire().is_err());
+        sleep(SECOND).await;
+    }
+    drop(streams);
+    assert!(pool.stats().limit <= stuck.len() + 1, "{}", pool.stats().limit);
 }
 
 #[tokio::test(start_paused = true)]

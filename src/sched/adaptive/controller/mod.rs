@@ -36,6 +36,8 @@ const LEAP: f64 = 1.5;
 const STALE: f64 = 6.0;
 /// A rise in run time that cuts the level at once.
 const JUMP: f64 = 0.6;
+/// A call that is this much slower than the usual does not show that the downstream is well.
+const SLOW: f64 = 1.0;
 /// How far trials move the level before that is given as the reason for it.
 const NEWS: f64 = 0.25;
 /// The width of the trials after a climb, and after a guess.
@@ -192,8 +194,9 @@ impl Controller {
             false => crowd.max(1),
         };
         let call = &Call { running: call.running.saturating_sub(self.aside()).max(least), ..*call };
+        let is_slow = self.usual.is_some_and(|usual| call.log_time() - usual.log_time() > SLOW);
         // A call that hung while others were answered does not show that there were too many.
-        if self.overdue.observe(call, self.lag(), self.jump() <= JUMP) && call.failed {
+        if self.overdue.observe(call, self.lag(), self.jump() <= JUMP && !is_slow) && call.failed {
             return;
         }
         let on_trial =
@@ -314,7 +317,7 @@ impl Controller {
         let before = self.level();
         self.level = self.bounds.clamp(level);
         if matches!(reason, LimitReason::Slowdown { .. } | LimitReason::Failures { .. }) {
-            self.trials.home = self.trials.home.max(self.proven);
+            self.trials.fall_from(self.proven, self.usual);
         }
         // The small steps of trials would soon hide the reason for a large move.
         let is_small = matches!(self.phase, Phase::Trial { .. })

@@ -138,6 +138,15 @@ fn long_tasks_that_are_the_load_are_not_taken_for_hangs() {
 }
 
 #[test]
+fn short_calls_that_have_slowed_do_not_make_a_collapse_pass_for_hangs() {
+    let (sizes, excess, stages) = (Sizes::Bimodal, Excess::Collapses, stages(&[4, 1]));
+    let scenario = Scenario { seconds: 300.0, sizes, excess, stages, ..Scenario::new("") };
+    let is_high = |score: &Score| limits_from(score, 200.0).iter().all(|limit| *limit > 4);
+    let high = Vec::from_iter(runs(&scenario).filter(is_high).map(|score| story(&score)));
+    assert!(high.is_empty(), "{} runs, such as {}", high.len(), high[0]);
+}
+
+#[test]
 fn the_figures_in_a_reason_bear_it_out() {
     for scenario in [slower_by(0.7), slower_by(5.0), collapse(), some_stuck(&[0.0, 0.1])] {
         for score in runs(&scenario) {

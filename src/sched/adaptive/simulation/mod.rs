@@ -6,7 +6,7 @@ mod scenario;
 mod world;
 
 use self::rule::{Fixed, adaptive};
-use self::scenario::{Excess, Scenario, stages};
+use self::scenario::{Excess, Scenario, Sizes, delays, stages};
 use self::world::{Score, run};
 use super::controller::Controller;
 use super::measure::Call;
@@ -108,6 +108,18 @@ fn a_lasting_collapse_is_accepted_within_minutes() {
         let astray = late.iter().filter(|limit| !(17..=21).contains(*limit)).count();
         assert!(astray <= late.len() / 5, "{late:?}");
     }
+}
+
+#[test]
+fn a_fall_that_is_over_does_not_keep_trials_wide() {
+    let (stages, excess) = (delays(64, &[0.0, 0.15, 0.0]), Excess::Collapses);
+    let sizes = Sizes::LogNormal(0.7);
+    let scenario = Scenario { seconds: 180.0, stages, excess, sizes, ..Scenario::new("") };
+    let far_under = (0..5).map(|seed| {
+        run(&scenario, &adaptive, seed).limits[160..].iter().filter(|limit| **limit < 48).count()
+    });
+    let far_under = Vec::from_iter(far_under);
+    assert!(far_under.iter().sum::<usize>() <= 20, "{far_under:?}");
 }
 
 #[test]
