@@ -46,9 +46,9 @@ use simulation::scenario::{self, Scenario};
 use simulation::world::{Score, run};
 
 /// Seeds from here on are for reports, and nothing is tuned on them.
-const REPORTING: u64 = 2_000_000;
+const REPORTING: u64 = 4_000_000;
 /// The random mixtures, and the runs of each other scenario.
-const MIXTURES: u64 = 60;
+const MIXTURES: u64 = 120;
 const RUNS: u64 = 3;
 
 type Named = (&'static str, fn() -> Box<dyn Rule>);
