@@ -223,11 +223,11 @@ impl Policy {
         }
     }
 
-    /// Takes away the room that was left for a call, if a hold has begun or ended `since` it began
-    /// or was last settled. [`settle`](Self::settle) includes this.
+    /// Takes away the room that was left for a call that was not waited for. It began, or was last
+    /// settled, at `since`. [`settle`](Self::settle) includes this.
     pub fn ended(&mut self, since: Instant) {
-        if let Some(hold) = self.hold.as_mut().filter(|hold| since < hold.since) {
-            hold.older = hold.older.saturating_sub(1);
+        if let Some(hold) = &mut self.hold {
+            hold.older = hold.older.saturating_sub(usize::from(since < hold.since));
             hold.overdue = hold.overdue.saturating_sub(1);
         }
         if Some(since) < self.recovered_at {

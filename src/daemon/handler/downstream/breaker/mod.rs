@@ -215,7 +215,10 @@ impl Breaker {
         let (driver, stats) = (self.driver.lock(), pool.key_stats(key));
         // Once the probe has started, what is left of the hold is the patience with it.
         let Some(left) = stats.held_for.filter(|left| *left > MAX_FREE_GAP) else { return };
-        if driver.needs_probe(key) && (stats.running == 0 || left + MAX_FREE_GAP < PROBE_PATIENCE) {
+        // Probes that hang must leave most of the workers to other keys.
+        let has_room = stats.running < pool.config().workers / 4;
+        let is_overdue = left + MAX_FREE_GAP < PROBE_PATIENCE;
+        if driver.needs_probe(key) && (stats.running == 0 || is_overdue && has_room) {
             pool.probe_key(key, Duration::ZERO, PROBE_PATIENCE);
         }
     }

@@ -152,3 +152,32 @@ async fn a_keys_probe_that_runs_is_joined_by_another_only_once_it_is_overdue() {
         assert_eq!(it.room("a"), room);
     }
 }
+
+#[tokio::test]
+async fn the_hung_probes_of_a_key_take_at_most_a_quarter_of_the_workers() {
+    let it = Guarded::new(Config { hold_by: HoldBy::Key, ..Config::new(12) });
+    it.fail_for_long(Some("a"));
+    it.pool.probe_key("a", Duration::ZERO, PROBE_PATIENCE);
+    let mut probes = Vec::new();
+    while let Ok(probe) = it.pool.task().named_key("a").try_acquire() {
+        probes.push(probe);
+        // The probe has become overdue.
+        it.pool.probe_key("a", PROBE_PATIENCE - 2 * MAX_FREE_GAP, PROBE_PATIENCE);
+        it.breaker.replace_lost_probe(&it.pool, "a");
+    }
+    assert_eq!(probes.len(), 3);
+}
+
+#[tokio::test]
+async fn probes_that_are_given_up_leave_no_room_for_a_burst() {
+    let it = Guarded::new(Config::new(8));
+    it.fail_for_long(None);
+    let probes = [(); 4].map(|()| {
+        it.breaker.probe_now(&it.pool);
+        it.pool.try_acquire().unwrap()
+    });
+    for _probe in probes {
+        it.breaker.ended(Instant::now() + 30 * HOUR);
+    }
+    assert_eq!(it.room("a"), 1);
+}
