@@ -47,8 +47,11 @@ impl DispatchState {
         }
         let ticket = self.submit_early(request).ok()?;
         let is_running = |ticket: &Ticket| phase(self, *ticket) == Some(Phase::Running);
+        let is_in_the_way =
+            |ticket: &Ticket| is_running(ticket) && !self.sched.is_uncounted(*ticket);
         if !is_running(&ticket)
-            && let Some(standby) = self.standbys.tickets.iter().copied().find(is_running)
+            && self.sched.is_at_limit()
+            && let Some(standby) = self.standbys.tickets.iter().copied().find(is_in_the_way)
         {
             self.withdraw(standby, effects);
         }

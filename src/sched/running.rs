@@ -178,18 +178,33 @@ impl<T> Sched<T> {
         self.backlog.entries[ticket.id].arrived = self.now;
     }
 
-    /// Whether this task got its worker so long ago that the `rate` has given out its next start.
-    /// Tasks that began on such old starts could all begin at once.
+    /// Whether this task has had its worker for so long, without beginning, that the `rate` or an
+    /// adaptive limit has given its place to another. All such tasks could otherwise begin at once.
     #[cfg(feature = "tower")]
     pub fn has_outdated_start(&self, ticket: Ticket) -> bool {
-        let (Some(rate), Some(entry)) = (self.config.rate, self.entry(ticket)) else {
+        /// Any task may begin this late on a busy runtime.
+        const USUAL_DELAY: Duration = Duration::from_millis(50);
+        let is_current = |entry: &&super::entry::Entry<T>| {
+            entry.is_running() && entry.generation() == self.cohorts.current.generation
+        };
+        let Some(place) = self.entry(ticket).filter(is_current).and_then(|entry| entry.place)
+        else {
             return false;
         };
-        let place = entry.place.filter(|_| entry.generation() == self.cohorts.current.generation);
-        place.is_some_and(|place| {
-            let age = self.now.since(self.cohorts.current.tasks[place].1);
-            age > super::rate::TIMER_SLACK && age.as_secs_f64() * rate.starts_per_second() > 1.0
-        })
+        let age = self.now.since(self.cohorts.current.tasks[place].1);
+        let starts_since =
+            self.config.rate.map_or(0.0, |rate| rate.starts_per_second()) * age.as_secs_f64();
+        (age > USUAL_DELAY && starts_since > 1.0) || self.is_uncounted(ticket)
+    }
+
+    /// Whether an adaptive limit no longer counts this running task.
+    pub fn is_uncounted(&self, ticket: Ticket) -> bool {
+        self.tuner.as_ref().is_some_and(|tuner| tuner.is_uncounted(ticket.id))
+    }
+
+    /// Whether the limit in force leaves no worker free.
+    pub fn is_at_limit(&self) -> bool {
+        self.running >= self.limit
     }
 
     /// All that decides whether a task which has its worker would get it again.

@@ -80,6 +80,10 @@ impl Overdue {
         self.aside.len()
     }
 
+    pub fn is_aside(&self, id: usize) -> bool {
+        self.aside.contains_key(&id)
+    }
+
     pub fn forget(&mut self, id: usize) {
         self.aside.remove(&id);
         self.opening = 0;

@@ -117,6 +117,10 @@ impl Tuner {
         self.controller.aside()
     }
 
+    pub fn is_uncounted(&self, id: Id) -> bool {
+        self.controller.is_aside(id.index())
+    }
+
     /// This task's attempt is over.
     pub fn forget(&mut self, id: Id) {
         self.controller.forget(id.index());

@@ -422,3 +422,47 @@ async fn services_that_are_ready_and_idle_are_not_taken_for_slow_calls() {
     sleep(10 * SECOND).await;
     assert_eq!(found(&pool), 40, "{:?}", pool.stats().adaptive);
 }
+
+#[cfg(feature = "tower")]
+#[tokio::test(start_paused = true)]
+async fn a_burst_of_calls_to_services_that_have_long_been_ready_keeps_to_the_limit() {
+    use ::tower::{Layer, Service, ServiceExt, service_fn};
+
+    let pool = pool(adaptive(100));
+    let layer = hotpool::tower::PoolLayer::new(pool.clone()).backpressure();
+    let gate = Gate::new();
+    let inner = gate.clone();
+    let service = layer.layer(service_fn(move |number| {
+        let task = inner.task(number);
+        async { Ok::<_, hotpool::Error>(task.await) }
+    }));
+    let ready =
+        futures_util::future::try_join_all((0..40).map(|_| service.clone().ready_oneshot()));
+    let mut ready = within_bound(ready).await.unwrap();
+    let calls = ready.iter_mut().enumerate().map(|(number, ready)| ready.call(number));
+    let calls = tokio::spawn(futures_util::future::try_join_all(calls));
+    settle().await;
+    assert_eq!(gate.running(), found(&pool));
+    gate.open();
+    assert_eq!(within_bound(calls).await.unwrap().unwrap().len(), 40);
+}
+
+#[tokio::test(start_paused = true)]
+async fn steady_shedding_near_the_capacity_keeps_the_limit_near_it() {
+    for seed in 0..3 {
+        fastrand::seed(seed);
+        let (pool, capacity) = (pool(adaptive(200)), Arc::new(Semaphore::new(8)));
+        let (mut next, mut limits) = (tokio::time::Instant::now(), Vec::new());
+        for _ in 0..10_000 {
+            next += CALL.mul_f64(-(1.0 - fastrand::f64()).ln() / 9.0);
+            tokio::time::sleep_until(next).await;
+            if let Ok(mut permit) = pool.try_acquire() {
+                let call = call(capacity.clone());
+                tokio::spawn(async move { permit.run(call).await });
+            }
+            limits.push(pool.stats().limit);
+        }
+        let mean = limits[3000..].iter().sum::<usize>() / 7000;
+        assert!((8..12).contains(&mean), "seed {seed}: {mean}");
+    }
+}

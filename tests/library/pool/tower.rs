@@ -266,3 +266,15 @@ async fn services_that_have_long_been_ready_keep_to_the_rate() {
     assert!(spread > SECOND * 18 / 10, "20 calls at 10 a second began within {spread:?}");
     assert_eq!(pool.stats().totals.accepted, 20);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_call_that_is_a_moment_late_under_a_high_rate_keeps_its_start() {
+    let pool = pool(Config::new(1).rate(hotpool::Rate::per_second(1000)).burst(1));
+    let inner = service_fn(|()| async { Ok::<_, Error>(()) });
+    let mut service = PoolLayer::new(pool.clone()).backpressure().layer(inner);
+    service.ready().await.unwrap();
+    let later = pool.submit(std::future::pending::<()>()).await.unwrap();
+    tokio::time::sleep(SECOND / 100).await;
+    assert_eq!(within_bound(service.call(())).await, Ok(()));
+    later.cancel();
+}

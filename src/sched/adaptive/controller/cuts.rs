@@ -95,6 +95,10 @@ impl Controller {
         self.overdue.aside()
     }
 
+    pub fn is_aside(&self, id: usize) -> bool {
+        self.overdue.is_aside(id)
+    }
+
     pub(super) fn cut_for_jump(&mut self, running: f64, slow: f64, now: f64) {
         let Some(usual) = self.usual else { return };
         // The calls after the cut are expected to be as quick as before.
