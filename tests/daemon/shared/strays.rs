@@ -29,6 +29,8 @@ fn the_backlog_empties_after_its_lone_server_is_killed_under_load() {
         wait_connected(&daemon);
     }
     daemon.wait_pool("p", |pool| pool["shared"]["backlog"] == 1 && pool["queued"] == 0);
+    let awaited = || nats.call("CONSUMER.INFO.hotpool~p~tasks.default", &json!({}));
+    wait_until("NATS to await only that task", || awaited()["num_ack_pending"] == 1);
     assert_eq!(daemon.task(&delayed)["state"], "scheduled");
     assert_eq!(daemon.wait(&daemon.submit("p", "x"))["state"], "succeeded");
 }

@@ -34,6 +34,7 @@ mod machines;
 mod names;
 mod notes;
 mod old_cluster;
+mod phantoms;
 mod places;
 mod pool;
 mod provide;

@@ -286,6 +286,11 @@ impl Streams {
             .await
     }
 
+    /// The first message from `seq` on. With no filter, NATS does not go by its index of subjects.
+    pub async fn first_from(&self, stream: Stream, seq: u64) -> Result<Option<StreamMessage>> {
+        self.read(stream, |which| which.sequence(seq).next_by_subject(">")).await
+    }
+
     /// Removes a message, unless it is gone already.
     pub async fn delete(&self, stream: Stream, seq: u64) -> Result<()> {
         // The client's own call lacks `no_erase`, without which NATS rewrites a block of its file.

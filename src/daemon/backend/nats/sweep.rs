@@ -13,6 +13,7 @@ use futures_util::future::try_join_all;
 use tokio::time::sleep;
 
 use super::backlog::Backlog;
+use super::phantoms;
 use super::pulled::PulledTask;
 use super::record::Record;
 use super::streams::{OF_LINES, Stream};
@@ -26,11 +27,15 @@ const TOGETHER: usize = 16;
 
 /// Sweeps a stream whenever it seems to need it, if this machine is the coordinator.
 pub async fn keep_clear(backlog: Arc<Backlog>, stream: Stream) {
-    let (mut pause, mut was_suspect) = (LOOK.0, false);
+    let (mut pause, mut was_suspect, mut swept_over) = (LOOK.0, false, 1);
     loop {
         sleep(pause).await;
+        let connection = backlog.streams().connection.number();
         let is_leading = backlog.share.coordinator.lock().is_leading();
-        let suspect = if is_leading { survey(&backlog, stream).await.ok().flatten() } else { None };
+        let suspect = match is_leading {
+            true => survey(&backlog, stream, connection > swept_over).await.ok().flatten(),
+            false => None,
+        };
         // On a cluster, a message goes a moment after it is acknowledged.
         let is_second = std::mem::replace(&mut was_suspect, suspect.is_some());
         let Some(consumers) = suspect.filter(|_| is_second) else {
@@ -38,7 +43,9 @@ pub async fn keep_clear(backlog: Arc<Backlog>, stream: Stream) {
             continue;
         };
         let pool = backlog.name();
-        pause = match sweep(&backlog, stream, &consumers).await {
+        let swept = sweep(&backlog, stream, &consumers).await;
+        swept_over = if swept.is_ok() { connection } else { swept_over };
+        pause = match swept {
             Ok((0, read)) => (2 * pause).min(LOOK.1).max(REST * read),
             Ok((found, _)) => {
                 let name = backlog.streams().name(stream);
@@ -50,8 +57,8 @@ pub async fn keep_clear(backlog: Arc<Backlog>, stream: Stream) {
     }
 }
 
-/// The stream's consumers, if it has messages that they do not account for.
-async fn survey(backlog: &Backlog, stream: Stream) -> Result<Option<Vec<Info>>> {
+/// The stream's consumers, if it may have messages that they do not account for.
+async fn survey(backlog: &Backlog, stream: Stream, reconnected: bool) -> Result<Option<Vec<Info>>> {
     let (streams, names) = (backlog.streams(), backlog.consumers_of(stream));
     if names.is_empty() {
         return Ok(None);
@@ -63,8 +70,12 @@ async fn survey(backlog: &Backlog, stream: Stream) -> Result<Option<Vec<Info>>> 
     let consumers = streams.consumer_infos(stream, &names).await?;
     let in_lines = streams.consumer(stream, OF_LINES).await?.map_or(0, |it| it.num_pending);
     let after = streams.count(stream, &[]).await?;
-    let throughout = after.messages.saturating_sub(after.last.saturating_sub(before.last));
+    let added = after.last.saturating_sub(before.last);
+    let throughout = after.messages.saturating_sub(added);
     let known: u64 = consumers.iter().map(|it| it.num_pending + it.num_ack_pending as u64).sum();
+    // Phantoms and strays can cancel out in the counts, so after a crash those are not trusted.
+    let is_miscounted = (reconnected || known > before.messages + added)
+        && phantoms::are_possible(streams, &consumers).await?;
     let mut is_passed = false;
     for Info { name, ack_floor, .. } in &consumers {
         let is_below = |seq| seq <= ack_floor.stream_sequence;
@@ -74,13 +85,17 @@ async fn survey(backlog: &Backlog, stream: Stream) -> Result<Option<Vec<Info>>> 
                 streams.next(stream, name, 1).await?.is_some_and(|it| is_below(it.sequence));
         }
     }
-    Ok((throughout > known + in_lines || is_passed).then_some(consumers))
+    Ok((throughout > known + in_lines || is_passed || is_miscounted).then_some(consumers))
 }
 
 /// Returns how many strays there were, and how many messages it has read.
 async fn sweep(backlog: &Arc<Backlog>, stream: Stream, consumers: &[Info]) -> Result<(usize, u32)> {
     let (streams, mut found, mut read) = (backlog.streams(), 0, 0);
+    let has_phantoms = phantoms::are_possible(streams, consumers).await?;
     for consumer in consumers {
+        if has_phantoms {
+            read += phantoms::clear(streams, stream, consumer).await?;
+        }
         // Above its floor, a callback's stray cannot be told from a delivery that backs off.
         let reach = if stream == Stream::Tasks { consumer.delivered } else { consumer.ack_floor };
         let (mut from, mut is_done) = (1, false);
