@@ -47,11 +47,11 @@ impl DispatchState {
         }
         let ticket = self.submit_early(request).ok()?;
         let is_running = |ticket: &Ticket| phase(self, *ticket) == Some(Phase::Running);
-        let is_in_the_way =
-            |ticket: &Ticket| is_running(ticket) && !self.sched.is_uncounted(*ticket);
+        let with_workers = self.standbys.tickets.iter().copied().filter(is_running);
         if !is_running(&ticket)
             && self.sched.is_at_limit()
-            && let Some(standby) = self.standbys.tickets.iter().copied().find(is_in_the_way)
+            // One that an adaptive limit does not count makes room only under `workers` or a cap.
+            && let Some(standby) = with_workers.min_by_key(|it| self.sched.is_uncounted(*it))
         {
             self.withdraw(standby, effects);
         }

@@ -447,6 +447,26 @@ async fn a_burst_of_calls_to_services_that_have_long_been_ready_keeps_to_the_lim
     assert_eq!(within_bound(calls).await.unwrap().unwrap().len(), 40);
 }
 
+#[cfg(feature = "tower")]
+#[tokio::test(start_paused = true)]
+async fn a_call_does_not_wait_for_ever_behind_idle_services_that_have_all_the_workers() {
+    use ::tower::{Layer, Service, ServiceExt, service_fn};
+
+    let pool = pool(adaptive(12));
+    let layer = hotpool::tower::PoolLayer::new(pool.clone()).backpressure();
+    let service = layer.layer(service_fn(|()| async { Ok::<_, hotpool::Error>(()) }));
+    for _ in 0..50 {
+        pool.run(call(ample())).await.unwrap();
+    }
+    let mut first = service.clone().ready_oneshot().await.unwrap();
+    // The hold takes its worker back.
+    pool.hold(SECOND);
+    let idle = futures_util::future::try_join_all((0..12).map(|_| service.clone().ready_oneshot()));
+    let _idle = within_bound(idle).await.unwrap();
+    sleep(600 * SECOND).await;
+    assert_eq!(within_bound(first.call(())).await, Ok(()));
+}
+
 #[tokio::test(start_paused = true)]
 async fn steady_shedding_near_the_capacity_keeps_the_limit_near_it() {
     for seed in 0..3 {
