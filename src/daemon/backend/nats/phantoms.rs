@@ -31,9 +31,18 @@ pub async fn clear(streams: &Streams, stream: Stream, consumer: &Info) -> Result
     let mut from = last.saturating_sub(REACH).max(ack_floor.stream_sequence) + 1;
     while from <= last {
         // Any subject counts, because an acknowledgement also removes another consumer's message.
-        let kept = streams.first_from(stream, from).await?.map_or(last + 1, |it| it.sequence);
+        let mut kept = streams.first_from(stream, from).await?;
+        // A server that is starting or stopping finds nothing either.
+        if kept.is_none() {
+            if streams.count(stream, &[]).await?.last < last {
+                return Err(away("the stream has gone"));
+            }
+            kept = streams.first_from(stream, from).await?;
+        }
+        let kept = kept.map_or(last + 1, |it| it.sequence);
         for gone in from..kept.min(last + 1) {
-            let subject = format!("$JS.ACK.{stream_name}.{name}.1.{gone}.{gone}.0.0");
+            // The number of the delivery is 0. A real one could lift the consumer's floor too far.
+            let subject = format!("$JS.ACK.{stream_name}.{name}.1.{gone}.0.0.0");
             client.publish(subject, Bytes::new()).await.map_err(away)?;
         }
         (from, read) = (kept + 1, read + 1);
