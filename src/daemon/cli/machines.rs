@@ -24,7 +24,12 @@ pub fn notes(shared: &SharedStatus) -> Vec<String> {
     };
     let away = if shared.connected { "" } else { "; NATS CANNOT BE REACHED" };
     let backlog = term::count(shared.backlog, "task");
-    let mut notes = vec![format!("shared backlog of {backlog}; {limits}{away}")];
+    // A daemon that starts without NATS knows neither the backlog nor the totals in force.
+    let is_unknown = !shared.connected && shared.backlog == 0 && shared.machines.is_empty();
+    let mut notes = vec![match is_unknown {
+        true => format!("shared backlog of unknown size{away}"),
+        false => format!("shared backlog of {backlog}; {limits}{away}"),
+    }];
     notes.extend(shared.error.iter().map(|error| format!("FAILING: {error}")));
     let mut machines = Vec::from_iter(&shared.machines);
     machines
@@ -64,4 +69,16 @@ fn per_second(rate: f64) -> String {
         _ => (rate * 3600.0, "h"),
     };
     format!("{}/{unit}", (count * 100.0).round() / 100.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_backlog_that_has_never_been_seen_is_not_called_empty() {
+        let line = |connected| notes(&SharedStatus { connected, ..Default::default() }).concat();
+        assert_eq!(line(false), "shared backlog of unknown size; NATS CANNOT BE REACHED");
+        assert!(line(true).starts_with("shared backlog of 0 tasks"));
+    }
 }

@@ -124,6 +124,7 @@ fn troubles(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> {
     let slowdown = slowdown.filter(|_| downstream.held.is_none());
     advice
         .extend(slowdown.map(|slowdown| slow(slowdown, &pool.handler, findings.adaptive, config)));
+    advice.extend(crowding(pool, config));
     let window = recent.window_seconds.max(1.0);
     let lately = |per_second: f64| format!("{:.0} in the last {window:.0} s", per_second * window);
     if recent.timed_out_per_second > 0.0 {
@@ -157,6 +158,20 @@ fn troubles(pool: &Pool, config: &Config, findings: &Findings) -> Vec<String> {
     advice
 }
 
+/// Names a key that has nearly all the workers while others wait, as one whose calls hang soon does.
+fn crowding(pool: &Pool, config: &Config) -> Option<String> {
+    // A shared pool's keys are counted on all machines, and its `running` on this one.
+    let is_open = config.per_key.is_none() && pool.shared.is_none() && pool.running >= pool.limit;
+    let key = pool.keys.iter().find(|key| key.running > 3 && 4 * key.running > 3 * pool.running)?;
+    let others_wait = pool.keys.iter().any(|other| other.key != key.key && other.queued > 0);
+    (is_open && others_wait && key.waits_for.is_none()).then(|| {
+        format!(
+            "key {:?} has {} of the {} running, while other keys wait; set per_key to leave them room",
+            key.key, key.running, pool.running
+        )
+    })
+}
+
 /// The sentence on a slowdown, for the status and the log.
 pub fn slow(
     Slowdown { usual, now }: Slowdown,
@@ -183,11 +198,12 @@ pub fn slow(
 /// What an adaptive pool's own trials say about its size.
 fn by_trials(found: AdaptiveStats, pool: &Pool, may_grow: bool) -> Option<String> {
     let limit = found.limit;
+    let binds = pool.limited_by.is_some() && pool.running >= pool.limit;
     Some(if found.wants_fewer {
         format!("min_workers keeps the limit at {limit}, where tasks slow each other; lower it")
     } else if found.wants_more && may_grow {
         format!("workers keeps the limit at {limit}, where there is still room; raise it")
-    } else if may_grow && pool.limited_by.is_some() && found.moved_ago.is_some() {
+    } else if may_grow && binds && found.moved_ago.is_some() {
         "tasks wait for the adaptive limit, so raising workers would not help; \
          if you know that more at once are safe, set min_workers to that number"
             .into()
@@ -329,7 +345,7 @@ mod tests {
 
     use super::super::shared::Peer;
     use super::*;
-    use crate::daemon::wire::{Hold, LimitedBy, Recent};
+    use crate::daemon::wire::{Hold, Key, LimitedBy, Recent};
 
     /// Four busy workers, offered 100 tasks a second.
     fn overloaded() -> Pool {
@@ -503,6 +519,25 @@ mod tests {
     }
 
     #[test]
+    fn a_key_that_keeps_the_others_from_the_workers_is_named() {
+        let key = |name: &str, running, queued| Key {
+            key: name.into(),
+            running,
+            queued,
+            ..Key::default()
+        };
+        for (keys, config, is_named) in [
+            ([key("a", 4, 0), key("b", 0, 9)], Config::new(4), true),
+            ([key("a", 4, 9), key("b", 0, 0)], Config::new(4), false),
+            ([key("a", 2, 9), key("b", 2, 9)], Config::new(4), false),
+            ([key("a", 4, 0), key("b", 0, 9)], Config::new(4).per_key(2), false),
+        ] {
+            let advice = at_100_ms(&Pool { keys: keys.into(), ..overloaded() }, config).concat();
+            assert_eq!(advice.contains(r#"key "a" has 4 of the 4 running"#), is_named, "{advice}");
+        }
+    }
+
+    #[test]
     fn an_adaptive_pool_is_sized_by_its_own_trials_alone() {
         let (reason, moved_ago) = (crate::LimitReason::Edited, Some(Default::default()));
         for (limit, wants_more, wants_fewer, words) in [
@@ -525,6 +560,9 @@ mod tests {
             let pool = Pool { limited_by, ..overloaded() };
             let advice = advise(&pool, &Config::new(4), &findings).concat();
             assert!(advice.contains(words) && !advice.contains("need"), "{advice}");
+            // Refusals with workers free, as of a held key, are not the limit's doing.
+            let roomy = Pool { running: 1, queued: 0, ..pool };
+            assert!(!advise(&roomy, &Config::new(4), &findings).concat().contains("wait for"));
 
             let slowdown = Slowdown { usual: 0.1, now: 1.0 };
             let advice = slow(slowdown, "url", adaptive, &Config::new(4).min_workers(2));

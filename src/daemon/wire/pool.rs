@@ -148,7 +148,7 @@ impl Room {
 }
 
 /// One key's part of a pool.
-#[derive(Debug, Clone, PartialEq, Serialize, Deserialize, ToSchema)]
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, ToSchema)]
 pub struct Key {
     pub key: String,
     pub running: usize,
@@ -204,7 +204,7 @@ pub struct Hold {
 pub struct SharedStatus {
     /// Whether NATS can be reached.
     pub connected: bool,
-    /// Unfinished tasks on all machines, when last seen.
+    /// Unfinished tasks on all machines, when last seen. It is 0 until NATS has first been reached.
     pub backlog: u64,
     /// Null unless tasks are refused or do not start although NATS answers, as when it is full.
     pub error: Option<String>,
