@@ -39,7 +39,16 @@ impl Ledger {
     }
 
     pub fn audit(&self) -> Audit {
-        audit(&fs::read_to_string(&self.0).unwrap()).unwrap()
+        let text = fs::read_to_string(&self.0).unwrap();
+        audit(&text).unwrap_or_else(|(number, fault)| {
+            let before =
+                Vec::from_iter(text.lines().take(number + 1).skip(number.saturating_sub(30)));
+            panic!(
+                "{}: {fault}, at the last of these lines:\n{}",
+                self.0.display(),
+                before.join("\n")
+            )
+        })
     }
 }
 
@@ -51,7 +60,8 @@ struct Limits<'a> {
 
 /// A task writes `start` some time after the pool started it, so it is held to the highest limit
 /// from its own version to the latest. A cancelled task may write no `end`, and is not counted.
-fn audit(text: &str) -> Result<Audit, String> {
+/// An error has the number of its line, from 0.
+fn audit(text: &str) -> Result<Audit, (usize, String)> {
     let (mut audit, mut limits) = (Audit::default(), Vec::<Limits>::new());
     let (mut running, mut cancelled) = (HashMap::<_, HashMap<_, _>>::new(), HashSet::new());
     for (number, line) in text.lines().enumerate() {
@@ -66,12 +76,12 @@ fn audit(text: &str) -> Result<Audit, String> {
                 let group = payload.first().and_then(|payload| Some(payload.split_once('@')?.1));
                 let running = running.entry(life).or_default();
                 if !cancelled.contains(id) && running.insert(id, group).is_some() {
-                    return Err(format!("line {number}: {id} runs twice at once"));
+                    return Err((number, format!("{id} runs twice at once")));
                 }
                 let limits = limits[version.parse().unwrap()..].iter();
                 let limit = limits.clone().map(|limits| limits.workers).max().unwrap();
                 if running.len() > limit {
-                    return Err(format!("line {number}: {} run, above {limit}", running.len()));
+                    return Err((number, format!("{} run, above {limit}", running.len())));
                 }
                 audit.peak = audit.peak.max(running.len());
                 let Some(group) = group else { continue };
@@ -80,7 +90,7 @@ fn audit(text: &str) -> Result<Audit, String> {
                 let limit = *limits.map(|it| it.groups.get(group).unwrap_or(&1)).max().unwrap();
                 let count = running.values().filter(|other| **other == Some(group)).count();
                 if count > limit {
-                    return Err(format!("line {number}: {count} of {group} run, above {limit}"));
+                    return Err((number, format!("{count} of {group} run, above {limit}")));
                 }
             }
             ["end", id, life] => _ = running.entry(life).or_default().remove(id),
@@ -88,7 +98,7 @@ fn audit(text: &str) -> Result<Audit, String> {
                 cancelled.insert(id);
                 running.values_mut().for_each(|running| _ = running.remove(id));
             }
-            _ => return Err(format!("line {number} cannot be read: {line}")),
+            _ => return Err((number, "a line cannot be read".into())),
         }
     }
     Ok(audit)
@@ -114,7 +124,7 @@ fn the_audit_catches_a_start_above_a_lowered_limit() {
     let shrunk = "limit 0 2\nstart a 0 0\nlimit 1 1\n";
     assert_eq!(audit(&format!("{shrunk}start b 0 0")).unwrap().peak, 2);
     assert_eq!(audit(&format!("{shrunk}end a 0\nstart b 0 1")).unwrap().peak, 1);
-    assert_eq!(audit(&format!("{shrunk}start b 0 1")).err().unwrap(), "line 3: 2 run, above 1");
+    assert_eq!(audit(&format!("{shrunk}start b 0 1")).err().unwrap(), (3, "2 run, above 1".into()));
 }
 
 #[test]
@@ -123,7 +133,7 @@ fn the_audit_catches_a_start_above_the_limit_of_a_group() {
     assert_eq!(audit(&two("k")).unwrap().groups["k"].len(), 2);
     assert_eq!(
         audit(&(two("k") + "start c 0 0 3@k")).err().unwrap(),
-        "line 3: 3 of k run, above 2"
+        (3, "3 of k run, above 2".into())
     );
-    assert_eq!(audit(&two("name")).err().unwrap(), "line 2: 2 of name run, above 1");
+    assert_eq!(audit(&two("name")).err().unwrap(), (2, "2 of name run, above 1".into()));
 }

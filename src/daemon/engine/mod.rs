@@ -185,6 +185,10 @@ impl Engine {
                 };
                 tracing::warn!(pool, "{pool}: interrupting {running} running, {fate}");
             }
+            // The downstream may go on with a call that is cut off, so no request takes its worker.
+            for member in self.runner.pools.members().values() {
+                member.resources.lasting.stop(&member.pool);
+            }
             interrupt.cancel();
             if !hurried {
                 hurry.await;

@@ -126,6 +126,22 @@ fn a_stop_waits_for_a_request_no_longer_than_stop_timeout() {
 }
 
 #[test]
+fn a_task_that_a_stop_interrupts_leaves_its_worker_to_no_request() {
+    let upstream = Upstream::new();
+    let pool = config(&upstream.url, &format!("workers = 1\nurl = '{}'", upstream.url), "");
+    let daemon = Daemon::start(&format!("[service]\nstop_timeout = '100ms'\n{pool}"));
+    let mut rig = Rig { daemon, upstream };
+    rig.daemon.submit("api", "");
+    // The upstream goes on with the call, although the daemon hangs up.
+    let _call = rig.upstream.accept();
+    let mut waiting = rig.get("/");
+    rig.wait_queued(1);
+    assert!(rig.daemon.stop().success());
+    assert!(rig.upstream.try_accept().is_none());
+    waiting.expect_refusal(503, "stopping");
+}
+
+#[test]
 fn a_socket_from_systemd_keeps_requests_across_a_restart_and_never_serves_the_api() {
     let (socket, mock) = (TcpListener::bind("127.0.0.1:0").unwrap(), Mock::start(|_, _| "ok"));
     let address = socket.local_addr().unwrap();
