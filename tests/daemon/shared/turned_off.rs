@@ -40,9 +40,9 @@ fn its_own_tasks_wait_for_a_share_that_another_machine_holds_unless_nats_goes_aw
         other.submit("p", "x");
         other.wait_started(1);
         let daemon = join(&nats, &format!("{CAT}total_workers = 1"));
-        daemon.wait_pool("p", |pool| {
-            pool["shared"]["backlog"] == 2 && pool["shared"]["machines"][1].is_object()
-        });
+        // This comes with its first lease, which can be a moment after the table lists it.
+        daemon.wait_log("total_workers of all machines is 1");
+        daemon.wait_pool("p", |pool| pool["shared"]["backlog"] == 2);
         turn_off(&daemon);
         let own = daemon.submit("p", "x");
         assert_eq!(daemon.pool("p")["limit"], 0);
