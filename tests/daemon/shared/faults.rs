@@ -143,7 +143,7 @@ fn a_task_with_no_delay_does_not_wait_for_its_submitters_clock() {
 #[test]
 #[ignore = "needs nats-server"]
 fn under_load_resizes_a_killed_daemon_and_a_killed_leader_lose_no_task() {
-    let mut nats = Nats::start(3);
+    let mut nats = Nats::cluster();
     let table = nats.table();
     let resize = |daemon: &Daemon, version: usize, workers: usize| {
         let run = format!(

@@ -45,7 +45,7 @@ fn downstream() -> (Mock, Ledger, String) {
 #[test]
 #[ignore = "needs nats-server 2.10 or later"]
 fn clustered_three_daemons_keep_each_key_to_its_cap_its_order_and_its_rate() {
-    let (nats, (_mock, ledger, handler)) = (Nats::start(3), downstream());
+    let (nats, (_mock, ledger, handler)) = (Nats::cluster(), downstream());
     let limits =
         "per_key = 1\nkeys.wide.per_key = 3\nkeys.slow = { per_key = 9, rate_per_key = '20/s' }";
     let daemons = [(); 3].map(|()| join(&nats, &format!("workers = 8\n{limits}\n{handler}")));
@@ -73,7 +73,7 @@ fn clustered_three_daemons_keep_each_key_to_its_cap_its_order_and_its_rate() {
 #[test]
 #[ignore = "needs nats-server 2.10 or later"]
 fn clustered_daemons_that_race_for_a_keys_room_fill_it_exactly() {
-    let nats = Nats::start(3);
+    let nats = Nats::cluster();
     let pool = format!("workers = 0\nqueue_per_key = 25\nwhen_full = 'reject'\n{GATED}");
     let (daemons, accepted) = ([(); 3].map(|()| join(&nats, &pool)), AtomicUsize::new(0));
     let flood = |daemon: &Daemon| {
@@ -167,7 +167,7 @@ fn a_flood_of_one_key_takes_one_place_ahead_of_a_quiet_key() {
 #[test]
 #[ignore = "needs nats-server 2.10 or later"]
 fn clustered_submits_to_three_daemons_run_no_name_twice_at_once_and_its_last_payload_last() {
-    let (nats, (_mock, ledger, handler)) = (Nats::start(3), downstream());
+    let (nats, (_mock, ledger, handler)) = (Nats::cluster(), downstream());
     let daemons = [(); 3].map(|()| join(&nats, &format!("workers = 8\nper_key = 2\n{handler}")));
     let names = ["a", "b", "keyed"];
     let send = |sender: usize, name: &str| {

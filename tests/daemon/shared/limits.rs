@@ -35,7 +35,7 @@ fn many_large_batches_at_once_all_finish() {
 #[test]
 #[ignore = "needs nats-server"]
 fn keyed_submits_that_race_their_own_workers_on_a_cluster_are_all_accepted() {
-    let nats = Nats::start(3);
+    let nats = Nats::cluster();
     let daemon = join(&nats, &format!("workers = 4\n{QUICK}"));
     for number in 0..300 {
         daemon.request("POST", TASKS, &[("idempotency-key", &number.to_string())], "x").expect(202);

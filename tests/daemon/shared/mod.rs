@@ -21,6 +21,8 @@ mod total_changes;
 mod totals;
 mod turned_off;
 
+use std::time::{Duration, Instant};
+
 use futures_util::StreamExt;
 use serde_json::Value;
 
@@ -36,6 +38,23 @@ impl Nats {
         std::fs::write(nats.dir.path().join("config"), config).unwrap();
         nats.serve(0, &["-c", "config"]);
         nats
+    }
+
+    /// Starts three servers that can hold a replicated stream. Now and then a new cluster refuses
+    /// every such stream for want of peers, for a minute or more, and is then replaced.
+    fn cluster() -> Self {
+        let probe = serde_json::json!({ "name": "probe", "num_replicas": 3 });
+        let is_whole = |nats: &Self| {
+            let began = Instant::now();
+            while began.elapsed() < PATIENCE / 3 {
+                if nats.call("STREAM.CREATE.probe", &probe)["config"].is_object() {
+                    return true;
+                }
+                std::thread::sleep(Duration::from_millis(100));
+            }
+            false
+        };
+        (0..3).map(|_| Self::start(3)).find(is_whole).expect("no cluster of NATS has formed")
     }
 
     fn connect<T>(&self, work: impl AsyncFnOnce(async_nats::Client) -> T) -> T {

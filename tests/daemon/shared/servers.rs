@@ -126,7 +126,7 @@ fn the_manuals_single_server_syncs_every_write() {
 #[test]
 #[ignore = "needs nats-server"]
 fn only_a_cluster_of_2_9_refuses_totals_keys_and_names_and_it_runs_a_pool_that_has_none() {
-    let nats = Nats::start(3);
+    let nats = Nats::cluster();
     let mut daemon = join(&nats, CAT);
     let with = |setting| file(&nats, &format!("{setting}\n{CAT}"));
     let is_refusal = |text: String| text.contains("NATS 2.9.") && text.contains("upgrade NATS");
